@@ -19,6 +19,7 @@ SCHEMA = json.loads(CliRunner().invoke(application(["policy"]), ["policy", "sche
 VALIDATOR = jsonschema_rs.Draft7Validator(SCHEMA)
 EVERY_MAPPING = """
 version: 1
+leaks: {known: report}
 include: [{preset: npm, hosts: [a.example]}]
 approval: {timeout: 5m}
 limits: {requests: 5/s}

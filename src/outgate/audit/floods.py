@@ -27,7 +27,7 @@ MAX_GROUPS = 10_000  # of all clients together
 
 _IDENTITY = ("host", "port", "method", "path", "record_type", "protocol", "reason")
 _SUBJECT = ("rpc", "tool", "secret", "approval")
-_GRAVE = (Reason.METADATA_ADDRESS, Reason.SECRET_MISUSE)
+_GRAVE = (Reason.METADATA_ADDRESS, Reason.SECRET_MISUSE, Reason.SECRET_LEAK)
 _KEPT_WHEN_VARIED = ("count", "verdict", "reason", "policy", "labels")
 
 type Write = Callable[[Kind, Session | None, Event, str], object]  # raises AuditUnavailable

@@ -6,7 +6,8 @@ It describes the form. The loader also checks meaning, and forgives any letter c
 from collections.abc import Iterable
 from typing import Any
 
-from outgate.policy.duties import Unlisted
+from outgate.policy.duties import Credentials, ModelApi, Unlisted
+from outgate.policy.leaks import LeakAction
 from outgate.policy.limits import SESSION_ONLY, Measure
 from outgate.policy.presets import presets
 from outgate.policy.probes import METHOD, Expectation
@@ -37,6 +38,10 @@ def policy_schema() -> Schema:
         timeout=("How long traffic waits for a person, like 90s.", _TEXT),
         threshold=("A score above it asks.", {"type": "integer", "minimum": 0, "maximum": MAX_SCORE - 1}),
     )
+    leaks = _keys(
+        known=("The gateway's own secrets. Default: block.", _one_of(LeakAction)),
+        patterns=("Well-known token formats and private keys. Default: report.", _one_of(LeakAction)),
+    )
     policy = _keys(
         "version",
         version=("The version of this format.", {"enum": [1, "1"]}),
@@ -49,6 +54,7 @@ def policy_schema() -> Schema:
         deny=("What may not. It beats every allow rule.", _any_number(_either(_TEXT, _ref("deny")))),
         limits=("The limits of a session.", _limits(Measure)),
         approval=("The terms of approval.", asking),
+        leaks=("What happens to a credential on its way out.", leaks),
         tests=("Expected decisions, for `outgate policy test`.", _any_number(_ref("test"))),
     )
     return {
@@ -90,14 +96,27 @@ def _allow() -> Schema:
         websocket=("Whether a request may upgrade to WebSocket.", _FLAG),
         dns_types=("Record types besides A and AAAA that may be looked up.", _any_number(_TEXT)),
         limits=("Limits on this rule's traffic.", _limits(one for one in Measure if one not in SESSION_ONLY)),
-        secret=("The name of a secret in the gateway's config.", _TEXT),
-        credentials=("Refuse requests that bring their own.", _one_of(["injected-only"])),
+        **_shared_with_presets(),
+        api=("The model API whose request bodies are judged.", _one_of(ModelApi)),
         approval=always,
         impact=("Adds to a request's score.", _one_of(Impact)),
         reversible=("false adds to the score, and takes two approvers.", _FLAG),
         tools=("The MCP tools that may be called.", _any_number(_either(_TEXT, tool), blank=False)),
         push=("The git refs that may be pushed.", _either(refs, push)),
     )
+
+
+def _shared_with_presets() -> dict[str, tuple[str, Schema]]:
+    names = _any_number(_TEXT, blank=False)
+    return {
+        "secret": ("The name of a secret in the gateway's config.", _TEXT),
+        "credentials": (
+            "Whether a request may bring its own. With a secret, the default is injected-only.",
+            _one_of(Credentials),
+        ),
+        "provider_tools": ("The tools that a model's provider may run. Default: none.", names),
+        "forward_headers": ("Routing headers to keep, like X-Forwarded-For. Default: none.", names),
+    }
 
 
 def _include() -> Schema:
@@ -107,7 +126,7 @@ def _include() -> Schema:
         preset=("See `outgate policy presets`.", _one_of(presets())),
         hosts=("For a registry preset: HOST[:PORT][/PATH].", _some(_TEXT)),
         private=("Private addresses and ranges that its hosts may have.", _any_number(_TEXT)),
-        secret=("The name of a secret in the gateway's config.", _TEXT),
+        **_shared_with_presets(),
     )
     entry["if"] = {"properties": {"preset": _one_of(services)}}
     entry |= {"then": {"not": {"required": ["hosts"]}}, "else": {"required": ["hosts"]}}

@@ -1,8 +1,8 @@
 """Which duties fall on one request or connection.
 
-What grants (`secret`) comes only from rules that match under every reading. What binds (`approval`, `tools`,
-`push`, `credentials`, `impact`, `reversible`) comes from every rule that matches under any reading, or a
-broad rule and an odd spelling of the path would cancel it.
+What grants (`secret`, `forward_headers`) comes only from rules that match under every reading. What binds
+(`approval`, `tools`, `push`, `api`, `credentials`, `impact`, `reversible`) comes from every rule that matches
+under any reading, or a broad rule and an odd spelling of the path would cancel it.
 """
 
 from collections.abc import Sequence
@@ -40,9 +40,9 @@ def dutiful(
             return with_duties(decision, _always_asked(policy, covering))
         return decision
     bound = _binding(covering, readings)
-    secret = None
+    matched: Sequence[Rule] = ()
     if readings is not None:
-        secret = _granted_secret(decision.rules)
+        matched = decision.rules
         for rule in bound:
             # Another rule let it through, but then calls or pushes could travel where they are not read.
             if rule.reads_bodies and (why := rule.side_channel(readings.request)):
@@ -54,7 +54,7 @@ def dutiful(
     unlisted = unlisted or (decision.reason is Reason.HOST_NOT_ALLOWED and may_ask(policy, traffic.host))
     if asker := next((rule for rule in bound if rule.approval), None):
         decision = replace(decision, rule=asker.label)
-    return with_duties(decision, _assign(policy.asking, bound, secret, readings, unlisted=unlisted))
+    return with_duties(decision, _assign(policy.asking, bound, matched, readings, unlisted=unlisted))
 
 
 def withholds_name(policy: Policy, host: Host) -> bool:
@@ -78,7 +78,7 @@ def _always_asked(policy: Policy, covering: Sequence[PortRules]) -> Duties | Non
     if all(rule.approval for rules in covering for rule in rules.rules):
         bound.append(covering[0].rules[0])  # whichever of them lets a request through, it asks
     inspected = covering[0].rules[0].handling is Handling.INSPECT
-    duties = _assign(policy.asking, bound, None, _MILDEST if inspected else None, unlisted=False)
+    duties = _assign(policy.asking, bound, (), _MILDEST if inspected else None, unlisted=False)
     return duties if duties is not None and duties.need is not None else None
 
 
@@ -96,9 +96,16 @@ def _granted_secret(matched: Sequence[Rule]) -> str | None:
 
 
 def _assign(
-    asking: Asking, bound: Sequence[Rule], secret: str | None, readings: Readings | None, *, unlisted: bool
+    asking: Asking,
+    bound: Sequence[Rule],
+    matched: Sequence[Rule],
+    readings: Readings | None,
+    *,
+    unlisted: bool,
 ) -> Duties | None:
-    if not (bound or secret or unlisted or asking.threshold is not None):
+    secret = _granted_secret(matched)
+    forwarded = frozenset(name for rule in matched for name in rule.forward_headers)
+    if not (bound or secret or forwarded or unlisted or asking.threshold is not None):
         return None
     reversible = all(rule.reversible for rule in bound)
     impacts = (rule.impact for rule in bound)
@@ -109,7 +116,7 @@ def _assign(
         "unlisted": unlisted,
     }
     causes = [cause for cause, holds in found.items() if holds]
-    if not (bound or secret or causes):
+    if not (bound or secret or forwarded or causes):
         return None
     duties = Duties(
         secret,
@@ -119,5 +126,7 @@ def _assign(
         score=score,
         approvers=1 if reversible else 2,
         timeout=asking.timeout,
+        apis=tuple(dict.fromkeys(rule.api for rule in bound if rule.api)),
+        forward_headers=forwarded,
     )
     return replace(duties, need=duties.need_for(*causes)) if causes else duties

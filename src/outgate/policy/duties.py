@@ -19,6 +19,19 @@ class Unlisted(StrEnum):
     ASK = "ask"
 
 
+class Credentials(StrEnum):
+    """Whether a request may bring a credential of its own."""
+
+    INJECTED_ONLY = "injected-only"
+    ANY = "any"
+
+
+class ModelApi(StrEnum):
+    ANTHROPIC = "anthropic"
+    OPENAI = "openai"
+    GEMINI = "gemini"
+
+
 @dataclass(frozen=True, slots=True)
 class Asking:
     """A policy's `unlisted` and `approval`."""
@@ -95,8 +108,23 @@ class PushRule:
 
 
 @dataclass(frozen=True, slots=True)
+class ModelApiRule:
+    """One rule's `api` and `provider_tools`. In a tool's name, * stands for any characters."""
+
+    api: ModelApi
+    provider_tools: tuple[str, ...] = ()
+
+    def allows(self, tool: str) -> bool:
+        return any(fnmatchcase(tool, pattern) for pattern in self.provider_tools)
+
+    def spelled(self) -> dict[str, object]:
+        tools = {"provider_tools": list(self.provider_tools)} if self.provider_tools else {}
+        return {"api": self.api.value, **tools}
+
+
+@dataclass(frozen=True, slots=True)
 class Duties:
-    """Every one of `tools` must allow a call, and every one of `push` a ref."""
+    """Every one of `tools` must allow a call, every one of `push` a ref, and every one of `apis` a body."""
 
     secret: str | None = None
     injected_only: bool = False
@@ -106,6 +134,8 @@ class Duties:
     score: int = 0
     approvers: int = 1
     timeout: float = DEFAULT_TIMEOUT
+    apis: tuple[ModelApiRule, ...] = ()
+    forward_headers: frozenset[str] = frozenset()  # the routing headers that are kept, in lower case
 
     def need_for(self, *causes: str) -> Need:
         """For a step that finds that it must ask. The causes that there were already come first."""
@@ -114,7 +144,7 @@ class Duties:
 
 
 def joined(each: Sequence[Duties | None]) -> Duties | None:
-    """The duties under several policies: a secret needs the grant of all, and the rest add up."""
+    """The duties under several policies: all must grant a secret or a routing header; the rest add up."""
     present = [duties for duties in each if duties is not None]
     if not present:
         return None
@@ -132,4 +162,6 @@ def joined(each: Sequence[Duties | None]) -> Duties | None:
         score,
         approvers,
         timeout,
+        tuple(dict.fromkeys(api for duties in present for api in duties.apis)),
+        frozenset.intersection(*(duties.forward_headers if duties else frozenset() for duties in each)),
     )

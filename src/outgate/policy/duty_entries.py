@@ -1,9 +1,9 @@
-"""Reading the keys that give traffic duties: `secret`, `tools`, `push`, and the terms of approval."""
+"""Reading the keys that give traffic duties: `secret`, `tools`, `push`, `api`, and the terms of approval."""
 
 import re
 from enum import StrEnum
 
-from outgate.policy.duties import MALFORMED_REF, Asking, PushRule, ToolRule, Unlisted
+from outgate.policy.duties import MALFORMED_REF, Asking, Credentials, PushRule, ToolRule, Unlisted
 from outgate.policy.rubric import MAX_SCORE
 from outgate.units import parse_count, parse_duration
 from outgate.yamlfile import Node
@@ -12,15 +12,8 @@ from outgate.yamltext import shown
 MAX_TIMEOUT = 86400
 
 _SECRET_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
+_HEADER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
 _TOOL_NAME = re.compile(r"[^\s,?\[\]{}|^$\\]{1,256}")
-
-
-class _Approval(StrEnum):
-    ALWAYS = "always"
-
-
-class _Credentials(StrEnum):
-    INJECTED_ONLY = "injected-only"
 
 
 class _NewRepository(StrEnum):
@@ -39,17 +32,46 @@ def read_secret(node: Node) -> str:
 
 
 def read_approval(node: Node) -> bool:
-    return _only(node, "approval", _Approval.ALWAYS)
-
-
-def read_credentials(node: Node) -> bool:
-    return _only(node, "credentials", _Credentials.INJECTED_ONLY)
-
-
-def _only(node: Node, key: str, word: StrEnum) -> bool:
-    if not isinstance(node.value, str) or node.value.strip().lower() != word:
-        raise node.error(f"`{key}` has one value here; write `{key}: {word}`, or remove the key")
+    if not isinstance(node.value, str) or node.value.strip().lower() != "always":
+        raise node.error("`approval` has one value here; write `approval: always`, or remove the key")
     return True
+
+
+def read_credentials(node: Node) -> Credentials:
+    # The error quotes nothing: what stands here by mistake may be a credential.
+    if not isinstance(node.value, str) or (word := node.value.strip().lower()) not in Credentials:
+        raise node.error(
+            "`credentials` has two values; write `credentials: injected-only` or `credentials: any`"
+        )
+    return Credentials(word)
+
+
+def read_forward_headers(node: Node) -> frozenset[str]:
+    names = set()
+    for item in _listed(node, "forward_headers"):
+        name = item.text("an entry of `forward_headers`")
+        if not _HEADER_NAME.fullmatch(name):
+            raise item.error(
+                f"`forward_headers` cannot take {shown(name)}: it is not one header's name, and there are no "
+                "wildcards; write a list like [X-Forwarded-For, X-Forwarded-Proto]"
+            )
+        names.add(name.lower())
+    return frozenset(names)
+
+
+def read_provider_tools(node: Node) -> tuple[str, ...]:
+    names = {_tool_name(item, "provider_tools", "web_search") for item in _listed(node, "provider_tools")}
+    return tuple(sorted(names))
+
+
+def _tool_name(node: Node, key: str, example: str) -> str:
+    name = node.text("a tool's name")
+    if not _TOOL_NAME.fullmatch(name) or not name.isprintable():
+        raise node.error(
+            f"`{key}` cannot take {shown(name)}: a name has no spaces or commas, and its only wildcard "
+            f"is *; write a list like [{example}]"
+        )
+    return name
 
 
 def read_tools(node: Node) -> ToolRule:
@@ -60,12 +82,7 @@ def read_tools(node: Node) -> ToolRule:
             fields = item.fields("a tool", ("name", "approval"))
         if "name" not in fields:
             raise item.error("the tool has no `name`; write it as {name: delete_*, approval: always}")
-        name = fields["name"].text("a tool's name")
-        if not _TOOL_NAME.fullmatch(name) or not name.isprintable():
-            raise item.error(
-                f"`tools` cannot take {shown(name)}: a name has no spaces or commas, and its only wildcard "
-                "is *; write a list like [search, read_*]"
-            )
+        name = _tool_name(fields["name"], "tools", "search, read_*")
         names.add(name)
         if "approval" in fields and read_approval(fields["approval"]):
             asking.add(name)

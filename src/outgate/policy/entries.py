@@ -10,10 +10,20 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from outgate.policy.duty_entries import read_approval, read_credentials, read_push, read_secret, read_tools
+from outgate.policy.duties import Credentials, ModelApi, ModelApiRule
+from outgate.policy.duty_entries import (
+    read_approval,
+    read_credentials,
+    read_forward_headers,
+    read_provider_tools,
+    read_push,
+    read_secret,
+    read_tools,
+)
 from outgate.policy.globs import parse_path_pattern
 from outgate.policy.guard import never_openable
 from outgate.policy.hosts import IPNetwork, parse_host, parse_network
+from outgate.policy.leaks import LeakAction, Leaks
 from outgate.policy.limits import SESSION_ONLY, Limit, Measure, parse_limit
 from outgate.policy.patterns import (
     ALL_PORTS,
@@ -124,6 +134,13 @@ def read_limits(node: Node) -> tuple[Limit, ...]:
     return tuple(_limit(fields[measure], measure) for measure in Measure if measure in fields)
 
 
+def read_leaks(node: Node) -> Leaks:
+    if not isinstance(node.value, dict):
+        raise node.error("`leaks` has two settings; write it like {known: block, patterns: report}")
+    fields = node.fields("`leaks`", ("known", "patterns"))
+    return Leaks(**{key: value.choice(f"`{key}`", LeakAction) for key, value in fields.items()})
+
+
 def _limit(node: Node, measure: Measure) -> Limit:
     node.text(f"`{measure}`")
     return _parsed(node, measure, partial(parse_limit, measure))
@@ -149,6 +166,9 @@ _ALLOW_KEYS: dict[str, Callable[[Node], Any]] = _DENY_KEYS | {
     "reversible": lambda node: node.flag("`reversible`"),
     "tools": read_tools,
     "push": read_push,
+    "api": lambda node: node.choice("`api`", ModelApi),
+    "provider_tools": read_provider_tools,
+    "forward_headers": read_forward_headers,
 }
 _STRICT_KEYS = ("methods", "tools", "push", "secret")
 _REASONS = {Reason.ALLOWED: Expectation.ALLOW, Reason.APPROVAL_REQUIRED: Expectation.ASK}  # the rest deny
@@ -169,11 +189,16 @@ def read_rule(node: Node, *, denies: bool, handling: Handling) -> Rule:
     if not denies:
         values.setdefault("handling", handling)
         values.setdefault("websocket", values.keys().isdisjoint(_STRICT_KEYS))
-    injected_only = values.pop("credentials", False)
-    rule = Rule(denies, node.place, host, injected_only=injected_only, **values)
+    if "api" in values:
+        values["api"] = ModelApiRule(values["api"], values.pop("provider_tools", ()))
+    elif "provider_tools" in values:
+        raise node.error("`provider_tools` needs `api`; add `api: anthropic`, `openai` or `gemini`")
+    if values.get("credentials") is Credentials.ANY and "secret" not in values:
+        del values["credentials"]  # it is the default of a rule without a secret
+    rule = Rule(denies, node.place, host, **values)
     if rule.judges_requests and rule.handling is not Handling.INSPECT:
-        key = next((key for key in (*_STRICT_KEYS, "paths") if key in values), None)
-        key = key or ("credentials" if injected_only else "websocket")
+        keys_needing_sight = (*_STRICT_KEYS, "paths", "api", "credentials")
+        key = next((key for key in keys_needing_sight if key in values), "websocket")
         raise node.error(
             f"`{key}` cannot be enforced with handling {rule.handling}, which hides requests; "
             f"set `handling: inspect` on this rule, or remove `{key}`"

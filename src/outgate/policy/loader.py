@@ -10,7 +10,8 @@ from pathlib import Path
 from outgate.errors import OutgateError
 from outgate.policy.duties import Asking
 from outgate.policy.duty_entries import read_asking
-from outgate.policy.entries import read_limits, read_rule, read_test
+from outgate.policy.entries import read_leaks, read_limits, read_rule, read_test
+from outgate.policy.leaks import DEFAULT_LEAKS
 from outgate.policy.limits import Limit
 from outgate.policy.overlap import check_overlaps
 from outgate.policy.presets import read_preset
@@ -36,6 +37,7 @@ _KEYS = (
     "deny",
     "limits",
     "approval",
+    "leaks",
     "tests",
 )
 _FILE_ENDINGS = (".yaml", ".yml", ".json")
@@ -61,6 +63,7 @@ class _Loader:
         self._handling = Handling.INSPECT
         self._limits: tuple[Limit, ...] = ()
         self._asking = Asking()
+        self._leaks = DEFAULT_LEAKS
 
     def compile(self, content: str | bytes, file: str, path: Path | None) -> Policy:
         name, mode = self._read(content, file, path, ())
@@ -73,6 +76,7 @@ class _Loader:
             tuple(self._files.values()),
             self._limits,
             self._asking,
+            self._leaks,
         )
         check_overlaps(policy)
         return policy
@@ -88,7 +92,9 @@ class _Loader:
             fields["handling"].choice("`handling`", Handling) if "handling" in fields else self._handling
         )
         asking = read_asking(fields)
+        leaks = read_leaks(fields["leaks"]) if "leaks" in fields else DEFAULT_LEAKS
         if not chain:
+            self._leaks = leaks
             self._asking = asking
             self._handling = handling
             self._limits = read_limits(fields["limits"]) if "limits" in fields else ()
@@ -101,6 +107,11 @@ class _Loader:
             raise fields["approval"].error(
                 "an include brings only rules and tests, so this `threshold` would be lost; "
                 "move it to the including policy"
+            )
+        elif "leaks" in fields and leaks != self._leaks:
+            raise fields["leaks"].error(
+                "an include brings only rules and tests, so these `leaks` would be lost; "
+                "move them to the including policy"
             )
         if path is not None:
             chain = (*chain, os.path.realpath(path))

@@ -114,7 +114,9 @@ def _is_blind(rule: Rule) -> bool:
 def _needs_sight(rule: Rule) -> bool:
     if rule.denies:
         return rule.judges_requests
-    return rule.binds and bool(rule.methods or rule.paths or rule.reads_bodies or rule.injected_only)
+    return rule.binds and bool(
+        rule.methods or rule.paths or rule.reads_bodies or rule.injected_only or rule.api
+    )
 
 
 @lru_cache(maxsize=256)
@@ -128,7 +130,9 @@ def _first(rules: Iterable[Rule], ports: int) -> Rule:
 
 def _unenforceable(rule: Rule, blind: Rule) -> OutgateError:
     which = "deny rule" if rule.denies else "rule"
-    keys = " and ".join(f"`{key}`" for key in rule.spelled_duties() if key != "secret")
+    keys = " and ".join(
+        f"`{key}`" for key in rule.spelled_duties() if key not in ("secret", "forward_headers")
+    )
     return OutgateError(
         f"{rule.place}: this {which}'s {keys or 'methods or paths'} cannot be enforced, because "
         f"{blind.label} has handling {blind.handling} at {blind.place}; allow the host with "

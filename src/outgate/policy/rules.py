@@ -8,10 +8,11 @@ from ipaddress import IPv4Address
 from pathlib import Path
 
 from outgate.policy.destinations import Request
-from outgate.policy.duties import Asking, PushRule, ToolRule
+from outgate.policy.duties import Asking, Credentials, ModelApiRule, PushRule, ToolRule
 from outgate.policy.globs import PathSet
 from outgate.policy.hosts import IPNetwork
 from outgate.policy.index import RuleIndex
+from outgate.policy.leaks import DEFAULT_LEAKS, Leaks
 from outgate.policy.limits import Limit, spelled
 from outgate.policy.patterns import ALL_PORTS, WEB_PORTS, HostPattern, Ports
 from outgate.policy.probes import PolicyTest
@@ -23,6 +24,7 @@ LOOPBACK = IPv4Address("127.0.0.1")  # where the name of a rule with `loopback` 
 
 _MAX_LABEL = 120
 _NEVER_ASKING = Asking()
+_NOT_BINDING = frozenset({"secret", "credentials", "forward_headers"})
 
 
 @dataclass(slots=True, eq=False)
@@ -42,12 +44,14 @@ class Rule:
     dns_types: frozenset[str] = frozenset()
     limits: tuple[Limit, ...] = ()
     secret: str | None = None
-    injected_only: bool = False
+    credentials: Credentials | None = None  # as the file states it; `injected_only` is what holds
     approval: bool = False
     impact: Impact = Impact.LOW
     reversible: bool = True
     tools: ToolRule | None = None
     push: PushRule | None = None
+    api: ModelApiRule | None = None
+    forward_headers: frozenset[str] = frozenset()  # in lower case
     binds: bool = field(init=False, repr=False)  # it has duties that no other rule may cancel
     path_set: PathSet | None = field(init=False, repr=False)
     loose_paths: PathSet | None = field(init=False, repr=False)  # for `bites`, if it denies or binds
@@ -57,7 +61,7 @@ class Rule:
     def __post_init__(self) -> None:
         self.path_set = PathSet(self.paths, lenient=self.denies) if self.paths else None
         duties = self.spelled_duties()
-        self.binds = bool(duties) and duties.keys() != {"secret"}
+        self.binds = self.injected_only or not duties.keys() <= _NOT_BINDING
         self.loose_paths = PathSet(self.paths, lenient=True) if self.paths and self.binds else self.path_set
         host = self.host.text
         if self.ports != (ALL_PORTS if self.denies else WEB_PORTS):
@@ -78,8 +82,8 @@ class Rule:
         duties: dict[str, object] = {}
         if self.secret is not None:
             duties["secret"] = self.secret
-        if self.injected_only:
-            duties["credentials"] = "injected-only"
+        if self.credentials is not None:
+            duties["credentials"] = self.credentials.value
         if self.approval:
             duties["approval"] = "always"
         if self.impact is not Impact.LOW:
@@ -90,7 +94,16 @@ class Rule:
             duties["tools"] = self.tools.spelled()
         if self.push is not None:
             duties["push"] = self.push.spelled()
+        if self.api is not None:
+            duties |= self.api.spelled()
+        if self.forward_headers:
+            duties["forward_headers"] = sorted(self.forward_headers)
         return duties
+
+    @property
+    def injected_only(self) -> bool:
+        """Whether it refuses a request that brings a credential of its own."""
+        return self.credentials is Credentials.INJECTED_ONLY
 
     @property
     def reads_bodies(self) -> bool:
@@ -104,7 +117,7 @@ class Rule:
     @property
     def judges_requests(self) -> bool:
         """Whether it can be enforced only where requests are inspected."""
-        return bool(self.paths or not self.websocket or self.strict or self.injected_only)
+        return bool(self.paths or not self.websocket or self.strict or self.injected_only or self.api)
 
     def objection(self, readings: Readings) -> str | None:
         """Why this allow rule does not cover the request under every reading, or None if it does."""
@@ -155,6 +168,7 @@ class Policy:
         files: tuple[Path, ...] = (),
         limits: tuple[Limit, ...] = (),
         asking: Asking = _NEVER_ASKING,
+        leaks: Leaks = DEFAULT_LEAKS,
     ) -> None:
         self.name = name
         self.mode = mode
@@ -163,6 +177,7 @@ class Policy:
         self.files = files
         self.limits = limits
         self.asking = asking
+        self.leaks = leaks
         # Sorted by content, so that the order of a file shows in no decision, label or digest.
         distinct: dict[str, Rule] = {}
         self.repeats: list[tuple[Rule, Rule]] = []  # each rule that was left out, and the one that it repeats
@@ -173,8 +188,14 @@ class Policy:
         self.rules = tuple(distinct[content] for content in contents)
         self.secrets = frozenset(rule.secret for rule in self.rules if rule.secret)
         self.loopback_names = frozenset(rule.host.text for rule in self.rules if rule.loopback)
-        self.has_duties = asking != _NEVER_ASKING or any(rule.binds or rule.secret for rule in self.rules)
-        settings = (mode, handling, *map(str, filter(None, (spelled(limits), asking.spelled()))))
+        self.has_duties = asking != _NEVER_ASKING or any(
+            rule.binds or rule.secret or rule.forward_headers for rule in self.rules
+        )
+        settings = (
+            mode,
+            handling,
+            *map(str, filter(None, (spelled(limits), asking.spelled(), leaks.spelled()))),
+        )
         self.digest = hashlib.sha256("\n".join((*settings, *contents)).encode()).hexdigest()[:32]
         self.allow = RuleIndex((rule for rule in self.rules if not rule.denies), denies=False)
         self.deny = RuleIndex((rule for rule in self.rules if rule.denies), denies=True)
@@ -182,4 +203,6 @@ class Policy:
     def changed(self, *, rules: Iterable[Rule] | None = None, mode: Mode | None = None) -> "Policy":
         """A policy with all the other settings of this one, and without its tests and files."""
         rules = self.rules if rules is None else rules
-        return Policy(self.name, rules, mode or self.mode, self.handling, (), (), self.limits, self.asking)
+        return Policy(
+            self.name, rules, mode or self.mode, self.handling, (), (), self.limits, self.asking, self.leaks
+        )

@@ -33,6 +33,7 @@ def dump_policy(policy: Policy) -> str:
         "handling": policy.handling.value,
         **_asking(policy),
         **({"limits": spelled(policy.limits)} if policy.limits else {}),
+        **({"leaks": leaks} if (leaks := policy.leaks.spelled()) else {}),
         "allow": [_entry(rule, policy.handling) for rule in policy.rules if not rule.denies],
         "deny": [_entry(rule, policy.handling) for rule in policy.rules if rule.denies],
     }
@@ -69,7 +70,9 @@ def compare(old: Policy, new: Policy) -> Changes:
 
 def _settings(policy: Policy) -> dict[str, str]:
     limits = {f"limits.{measure}": value for measure, value in spelled(policy.limits).items()}
-    return {"mode": policy.mode.value, "handling": policy.handling.value, **limits, **policy.asking.spelled()}
+    leaks = {"leaks.known": policy.leaks.known.value, "leaks.patterns": policy.leaks.patterns.value}
+    general = {"mode": policy.mode.value, "handling": policy.handling.value}
+    return general | limits | policy.asking.spelled() | leaks
 
 
 def _only_in(policy: Policy, other: Policy) -> tuple[str, ...]:

@@ -30,6 +30,7 @@ class Reason(StrEnum):
     APPROVAL_DENIED = "approval_denied"
     APPROVAL_TIMEOUT = "approval_timeout"
     SECRET_MISUSE = "secret_misuse"
+    SECRET_LEAK = "secret_leak"
     SECRET_UNAVAILABLE = "secret_unavailable"
     TOOL_NOT_ALLOWED = "tool_not_allowed"
     PUSH_NOT_ALLOWED = "push_not_allowed"

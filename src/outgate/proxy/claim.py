@@ -109,4 +109,5 @@ def standing(decision: Decision) -> Decision:
 
 
 def _checks(duties: Duties) -> tuple[object, ...]:
-    return duties.secret, duties.injected_only, frozenset(duties.tools), frozenset(duties.push)
+    content_rules = frozenset((*duties.tools, *duties.push, *duties.apis))
+    return duties.secret, duties.injected_only, duties.forward_headers, content_rules

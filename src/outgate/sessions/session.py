@@ -11,6 +11,7 @@ from outgate.policy.decision import Decision, refusal
 from outgate.policy.destinations import Destination
 from outgate.policy.guard import Guard
 from outgate.policy.hosts import IPAddress
+from outgate.policy.leaks import DEFAULT_LEAKS, strictest
 from outgate.policy.rules import Policy
 from outgate.policy.verdicts import Mode, Reason
 from outgate.sessions.baselines import Baselines
@@ -65,6 +66,7 @@ class Session:
         self.barred: Decision | None = parent.barred if parent else None  # the answer to everything, if set
         self.layers: tuple[Layer, ...] = ()  # its own first; replaced, never changed
         self.origins: tuple[str, ...] = ()  # of the baselines, which are the last layers
+        self.leaks = DEFAULT_LEAKS  # the strictest of its layers
         self._baselines = baselines
         self._guard = guard
         self._dry_run = dry_run
@@ -151,6 +153,7 @@ class Session:
             )
         self.layers, self._stacking = tuple(layers), object()
         self.origins = tuple(layer.baseline for layer in layers if layer.baseline)
+        self.leaks = strictest([layer.policy.leaks for layer in layers])
 
     def _recheck(self) -> None:
         for traffic in (*self.traffic, *self.idle):

@@ -19,7 +19,7 @@ MEDIUM = Level("Medium", 4, 3, 47, 5)
 HIGH = Level("High", 3, 4, 73, 8)
 
 _OF_FINDINGS = {"low": LOW, "medium": MEDIUM, "high": HIGH}
-_GRAVE_REASONS = ("metadata_address", "secret_misuse", "audit_unavailable")
+_GRAVE_REASONS = ("metadata_address", "secret_misuse", "secret_leak", "audit_unavailable")
 _OF_ACTIONS = {
     ("session", "budget_warning"): LOW,
     ("policy", "rejected"): MEDIUM,

@@ -43,6 +43,7 @@ _ADVICE: dict[str, str] = {
     Reason.NO_SESSION: "The client gave no valid credentials, so no policy applied.",
     Reason.APPROVAL_DENIED: "It needed approval, and did not get it.",
     Reason.APPROVAL_TIMEOUT: "It needed approval, and nobody answered in time.",
+    Reason.SECRET_LEAK: "The request held a credential that may not go there. Find out how the cell got it.",
     Reason.TOOL_NOT_ALLOWED: "Another rule would not help: every `tools` list for the host must allow it.",
     Reason.PUSH_NOT_ALLOWED: "Another rule would not help: every `push` list for the host must allow it.",
     **dict.fromkeys(

@@ -19,7 +19,7 @@ from outgate.yamlfile import Node, suggest
 from outgate.yamlparser import parse_yaml
 from outgate.yamltext import shown
 
-ENTRY_KEYS = ("preset", "hosts", "private", "secret")
+ENTRY_KEYS = ("preset", "hosts", "private", "secret", "credentials", "provider_tools", "forward_headers")
 MAX_HOSTS = 256
 
 # What people call a preset when they think of the tool or the maker.
@@ -70,9 +70,16 @@ class Preset:
         def node(value: str | list[Node] | dict[str, Node]) -> Node:
             return Node(entry.file, entry.line, value, quoted=True)
 
+        if "provider_tools" in fields and not any("api" in keys for keys in self._allow):
+            raise fields["provider_tools"].error(
+                f"the preset {self.name} is not for a model API; remove `provider_tools`"
+            )
+        options = {key: value for key, value in fields.items() if key not in ("preset", "hosts")}
         for place in self._places(entry, fields):
             for keys in self._allow:
-                keys = keys | {key: fields[key] for key in ("private", "secret") if key in fields}
+                keys = keys | options
+                if "api" not in keys:
+                    keys.pop("provider_tools", None)
                 if place is not None:
                     paths = [node(place.prefix + path) for path in _texts(keys["paths"])]
                     keys |= {"host": node(place.authority), "paths": node(paths)}
@@ -155,7 +162,8 @@ def _load(name: str) -> Preset:
     text = (_FOLDER / f"{name}.yaml").read_text("utf-8")
     fields = parse_yaml(text, f"preset {name}").fields("a preset", _FILE_KEYS)
     allow = [
-        node.fields("a rule", ("host", "methods", "paths", "websocket")) for node in fields["allow"].items()
+        node.fields("a rule", ("host", "methods", "paths", "websocket", "api"))
+        for node in fields["allow"].items()
     ]
     tests = [node.fields("a test", ("url", "path", "method", "expect")) for node in fields["tests"].items()]
     secret_hosts = tuple(_texts(fields["secret_hosts"])) if "secret_hosts" in fields else ()
