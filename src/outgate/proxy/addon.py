@@ -16,6 +16,7 @@ from outgate.proxy.admission import Admission
 from outgate.proxy.case import Case
 from outgate.proxy.keepalive import KeepAlive
 from outgate.proxy.messages import end_to_end, size_of
+from outgate.proxy.redirect_marker import mark_redirects, take_marker
 from outgate.proxy.redirects import Redirects
 from outgate.proxy.refusal import Refusal
 from outgate.proxy.requests import Caller, Head, destination_of, origin_of, peculiarities, prepare
@@ -49,7 +50,8 @@ class Outgate:
 
     async def responseheaders(self, flow: http.HTTPFlow) -> None:
         try:
-            passage, response = flow.metadata[_KEY].passage, flow.response
+            case = flow.metadata[_KEY]
+            passage, response = case.passage, flow.response
             assert passage is not None and response is not None
             if response.status_code == 101:
                 _check_websocket(flow.request, response)
@@ -57,6 +59,8 @@ class Outgate:
                 # Python's urllib follows `URI` where there is no `Location`.
                 locations = response.headers.get_all("location") or response.headers.get_all("uri")
                 await self._redirects.judge(passage, flow.request.scheme, locations)
+            if passage.session.policy.secrets:
+                mark_redirects(response, case)
             response.headers.fields = end_to_end(response.headers.fields)
             if response.status_code == 101:
                 response.headers.fields += ((b"Connection", b"Upgrade"), (b"Upgrade", b"websocket"))
@@ -92,6 +96,10 @@ class Outgate:
                 case.identity = await self._admission.identify(
                     case.caller.source, token_of(head.authorizations)
                 )
+        if take_marker(request, case.identity, host):
+            case.redirected = subject["redirected"] = True
+            subject.pop("query", None)
+            subject |= self._admission.recorder.target_fields(request.data.path.decode("latin-1"))
         destination = case.destination = destination_of(request, head, host, port)
         if destination.has_body or head.upgrades or head.method_overrides or head.path_overrides:
             subject |= peculiarities(destination)

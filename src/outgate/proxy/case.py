@@ -64,6 +64,7 @@ class Case:
         "filters",
         "identity",
         "passage",
+        "redirected",
         "reply",
         "request",
         "secret",
@@ -87,6 +88,7 @@ class Case:
         self.concerns: tuple[Concern, ...] = ()
         self.filters: tuple[ResponseFilter, ...] = ()
         self.waiting = False
+        self.redirected = False  # another host chose its URL, so it gets no secret
         if connection := caller.passage:
             self.identity = connection.session
             self.subject |= {"host": connection.destination.host.text, "port": connection.destination.port}

@@ -8,6 +8,10 @@ import re
 from dataclasses import dataclass
 from urllib.parse import unquote
 
+from outgate.policy.hosts import Host, InvalidHost, parse_authority
+from outgate.policy.verdicts import Reason
+from outgate.proxy.refusal import Refusal
+
 _DEFAULT_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443, "ftp": 21, "ftps": 990}
 _CONTROLS_AND_SPACE = "".join(map(chr, range(0x21)))
 # Some clients also trim a no-break space or a byte order mark.
@@ -32,6 +36,20 @@ def places(location: str, base_scheme: str) -> set[Place]:
     found = _after_scheme(scheme, rest, named is not None)
     if "." in scheme:  # to urllib3 that is no scheme: it follows a.localhost:81/ as plain HTTP
         found |= {Place(host, 80, _PORTED.fullmatch(host) is not None) for host in _hosts(location)}
+    return found
+
+
+def targets(location: str, scheme: str) -> dict[tuple[Host, int], bool]:
+    """Each host and port, and whether its scheme is one that clients fetch."""
+    found = {}
+    for place in places(location, scheme):
+        try:
+            found[parse_authority(place.authority, place.default_port)] = place.web
+        except InvalidHost as error:
+            # 2130706433 and 0x7f.1 are among these, and a client would take both for 127.0.0.1.
+            if place.web:
+                detail = f"The origin redirected to a host that cannot be judged: {error}."
+                raise Refusal.because(Reason.REDIRECT_BLOCKED, detail) from None
     return found
 
 

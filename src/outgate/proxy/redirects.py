@@ -1,6 +1,7 @@
 """Judges a redirect before the client sees it, and remembers it for the next request's event.
 
 The next hop would be judged when it came, but clients often go to private addresses without the proxy.
+What is remembered only fills in `redirected_from`; `redirect_marker` keeps secrets off the next hop.
 """
 
 import ipaddress
@@ -11,10 +12,10 @@ from urllib.parse import unquote_to_bytes, urljoin, urlsplit
 
 from outgate.policy.decision import Decision
 from outgate.policy.destinations import Connection, Query, Request
-from outgate.policy.hosts import Host, InvalidHost, IPAddress, authority, parse_authority
+from outgate.policy.hosts import Host, IPAddress, authority
 from outgate.policy.verdicts import Reason
 from outgate.proxy.admission import Admission
-from outgate.proxy.locations import places
+from outgate.proxy.locations import targets
 from outgate.proxy.passage import Passage
 from outgate.proxy.refusal import Refusal
 from outgate.sessions.session import Session
@@ -45,12 +46,12 @@ class Redirects:
             raise Refusal.because(Reason.REDIRECT_BLOCKED, "The origin redirected to several places at once.")
         here = passage.destination.host, passage.destination.port
         for location in locations[:1]:
-            targets = _targets(location, scheme)
-            for (host, port), web in targets.items():
+            places = targets(location, scheme)
+            for (host, port), web in places.items():
                 if (host, port) != here and (refused := await self._guarded(passage, host, port, web)):
                     detail = f"The origin redirected to {authority(host, port)} ({refused.reason})."
                     raise Refusal.because(Reason.REDIRECT_BLOCKED, detail)
-            self._remember(passage, scheme, location, set(targets) or {here})
+            self._remember(passage, scheme, location, set(places) or {here})
 
     def led_to(self, session: Session, host: Host, port: int, target: str | None = None) -> str | None:
         """The URL whose redirect led to this connection, or to this request's `target`."""
@@ -87,7 +88,7 @@ class Redirects:
             return ()
         return await self._admission.resolve(passage.session, host, passage.subject)
 
-    def _remember(self, passage: Passage, scheme: str, location: str, targets: set[tuple[Host, int]]) -> None:
+    def _remember(self, passage: Passage, scheme: str, location: str, places: set[tuple[Host, int]]) -> None:
         origin = authority(passage.destination.host, passage.destination.port)
         origin = origin.removesuffix(":443" if scheme == "https" else ":80")
         url = f"{scheme}://{origin}{passage.subject['path']}"
@@ -96,7 +97,7 @@ class Redirects:
         except ValueError:
             return
         cause = _Cause(url[:_MAX_URL], time.monotonic() + _REMEMBER_SECONDS)
-        for host, port in targets:
+        for host, port in places:
             self._causes[passage.session.id, host, port, path] = cause
             self._causes[passage.session.id, host, port, None] = cause
         while len(self._causes) > _REMEMBERED:
@@ -119,17 +120,3 @@ def _would_ask(session: Session, host: Host, port: int) -> bool:
 def _path_key(path: str, encoding: str) -> int:
     """The same however a client escapes the path."""
     return hash(unquote_to_bytes(path.encode(encoding, "surrogateescape")))
-
-
-def _targets(location: str, scheme: str) -> dict[tuple[Host, int], bool]:
-    """Each host and port, and whether its scheme is one that clients fetch."""
-    targets = {}
-    for place in places(location, scheme):
-        try:
-            targets[parse_authority(place.authority, place.default_port)] = place.web
-        except InvalidHost as error:
-            # 2130706433 and 0x7f.1 are among these, and a client would take both for 127.0.0.1.
-            if place.web:
-                detail = f"The origin redirected to a host that cannot be judged: {error}."
-                raise Refusal.because(Reason.REDIRECT_BLOCKED, detail) from None
-    return targets

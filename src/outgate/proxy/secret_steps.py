@@ -7,7 +7,6 @@ covers. That host is the passage's, whose certificate `Origins` verifies before 
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
-from urllib.parse import urlsplit
 
 from mitmproxy import http
 
@@ -119,7 +118,7 @@ class SecretSteps:
         """The secret that the request is to get. One that it needs and may not have is a refusal."""
         decision, destination = case.decision, case.destination
         name = decision.duties.secret if decision.duties else None
-        if name is None or decision.verdict not in (Verdict.ALLOW, Verdict.ASK) or _redirected_here(case):
+        if name is None or decision.verdict not in (Verdict.ALLOW, Verdict.ASK) or case.redirected:
             return None
         if (definition := self._definitions.get(name)) is None:
             detail = f"The policy names the secret {name}, which the gateway's config does not define."
@@ -206,9 +205,3 @@ def _place(case: Case) -> str:
 
 def _names(definition: Definition, host: Host) -> bool:
     return any(place.covers(host, place.ports.spans[0][0]) for place in definition.places)
-
-
-def _redirected_here(case: Case) -> bool:
-    """Another host chose this request's URL, so it must not act with the session's credentials."""
-    source = case.subject.get("redirected_from")
-    return isinstance(source, str) and urlsplit(source).hostname != case.destination.host.text
