@@ -163,7 +163,7 @@ class Exchange(Transfer):
         self._answering = True
         self._count_down(size)
         if response.status_code == 101:
-            self._up = Relay(self._client, False, self._count_up)
+            self._up = self._messages_up()
             self._up.open(self._origin, toll.up, self._resume_up)
         self._down.open(self._client, toll.down, self._resume_down)
         self._settle()
@@ -217,6 +217,9 @@ class Exchange(Transfer):
             response = self._last_word or self._addon.refuse(self.flow, problem)
             if not self._answering:
                 self._replace_with(response)
+            elif not at_once and problem.decision.reason is not Reason.UPSTREAM_ERROR:
+                why = f"outgate: {problem.decision.reason}: {problem.decision.detail}"
+                self._close_websocket(response.raw_content or b"", why)
         finally:
             if not self._over:
                 self._close()

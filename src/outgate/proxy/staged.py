@@ -22,7 +22,7 @@ class Stage(Protocol):
     def put(self, data: bytes) -> None: ...
 
     def take(self) -> bytes | None:
-        """The next piece, which may be empty. None if there is none until more is put."""
+        """The next piece, which may be empty. None until more is put or, if it is full, until it wakes."""
 
     def finish(self, trailers: tuple[Field, ...]) -> tuple[bytes, tuple[Field, ...]]:
         """The last piece and the trailers, once the source has ended and all else was taken."""
@@ -79,6 +79,11 @@ class StagedRelay(Relay):
             if self._target is not None and self._next_turn is None:
                 self._next_turn = asyncio.get_running_loop().call_soon(self._go_on)
 
+    def interject(self, data: bytes) -> None:
+        """Send the gateway's own last bytes, unless the limits have let only a part of a piece out."""
+        if self._target is not None and not self._waiting and not self.done:
+            self._target.send_body(data)
+
     def close(self) -> None:
         self._target = None
         if self._next_turn is not None:
@@ -89,7 +94,7 @@ class StagedRelay(Relay):
             if self.done or self._waiting or target.congested or self._trailers is not None:
                 return
             if (piece := self._stage.take()) is None:
-                if self._ending is None:
+                if self._ending is None or self._stage.full:
                     return
                 piece, self._trailers = self._stage.finish(self._ending)
                 self._unpaid = size_of(self._trailers)

@@ -7,6 +7,8 @@ from mitmproxy import http
 from outgate.caps import Caps
 from outgate.proxy import filtering
 from outgate.proxy.case import Case
+from outgate.proxy.filters import Chain
+from outgate.proxy.frames import Frames, JudgedFrames
 from outgate.proxy.intake import Intake
 from outgate.proxy.interims import Interims
 from outgate.proxy.legs import ClientLeg, Leg, OriginLeg
@@ -26,6 +28,8 @@ class Transfer:
     _interims: Interims | None = None
     _intake: Intake | None = None
     _window: Share | None = None  # of the response's decoder
+    _judged: JudgedFrames | None = None  # the client's WebSocket messages
+    _origin_frames: Frames | None = None
 
     def __init__(self, case: Case, client: ClientLeg, spools: Spools, timeouts: Timeouts) -> None:
         self.case = case
@@ -48,9 +52,8 @@ class Transfer:
 
     def request_body(self) -> Intake:
         if self._intake is None:
-            body = HeldBody(self._spools.share(self.case.session))
             self._intake = Intake(
-                self.case.request, self._up, body, self._hints().invite, self._timeouts.body
+                self.case.request, self._up, self._new_body(), self._hints().invite, self._timeouts.body
             )
             self._up = self._intake.relay
         return self._intake
@@ -93,6 +96,30 @@ class Transfer:
         assert self._down is not None
         if stage := filtering.begin(self.case.filters, response, ended, self._reserve):
             self._down = StagedRelay(self._down, stage)
+            if isinstance(stage, Frames):
+                self._origin_frames = stage
+
+    def _messages_up(self) -> Relay:
+        """The relay for what the client sends once the request has become a WebSocket."""
+        case, plain = self.case, Relay(self._client, False, self._count_up)
+        filters = Chain(case.message_filters)
+        if case.message_judge is not None:
+            self._judged = JudgedFrames(filters, *case.message_judge, self._new_body, self._resume_judged)
+            return StagedRelay(plain, self._judged)
+        return StagedRelay(plain, Frames(filters, masked=True)) if case.message_filters else plain
+
+    def _close_websocket(self, message: bytes, reason: str) -> None:
+        """Tell the client of a WebSocket whose messages are judged why it ends."""
+        if self._judged is not None and self._origin_frames is not None:
+            assert isinstance(self._down, StagedRelay)
+            self._down.interject(self._origin_frames.closing(message, reason))
+
+    def _resume_judged(self) -> None:
+        if self._judged is not None:
+            self._resume_up()
+
+    def _new_body(self) -> HeldBody:
+        return HeldBody(self._spools.share(self.case.session))
 
     def _let_go(self) -> None:
         self._stop_expecting()
@@ -101,6 +128,11 @@ class Transfer:
             self._intake.close()
         if self._window is not None:
             self._window.close()
+        if isinstance(self._up, StagedRelay):
+            self._up.close()
+        if self._judged is not None:
+            self._judged.close()
+            self._judged = None
 
     def _hints(self) -> Interims:
         if self._interims is None:
