@@ -11,6 +11,7 @@ from outgate.caps import Caps
 from outgate.policy.decision import Decision
 from outgate.policy.destinations import Request
 from outgate.proxy.filters import ResponseFilter
+from outgate.proxy.frames import MessageJudge
 from outgate.proxy.passage import Passage
 from outgate.proxy.refusal import Fields, Refusal, Reply
 from outgate.proxy.requests import Caller
@@ -53,6 +54,15 @@ class Bearer(Protocol):
     def cut(self, problem: Refusal) -> None: ...
 
 
+class _Reframing(ResponseFilter):
+    """Has the origin's messages framed anew, so that the gateway can put one of its own between them."""
+
+    keeps_length = True
+
+    def wants_body(self, response: http.Response) -> bool:
+        return response.status_code == 101
+
+
 class Case:
     __slots__ = (
         "bearer",
@@ -63,6 +73,8 @@ class Case:
         "facts",
         "filters",
         "identity",
+        "message_filters",
+        "message_judge",
         "passage",
         "redirected",
         "reply",
@@ -87,6 +99,8 @@ class Case:
         self.reply: Callable[[Refusal], Reply | None] | None = None  # words a refusal that is in the journal
         self.concerns: tuple[Concern, ...] = ()
         self.filters: tuple[ResponseFilter, ...] = ()
+        self.message_filters: tuple[ResponseFilter, ...] = ()
+        self.message_judge: tuple[MessageJudge, int] | None = None  # with the most bytes of a message
         self.waiting = False
         self.redirected = False  # another host chose its URL, so it gets no secret
         if connection := caller.passage:
@@ -117,6 +131,19 @@ class Case:
         self.filters += (filter,)
         self.request.headers["Accept-Encoding"] = "identity"
         self.request.headers.pop("Sec-WebSocket-Extensions", None)  # they would compress the messages
+
+    def filter_messages(self, filter: ResponseFilter) -> None:
+        """Put the client's WebSocket messages through its `body`, `end` and `control`, as they stream."""
+        self.message_filters += (filter,)
+        self.request.headers.pop("Sec-WebSocket-Extensions", None)
+
+    def judge_messages(self, judge: MessageJudge, limit: int) -> None:
+        """Hold each of the client's WebSocket messages, of up to `limit` bytes, until `judge` has passed it.
+
+        A refusal ends the WebSocket, and the client gets its `reply` as the last message.
+        """
+        self.message_judge = judge, limit
+        self.filter_response(_Reframing())
 
     def nudge(self) -> None:
         """While the response streams, soon give its filters an empty piece, for one that has more to say."""
