@@ -44,14 +44,16 @@ class Filter:
         if self.since and self.until and self.since > self.until:
             raise OutgateError("--since is later than --until, so nothing could match; swap them.")
 
-    def __call__(self, event: Event) -> bool:
+    def __call__(self, event: Event, *, any_verdict: bool = False) -> bool:
         if (self.since and event["time"] < self.since) or (self.until and event["time"] >= self.until):
             return False
         if self._host and not (isinstance(host := event.get("host"), str) and self._host.match(host)):
             return False
         if self._shadow and "shadow" not in event:
             return False
-        return all(event.get(name) in values for name, values in self._wanted)
+        return all(
+            event.get(name) in values or (any_verdict and name == "verdict") for name, values in self._wanted
+        )
 
 
 def _split(texts: Sequence[str]) -> list[str]:

@@ -89,4 +89,5 @@ _KEYS: dict[str, Callable[[Node, str], object]] = {
     "factor": _factor,
     "min_requests": values.count,
     "min_upload": _size,
+    "size": _size,
 }

@@ -9,6 +9,7 @@ from outgate.audit.findings.settings import FindingSettings, Response
 from outgate.audit.findings.watcher import Watcher
 from outgate.sessions.session import Session
 
+_KEPT = ("reason", "host", "count", "bytes_up")
 _MOST = 2000  # in one telling; a flood beyond that is a finding many times over
 
 
@@ -26,8 +27,8 @@ class Sightings:
         self._waiting: list[Sighting] = []
 
     def add(self, session: Session, kind: Kind | None, event: Event, id: str | None) -> None:
-        if len(self._waiting) < _MOST:
-            kept: Event = {name: event[name] for name in ("reason", "host", "count") if name in event}
+        if len(self._waiting) < _MOST or "bytes_up" in event:  # a flood must not hide an upload
+            kept: Event = {name: event[name] for name in _KEPT if name in event}
             self._waiting.append(Sighting(session.id, kind, kept, id))
 
     def tell(self) -> list[Sighting]:

@@ -15,6 +15,7 @@ from outgate.audit.findings.settings import (
     MetadataSettings,
     Response,
     TunnellingSettings,
+    UploadSettings,
 )
 from outgate.audit.findings.tunnelling import Tunnelling
 from outgate.policy.decision import refusal
@@ -202,6 +203,7 @@ def test_rate_and_upload_are_judged_in_their_periods(watching):
 def test_detectors_can_be_switched_off(watching):
     off = Response.OFF
     seen = watching(
+        large_upload=UploadSettings(Response.OFF),
         metadata_attempt=MetadataSettings(off),
         denial_burst=BurstSettings(off),
         dns_tunnelling=TunnellingSettings(off),

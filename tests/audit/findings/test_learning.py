@@ -57,6 +57,10 @@ def test_what_is_left_out_is_counted():
     }
 
 
+def test_a_large_upload_leaves_no_session_out():
+    assert learn(session(1, finding="large_upload")).policies["ci"].sessions == 1
+
+
 def test_each_hour_of_default_is_a_session_and_its_name_outlives_since():
     loaded = [event(0, "default", "policy", action="loaded", name="main")]
     hours = (traffic(hour * 3600, "default", host=f"h{hour}.test") for hour in range(3))

@@ -130,6 +130,19 @@ def test_a_filter_leaves_events_out_and_the_cursor_passes_them(open_journal, sta
     assert the_sink(state).lag_events == 0
 
 
+@pytest.mark.parametrize(
+    ("chosen", "kinds"),
+    [({}, ["finding"]), ({"kinds": ["request"]}, []), ({"hosts": ["other.test"]}, [])],
+)
+def test_findings_pass_a_verdict_filter_and_no_other(open_journal, deliver, collector, chosen, kinds):
+    journal = open_journal()
+    journal.append(Kind.REQUEST, "s-1", {"host": "a.test", "verdict": "allow"})
+    journal.append(Kind.FINDING, "s-1", {"host": "a.test", "finding": "large_upload"})
+    journal.close()
+    deliver(filter=SinkFilter(Filter(verdicts=["deny"], **chosen)))
+    assert [event["kind"] for event in collector.events] == kinds
+
+
 def test_an_outage_is_shown_and_outlasted(open_journal, folder, state, delivering, collector):
     fill(open_journal(), 8).close()
     collector.status = 503

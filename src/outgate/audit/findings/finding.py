@@ -17,6 +17,7 @@ class FindingType(StrEnum):
     DENIAL_BURST = "denial_burst"
     DNS_TUNNELLING = "dns_tunnelling"
     DRIFT = "drift"
+    LARGE_UPLOAD = "large_upload"
 
 
 class Severity(StrEnum):

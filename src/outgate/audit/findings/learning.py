@@ -115,7 +115,9 @@ class _Learner:
         elif kind == Kind.SESSION:
             self._session_event(event, now)
         elif kind == Kind.FINDING:
-            if not (self._accept_drift and event.get("finding") == FindingType.DRIFT):
+            # A fixed threshold says nothing of what is usual: for some policies, large uploads are.
+            type = event.get("finding")
+            if type != FindingType.LARGE_UPLOAD and not (self._accept_drift and type == FindingType.DRIFT):
                 self._conduct(event, now).suspect = True
         elif event["time"] >= self._since:
             self._traffic(event, now)

@@ -53,12 +53,21 @@ class DriftSettings:
 
 
 @dataclass(frozen=True)
+class UploadSettings:
+    action: Response = Response.RECORD
+    window: float = 3600
+    size: int = 50 << 20  # bytes to one host in a window
+    ignore: tuple[str, ...] = ()  # domains
+
+
+@dataclass(frozen=True)
 class FindingSettings:
     metadata_attempt: MetadataSettings = MetadataSettings()
     secret_misuse: MisuseSettings = MisuseSettings()
     denial_burst: BurstSettings = BurstSettings()
     dns_tunnelling: TunnellingSettings = TunnellingSettings()
     drift: DriftSettings = DriftSettings()
+    large_upload: UploadSettings = UploadSettings()
 
     def response(self, type: FindingType) -> Response:
         action: Response = getattr(self, type).action

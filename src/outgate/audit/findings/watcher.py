@@ -19,6 +19,7 @@ from outgate.audit.findings.metadata import MetadataAttempts
 from outgate.audit.findings.misuse import SecretMisuse
 from outgate.audit.findings.settings import FindingSettings, Response
 from outgate.audit.findings.tunnelling import Tunnelling
+from outgate.audit.findings.uploads import LargeUploads, Upload, UploadMeter
 from outgate.sessions.session import Session
 
 log = logging.getLogger(__name__)
@@ -33,12 +34,14 @@ type _RefusalDetector = MetadataAttempts | SecretMisuse | DenialBursts
 class _Watch:
     """One session's detectors. It must not refer to the session, or neither would ever be freed."""
 
-    __slots__ = ("drift", "on_refusal", "seen", "tunnelling", "usual")
+    __slots__ = ("drift", "meter", "on_refusal", "seen", "tunnelling", "uploads", "usual")
 
     def __init__(self, settings: FindingSettings, clock: Clock) -> None:
         self.seen: set[tuple[object, object]] = set()  # hosts and ports that passed in this minute
         self.usual: Usual | None = None
         self.drift = Drift(settings.drift, clock)
+        self.meter = None if settings.large_upload.action is Response.OFF else UploadMeter()
+        self.uploads = LargeUploads(settings.large_upload, clock)
         self.tunnelling: Tunnelling | None = None
         self.on_refusal: list[_RefusalDetector] | None = None  # made at the first
         if settings.dns_tunnelling.action is not Response.OFF:
@@ -96,6 +99,9 @@ class Watcher:
         """What another worker passed on, for the detectors that count many events."""
         try:
             watch = self._busy.get(session) or self._wake(session)
+            if "bytes_up" in event:
+                self._tell(session, watch.uploads.sent(event["bytes_up"], id or "", event["host"]))
+                return
             if watch.on_refusal is None:
                 watch.on_refusal = self._refusal_detectors()
             for detector in watch.on_refusal:
@@ -110,7 +116,10 @@ class Watcher:
         try:
             if carries(event):
                 watch = self._busy.get(session) or self._wake(session)
-                watch.drift.ended(event.get("bytes_up", 0), id, event.get("host", ""))
+                size, host = event.get("bytes_up", 0), event.get("host", "")
+                watch.drift.ended(size, id, host)
+                if watch.meter:
+                    watch.meter.ended(size, id, host)
         except Exception:
             self._fault()
 
@@ -120,13 +129,22 @@ class Watcher:
             try:
                 if not session.traffic:
                     del self._busy[session]
-                under_way = _under_way(session) if watch.usual else []
+                under_way = _under_way(session) if watch.usual or watch.meter else []
+                if watch.meter:
+                    self._count_uploads(session, watch, watch.meter.take(under_way))
                 if watch.usual:
                     for finding in watch.drift.review(watch.usual, under_way):
                         self._report(session, finding)
                 self._bring_up_to_date(session, watch, under_way)
             except Exception:
                 self._fault()
+
+    def _count_uploads(self, session: Session, watch: _Watch, uploads: list[Upload]) -> None:
+        for size, id, host in uploads:
+            if self.pass_on:
+                self.pass_on(session, None, {"host": host, "bytes_up": size}, id)
+            else:
+                self._tell(session, watch.uploads.sent(size, id, host))
 
     def _wake(self, session: Session) -> _Watch:
         if (watch := self._watches.get(session)) is None:
@@ -135,9 +153,7 @@ class Watcher:
         self._bring_up_to_date(session, watch, [])
         return watch
 
-    def _bring_up_to_date(
-        self, session: Session, watch: _Watch, under_way: list[tuple[int, str, str]]
-    ) -> None:
+    def _bring_up_to_date(self, session: Session, watch: _Watch, under_way: list[Upload]) -> None:
         judged = self._settings.drift.action is not Response.OFF
         usual = self.baseline.policies.get(session.policy.name) if judged else None
         if usual and not watch.usual:  # what was sent before there was a baseline is not this hour's
@@ -176,6 +192,6 @@ class Watcher:
         self.faults += 1
 
 
-def _under_way(session: Session) -> list[tuple[int, str, str]]:
+def _under_way(session: Session) -> list[Upload]:
     transfers: set[Any] = session.traffic  # the proxy's passages, which this package may not import
     return [(one.bytes_up, one.id, one.destination.host.text) for one in transfers if one.counted_as]

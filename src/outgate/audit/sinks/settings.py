@@ -21,7 +21,10 @@ class SinkType(StrEnum):
 
 @dataclass(frozen=True)
 class SinkFilter:
-    """Checkpoints pass whatever else is chosen, since they are the sink's proof against the journal."""
+    """Checkpoints pass whatever else is chosen, since they are the sink's proof against the journal.
+
+    Findings pass a choice of verdicts: they have none, and whoever asks for denials wants them most.
+    """
 
     chosen: Filter | None = None
     checkpoints: bool = True
@@ -29,7 +32,7 @@ class SinkFilter:
     def __call__(self, event: Event) -> bool:
         if event["kind"] == "checkpoint":
             return self.checkpoints
-        return self.chosen is None or self.chosen(event)
+        return self.chosen is None or self.chosen(event, any_verdict=event["kind"] == "finding")
 
 
 @dataclass(frozen=True)
