@@ -2,7 +2,6 @@
 
 import asyncio
 import ipaddress
-import logging
 import re
 import socket
 from collections.abc import Awaitable, Callable, Sequence
@@ -15,6 +14,7 @@ from outgate.policy.guard import Guard
 from outgate.policy.hosts import IPAddress, parse_authority
 from outgate.sessions.errors import StoreUnavailable
 from outgate.sessions.valkey.settings import StoreSettings
+from outgate.watchdog import essential_task
 
 try:
     from outgate.sessions.valkey.peers import BEAT_SECONDS, Listener, Peers
@@ -23,8 +23,6 @@ except ModuleNotFoundError as error:
     raise OutgateError(
         f"`store` needs the Python package {error.name}; install Outgate with its `valkey` extra."
     ) from None
-
-log = logging.getLogger(__name__)
 
 _LOOKUP_SECONDS = 2
 _REMEMBERED = 256  # endpoints that one name has stood for
@@ -60,7 +58,10 @@ class Fleet:
         except BaseException as error:
             await self.store.close()
             raise OutgateError(str(error)) if isinstance(error, StoreUnavailable) else error from None
-        self._tasks = [asyncio.create_task(work) for work in (self._keep_beating(), self._keep_looking())]
+        self._tasks = [
+            essential_task("The fleet's heartbeat", self._keep_beating()),
+            essential_task("Following the fleet's addresses", self._keep_looking()),
+        ]
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -84,12 +85,8 @@ class Fleet:
     async def _keep_beating(self) -> None:
         while True:
             await asyncio.sleep(BEAT_SECONDS)
-            try:
+            with suppress(StoreUnavailable):  # the roster reports it
                 await self._beat()
-            except StoreUnavailable:  # the roster reports it
-                continue
-            except Exception:  # without beats it would pass for dead, and never hear of a new gateway
-                log.exception("The other gateways could not be followed.")
 
     async def _keep_looking(self) -> None:
         while True:

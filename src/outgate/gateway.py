@@ -27,6 +27,7 @@ from outgate.sessions.roster import Roster
 from outgate.sessions.session import Session
 from outgate.settings import Settings
 from outgate.telemetry import Telemetry
+from outgate.watchdog import Watchdog
 from outgate.wiring.auditing import open_journal
 from outgate.wiring.listeners import Listeners
 from outgate.wiring.policies import Policies
@@ -78,17 +79,21 @@ class Gateway:
         self.baselines, self.shadow = policies.baselines, policies.shadow
         self.telemetry = Telemetry()
         self._stack = Stack()
+        self._watchdog = Watchdog(self._refuse_traffic)
         self.draining = False
         self.loaded = False
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as on_failure:
-            on_failure.push_async_callback(self._stack.aclose)
+            on_failure.push_async_callback(self.__aexit__)
+            self._stack.enter_context(self._watchdog)
             await self._start()
             on_failure.pop_all()
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        """Raises GatewayFailed if that is why the block has ended."""
+        self._watchdog.closing = True
         await self._stack.aclose()
 
     def reload(self) -> None:
@@ -123,6 +128,7 @@ class Gateway:
             self.journal.space.full or "The journal cannot be written.": not self.journal.available,
             "The session store cannot be read.": self.roster.contact.refusing,
             "The gateway is draining.": self.draining,
+            f"{self._watchdog.fault} The gateway is stopping.": self._watchdog.fault is not None,
         }
         return [cause for cause, holds in possible.items() if holds]
 
@@ -203,6 +209,10 @@ class Gateway:
         self._traffic = await stack.enter_async_context(AsyncExitStack())
         await self._listen(listeners)
         await self._register(own, listed)
+
+    def _refuse_traffic(self) -> None:
+        if hasattr(self, "roster"):  # before that, nothing listens
+            self.roster.halt()
 
     def _bind(self) -> Listeners:
         return Listeners(self._settings)

@@ -23,6 +23,7 @@ from outgate.audit.recovery import recover_dead_streams
 from outgate.audit.space import Space
 from outgate.audit.stream import Chain, Stream, Written
 from outgate.errors import OutgateError
+from outgate.watchdog import essential_thread
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +76,7 @@ class Journal:
                 "make room there, or choose another place with --state-dir."
             ) from error
         self._closing = threading.Event()
-        self._syncer = threading.Thread(target=self._keep_synced, name="journal-sync", daemon=True)
+        self._syncer = essential_thread("Syncing the journal", self._keep_synced)
         self._syncer.start()
 
     @property

@@ -37,6 +37,7 @@ from outgate.sessions.errors import NoSuchSession, SessionError, StoreUnavailabl
 from outgate.sessions.lifecycle import NewSession
 from outgate.sessions.session import Session
 from outgate.state import StateDir
+from outgate.watchdog import essential_task
 
 if TYPE_CHECKING:
     from outgate.gateway import Gateway
@@ -64,7 +65,7 @@ class AttachServer:
         self._closing = False
 
     def listen(self, listener: socket.socket) -> None:
-        self._tasks.add(asyncio.create_task(self._accept(listener)))
+        self._tasks.add(essential_task("Accepting cells", self._accept(listener)))
 
     async def _accept(self, listener: socket.socket) -> None:
         while True:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from outgate import cell_protocol
+from outgate.policy.decision import Decision
 from outgate.policy.verdicts import Reason
 from outgate.sessions.session import Session
 
@@ -19,8 +20,15 @@ class _Watch:
         barred = self._session.barred
         if barred and barred.reason is Reason.NO_SESSION and self in self._session.idle:
             self._session.idle.discard(self)
-            with suppress(OSError):
+            try:
                 self._link.send(cell_protocol.encode("notice", self._notice))
+            except OSError:  # a supervisor that is not told would keep its published ports open
+                self.abort(barred)
+
+    def abort(self, why: Decision) -> None:
+        """End the link, which takes the cell's network with it."""
+        with suppress(OSError):
+            self._link.shutdown(socket.SHUT_RDWR)
 
 
 @contextmanager

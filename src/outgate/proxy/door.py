@@ -17,6 +17,7 @@ from outgate.proxy.refusal import Refusal
 from outgate.proxy.room import Room, Seat, carried
 from outgate.proxy.socks import Socks4, Socks5
 from outgate.proxy.timeouts import Timeouts
+from outgate.watchdog import essential
 
 log = logging.getLogger(__name__)
 
@@ -114,7 +115,8 @@ class Door:
             try:
                 connection.sweep(now)
             except Exception as error:  # or one faulty connection would free the others from their limits
-                connection.cut(Refusal.of(error))
+                with essential("Cutting a connection"):
+                    connection.cut(Refusal.of(error))
         self._full.record()
         self._crowded.record()
 

@@ -6,6 +6,7 @@ connections. It is closed when there is no such place, and when that session end
 
 from collections.abc import Callable
 
+from outgate.policy.decision import Decision
 from outgate.sessions.budgets import Budgets
 from outgate.sessions.meters import Meter
 from outgate.sessions.session import Session
@@ -42,3 +43,6 @@ class KeepAlive:
     def recheck(self) -> None:
         if self._session is not None and self._session.barred is not None:
             self._close()
+
+    def abort(self, why: Decision) -> None:
+        self._close()

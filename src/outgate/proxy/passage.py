@@ -16,6 +16,7 @@ from outgate.proxy.refusal import Fields, Refusal
 from outgate.sessions.meters import OverLimit
 from outgate.sessions.session import Session
 from outgate.sessions.tolls import Toll
+from outgate.watchdog import essential
 
 if TYPE_CHECKING:
     from outgate.proxy.parent.route import Parent
@@ -117,21 +118,29 @@ class Passage:
         if decision.asks and (self.approved or self.counted_as is None):  # the latter's requests will ask
             decision = approved(decision)
         if objection := _objection(self.decision, decision):
-            self.cut(objection)
+            self._cut_off(objection)
             return
         self.decision = decision
         in_use = (self.address,) if self.address else self.addresses
         refusals = (self.session.vet(decision, address, self.destination.port) for address in in_use)
         if refused := next(filter(None, refusals), None):
-            self.cut(Refusal(refused))
+            self._cut_off(Refusal(refused))
         elif self.handling not in (Handling.INSPECT, decision.handling) and decision.handling != Handling.RAW:
             detail = f"The policy now asks for `handling: {decision.handling}` here; connect again."
-            self.cut(Refusal.because(Reason.PROTOCOL_NOT_ALLOWED, detail))
+            self._cut_off(Refusal.because(Reason.PROTOCOL_NOT_ALLOWED, detail))
         else:
             try:
                 self.toll.rebind(decision)
             except OverLimit as over:
-                self.cut(Refusal.of(over))
+                self._cut_off(Refusal.of(over))
+
+    def abort(self, why: Decision) -> None:
+        self._cut_off(Refusal(why))
+
+    def _cut_off(self, problem: Refusal) -> None:
+        # A cut that fails halfway may have ended the passage and left its sockets open, so it is not retried.
+        with essential("Cutting a connection"):
+            self.cut(problem)
 
     def end(self, problem: Refusal | None = None) -> None:
         """Write the `end` event, once. `problem` is what stopped it early."""

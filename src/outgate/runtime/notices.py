@@ -33,14 +33,22 @@ class Notices:
                 pass
 
     def _pass_on(self, say: Callable[[str], None]) -> None:
-        with suppress(OSError, ValueError):  # the link was dropped
-            readable = select.poll()
-            readable.register(self._link, select.POLLIN)
-            while readable.poll():
-                with self._reading:
-                    text = None if self._finished else self.take()
-                if text is None:
-                    return
+        try:
+            with suppress(OSError, ValueError):  # the link was dropped
+                self._read_all(say)
+        finally:
+            if not self._finished:  # a revocation would now go unheard
+                self.on_end()
+
+    def _read_all(self, say: Callable[[str], None]) -> None:
+        readable = select.poll()
+        readable.register(self._link, select.POLLIN)
+        while readable.poll():
+            with self._reading:
+                text = None if self._finished else self.take()
+            if text is None:
+                return
+            with suppress(OSError, ValueError):  # stderr is closed
                 # The terminal may be raw, and the cell in the middle of a line.
                 say(f"\r\noutgate: {text}\r" if os.isatty(2) else f"outgate: {text}")
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from outgate.errors import OutgateError
-from outgate.policy.decision import refusal
+from outgate.policy.decision import Decision, refusal
 from outgate.policy.guard import Guard
 from outgate.policy.rules import Policy
 from outgate.policy.snapshots import with_grants
@@ -27,6 +27,7 @@ from outgate.sessions.identity import Sessions
 from outgate.sessions.records import Ending, SessionRecord
 from outgate.sessions.session import Session
 from outgate.sessions.store import SessionStore
+from outgate.watchdog import essential, essential_task
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ _PATIENCE_SECONDS = 5
 _KEEP_ENDED_SECONDS = 24 * 3600
 _PURGE_SECONDS = 600
 _NO_STORE = refusal(Reason.STORE_UNAVAILABLE, "The gateway cannot read its session store.")
+_HALTED = refusal(Reason.INTERNAL_ERROR, "The gateway has failed and is stopping.")
 _LOST = "The session store had lost a change to it."
 _ENDED = {
     Ending.REVOKED: refusal(Reason.NO_SESSION, "The session was revoked."),
@@ -80,6 +82,7 @@ class Roster:
         self._dry_run = dry_run
         self._cursor = 0
         self._rewound = False
+        self._halted = False
         self._syncing = asyncio.Lock()
         self._compiled = Compiled(store)
         self._synced_at = clock()
@@ -135,16 +138,30 @@ class Roster:
 
     async def follow(self) -> None:
         """Until cancelled. The clock has a loop of its own, so a slow store delays no expiry."""
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._follow_store())
-            tasks.create_task(self._tidy_store())
+        loops = (
+            essential_task("Following the session store", self._follow_store()),
+            essential_task("Tidying the session store", self._tidy_store()),
+        )
+        try:
             while True:
                 await asyncio.sleep(POLL_SECONDS)
                 self.run_out()
                 self.contact.review()
+        finally:
+            for loop in loops:
+                loop.cancel()
+
+    def halt(self) -> None:
+        """Refuse every session and `default` for good, and cut what is open."""
+        self._halted = True
+        self._bar_all()
 
     def run_out(self) -> None:
         """End the sessions and grants whose time has come."""
+        with essential("Expiring sessions"):  # each deadline is reported only once
+            self._run_out()
+
+    def _run_out(self) -> None:
         for id in self._deadlines.due():
             if (live := self.live.get(id)) is None:
                 continue
@@ -189,13 +206,15 @@ class Roster:
                     await self.store.purge(self.clock() - _KEEP_ENDED_SECONDS)
             except StoreUnavailable:
                 continue
-            except Exception:  # it would end the other loops too, and no session would ever end
-                log.exception("The session store could not be tidied.")
 
     def _bar_all(self) -> None:
         roots = [live.session for live in self.live.values() if live.record.parent is None]
-        for session in filter(None, (*roots, self._sessions.default if self._in_fleet else None)):
-            session.bar(_NO_STORE if self.contact.refusing else None)
+        default = self._sessions.default if self._in_fleet or self._halted else None
+        for session in filter(None, (*roots, default)):
+            session.bar(self._refusal())
+
+    def _refusal(self) -> Decision | None:
+        return _HALTED if self._halted else _NO_STORE if self.contact.refusing else None
 
     def _start_over(self, current: Mapping[str, SessionRecord]) -> None:
         """Meet the whole of the store. One that has lost writes must not undo an ending or a narrowing."""
@@ -265,8 +284,8 @@ class Roster:
             labels=record.labels,
             baselines=self.baselines,
         )
-        if self.contact.refusing:
-            session.bar(_NO_STORE)
+        if why := self._refusal():
+            session.bar(why)
         self.live[record.id] = Live(record, snapshot, session)
         self.creators[record.created_by] += 1
         self._sessions.add(record, session)
@@ -281,12 +300,13 @@ class Roster:
     def _drop(self, id: str, ending: Ending) -> None:
         if (live := self.live.get(id)) is None:
             return
-        for session in live.session.family():
-            self._sessions.remove(record := self.live.pop(session.id).record)
-            self.creators[record.created_by] -= 1
-            if not self.creators[record.created_by]:
-                del self.creators[record.created_by]
-            self._deadlines.forget(session.id)
-        live.session.bar(_ENDED[ending])
-        if live.session.parent is not None:
-            live.session.parent.children.discard(live.session)
+        with essential("Ending a session"):  # one that is half ended would not be met again
+            for session in live.session.family():
+                self._sessions.remove(record := self.live.pop(session.id).record)
+                self.creators[record.created_by] -= 1
+                if not self.creators[record.created_by]:
+                    del self.creators[record.created_by]
+                self._deadlines.forget(session.id)
+            live.session.bar(_ENDED[ending])
+            if live.session.parent is not None:
+                live.session.parent.children.discard(live.session)

@@ -15,6 +15,7 @@ from outgate.policy.leaks import DEFAULT_LEAKS, strictest
 from outgate.policy.rules import Policy
 from outgate.policy.verdicts import Mode, Reason
 from outgate.sessions.baselines import Baselines
+from outgate.watchdog import essential
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,9 @@ class Traffic(Protocol):
 
     def recheck(self) -> None:
         """Decide again, and cut it if it no longer passes."""
+
+    def abort(self, why: Decision) -> None:
+        """Cut it without deciding."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -122,9 +126,10 @@ class Session:
 
     def replace_policy(self, policy: Policy) -> None:
         self.policy = policy
-        for session in self.family():
-            session._stack_layers()
-            session._recheck()
+        with essential("Applying a policy"):  # or the old one would go on deciding
+            for session in self.family():
+                session._stack_layers()
+                session._recheck()
 
     def bar(self, why: Decision | None) -> None:
         """Refuse everything of this session and its descendants, and cut what is open. None lifts that."""
@@ -159,5 +164,7 @@ class Session:
         for traffic in (*self.traffic, *self.idle):
             try:
                 traffic.recheck()
-            except Exception:  # the rest must still meet the change
-                log.exception("Open traffic could not be checked again.")
+            except Exception:
+                log.exception("Open traffic could not be checked again, so it is cut.")
+                with essential("Cutting a connection"):
+                    traffic.abort(self.barred or _UNDECIDED)

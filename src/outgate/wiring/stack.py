@@ -1,11 +1,14 @@
 """What a gateway has started, to be ended in the reverse order."""
 
-import asyncio
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack
 from typing import Any
 
+from outgate.watchdog import essential_task
+
 
 class Stack(AsyncExitStack[Any]):
     def background(self, work: Coroutine[Any, Any, None]) -> None:
-        self.callback(asyncio.create_task(work).cancel)
+        """Run a loop until the stack is closed. If it fails, the gateway stops."""
+        name = getattr(work, "__qualname__", "")
+        self.callback(essential_task(f"The background loop {name}", work).cancel)

@@ -7,7 +7,6 @@ how much is left, and the journal refuses traffic from there on.
 
 import logging
 import math
-import threading
 import time
 from collections.abc import Callable, Collection
 
@@ -23,6 +22,7 @@ from outgate.audit.sinks.cursor import SinkFolder, sink_names
 from outgate.audit.space import Bound
 from outgate.errors import OutgateError
 from outgate.state import StateDir
+from outgate.watchdog import essential_thread
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class Pruner:
         self._rotated = clock(), 0  # when age last began a segment, and how much was written by then
         self._trouble: str | None = None
         self._closing = False
-        self._thread = threading.Thread(target=self._keep_pruned, name="journal-prune", daemon=True)
+        self._thread = essential_thread("Pruning the journal", self._keep_pruned)
         journal.space.max_size = settings.max_size
         journal.space.dropped.update(dict.fromkeys(sinks, 0))
 

@@ -35,6 +35,7 @@ def main() -> None:
         orders: Orders = pickle.load(heard)  # only the parent has the other end
     except (EOFError, OSError, pickle.UnpicklingError):
         os._exit(1)
+    threading.excepthook = _end_with_thread
     stop = threading.Event()
     threading.Thread(target=_listen, args=(heard, stop), daemon=True).start()
     if orders.serving:
@@ -47,6 +48,12 @@ def main() -> None:
     for thread in threads:
         thread.join()
     os._exit(0)
+
+
+def _end_with_thread(failure: threading.ExceptHookArgs) -> None:
+    """End the process, so that the gateway starts another. The error's text might hold a sink's secret."""
+    _say(f"A thread that feeds the sinks failed with {failure.exc_type.__name__}.")
+    os._exit(1)
 
 
 def _listen(heard: BinaryIO, stop: threading.Event) -> None:

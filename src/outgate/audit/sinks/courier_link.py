@@ -23,6 +23,7 @@ from outgate.audit.sinks.settings import SinkSettings
 from outgate.audit.sinks.states import unsent_events
 from outgate.errors import OutgateError
 from outgate.state import StateDir
+from outgate.watchdog import essential_task
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,8 @@ class CourierLink:
     def start(self, stream: str) -> None:
         self._stream = stream
         if sinks := tuple(sink for sink in self._sinks if self._serving or sink.type != "stdout"):
-            self._keeping = asyncio.create_task(self._keep(Orders(self._state, sinks, stream, self._serving)))
+            orders = Orders(self._state, sinks, stream, self._serving)
+            self._keeping = essential_task("Feeding the sinks", self._keep(orders))
 
     async def close(self) -> None:
         """Call it once the journal is closed."""
