@@ -1,6 +1,7 @@
 """Another host's redirect never gets the secret: for each spelling, client, worker and gateway."""
 
 import contextlib
+import subprocess
 import sys
 from urllib.parse import quote, urlencode, urljoin
 
@@ -10,6 +11,7 @@ from tests.lab.echo_origin import echo_origin
 from tests.lab.proxy_client import ask, head
 from tests.lab.raw import read_head
 from tests.lab.valkey import Valkey
+from tests.lab.waiting import DEADLINE
 from tests.proxy.test_secret_steps import client_of
 from tests.workers.crew import only
 
@@ -245,3 +247,36 @@ def test_git_clones_through_a_redirect_and_none_of_its_requests_gets_the_secret(
     assert set(credentials(git_origin)) == {None}
     assert gate.run("git", "ls-remote", "https://git.test/r.git").returncode == 0
     assert credentials(git_origin)[-1] == SECRET
+
+
+BROWSE = """
+import shutil, sys
+from playwright.sync_api import Error, sync_playwright
+
+with sync_playwright() as playwright:
+    options = {"executable_path": shutil.which("chromium"), "proxy": {"server": sys.argv[1]}}
+    browser = playwright.chromium.launch(**options)
+    page = browser.new_page(ignore_https_errors=True)
+    for url in sys.argv[2:]:
+        for _ in range(5):
+            try:
+                page.goto(url, wait_until="commit")
+                page.wait_for_url("https://api.test/**")
+                break
+            except Error as error:  # a new lab's addresses are still settling
+                if "ERR_NETWORK_CHANGED" not in error.message:
+                    raise
+"""
+
+
+@pytest.mark.needs("chromium")
+def test_a_browser_follows_a_redirect_and_a_refresh_without_the_secret(gate, echo, raw_origin):
+    def serve(sock):
+        read_head(sock)
+        refresh = "Refresh: 0; url=https://api.test/x/../refreshed"
+        sock.sendall(f"HTTP/1.1 200 OK\r\n{refresh}\r\nContent-Type: text/html\r\n\r\nmoved".encode())
+
+    urls = [f"http://raw.test:{raw_origin(serve).port}/", away(SPELLINGS[1]), "https://api.test/asked"]
+    subprocess.run([sys.executable, "-c", BROWSE, gate.proxy_url, *urls], check=True, timeout=5 * DEADLINE)
+    landed = {one.target: one.header("authorization") for one in echo.requests}
+    assert [landed[path] for path in ("/refreshed", "/v1/b", "/asked")] == [None, None, SECRET]
