@@ -9,6 +9,7 @@ from outgate.proxy.room import Room
 from outgate.proxy.timeouts import Timeouts
 from outgate.runtime import porch_sockets, publishing, view, watch
 from outgate.runtime.vm import steward
+from outgate.stock import backpressure, buffers, streaming
 from tests.limits.rows import elsewhere, untried
 
 elsewhere(
@@ -60,3 +61,44 @@ untried("a contract's disk", view._CONTRACT_DISK_BYTES)
 untried("a cell's connections waiting to be accepted", porch_sockets._BACKLOG)
 untried("silence on a published port", publishing._IDLE_SECONDS)
 untried("a command's time to end after a signal", watch.GRACE_SECONDS)
+
+elsewhere(
+    "a request that mitmproxy holds",
+    streaming.MAX_HELD_REQUEST,
+    test="stock/test_memory.py::test_padding_does_not_take_a_request_past_an_addon",
+)
+elsewhere(
+    "a response that mitmproxy holds",
+    streaming.MAX_HELD_RESPONSE,
+    test="stock/test_memory.py::test_a_download_of_text_with_no_length_arrives_whole",
+)
+elsewhere(
+    "all bodies that mitmproxy holds",
+    buffers.MAX_HELD_BODIES,
+    test="stock/test_memory.py::test_many_unfinished_uploads_share_one_budget",
+)
+elsewhere(
+    "bytes that mitmproxy cannot pass on yet",
+    backpressure.MAX_BACKLOG,
+    test="stock/test_memory.py::test_bytes_that_cannot_move_on_are_not_read_without_end",
+)
+elsewhere(
+    "a head or ClientHello in mitmproxy",
+    backpressure.MAX_UNPARSED,
+    test="stock/test_memory.py::test_an_endless_client_hello_is_cut",
+)
+elsewhere(
+    "a WebSocket message in mitmproxy",
+    backpressure.MAX_MESSAGE,
+    test="stock/test_memory.py::test_an_endless_websocket_message_is_cut",
+)
+elsewhere(
+    "a flow's past messages",
+    buffers.MAX_HISTORY,
+    test="stock/test_memory.py::test_a_websocket_keeps_only_its_last_messages",
+)
+elsewhere(
+    "all of mitmproxy's buffers",
+    buffers.MAX_TOTAL,
+    test="stock/test_memory.py::test_past_the_total_the_client_that_holds_most_is_cut",
+)

@@ -20,7 +20,7 @@ from outgate.reload import DRY_RUN_NOTICE
 from outgate.stock.clients import Clients, Refused
 from outgate.stock.hosting import Guest, Hosting
 from outgate.stock.options import declare, read_settings
-from outgate.stock.streaming import should_stream
+from outgate.stock.streaming import hold_if_small, should_stream
 from outgate.stock.unsafe import TRUSTED_CA, fixed_values, refuse_changes, refuse_unsafe
 
 log = logging.getLogger(__name__)
@@ -64,10 +64,14 @@ class First:
         if self._clients.is_untouched(choice.context.client):
             choice.layer = layers.TCPLayer(choice.context, ignore=True)
 
+    def requestheaders(self, flow: http.HTTPFlow) -> None:
+        hold_if_small(flow.request)
+
     def responseheaders(self, flow: http.HTTPFlow) -> None:
         """An addon that needs the whole body can set `stream` back."""
-        if flow.response is not None and should_stream(flow.response):
-            flow.response.stream = True
+        if flow.response is not None:
+            flow.response.stream = flow.response.stream or should_stream(flow.response)
+            hold_if_small(flow.response)
 
     async def done(self) -> None:
         await self._hosting.stop()

@@ -10,7 +10,7 @@ from mitmproxy import ctx, version
 from outgate.errors import OutgateError
 from outgate.stock.addons import First, Last
 from outgate.stock.clients import Clients
-from outgate.stock.diversion import divert
+from outgate.stock.diversion import divert_clients, divert_replays
 from outgate.stock.hosting import Hosting
 
 
@@ -23,10 +23,12 @@ def install() -> None:
             f"it was not built for mitmproxy {version.VERSION}; run the one that was installed with Outgate."
         )
     server = chain.get("proxyserver")  # type: ignore[no-untyped-call]
-    if server.is_running:
+    playback = chain.get("clientplayback")  # type: ignore[no-untyped-call]
+    if server.is_running or playback.playback_task is not None:
         raise OutgateError("connections may already be open; give the script when mitmproxy starts.")
     hosting = Hosting()
     clients = Clients(hosting)
-    divert(clients.open)
+    divert_clients(server, clients.open)
+    divert_replays(playback, clients.open)
     chain.chain.insert(0, chain.register(First(hosting, clients)))  # type: ignore[no-untyped-call]
     chain.add(Last(clients))  # type: ignore[no-untyped-call]
