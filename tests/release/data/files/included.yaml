@@ -1,0 +1,3 @@
+version: 1
+allow:
+  - {host: dual.test, handling: tunnel}
