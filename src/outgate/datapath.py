@@ -31,6 +31,8 @@ from outgate.resolver.lookup import LookupLimits, Lookups, system_upstreams
 from outgate.resolver.server import Resolver
 from outgate.resolver.servers import TlsServer
 from outgate.secrets.keeper import Keeper
+from outgate.secrets.leaks.following import SecretFollower
+from outgate.secrets.leaks.guard import LeakGuard
 from outgate.sessions.approvals import Approvals
 from outgate.sessions.budgets import Budgets
 from outgate.sessions.identity import Sessions
@@ -78,6 +80,9 @@ class DataPath:
         guard: Guard,
     ) -> None:
         timeouts = settings.timeouts
+        self._keeper = Keeper(settings.config.secrets, upstream.http1_context)
+        self.leaks = LeakGuard(recorder.watcher.leaked) if recorder.watcher else LeakGuard()
+        self._follower = SecretFollower(self.leaks, self._keeper)
         limits = LookupLimits(flights=carried(LookupLimits.flights, 3))  # a socket for each try
         lookups = Lookups(
             upstream.name_servers, limits=limits, telemetry=recorder.telemetry, tls=upstream.dns_context
@@ -95,7 +100,6 @@ class DataPath:
         redirects = Redirects(admission)
         waiting = Waiting(approvals, admission.logbook, timeouts.decision)
         self.spools = Spools(settings.state.path, settings.caps)
-        self._keeper = Keeper(settings.config.secrets, upstream.http1_context)
         self.secret_fetches, self.recent_secrets = self._keeper.fetches, self._keeper.recent
         addon = Outgate(admission, redirects, Steps(self._keeper, recorder, approvals, waiting))
         contexts = upstream.http1_context, upstream.http2_context
@@ -107,6 +111,10 @@ class DataPath:
         budgets.share_connections(self.door.capacity)
         self._shared = Shared(self.door, admission, redirects, self.resolver, authority, timeouts)
         self._captures: set[Capture] = set()
+
+    async def learn_secrets(self) -> None:
+        """Before any traffic, so that the leak guard knows the values that this host holds."""
+        await self._follower.refresh(remote=False)
 
     def listen(self, listener: socket.socket, certificate: "ListenerCertificate | None" = None) -> None:
         """Take proxy clients; with a certificate, over TLS."""
@@ -139,6 +147,7 @@ class DataPath:
         self.resolver.close()
         await self.door.close()
         self._lookups.close()
+        await self._follower.close()
         await self._keeper.close()
 
 

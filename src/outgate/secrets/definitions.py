@@ -94,6 +94,10 @@ class Place(NamedTuple):
             return host.address is not None and host.address in self.host.network and port in self.ports
         return host.address is None and self._names(host.text) and port in self.ports
 
+    def names(self, host: Host) -> bool:
+        """Whether it covers the host on some port."""
+        return self.covers(host, self.ports.spans[0][0])
+
     def holds(self, other: "Place") -> bool:
         """Whether all of `other` is within this."""
         if Ports.of((*self.ports.spans, *other.ports.spans)) != self.ports:

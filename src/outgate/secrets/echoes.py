@@ -92,13 +92,17 @@ class Echo:
         return min(found, default=len(data) - (data[-1] in self._first_bytes))
 
 
+def aligned_base64(raw: bytes, shift: int) -> str:
+    """The base64 of `raw` after `shift` other bytes: the characters that no other byte has a part in."""
+    encoded = base64.b64encode(bytes(shift) + raw).decode()
+    return encoded[(shift * 8 + 5) // 6 : (shift + len(raw)) * 8 // 6]
+
+
 def _forms_of(text: str) -> Iterator[_Form]:
     raw = _bytes(text)
     yield _Form(text)
     for shift in range(3):
-        # Only the characters that nothing before or after the value has a part in.
-        encoded = base64.b64encode(bytes(shift) + raw).decode()
-        yield _Form(encoded[(shift * 8 + 5) // 6 : (shift + len(raw)) * 8 // 6], base64=True)
+        yield _Form(aligned_base64(raw, shift), base64=True)
     escaped = {"".join(map(escape.format, raw)) for escape in _BYTE_ESCAPES}
     for form in escaped:
         yield _Form(form, literal=True)

@@ -50,6 +50,8 @@ class _Kept:
 
 
 class Keeper:
+    on_fetch: Callable[[Definition, Value], None] | None = None  # called before any request has the value
+
     def __init__(
         self,
         definitions: Iterable[Definition],
@@ -109,6 +111,8 @@ class Keeper:
         except Exception as error:  # whose text or traceback may hold the value
             cause = f"its source failed with {type(error).__name__}; check its definition"
         else:
+            if self.on_fetch is not None:
+                self.on_fetch(definition, value)
             kept.value, kept.fetched, kept.failure = value, began, None
             kept.due, kept.usable_until = (began + span for span in _spans(definition.ttl, value.lifetime))
             self.fetches["ok"] += 1

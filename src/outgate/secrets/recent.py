@@ -21,6 +21,7 @@ class Told(NamedTuple):
 
 class Recent:
     tell: Callable[[Told], None] | None = None  # the other workers
+    on_told: Callable[[Told], None] | None = None
 
     def __init__(self, name: str, clock: Callable[[], float] = time.monotonic) -> None:
         self.name = name
@@ -52,6 +53,8 @@ class Recent:
         return [*self._echoes.values(), *others]
 
     def hear(self, told: Told) -> None:
+        if self.on_told is not None:
+            self.on_told(told)
         known = self._told.pop(told.texts, None)
         echo, until = known or (Echo(self.name, *told.texts), told.until)
         self._told[told.texts] = echo, max(until, told.until)

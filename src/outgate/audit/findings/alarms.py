@@ -70,7 +70,7 @@ class Alarms:
         task.add_done_callback(self._tasks.discard)
 
     async def _answer(self, session: Session, finding: Finding) -> None:
-        if self._settings.response(finding.type) is not Response.REVOKE:
+        if self._settings.response(finding.type) is not Response.REVOKE or not finding.revocable:
             self._record(session, finding)
         elif session.id == "default":
             self._record(session, finding, not_revoked="The default session cannot be revoked.")

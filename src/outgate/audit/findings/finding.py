@@ -14,6 +14,7 @@ type Evidence = dict[str, float | str | list[str]]
 class FindingType(StrEnum):
     METADATA_ATTEMPT = "metadata_attempt"
     SECRET_MISUSE = "secret_misuse"
+    SECRET_LEAK = "secret_leak"
     DENIAL_BURST = "denial_burst"
     DNS_TUNNELLING = "dns_tunnelling"
     DRIFT = "drift"
@@ -33,3 +34,4 @@ class Finding:
     detail: str
     evidence: Evidence
     host: str | None = None
+    revocable: bool = True  # false for what honest traffic shows too

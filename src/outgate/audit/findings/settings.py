@@ -64,6 +64,7 @@ class UploadSettings:
 class FindingSettings:
     metadata_attempt: MetadataSettings = MetadataSettings()
     secret_misuse: MisuseSettings = MisuseSettings()
+    secret_leak: MisuseSettings = MisuseSettings()
     denial_burst: BurstSettings = BurstSettings()
     dns_tunnelling: TunnellingSettings = TunnellingSettings()
     drift: DriftSettings = DriftSettings()

@@ -15,6 +15,7 @@ from outgate.audit.findings.baseline import BaselineFile, Usual, carries
 from outgate.audit.findings.bursts import DenialBursts
 from outgate.audit.findings.drift import Drift
 from outgate.audit.findings.finding import Clock, Finding
+from outgate.audit.findings.leaks import SecretLeaks, Sighted
 from outgate.audit.findings.metadata import MetadataAttempts
 from outgate.audit.findings.misuse import SecretMisuse
 from outgate.audit.findings.settings import FindingSettings, Response
@@ -34,7 +35,7 @@ type _RefusalDetector = MetadataAttempts | SecretMisuse | DenialBursts
 class _Watch:
     """One session's detectors. It must not refer to the session, or neither would ever be freed."""
 
-    __slots__ = ("drift", "meter", "on_refusal", "seen", "tunnelling", "uploads", "usual")
+    __slots__ = ("drift", "meter", "leaks", "on_refusal", "seen", "tunnelling", "uploads", "usual")
 
     def __init__(self, settings: FindingSettings, clock: Clock) -> None:
         self.seen: set[tuple[object, object]] = set()  # hosts and ports that passed in this minute
@@ -43,6 +44,7 @@ class _Watch:
         self.meter = None if settings.large_upload.action is Response.OFF else UploadMeter()
         self.uploads = LargeUploads(settings.large_upload, clock)
         self.tunnelling: Tunnelling | None = None
+        self.leaks: SecretLeaks | None = None  # made at the first
         self.on_refusal: list[_RefusalDetector] | None = None  # made at the first
         if settings.dns_tunnelling.action is not Response.OFF:
             self.tunnelling = Tunnelling(settings.dns_tunnelling, clock)
@@ -92,6 +94,15 @@ class Watcher:
                 self._tell(session, watch.tunnelling.named(event["host"], False, id))
             if self.pass_on:
                 self.pass_on(session, kind, event, id)
+        except Exception:
+            self._fault()
+
+    def leaked(self, session: Session, leak: Sighted) -> None:
+        try:
+            if self._settings.secret_leak.action is not Response.OFF:
+                watch = self._busy.get(session) or self._wake(session)
+                watch.leaks = watch.leaks or SecretLeaks(self._settings.secret_leak, self._clock)
+                self._tell(session, watch.leaks.seen(leak))
         except Exception:
             self._fault()
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 if TYPE_CHECKING:
     from outgate.secrets.sources.web import Web
@@ -40,6 +40,8 @@ class Footprint(NamedTuple):
 
 
 class Source(ABC):
+    mints: ClassVar[bool] = False  # each fetch creates a credential
+
     @abstractmethod
     async def fetch(self, web: "Web") -> Value:
         """Raises SourceFailed. The caller limits the time."""
@@ -48,6 +50,16 @@ class Source(ABC):
     def inputs(self) -> "tuple[Source, ...]":
         """The sources of its own credentials."""
         return ()
+
+    @property
+    def local(self) -> bool:
+        """Whether a fetch only reads this host's variables and files."""
+        return False
+
+    @property
+    def logins(self) -> "tuple[Source, ...]":
+        """The sources of what it authenticates with, at any depth. They are no part of its value."""
+        return tuple(each for source in self.inputs for each in (source, *source.logins))
 
     @property
     def footprint(self) -> Footprint:

@@ -9,8 +9,20 @@ if TYPE_CHECKING:
     from outgate.secrets.sources.web import Web
 
 
+class _Assembled(Source):
+    """Its inputs are the parts of its value."""
+
+    @property
+    def local(self) -> bool:
+        return all(source.local for source in self.inputs)
+
+    @property
+    def logins(self) -> tuple[Source, ...]:
+        return tuple(each for source in self.inputs for each in source.logins)
+
+
 @dataclass(frozen=True)
-class AwsKeys(Source):
+class AwsKeys(_Assembled):
     access_key_id: Source
     secret_access_key: Source
     session_token: Source | None = None
@@ -25,7 +37,7 @@ class AwsKeys(Source):
 
 
 @dataclass(frozen=True)
-class AwsDocument(Source):
+class AwsDocument(_Assembled):
     """The JSON that a `credential_process` prints."""
 
     document: Source

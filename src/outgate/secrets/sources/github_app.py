@@ -26,6 +26,8 @@ _FIXES = {
 
 @dataclass(frozen=True)
 class GitHubApp(Source):
+    mints = True
+
     app_id: str  # or its client id
     installation_id: int
     private_key: Source

@@ -29,6 +29,10 @@ class Variable(Source):
     name: str
 
     @property
+    def local(self) -> bool:
+        return True
+
+    @property
     def footprint(self) -> Footprint:
         return Footprint(variables=(self.name,))
 
@@ -42,6 +46,10 @@ class Variable(Source):
 @dataclass(frozen=True)
 class File(Source):
     path: Path
+
+    @property
+    def local(self) -> bool:
+        return True
 
     @property
     def footprint(self) -> Footprint:

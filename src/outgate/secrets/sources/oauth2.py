@@ -29,6 +29,8 @@ class ClientAuth(StrEnum):
 
 @dataclass(frozen=True)
 class OAuth2(Source):
+    mints = True
+
     token_url: str
     client_id: str
     client_secret: Source

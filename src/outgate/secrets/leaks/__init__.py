@@ -1,0 +1,1 @@
+"""The leak guard: which values and token formats must not leave a cell, and how they are found."""

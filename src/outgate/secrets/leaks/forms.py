@@ -1,0 +1,78 @@
+"""The literals that give a value away: in data, and in a host name."""
+
+import base64
+import html
+import json
+from collections.abc import Iterator
+from string import ascii_lowercase, ascii_uppercase, digits
+from typing import NamedTuple
+
+from outgate.secrets.echoes import aligned_base64
+from outgate.secrets.leaks.escapes import outcomes
+
+SHORTEST = 8  # anything shorter is in honest text
+
+_BASE64 = (ascii_uppercase + ascii_lowercase + digits + "+/").encode()
+_URL_SAFE = bytes.maketrans(b"+/", b"-_")
+_PUNCTUATION = bytes(byte for byte in range(256) if not bytes((byte,)).isalnum())
+
+
+class Form(NamedTuple):
+    text: bytes
+    caseless: bool = False
+    # In base64 the characters on either side hold the value's first and last bits, and must be among these.
+    # Without them a guess that lacks those bits would match.
+    before: bytes = b""
+    after: bytes = b""
+
+    def span(self, data: bytes, end: int) -> tuple[int, int] | None:
+        """Where the whole value is, if this form's text ends at `end`."""
+        start = end - len(self.text)
+        if start < bool(self.before) or end + bool(self.after) > len(data):
+            return None
+        if (data[start:end].lower() if self.caseless else data[start:end]) != self.text:
+            return None
+        if (self.before and data[start - 1] not in self.before) or (
+            self.after and data[end] not in self.after
+        ):
+            return None
+        return start - bool(self.before), end + bool(self.after)
+
+
+def data_forms(value: str) -> set[Form]:
+    """They are looked for in the data as it is, and as `unescaped` leaves it."""
+    raw = _bytes(value)
+    spellings = raw, raw.replace(b" ", b"+"), json.dumps(value)[1:-1].encode(), _bytes(html.escape(value))
+    texts = {raw}.union(*map(outcomes, spellings))
+    forms = {*map(Form, texts), Form(raw.hex().encode(), caseless=True), *_base64_forms(raw)}
+    return {form for form in forms if len(form.text) >= SHORTEST}
+
+
+def host_forms(value: str) -> set[Form]:
+    """They are looked for in a name as `folded` leaves it."""
+    raw = _bytes(value)
+    texts = [raw, raw.hex().encode(), *(aligned_base64(raw, shift).encode() for shift in range(3))]
+    for shift in range(5):
+        texts.append(base64.b32encode(bytes(shift) + raw)[(shift * 8 + 4) // 5 : (shift + len(raw)) * 8 // 5])
+    return {Form(text) for text in map(folded, texts) if len(text) >= SHORTEST}
+
+
+def folded(name: bytes) -> bytes:
+    """A name's letters and digits, in lower case, since DNS keeps no case and a label has at most 63."""
+    return name.lower().translate(None, _PUNCTUATION)
+
+
+def _base64_forms(raw: bytes) -> Iterator[Form]:
+    for shift in range(3):
+        text = aligned_base64(raw, shift).encode()
+        first, last = -shift * 8 % 6, (shift + len(raw)) * 8 % 6  # the value's bits in its neighbours
+        before = _BASE64[raw[0] >> (8 - first) :: 1 << first] if first else b""
+        high = (raw[-1] & ((1 << last) - 1)) << (6 - last)
+        after = _BASE64[high : high + (1 << (6 - last))] if last else b""
+        before, after = before + before.translate(_URL_SAFE), after + after.translate(_URL_SAFE)
+        yield Form(text, False, before, after)
+        yield Form(text.translate(_URL_SAFE), False, before, after)
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")

@@ -1,0 +1,142 @@
+"""One gateway's leak guard: the values that it knows, whose they are, and what a policy makes of a leak.
+
+A value may go to the hosts of every secret that has it, on any port, and to no other.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from outgate.audit.findings.leaks import Sighted
+from outgate.policy.decision import Decision, refusal
+from outgate.policy.hosts import Host
+from outgate.policy.leaks import LeakAction
+from outgate.policy.verdicts import Reason
+from outgate.secrets.definitions import Place
+from outgate.secrets.leaks.matcher import Leak, TokenMatcher, TokenStream, ValueMatcher, ValueStream
+from outgate.sessions.session import Session
+
+type Report = Callable[[Session, Sighted], None]
+
+
+@dataclass(frozen=True, eq=False)
+class KnownValue:
+    name: str
+    text: str = field(repr=False)
+    places: Sequence[Place] = ()
+
+    def belongs_at(self, host: Host | None) -> bool:
+        return host is not None and any(place.names(host) for place in self.places)
+
+
+class LeakGuard:
+    """Wherever a method takes a `host`, that host's own values are no leak."""
+
+    def __init__(self, report: Report = lambda *_: None) -> None:
+        self._report = report
+        self._known: dict[str, list[KnownValue]] = {}  # by text
+        self.values = ValueMatcher()
+        self.tokens = TokenMatcher()
+
+    def add(self, name: str, text: str, places: Sequence[Place] = ()) -> KnownValue:
+        """Guard a value from now on, in open streams too. Without `places` it may go nowhere."""
+        known = KnownValue(name, text, places)
+        self._known.setdefault(text, []).append(known)
+        if len(self._known[text]) == 1:
+            self.values = ValueMatcher(self._known)
+        return known
+
+    def remove(self, known: KnownValue) -> None:
+        self._known[known.text].remove(known)
+        if not self._known[known.text]:
+            del self._known[known.text]
+            self.values = ValueMatcher(self._known)
+
+    def guards_at(self, host: Host) -> bool:
+        """Whether some known value must not go to `host`."""
+        return any(not self._belongs(text, host) for text in self._known)
+
+    def search(self, data: bytes, host: Host | None = None) -> set[Leak]:
+        found = self.foreign(self.values.search(data), host) if self.values else set()
+        return found | {Leak(format.name, False) for format, _, _ in self.tokens.spans(data)}
+
+    def search_host(self, name: str) -> set[Leak]:
+        """What looking the name up would give away. A name server is nobody's own host."""
+        data = name.encode(errors="replace")
+        found = self.foreign(self.values.search_host(data), None) if self.values else set()
+        return found | {Leak(format.name, False) for format, _, _ in self.tokens.spans(data)}
+
+    def stream(self, host: Host | None = None, *, known: bool = True, patterns: bool = True) -> "LeakStream":
+        return LeakStream(self, host, known, patterns)
+
+    def redact(self, text: str) -> str:
+        """`text` with `[redacted:NAME]` in place of each known value and token, wherever it was bound."""
+        data = text.encode(errors="surrogatepass")
+        spans = [(start, end, format.name) for format, start, end in self.tokens.spans(data)]
+        if self.values:
+            spans += [
+                (start, end, self._known[value][0].name) for value, start, end in self.values.spans(data)
+            ]
+        if not spans:
+            return text
+        parts, done = [], 0
+        for start, end, name in sorted(spans):
+            if start >= done:
+                parts += [data[done:start].decode(errors="replace"), f"[redacted:{name}]"]
+            done = max(done, end)
+        return "".join(parts) + data[done:].decode(errors="replace")
+
+    def judge(
+        self, session: Session, leaks: Iterable[Leak], host: str, where: str, event: str | None = None
+    ) -> Decision | None:
+        """Raise the findings, and return the refusal if the session's policy blocks one of the leaks.
+
+        `where` completes "It was in ...". Dry-run relaxes nothing here: a leak cannot be undone.
+        """
+        actions = {leak: session.leaks.known if leak.known else session.leaks.patterns for leak in leaks}
+        blocked = max(
+            (leak for leak in actions if actions[leak] is LeakAction.BLOCK), key=_rank, default=None
+        )
+        for leak in sorted(actions, key=_rank, reverse=True):
+            if actions[leak] is not LeakAction.OFF:
+                self._report(session, Sighted(*leak, self.redact(host), where, blocked is not None, event))
+        if blocked is None:
+            return None
+        if blocked.known:
+            detail = (
+                f"The value of the secret {blocked.name} is in {where}, and may not go there; take it out."
+            )
+        else:
+            detail = (
+                f"A credential ({blocked.name}) is in {where}, which `leaks.patterns` blocks; take it out."
+            )
+        return refusal(Reason.SECRET_LEAK, detail)
+
+    def foreign(self, texts: set[str], host: Host | None) -> set[Leak]:
+        return {Leak(self._known[text][0].name, True) for text in texts if not self._belongs(text, host)}
+
+    def _belongs(self, text: str, host: Host | None) -> bool:
+        return any(known.belongs_at(host) for known in self._known[text])
+
+
+class LeakStream:
+    """Searches one stream. It holds nothing back: the caller withholds the piece that completes a leak."""
+
+    __slots__ = ("_guard", "_host", "_tokens", "_values")
+
+    def __init__(self, guard: LeakGuard, host: Host | None, known: bool, patterns: bool) -> None:
+        self._guard = guard
+        self._host = host
+        self._values = ValueStream() if known else None
+        self._tokens = TokenStream() if patterns else None
+
+    def feed(self, piece: bytes) -> set[Leak]:
+        guard, found = self._guard, set()
+        if self._values is not None and guard.values:
+            found = guard.foreign(self._values.feed(guard.values, piece), self._host)
+        if self._tokens is not None:
+            found |= {Leak(format.name, False) for format in self._tokens.feed(guard.tokens, piece)}
+        return found
+
+
+def _rank(leak: Leak) -> tuple[bool, str]:
+    return leak.known, leak.name
