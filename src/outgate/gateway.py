@@ -175,6 +175,7 @@ class Gateway:
         parts = self.authority, self._sessions, self.recorder, self.budgets, self.approvals
         self._path = DataPath(self._settings, upstream, *parts, self.guard)
         self._traffic.push_async_callback(self._path.close)
+        await self._path.learn_secrets()
         self.loaded = True
 
     def _import_data_path(self) -> "Upstream":

@@ -35,7 +35,7 @@ type _RefusalDetector = MetadataAttempts | SecretMisuse | DenialBursts
 class _Watch:
     """One session's detectors. It must not refer to the session, or neither would ever be freed."""
 
-    __slots__ = ("drift", "meter", "leaks", "on_refusal", "seen", "tunnelling", "uploads", "usual")
+    __slots__ = ("drift", "leaks", "meter", "on_refusal", "seen", "tunnelling", "uploads", "usual")
 
     def __init__(self, settings: FindingSettings, clock: Clock) -> None:
         self.seen: set[tuple[object, object]] = set()  # hosts and ports that passed in this minute
