@@ -2,6 +2,7 @@
 
 from hypothesis import HealthCheck, settings
 
+from outgate.policy import layers
 from outgate.policy.deciding import decide
 from outgate.policy.destinations import Connection, Query, Request
 from outgate.policy.guard import Guard
@@ -19,6 +20,14 @@ def policy(text):
 
 def connect(rules, host, port=443, *, dry_run=False, opaque=False):
     return decide(rules, Connection(parse_host(host), port, opaque), Guard(), dry_run=dry_run)
+
+
+def request_under(*texts, target="/", method="GET"):
+    """A request to a.test under several policies, of which the first is the session's own."""
+    stacked = ()
+    for text in reversed(texts):
+        stacked = layers.stack(policy(text), inherited=stacked)
+    return layers.decide(stacked, Request(parse_host("a.test"), 443, method, target), Guard())
 
 
 def query(rules, host, record_type="A", *, dry_run=False):

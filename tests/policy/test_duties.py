@@ -2,11 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outgate.policy.combining import combine
 from outgate.policy.decision import approved, without_secret
 from outgate.policy.duties import Need, PushRule, ToolRule
 from outgate.policy.rules import Rule
-from tests.policy.asking import connect, policy, query, request, seeded
+from tests.policy.asking import connect, policy, query, request, request_under, seeded
 
 NARROW = "{host: a.test, methods: [POST], paths: [/pay/**], approval: always}"
 
@@ -178,22 +177,20 @@ def test_dry_run_gives_no_secret_and_still_asks():
     ],
 )
 def test_a_secret_needs_the_grant_of_every_policy(other, secret):
-    parts = [request(policy("allow: [{host: a.test, secret: S}]")), request(policy(other))]
-    assert combine(parts).duties.secret == combine(parts[::-1]).duties.secret == secret
+    parts = ["allow: [{host: a.test, secret: S}]", other]
+    assert request_under(*parts).duties.secret == request_under(*parts[::-1]).duties.secret == secret
 
 
 def test_the_duties_of_every_policy_add_up():
-    own = request(policy("approval: {timeout: 9s}\nallow: [{host: a.test, tools: [a], reversible: false}]"))
-    above = request(
-        policy("allow: [{host: a.test, tools: [b], approval: always, credentials: injected-only}]")
-    )
-    both = combine([own, above])
+    own = "approval: {timeout: 9s}\nallow: [{host: a.test, tools: [a], reversible: false}]"
+    above = "allow: [{host: a.test, tools: [b], approval: always, credentials: injected-only}]"
+    both = request_under(own, above)
     assert both.asks and both.duties.need == Need(("rule",), 2, 2, 9)
     assert both.duties.injected_only and len(both.duties.tools) == 2
     assert both.duties.need_for("tool").causes == ("rule", "tool")
     assert approved(both).verdict == "allow" and len(approved(both).parts) == 2
-    assert combine([above, request(policy(""))]).verdict == "deny"
-    relaxed = combine([above, request(policy("mode: dry-run"))])
+    assert request_under(above, "").verdict == "deny"
+    relaxed = request_under(above, "mode: dry-run")
     assert relaxed.asks and approved(relaxed).verdict == "would_deny"
 
 

@@ -82,7 +82,7 @@ class Recorder:
             return self.refusal(kind, session, decision, fields).id
         event = _decision_event(session, decision, fields)
         if self.shadow is not None:
-            self._ask_shadow(self.shadow, kind, event)
+            self._ask_shadow(self.shadow, kind, session, event)
         try:
             id = self._write(kind, session, event)
         except AuditUnavailable:
@@ -129,7 +129,7 @@ class Recorder:
         """The same for a denial, which a summary may count instead. With a `count` it stands for several."""
         event = _decision_event(session, decision, fields)
         if self.shadow is not None:
-            self._ask_shadow(self.shadow, kind, event)
+            self._ask_shadow(self.shadow, kind, session, event)
         self._tell_cell(kind, session, event)
         client = self.rates.client(session, str(fields.get("source")))
         wait = self.rates.take(session, client, self._clock())
@@ -217,8 +217,8 @@ class Recorder:
     def dry_run_summary(self) -> list[str]:
         return self._tally.summary()
 
-    def _ask_shadow(self, shadow: "Shadow", kind: Kind, event: Event) -> None:
-        if remark := shadow.remark(kind, event):
+    def _ask_shadow(self, shadow: "Shadow", kind: Kind, session: Session | None, event: Event) -> None:
+        if remark := shadow.remark(kind, event, session.layers if session else ()):
             event |= remark
             self.telemetry.shadow[remark["shadow"]] += event.get("count", 1)
 

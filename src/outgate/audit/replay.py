@@ -3,17 +3,18 @@
 `policy learn`, `policy diff` and a shadow policy all read events here, and judge with `decide` and `vet`.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 from ipaddress import ip_address, ip_network
 from typing import NamedTuple
 
 from outgate.audit.events import DECISION_KINDS, Event, Kind
 from outgate.errors import OutgateError
-from outgate.policy.deciding import decide, vet
 from outgate.policy.decision import Decision
 from outgate.policy.destinations import Connection, Destination, Query, Request
 from outgate.policy.guard import Guard
 from outgate.policy.hosts import InvalidHost, IPAddress, parse_host
+from outgate.policy.layers import Layer, decide, stack, vet
 from outgate.policy.rules import Policy
 from outgate.policy.verdicts import Handling, Mode, Reason, Verdict
 
@@ -80,11 +81,13 @@ def count_of(event: Event) -> int:
     return count if type(count) is int and count > 0 else 1
 
 
-def judge(policy: Policy, traffic: Traffic, guard: Guard) -> Decision:
-    decision = decide(policy, traffic.destination, guard)
+def judge(policy: Policy, traffic: Traffic, guard: Guard, above: Sequence[Layer] = ()) -> Decision:
+    """What a session with this policy would decide, under the layers `above` it."""
+    layers = stack(policy, inherited=above)
+    decision = decide(layers, traffic.destination, guard)
     if traffic.address is None or decision.verdict is Verdict.DENY:
         return decision
-    return vet(policy, decision, traffic.address, traffic.port, guard) or decision
+    return vet(layers, decision, traffic.address, traffic.port, guard) or decision
 
 
 def guard_then(traffic: Traffic, guard: Guard) -> Guard:

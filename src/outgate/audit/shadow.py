@@ -6,12 +6,13 @@ it has had its share of the gateway's time.
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from outgate.audit.events import Event, Kind
 from outgate.audit.replay import enforcing, judge, outcome, replayable, traffic_of
 from outgate.policy.guard import Guard
+from outgate.policy.layers import Layer
 from outgate.policy.loader import load_policy
 from outgate.policy.rules import Policy
 from outgate.policy.verdicts import Reason, Verdict
@@ -52,15 +53,18 @@ class Shadow:
         self.policy = policy
         self._complained = False
 
-    def remark(self, kind: Kind, event: Event) -> Event:
-        """The fields to add to a decision's event. It never raises."""
+    def remark(self, kind: Kind, event: Event, layers: Sequence[Layer]) -> Event:
+        """The fields to add to a decision's event. The candidate stands in for the first of `layers`.
+
+        It never raises.
+        """
         began = self._clock()
         self._credit = min(_BURST_SECONDS, self._credit + (began - self._credited) * _SHARE)
         self._credited = began
         if self._credit <= 0:
             return {"shadow": SKIPPED}
         try:
-            return self._disagreement({**event, "kind": kind})
+            return self._disagreement({**event, "kind": kind}, layers[1:])
         except Exception as error:
             if not self._complained:
                 log.error("The shadow policy failed to judge (%r); no decision is affected.", error)
@@ -69,12 +73,12 @@ class Shadow:
         finally:
             self._credit -= self._clock() - began
 
-    def _disagreement(self, event: Event) -> Event:
+    def _disagreement(self, event: Event, above: Sequence[Layer]) -> Event:
         if (actual := _actual(event)) is None or not replayable(event):
             return {}
         if (traffic := traffic_of(event)) is None:
             return {}
-        decision = judge(self.policy, traffic, self._guard)
+        decision = judge(self.policy, traffic, self._guard, above)
         if outcome(decision) is actual:
             return {}
         rule = {"shadow_rule": decision.rule} if decision.rule else {}

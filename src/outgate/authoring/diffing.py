@@ -18,10 +18,10 @@ from outgate.audit.replay import (
     traffic_of,
 )
 from outgate.policy.baselines import Baseline
-from outgate.policy.combining import combine
 from outgate.policy.decision import Decision
 from outgate.policy.destinations import Connection, Query, Request
 from outgate.policy.guard import Guard
+from outgate.policy.layers import Layer, stack
 from outgate.policy.rules import Policy
 from outgate.policy.verdicts import Handling, Mode, Verdict
 
@@ -93,6 +93,8 @@ def diff(
     found = Difference(as_enforced=old.mode is new.mode is Mode.DRY_RUN)
     if found.as_enforced:
         old, new = enforcing(old), enforcing(new)
+    layers = stack(new, baselines=baselines)
+    above = layers[1:]
     for event in filter(replayable, events):
         count = count_of(event)
         if (traffic := traffic_of(event)) is None:
@@ -100,18 +102,15 @@ def diff(
             continue
         found.replayed += count
         then = guard_then(traffic, guard)
-        before, after = judge(old, traffic, then), judge(new, traffic, then)
-        if blind := _blind(traffic, after, new):
+        before, after = judge(old, traffic, then, above), judge(new, traffic, then, above)
+        if blind := _blind(traffic, after, layers):
             found.blind[blind] += count
-        if baselines:
-            above = [judge(each.policy, traffic, then) for each in baselines]
-            before, after = combine([before, *above]), combine([after, *above])
         if outcome(before) is not outcome(after):
             _count(found, traffic, before, after, count)
     return found
 
 
-def _blind(traffic: Traffic, after: Decision, new: Policy) -> Blind | None:
+def _blind(traffic: Traffic, after: Decision, layers: Sequence[Layer]) -> Blind | None:
     if traffic.cut:
         return Blind.CUT
     if traffic.overridden:
@@ -120,9 +119,10 @@ def _blind(traffic: Traffic, after: Decision, new: Policy) -> Blind | None:
         return None
     if after.handling is not Handling.INSPECT or traffic.handling == Handling.INSPECT:
         return None
-    denying = new.deny.for_host(traffic.destination.host)
-    if all(rule.judges_requests for rule in after.rules) or denying or new.has_duties:
-        return Blind.TUNNELLED if traffic.passed else Blind.UNSENT
+    for layer, part in zip(layers, after.parts or (after,), strict=True):
+        denying = layer.policy.deny.for_host(traffic.destination.host)
+        if all(rule.judges_requests for rule in part.rules) or denying or layer.policy.has_duties:
+            return Blind.TUNNELLED if traffic.passed else Blind.UNSENT
     return None
 
 

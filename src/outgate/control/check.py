@@ -5,7 +5,7 @@ from aiohttp import web
 from outgate.control import bodies, views
 from outgate.control.calls import Call, reply
 from outgate.control.problems import Problem
-from outgate.policy.baselines import judge_layers
+from outgate.policy.offline import judge_layers
 from outgate.policy.probes import Probe
 from outgate.sessions.session import Session
 
@@ -15,8 +15,7 @@ async def check(call: Call, body: bodies.Check) -> web.Response:
     _probe("method", body.url, body.method)
     probe = _probe("address", body.url, body.method, body.address)
     session, guard = await _subject(call, body), call.parts.guard
-    layers = [(layer.policy, layer.dry_run) for layer in session.layers]
-    decision = session.barred or judge_layers(layers, session.origins, probe, guard).decision
+    decision = session.barred or judge_layers(session.layers, probe, guard).decision
     view = views.Decision.model_validate(decision, from_attributes=True)
     if duties := decision.duties:
         view.secret, view.score = duties.secret, duties.score

@@ -37,7 +37,7 @@ def dutiful(
     if readings is None and decision.handling is Handling.INSPECT and not unlisted:
         # Each request in it gets its own. But its name would be looked up at once, unless it asks.
         if covering and not _is_spelled(policy, traffic.host):
-            return with_duties(decision, _always_asked(policy, covering))
+            return with_duties(decision, _always_asked(policy, covering, Handling.INSPECT))
         return decision
     bound = _binding(covering, readings)
     matched: Sequence[Rule] = ()
@@ -65,19 +65,19 @@ def withholds_name(policy: Policy, host: Host) -> bool:
     spans = (span for entry in entries for rule in entry.rules for span in rule.ports.spans)
     edges = (edge for first, last in spans for edge in (first, last + 1))
     coverings = ([rules for entry in entries if (rules := entry.on_port(port))] for port in edges)
-    return all(_always_asked(policy, covering) for covering in coverings if covering)
+    return all(_always_asked(policy, covering, covering[0].handling) for covering in coverings if covering)
 
 
 def _is_spelled(policy: Policy, host: Host) -> bool:
     return host.address is not None or host.text in policy.allow.by_pattern
 
 
-def _always_asked(policy: Policy, covering: Sequence[PortRules]) -> Duties | None:
+def _always_asked(policy: Policy, covering: Sequence[PortRules], handling: Handling) -> Duties | None:
     """The duties of the mildest traffic under these rules, if even that asks."""
     bound = [rule for rules in covering if rules.binding for rule in rules.binding.unconditional]
     if all(rule.approval for rules in covering for rule in rules.rules):
         bound.append(covering[0].rules[0])  # whichever of them lets a request through, it asks
-    inspected = covering[0].rules[0].handling is Handling.INSPECT
+    inspected = handling is Handling.INSPECT
     duties = _assign(policy.asking, bound, (), _MILDEST if inspected else None, unlisted=False)
     return duties if duties is not None and duties.need is not None else None
 

@@ -6,14 +6,13 @@ from enum import StrEnum
 from pathlib import Path
 
 from outgate.errors import OutgateError
-from outgate.policy.combining import combine
-from outgate.policy.destinations import Request
 from outgate.policy.duties import Unlisted
 from outgate.policy.guard import Guard
+from outgate.policy.layers import stack
 from outgate.policy.loader import load_policy
-from outgate.policy.offline import Outcome, judge
+from outgate.policy.offline import Outcome, judge_layers
 from outgate.policy.probes import Probe
-from outgate.policy.rules import LOOPBACK, Policy
+from outgate.policy.rules import Policy
 from outgate.policy.verdicts import Mode
 
 
@@ -51,19 +50,4 @@ def judge_under(
     baselines: Sequence[Baseline], policy: Policy, probe: Probe, guard: Guard, *, dry_run: bool = False
 ) -> Outcome:
     """What a gateway with these baselines would decide. `dry_run` relaxes only `policy`."""
-    layers = [(policy, dry_run), *((baseline.policy, False) for baseline in baselines)]
-    return judge_layers(layers, [baseline.origin for baseline in baselines], probe, guard)
-
-
-def judge_layers(
-    layers: Sequence[tuple[Policy, bool]], origins: Sequence[str], probe: Probe, guard: Guard
-) -> Outcome:
-    """Each layer is a policy and whether it is in dry-run. The last ones are the baselines of `origins`."""
-    own = judge(layers[0][0], probe, guard, dry_run=layers[0][1])
-    if len(layers) == 1 or own.destination is None:
-        return own
-    if any(own.destination.host.text in policy.loopback_names for policy, _ in layers):
-        probe = replace(probe, address=LOOPBACK)
-    outcomes = [judge(policy, probe, guard, dry_run=dry_run) for policy, dry_run in layers]
-    furthest = next((each for each in outcomes if isinstance(each.destination, Request)), outcomes[0])
-    return replace(furthest, decision=combine([each.decision for each in outcomes], origins))
+    return judge_layers(stack(policy, dry_run=dry_run, baselines=baselines), probe, guard)

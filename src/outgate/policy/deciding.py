@@ -21,7 +21,10 @@ from outgate.policy.verdicts import Handling, Mode, Reason, Verdict
 _ALLOWED = "The policy allows it."
 
 
-def decide(policy: Policy, destination: Destination, guard: Guard, *, dry_run: bool = False) -> Decision:
+def decide(
+    policy: Policy, destination: Destination, guard: Guard, *, dry_run: bool = False, inspected: bool = False
+) -> Decision:
+    """`inspected` says that another policy has the connection inspected, whatever this one's handling."""
     host = destination.host
     if host.text in METADATA_NAMES:
         return refusal(Reason.METADATA_ADDRESS, f"{host} is a cloud metadata name, which no policy can open.")
@@ -29,12 +32,12 @@ def decide(policy: Policy, destination: Destination, guard: Guard, *, dry_run: b
     if isinstance(destination, Query):
         return _query(policy, destination, guard, dry_run)
     if host.address is None:
-        return _traffic(policy, destination, dry_run)
+        return _traffic(policy, destination, dry_run, inspected)
     port = destination.port
     widest = tuple(net for rules in _on_port(policy.allow.for_host(host), port) for net in rules.private)
     if refused := _guarded(guard, host.address, port, widest):
         return refused
-    decision = _traffic(policy, destination, dry_run)
+    decision = _traffic(policy, destination, dry_run, inspected)
     if decision.verdict is Verdict.DENY:
         return decision
     # Only the rules that matched in full may open the address.
@@ -82,7 +85,7 @@ def _query(policy: Policy, query: Query, guard: Guard, dry_run: bool) -> Decisio
     return _uncovered(Reason.HOST_NOT_ALLOWED, _unlisted(policy, host), dry_run, Handling.INSPECT)
 
 
-def _traffic(policy: Policy, traffic: Connection | Request, dry_run: bool) -> Decision:
+def _traffic(policy: Policy, traffic: Connection | Request, dry_run: bool, inspected: bool) -> Decision:
     host, port = traffic.host, traffic.port
     readings = Readings(traffic) if isinstance(traffic, Request) else None
     opaque = isinstance(traffic, Connection) and traffic.opaque
@@ -94,7 +97,7 @@ def _traffic(policy: Policy, traffic: Connection | Request, dry_run: bool) -> De
     entries = policy.allow.for_host(host)
     covering = _on_port(entries, port)
     handling = covering[0].handling if covering else policy.handling
-    if denying:  # what is left of them names methods or paths, which a tunnel would hide
+    if denying or inspected:  # a deny rule that is left names methods or paths, which a tunnel would hide
         handling = Handling.INSPECT
 
     unlisted = not entries and may_ask(policy, host) and (handling is Handling.RAW or not opaque)

@@ -1,13 +1,14 @@
 """What the gateway would decide for a probe: the same questions in the same order, with no socket."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from outgate.policy import rubric
-from outgate.policy.deciding import decide, vet
 from outgate.policy.decision import Decision, refusal
 from outgate.policy.destinations import Connection, Request
 from outgate.policy.guard import Guard
 from outgate.policy.hosts import InvalidHost, IPAddress, parse_authority
+from outgate.policy.layers import Layer, decide, stack, vet
 from outgate.policy.probes import Probe
 from outgate.policy.readings import Readings
 from outgate.policy.rules import LOOPBACK, Policy, Rule
@@ -47,23 +48,38 @@ class Part:
 
 
 def judge(policy: Policy, probe: Probe, guard: Guard, *, dry_run: bool = False) -> Outcome:
+    return judge_layers(stack(policy, dry_run=dry_run), probe, guard)
+
+
+def judge_layers(layers: Sequence[Layer], probe: Probe, guard: Guard) -> Outcome:
     try:
         host, port = parse_authority(probe.authority, probe.default_port)
     except InvalidHost as error:
         return Outcome(refusal(Reason.INVALID_HOST, f"The destination is malformed: {error}."))
+    address = host.address or probe.address or (LOOPBACK if host.is_localhost else None)
+    if any(host.text in layer.policy.loopback_names for layer in layers):
+        address = LOOPBACK
+
+    def admit(destination: Connection | Request) -> Outcome:
+        decision = decide(layers, destination, guard)
+        if _goes_on(decision) and address is not None:
+            decision = vet(layers, decision, address, port, guard) or decision
+        return Outcome(decision, destination, address)
+
     upgrade = "websocket" if probe.scheme in ("ws", "wss") else None
     request = Request(host, port, probe.method, probe.target, upgrade=upgrade)
-    destination: Connection | Request = request if probe.scheme == "http" else Connection(host, port)
-    decision = decide(policy, destination, guard, dry_run=dry_run)
-    if probe.scheme not in (None, "http") and _goes_on(decision) and decision.handling is Handling.INSPECT:
-        destination = request
-        decision = decide(policy, destination, guard, dry_run=dry_run)
-    address = host.address or probe.address or (LOOPBACK if host.is_localhost else None)
-    if host.text in policy.loopback_names:
-        address = LOOPBACK
-    if _goes_on(decision) and address is not None:
-        decision = vet(policy, decision, address, port, guard) or decision
-    return Outcome(decision, destination, address)
+    if probe.scheme == "http":
+        return admit(request)
+    connection = admit(Connection(host, port))
+    handling = connection.decision.handling
+    if probe.scheme is None or not connection.goes_on:
+        return connection
+    if handling is Handling.INSPECT:
+        return admit(request)
+    if handling is Handling.TUNNEL and probe.scheme == "ws":  # plain HTTP in a tunnel is inspected
+        inside = admit(request)
+        return connection if connection.decision.asks and inside.goes_on else inside
+    return connection
 
 
 def _goes_on(decision: Decision) -> bool:

@@ -13,6 +13,7 @@ from typing import Protocol
 
 from outgate.caps import Caps
 from outgate.policy.decision import Decision
+from outgate.policy.layers import Layer
 from outgate.policy.limits import Limit, Measure
 from outgate.policy.rules import Policy, Rule
 from outgate.sessions.flows import Line
@@ -20,7 +21,7 @@ from outgate.sessions.leases import Leased, Teller
 from outgate.sessions.ledger import RATES, Key
 from outgate.sessions.meters import Bucket, Cap, Charge, Gauge, Meter, Tally, Warn
 from outgate.sessions.places import Places
-from outgate.sessions.session import Layer, Session
+from outgate.sessions.session import Session
 
 DEFAULTS = {
     limit.measure: limit

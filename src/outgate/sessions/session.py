@@ -2,18 +2,16 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Protocol
 
-from outgate.policy.combining import by_baseline, combine
-from outgate.policy.deciding import decide, vet
 from outgate.policy.decision import Decision, refusal
 from outgate.policy.destinations import Destination
 from outgate.policy.guard import Guard
 from outgate.policy.hosts import IPAddress
+from outgate.policy.layers import Layer, decide, stack, vet
 from outgate.policy.leaks import DEFAULT_LEAKS, strictest
 from outgate.policy.rules import Policy
-from outgate.policy.verdicts import Mode, Reason
+from outgate.policy.verdicts import Reason
 from outgate.sessions.baselines import Baselines
 from outgate.watchdog import essential
 
@@ -30,21 +28,6 @@ class Traffic(Protocol):
 
     def abort(self, why: Decision) -> None:
         """Cut it without deciding."""
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Layer:
-    """One of the policies that bind a session."""
-
-    session: str  # whose budgets its limits draw on
-    policy: Policy
-    dry_run: bool
-    ceiling: bool = False
-    baseline: str | None = None  # its origin, if it is one
-
-    def account(self, rule: str) -> str:
-        """What the ledger calls the account of a rule's limit, or with no rule, of the whole policy's."""
-        return rule if self.baseline is None else f"{self.baseline} baseline{rule and ': '}{rule}"
 
 
 class Session:
@@ -69,7 +52,6 @@ class Session:
         self.idle: set[Traffic] = set()  # connections that are kept between requests
         self.barred: Decision | None = parent.barred if parent else None  # the answer to everything, if set
         self.layers: tuple[Layer, ...] = ()  # its own first; replaced, never changed
-        self.origins: tuple[str, ...] = ()  # of the baselines, which are the last layers
         self.leaks = DEFAULT_LEAKS  # the strictest of its layers
         self._baselines = baselines
         self._guard = guard
@@ -98,12 +80,8 @@ class Session:
         if self.barred is not None:
             return self.barred
         try:
-            guard, layers = self._guard, self.layers
-            if len(layers) == 1:
-                made: Decision | None = decide(self.policy, destination, guard, dry_run=self._dry_run)
-                return _UNDECIDED if made is None else made
-            parts = [decide(one.policy, destination, guard, dry_run=one.dry_run) for one in layers]
-            return combine(parts, self.origins)
+            made: Decision | None = decide(self.layers, destination, self._guard)
+            return _UNDECIDED if made is None else made
         except Exception:
             log.exception("A decision failed, so the traffic was refused.")
             return _UNDECIDED
@@ -111,18 +89,10 @@ class Session:
     def vet(self, decision: Decision, address: IPAddress, port: int | None) -> Decision | None:
         """The refusal of an address that a name resolved to, or None if `decision` may use it."""
         try:
-            if len(self.layers) == 1 and not decision.parts:
-                return vet(self.policy, decision, address, port, self._guard)
-            # A refusal has no parts, and opens nothing in any layer.
-            for layer, part in zip(
-                self.layers, decision.parts or (decision,) * len(self.layers), strict=True
-            ):
-                if refused := vet(layer.policy, part, address, port, self._guard):
-                    return by_baseline(refused, layer.baseline) if layer.baseline else refused
+            return vet(self.layers, decision, address, port, self._guard)
         except Exception:
             log.exception("An address could not be vetted, so it was refused.")
             return _UNDECIDED
-        return None
 
     def replace_policy(self, policy: Policy) -> None:
         self.policy = policy
@@ -146,19 +116,17 @@ class Session:
         return family
 
     def _stack_layers(self) -> None:
-        layers = [Layer(self.id, self.policy, self._dry_run or self.policy.mode is Mode.DRY_RUN)]
-        if (ceiling := self._ceiling) is not None:  # `serve --dry-run` does not relax it
-            layers.append(Layer(self.id, ceiling, ceiling.mode is Mode.DRY_RUN, ceiling=True))
-        if self.parent is not None:  # so a family shares one budget under a baseline
-            layers += self.parent.layers
-        elif self._baselines is not None:
-            layers += (
-                Layer(self.id, each.policy, each.policy.mode is Mode.DRY_RUN, baseline=each.origin)
-                for each in self._baselines.by_origin.values()
-            )
-        self.layers, self._stacking = tuple(layers), object()
-        self.origins = tuple(layer.baseline for layer in layers if layer.baseline)
-        self.leaks = strictest([layer.policy.leaks for layer in layers])
+        parent, baselines = self.parent, self._baselines
+        self.layers = stack(
+            self.policy,
+            session=self.id,
+            dry_run=self._dry_run,
+            ceiling=self._ceiling,
+            inherited=parent.layers if parent else (),
+            baselines=baselines.by_origin.values() if baselines and not parent else (),
+        )
+        self._stacking = object()
+        self.leaks = strictest([layer.policy.leaks for layer in self.layers])
 
     def _recheck(self) -> None:
         for traffic in (*self.traffic, *self.idle):

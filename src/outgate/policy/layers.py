@@ -1,0 +1,120 @@
+"""One decision out of all the policies that bind a session: its own, a ceiling, its parents' and baselines.
+
+The gateway, `check`, `policy test`, `policy diff` and the shadow policy all decide here, and nothing else
+combines policies. Traffic must pass every layer, the strictest handling wins, and duties add up.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from outgate.policy import deciding
+from outgate.policy.decision import Decision, approved, with_duties
+from outgate.policy.destinations import Connection, Destination
+from outgate.policy.duties import joined
+from outgate.policy.guard import Guard
+from outgate.policy.hosts import IPAddress
+from outgate.policy.rules import Policy
+from outgate.policy.verdicts import Handling, Mode, Reason, Verdict
+
+if TYPE_CHECKING:
+    from outgate.policy.baselines import Baseline
+
+_STRICTEST_FIRST = (Handling.INSPECT, Handling.TUNNEL, Handling.RAW)
+_GUARDED = (Reason.METADATA_ADDRESS, Reason.PRIVATE_ADDRESS)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Layer:
+    """One of the policies that bind a session."""
+
+    session: str  # whose budgets its limits draw on; empty where there is no session
+    policy: Policy
+    dry_run: bool
+    ceiling: bool = False
+    baseline: str | None = None  # its origin, if it is one
+
+    def account(self, rule: str) -> str:
+        """What the ledger calls the account of a rule's limit, or with no rule, of the whole policy's."""
+        return rule if self.baseline is None else f"{self.baseline} baseline{rule and ': '}{rule}"
+
+
+def stack(
+    policy: Policy,
+    *,
+    session: str = "",
+    dry_run: bool = False,
+    ceiling: Policy | None = None,
+    inherited: Sequence[Layer] = (),
+    baselines: "Iterable[Baseline]" = (),
+) -> tuple[Layer, ...]:
+    """A session's layers: its own first, and baselines last. `dry_run` relaxes only its own policy.
+
+    A child has the baselines among the layers `inherited` from its parent, so a family shares their budgets.
+    """
+    layers = [Layer(session, policy, dry_run or policy.mode is Mode.DRY_RUN)]
+    if ceiling is not None:
+        layers.append(Layer(session, ceiling, ceiling.mode is Mode.DRY_RUN, ceiling=True))
+    layers += inherited
+    for each in baselines:
+        layers.append(Layer(session, each.policy, each.policy.mode is Mode.DRY_RUN, baseline=each.origin))
+    return tuple(layers)
+
+
+def decide(layers: Sequence[Layer], destination: Destination, guard: Guard) -> Decision:
+    """With several layers, `parts` holds the decision of each, unless one of them denies."""
+    if len(layers) == 1:
+        return deciding.decide(layers[0].policy, destination, guard, dry_run=layers[0].dry_run)
+    parts = [deciding.decide(one.policy, destination, guard, dry_run=one.dry_run) for one in layers]
+    if refused := _refusal(layers, parts):
+        return refused
+    handling = min((part.handling for part in parts), key=_STRICTEST_FIRST.index)
+    if handling is Handling.INSPECT and isinstance(destination, Connection):
+        # A layer that expected a tunnel has scored the worst that one could carry. It will see each request.
+        parts = [
+            part
+            if part.handling is Handling.INSPECT
+            else deciding.decide(one.policy, destination, guard, dry_run=one.dry_run, inspected=True)
+            for one, part in zip(layers, parts, strict=True)
+        ]
+    parts = [
+        _by_baseline(part, one.baseline) if one.baseline and part.verdict is Verdict.WOULD_DENY else part
+        for one, part in zip(layers, parts, strict=True)
+    ]
+    relaxed = (part for part in parts if part.verdict is Verdict.WOULD_DENY or part.relaxed)
+    decision = replace(approved(next(relaxed, parts[0])), handling=handling, parts=tuple(parts))
+    return with_duties(decision, joined([part.duties for part in parts]))
+
+
+def vet(
+    layers: Sequence[Layer], decision: Decision, address: IPAddress, port: int | None, guard: Guard
+) -> Decision | None:
+    """The refusal of an address that a name resolved to, or None if every layer lets `decision` use it."""
+    if len(layers) == 1 and not decision.parts:
+        return deciding.vet(layers[0].policy, decision, address, port, guard)
+    # A refusal has no parts, and opens nothing in any layer.
+    for layer, part in zip(layers, decision.parts or (decision,) * len(layers), strict=True):
+        if refused := deciding.vet(layer.policy, part, address, port, guard):
+            return _by_baseline(refused, layer.baseline) if layer.baseline else refused
+    return None
+
+
+def _refusal(layers: Sequence[Layer], parts: Sequence[Decision]) -> Decision | None:
+    """A baseline's refusal comes first, as no grant would lift it, but after that of the address guard."""
+    if parts[0].reason not in _GUARDED:
+        for layer, part in zip(reversed(layers), reversed(parts), strict=True):
+            if layer.baseline and part.verdict is Verdict.DENY:
+                return _by_baseline(part, layer.baseline)
+    for part in parts:
+        if part.verdict is Verdict.DENY:
+            return part if part is parts[0] else _inherited(part)
+    return None
+
+
+def _by_baseline(refused: Decision, origin: str) -> Decision:
+    detail = f"{refused.detail} This comes from the {origin} baseline, which no policy or flag can widen."
+    return replace(refused, detail=detail, baseline=origin)
+
+
+def _inherited(part: Decision) -> Decision:
+    return replace(part, detail=f"{part.detail} This comes from a policy above the session's own.")
