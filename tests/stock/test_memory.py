@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import random
 import re
 import threading
 from pathlib import Path
@@ -27,6 +28,7 @@ POLICY = """
 version: 1
 allow:
   - origin.test
+  - git.test
   - {host: bulk.test, paths: ["/open/**"]}
   - {host: tunnel.test, handling: raw, ports: [9]}
 """
@@ -306,3 +308,16 @@ def test_padding_does_not_take_a_request_past_an_addon(stock, origin, scheme, ve
 
 def test_an_addon_can_ask_for_a_large_response_whole(stock):
     assert stock.run("curl", "-fsS", "http://origin.test/bytes/6000000?a&whole").stdout == "saw 6000000"
+
+
+@pytest.mark.needs("git")
+def test_git_pushes_more_than_is_held(stock, git_origin, tmp_path):
+    git_origin.create("large.git")
+    git = ("git", "-c", "user.name=a", "-c", "user.email=a@example.com", "-c", "core.compression=0")
+    assert stock.run(*git, "clone", "https://git.test/large.git", tmp_path).returncode == 0
+    (tmp_path / "large").write_bytes(random.randbytes(2 * MAX_HELD_REQUEST))
+    for words in (("add", "large"), ("commit", "-m", "large"), ("push", "origin", "HEAD:refs/heads/large")):
+        done = stock.run(*git, *words, cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+    commit = stock.run("git", "rev-parse", "HEAD", cwd=tmp_path).stdout.strip()
+    assert commit in stock.run("git", "ls-remote", "origin", "large", cwd=tmp_path).stdout
