@@ -71,10 +71,10 @@ def test_a_locked_store_stops_changes_and_new_leases(trial):
     metered = trial.session(METERED)
     with opened(trial.gate.state_dir / "sessions.db") as db, ThreadPoolExecutor() as threads:
         db.execute("BEGIN EXCLUSIVE")
-        revoking = threads.submit(revoke, trial, metered)
+        making = threads.submit(trial.gate.api, "POST", "/v1/sessions", json={"policy": POLICY})
         assert trial.get("origin.test", metered).reason == "store_unavailable"
         trial.meanwhile()
-        assert revoking.result().status_code == 503
+        assert making.result().status_code == 503
     wait_for(lambda: trial.get("origin.test", metered).status == 200, "a lease")
     assert revoke(trial, metered).is_success
     assert trial.get("origin.test", metered).reason == "no_session"

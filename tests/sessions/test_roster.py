@@ -320,3 +320,37 @@ async def test_renewals_and_early_endings_do_not_pile_up(here):
         await here.lifecycle.revoke((await here.create(parent=session.id))[0].id, "admin")
     assert len(here.roster._deadlines._queue) < 80
     assert not session.children and not here.roster._ended
+
+
+@pytest.mark.parametrize("how", ["revoked", "expired", "parent_ended"])
+async def test_the_sources_of_an_ended_session_are_blocked_everywhere_until_released(here, there, how):
+    parent, _ = await here.create(ttl=DAY)
+    session, _ = await here.create(parent=parent.id, sources=["127.1.0.0/16", "::1"])
+    if how == "expired":
+        here.step = 101
+        here.roster.run_out()
+    else:
+        await here.lifecycle.revoke((session if how == "revoked" else parent).id, "admin")
+    assert here.identify("127.1.2.3") is None
+    await here.roster.store_expiries()
+    await here.store.purge(time.time() + 9 * DAY)
+    await there.roster.sync()  # its first, as after a start
+    for node in (here, there):
+        assert [node.identify(source) for source in ("::ffff:127.1.2.3", "::1")] == [None, None]
+        assert node.identify("127.2.0.1") is node.default
+    await there.lifecycle.release(session.id, "admin")
+    await here.roster.sync()
+    assert all(node.identify("127.1.2.3") is node.identify("::1") is node.default for node in (here, there))
+    await here.store.purge(time.time() + 9 * DAY)
+    assert await here.store.get(session.id) is None
+
+
+async def test_a_blocked_source_can_be_bound_again_and_keeps_one_record(here, there):
+    await there.roster.sync()
+    for _ in range(3):
+        session, _ = await here.create(sources=["127.0.0.5"])
+        assert here.identify("127.0.0.5") is session
+        await here.lifecycle.revoke(session.id, "admin")
+    await there.roster.sync()  # it never saw one of them live
+    for node in (here, there):
+        assert node.identify("127.0.0.5") is None and list(node.roster.sessions.blocking) == [session.id]

@@ -204,6 +204,31 @@ def revoke(id: Id, state_dir: StateDirOption = None, as_json: JsonOption = False
         _print(f"Revoked {id}.")
 
 
+@session.command(epilog="Example: outgate session blocked")
+def blocked(state_dir: StateDirOption = None, as_json: JsonOption = False) -> None:
+    """List the addresses that are refused because their session has ended."""
+    with _client(state_dir) as client:
+        found = client.blocked()
+    if as_json:
+        _print_json(list(map(dataclasses.asdict, found)))
+    elif found:
+        rows = ((source, one.session, _time(one.ended_at)) for one in found for source in one.sources)
+        _print_table([("SOURCE", "SESSION", "ENDED"), *rows])
+    else:
+        print("No source is blocked.")
+
+
+@session.command(epilog=f"Example: outgate session release {_ID}")
+def release(id: Id, state_dir: StateDirOption = None, as_json: JsonOption = False) -> None:
+    """Unblock the addresses of a session that has ended, so that --allow-from can cover them."""
+    with _client(state_dir) as client:
+        client.release(id)
+    if as_json:
+        _print_json({"id": id, "sources": []})
+    else:
+        _print(f"Released the sources of {id}.")
+
+
 @contextmanager
 def _client(state_dir: Path | None, id: str | None = None, *, runs_too: bool = True) -> Iterator["Client"]:
     """Of the run that holds the session `id`; else of a `serve`; else of any run, as all share one store."""

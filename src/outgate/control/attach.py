@@ -214,7 +214,7 @@ class AttachServer:
             with suppress(NoSuchSession):  # it has expired, or an operator was first
                 await self._gateway.lifecycle.revoke(id, self._actor)
         except StoreUnavailable as error:
-            log.error("%s The session %s stays listed, but no cell can use it.", error, id)
+            log.error("%s No cell can use the session %s.", error, id)
 
 
 def _policy(request: CellRequest) -> Policy:

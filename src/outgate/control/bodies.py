@@ -93,6 +93,11 @@ class SessionQuery(Query):
     limit: Limit = 100
 
 
+class BlockedQuery(Query):
+    after: Id | None = Field(None, description="The `next` of the page before.")
+    limit: Limit = 100
+
+
 class ApprovalQuery(Query):
     session: Id | None = None
 

@@ -67,7 +67,7 @@ class Call:
         roster = self.parts.roster
         if live := roster.live.get(id):
             return live.record if self.sees(live.record) else None
-        record = await roster.store.get(id) if id.isascii() else None
+        record = roster.pending.get(id) or (await roster.store.get(id) if id.isascii() else None)
         return record if record and self.sees(record) else None
 
     async def find(self, id: str | None = None, field: str | None = None) -> SessionRecord:

@@ -19,6 +19,7 @@ from outgate.control.client_trust import local_environment
 from outgate.control.client_types import (
     ApiError,
     Approval,
+    BlockedSources,
     Session,
     SessionInfo,
     SessionWithUsage,
@@ -40,6 +41,12 @@ _adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 @dataclasses.dataclass
 class _Page:
     sessions: list[SessionInfo]
+    next: str | None
+
+
+@dataclasses.dataclass
+class _BlockedPage:
+    blocked: list[BlockedSources]
     next: str | None
 
 
@@ -127,7 +134,28 @@ def reset(_: Target, /, id: str, *, measure: str | None = None) -> Steps[tuple[U
 
 def revoke(_: Target, /, id: str) -> Steps[None]:
     """End a session and its descendants, and cut their open traffic."""
-    response = yield {"method": "DELETE", "url": _path(id)}
+    yield from _delete(_path(id))
+
+
+def blocked(_: Target, /) -> Steps[list[BlockedSources]]:
+    """List the sources that ended sessions block."""
+    found: list[BlockedSources] = []
+    query: dict[str, str] = {}
+    while True:
+        page = _read(_BlockedPage, (yield {"method": "GET", "url": "/v1/blocked-sources", "params": query}))
+        found += page.blocked
+        if page.next is None:
+            return found
+        query["after"] = page.next
+
+
+def release(_: Target, /, id: str) -> Steps[None]:
+    """Unblock the sources of a session that has ended, so that clients there can be `default`."""
+    yield from _delete(f"{_path(id)}/sources")
+
+
+def _delete(url: str) -> Steps[None]:
+    response = yield {"method": "DELETE", "url": url}
     if response.status_code != httpx.codes.NO_CONTENT:
         raise _problem(response)
 

@@ -119,3 +119,13 @@ class Approval:
     votes: tuple[Vote, ...]
     standing_covers: str | None  # None if it can only be approved once
     stands_until: datetime | None
+
+
+@dataclass(frozen=True)
+class BlockedSources:
+    """The sources of a session that has ended. A client there is not `default` until they are released."""
+
+    session: str
+    sources: tuple[str, ...]
+    ended_at: datetime
+    labels: Mapping[str, str]

@@ -3,7 +3,7 @@
 from aiohttp import web
 
 from outgate.config.tokens import Role
-from outgate.control import approvals, bodies, health, sessions, views
+from outgate.control import approvals, bodies, health, sessions, sources, views
 from outgate.control.ca import get_ca
 from outgate.control.check import check
 from outgate.control.console import shapes, signing_in, standing, summaries
@@ -43,6 +43,11 @@ ROUTES = (
           "Allow one more host.", views.Session, bodies.NewGrant),
     Route("POST", f"{_SESSION}/reset", sessions.reset_usage, _CHANGERS,
           "Set what a session has spent back to nothing.", views.Usages, bodies.Reset),
+    Route("DELETE", f"{_SESSION}/sources", sources.release_sources, _CHANGERS,
+          "Release the sources of a session that has ended, so that they can be `default`.", status=204,
+          media=()),
+    Route("GET", "/v1/blocked-sources", sources.list_blocked_sources, _ANY_ROLE,
+          "List the sources that ended sessions block.", views.BlockedPage, query=bodies.BlockedQuery),
     Route("GET", "/v1/approvals", approvals.list_approvals, _ANY_ROLE,
           "List the requests that wait, oldest first.", views.Approvals, query=bodies.ApprovalQuery,
           also=_PASS),

@@ -15,6 +15,7 @@ from outgate.policy.hosts import IPNetwork, parse_network
 from outgate.policy.loader import parse_policy
 from outgate.policy.rules import Policy
 from outgate.policy.verdicts import Mode
+from outgate.sessions.errors import StoreUnavailable
 from outgate.sessions.lifecycle import NewSession
 from outgate.sessions.records import Ending, SessionRecord
 from outgate.sessions.roster import Live
@@ -65,7 +66,11 @@ async def list_sessions(call: Call, query: bodies.SessionQuery) -> web.Response:
             and all(record.labels.get(key) == value for key, value in labels)
         )
 
-    await call.parts.roster.sync()
+    try:
+        await call.parts.roster.sync()
+    except StoreUnavailable:  # during a grace period traffic goes on, and must be found to be revoked
+        if call.parts.roster.contact.refusing:
+            raise
     everyone = list(call.parts.roster.live.values())
     matching = (live for live in everyone if wanted(live.record))
     found = await asyncio.to_thread(

@@ -65,6 +65,18 @@ class SessionPage(BaseModel):
     next: str | None
 
 
+class BlockedSources(BaseModel):
+    session: str = Field(description="The id of the session that has ended.")
+    sources: list[str]
+    ended_at: datetime
+    labels: dict[str, str]
+
+
+class BlockedPage(BaseModel):
+    blocked: list[BlockedSources]
+    next: str | None
+
+
 class Changes(BaseModel):
     added: list[str]
     removed: list[str]

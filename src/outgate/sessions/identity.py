@@ -1,4 +1,7 @@
-"""Which session a client belongs to, by its token or its address. Their number does not change the cost."""
+"""Which session a client belongs to, by its token or its address. Their number does not change the cost.
+
+The sources of a session that has ended are blocked until they are released: a client there is not `default`.
+"""
 
 import ipaddress
 from collections.abc import Awaitable, Callable, Sequence
@@ -16,6 +19,8 @@ class Sessions:
         self._allow_from = tuple(allow_from)
         self._by_token: dict[str, Session] = {}
         self._by_source: dict[tuple[int, int], dict[int, Session]] = {}  # by version and spare bits
+        self.blocking: dict[str, SessionRecord] = {}  # the ended sessions that block a source
+        self._blocked: dict[tuple[int, int], dict[int, set[str]]] = {}  # their ids, laid out as `_by_source`
         self._at = lru_cache(maxsize=65536)(self._find)
 
     def identify(self, source: str, token: str | None = None) -> Session | None:
@@ -48,6 +53,24 @@ class Sessions:
                 del self._by_source[size][prefix]
             self._at.cache_clear()
 
+    def block(self, record: SessionRecord) -> None:
+        """Block the sources that an ended session has now, and release those that it has no longer."""
+        before = self.blocking.pop(record.id, None)
+        for size, prefix in map(_place, before.sources if before else ()):
+            self._blocked[size][prefix].discard(record.id)
+            if not self._blocked[size][prefix]:
+                del self._blocked[size][prefix]
+        for size, prefix in map(_place, record.sources):
+            self._blocked.setdefault(size, {}).setdefault(prefix, set()).add(record.id)
+            self.blocking[record.id] = record
+        if before or record.sources:
+            self._at.cache_clear()
+
+    def blockers(self, source: IPNetwork) -> list[SessionRecord]:
+        """The ended sessions that block exactly this source."""
+        size, prefix = _place(source)
+        return [self.blocking[id] for id in self._blocked.get(size, {}).get(prefix, ())]
+
     def _find(self, source: str) -> tuple[Session | None, bool]:
         """The session that owns this address, and if none does, whether a client there is `default`."""
         address = ipaddress.ip_address(source)
@@ -57,6 +80,9 @@ class Sessions:
         for (version, spare), sessions in self._by_source.items():
             if version == address.version and (owner := sessions.get(number >> spare)):
                 return owner, False
+        for (version, spare), blocked in self._blocked.items():
+            if version == address.version and number >> spare in blocked:
+                return None, False  # or a revoked sandbox would gain the default policy
         allowed = any(address in net for net in self._allow_from) if self._allow_from else address.is_loopback
         return None, allowed
 

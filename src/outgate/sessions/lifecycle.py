@@ -5,7 +5,8 @@ import dataclasses
 import re
 import secrets
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from ipaddress import IPv6Network
 from weakref import WeakValueDictionary
@@ -14,8 +15,8 @@ from outgate.errors import OutgateError
 from outgate.policy.hosts import IPNetwork
 from outgate.policy.rules import Policy
 from outgate.policy.snapshots import Changes, compare, dump_policy, with_grants
-from outgate.sessions.errors import NoSuchSession, SessionError, StaleRevision, TooMany
-from outgate.sessions.records import Ending, Grant, SessionRecord, fingerprint
+from outgate.sessions.errors import NoSuchSession, SessionError, StaleRevision, StoreUnavailable, TooMany
+from outgate.sessions.records import Grant, SessionRecord, fingerprint
 from outgate.sessions.roster import Live, Roster
 
 MAX_DEPTH = 8
@@ -96,6 +97,11 @@ class Lifecycle:
             record, {"action": "created", "actor": actor, "ttl": record.expires_at - now, **fields}
         )
         await roster.sync()
+        with suppress(StoreUnavailable, StaleRevision):  # the new session has the source all the same
+            for source in new.sources:  # it will block them in turn, so a reused address keeps one record
+                for blocker in roster.sessions.blockers(source):
+                    if blocker.id != id:
+                        await self._release(blocker.id, [source])
         return await self.find(record.id), token
 
     async def find(self, id: str, field: str | None = None) -> Live:
@@ -144,11 +150,31 @@ class Lifecycle:
         return await self._change(id, change, {}, event)
 
     async def revoke(self, id: str, actor: str) -> None:
-        ended = await self._store.end(id, Ending.REVOKED, self._roster.clock())
-        if not ended:
-            raise NoSuchSession("There is no live session with that id.")
-        self._roster.announce_ended(ended, {"actor": actor})
-        self._roster.retire(ended)
+        """If this gateway knows the session, its traffic is cut even if StoreUnavailable is raised."""
+        if not (id in self._roster.pending and self._roster.backlogged):
+            await self.find(id)
+        await self._roster.revoke(id, actor)
+
+    async def release(self, id: str, actor: str) -> None:
+        """Unblock the sources of a session that has ended, so that `allow_from` can cover them again."""
+        roster = self._roster
+        await roster.sync()
+        if id in roster.live:
+            raise SessionError("The session is live; revoke it first.")
+        await roster.store_expiries()
+        await roster.sync()
+        if (record := roster.sessions.blocking.get(id)) is None:
+            raise NoSuchSession("That session blocks no source.")
+        await self._release(id, record.sources)
+        roster.announce(
+            record, {"action": "released", "actor": actor, "sources": list(map(str, record.sources))}
+        )
+
+    async def _release(self, id: str, sources: Collection[IPNetwork]) -> None:
+        if (record := await self._store.get(id)) is None:
+            raise StaleRevision(f"The session {id} has changed meanwhile; try again.")
+        kept = tuple(source for source in record.sources if source not in sources)
+        await self._store.put_ended(dataclasses.replace(record, sources=kept, revision=record.revision + 1))
         await self._roster.sync()
 
     async def _change(
@@ -168,6 +194,7 @@ class Lifecycle:
                 except StaleRevision:
                     continue
                 self._roster.announce(record, event)
+                await self._roster.note([record])
                 await self._roster.sync()
                 return await self.find(id)
         raise StaleRevision("The session is being changed by too many at once; try again.")

@@ -2,13 +2,14 @@
 
 Every gateway holds every live session in memory, so the store is never asked about a client. While the store
 cannot be read a revocation could be missed, so its sessions are refused, unless there is a grace period.
+A revocation does not wait for the store: it binds at once, and is pending until the store has taken it.
 """
 
 import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -22,10 +23,11 @@ from outgate.sessions.baselines import Baselines
 from outgate.sessions.compiled import Compiled
 from outgate.sessions.contact import Contact
 from outgate.sessions.deadlines import Deadlines
-from outgate.sessions.errors import LostPlace, StoreUnavailable
+from outgate.sessions.errors import LostPlace, StaleRevision, StoreUnavailable
 from outgate.sessions.identity import Sessions
-from outgate.sessions.records import Ending, SessionRecord
+from outgate.sessions.records import Ending, SessionRecord, ended
 from outgate.sessions.session import Session
+from outgate.sessions.sqlite.revocations import RevocationLog
 from outgate.sessions.store import SessionStore
 from outgate.watchdog import essential, essential_task
 
@@ -66,6 +68,7 @@ class Roster:
         baselines: Baselines | None = None,
         clock: Callable[[], float] = time.time,
         grace: float | None = None,
+        revocations: RevocationLog | None = None,
     ) -> None:
         """`grace` is given in a fleet, where `default` too needs the store."""
         self.live: dict[str, Live] = {}
@@ -77,7 +80,7 @@ class Roster:
         self.announce = announce
         self.clock = clock
         self.baselines = baselines
-        self._sessions = sessions
+        self.sessions = sessions
         self._guard = guard
         self._dry_run = dry_run
         self._cursor = 0
@@ -89,6 +92,11 @@ class Roster:
         self._deadlines = Deadlines(clock)
         # Ended here, until `sync` meets that ending. An older record must not bring one back meanwhile.
         self._ended: dict[str, Ending] = {}
+        self._revocations = revocations
+        self.pending: dict[
+            str, SessionRecord
+        ] = {}  # ended and journalled, but perhaps still live in the store
+        self.backlogged = False  # whether the store has refused one of those
 
     @property
     def available(self) -> bool:
@@ -99,7 +107,7 @@ class Roster:
         return (
             live.session
             if (live := self.live.get(id))
-            else self._sessions.default
+            else self.sessions.default
             if id == "default"
             else None
         )
@@ -124,23 +132,30 @@ class Roster:
             current = {record.id: record for record in records if record.ending is None}
             self.retire(records)
             if self._cursor == 0:
-                self._start_over(current)
+                await self._start_over(current, {record.id for record in records})
             policies = await self._policies(current, cursor)
             for record in sorted(current.values(), key=lambda record: record.depth):
                 self._apply(record, policies)
+            released = []
             for record in records:
                 if record.ending is not None:
                     self._ended.pop(record.id, None)
+                    if self.sessions.blocking.get(record.id, record).sources != record.sources:
+                        released.append(record)
+                    self.sessions.block(record)  # only now, when a session that takes a source over is live
             if self._cursor == 0:
                 self._ended = {id: ending for id, ending in self._ended.items() if id in current}
             self._cursor, self._synced_at, self._rewound = cursor, began, False
         self.run_out()
+        if released:
+            await self.note(released)
 
     async def follow(self) -> None:
         """Until cancelled. The clock has a loop of its own, so a slow store delays no expiry."""
         loops = (
             essential_task("Following the session store", self._follow_store()),
             essential_task("Tidying the session store", self._tidy_store()),
+            essential_task("Following the revocation log", self._follow_revocations()),
         )
         try:
             while True:
@@ -172,8 +187,51 @@ class Roster:
                 live.session.replace_policy(policy)
                 self.announce(live.record, {"action": "grant_lapsed", "policy": policy.digest})
 
+    async def revoke(self, id: str, actor: str) -> None:
+        """End a live session and its descendants, or try again to store a revocation that is pending.
+
+        Raises StoreUnavailable if a gateway may have missed it. It binds this one all the same.
+        """
+        if live := self.live.get(id):
+            members = [self.live[session.id].record for session in live.session.family()]
+            family = ended(members, id, Ending.REVOKED, self.clock())
+            self.announce_ended(family, {"actor": actor})
+            self._take_pending(family)
+        else:
+            family = [self.pending[id]]
+        logged = await self.note(family, pending=True)
+        enough = logged and not self._in_fleet  # all who share the store then read the log
+        if enough and self.backlogged:  # or each of many revocations would wait for the same lock
+            return
+        try:
+            await self._store_pending(family, actor)
+        except StoreUnavailable as error:
+            log.warning("%s The revocation of %s is stored once it works.", error, id)
+            if not enough:
+                where = "on this gateway" if logged else "in this process"
+                raise StoreUnavailable(
+                    f"{error} The session is revoked {where}, and will be on the others once the store "
+                    "works; until then, revoke it on each."
+                ) from error
+
+    async def note(self, records: Collection[SessionRecord], *, pending: bool = False) -> bool:
+        """Write changes to the revocation log, and tell whether that worked."""
+        if self._revocations is None:
+            return False
+        try:
+            await self._revocations.note(records, pending=pending)
+        except StoreUnavailable as error:
+            log.error("%s A restored store could undo the latest change to a session.", error)
+            return False
+        return True
+
     async def store_expiries(self) -> None:
-        """And endings that the store lost. Every gateway tries; the one that succeeds writes the event."""
+        """Store the pending revocations, the expiries, and the endings that the store has lost.
+
+        Every gateway tries. For the last two, the one that succeeds writes the event.
+        """
+        if self.pending:
+            await self._store_pending(list(self.pending.values()), "gateway")
         for id, ending in list(self._ended.items()):
             if id in self._ended:
                 fields = {} if ending is Ending.EXPIRED else {"actor": "gateway", "detail": _LOST}
@@ -185,10 +243,63 @@ class Roster:
             if record.ending is not None and record.id in self.live:
                 self._drop(record.id, record.ending)
                 self._ended[record.id] = record.ending
+            self._block(record)
 
     def announce_ended(self, records: Iterable[SessionRecord], fields: Mapping[str, object]) -> None:
         for record in records:
             self.announce(record, {"action": record.ending, **fields})
+
+    def _take_pending(self, records: Iterable[SessionRecord]) -> None:
+        for record in sorted(records, key=lambda record: record.depth):
+            self.pending[record.id] = record
+            self._drop(record.id, record.ending or Ending.REVOKED)
+            self._block(record)
+
+    async def _store_pending(self, records: Collection[SessionRecord], actor: str) -> None:
+        announced, done = set(self.pending), set[str]()
+        try:
+            for record in sorted(records, key=lambda record: record.depth):
+                if record.id not in done:
+                    ending, now = record.ending or Ending.REVOKED, self.clock()
+                    family = await self.store.end(record.id, ending, now)
+                    done |= {one.id for one in family}
+                    self.announce_ended((one for one in family if one.id not in announced), {"actor": actor})
+            await self.sync()  # after which no read that is older than the ending can bring a session back
+            stored = [await self._store_sources(one) if one.sources else one for one in records]
+        except StoreUnavailable:
+            self.backlogged = True
+            raise
+        await self.note(stored)
+        for record in records:
+            self.pending.pop(record.id, None)
+        self.backlogged = False
+
+    async def _store_sources(self, record: SessionRecord) -> SessionRecord:
+        """Give the stored record of an ended session. If the store has lost it, put it back."""
+        async with self._syncing:
+            if (stored := await self.store.get(record.id)) is None:
+                with suppress(StaleRevision):  # another gateway was first
+                    await self.store.put_ended(record)
+                return record
+            self.sessions.block(stored)
+            return stored
+
+    def _block(self, record: SessionRecord) -> None:
+        if record.ending is not None and record.id not in self.sessions.blocking:
+            self.sessions.block(record)
+
+    async def _follow_revocations(self) -> None:
+        readable = True
+        while self._revocations is not None:
+            await asyncio.sleep(POLL_SECONDS)
+            try:
+                self._take_pending(await self._revocations.pending())
+            except StoreUnavailable as error:
+                if readable:
+                    log.error("%s Revocations reach this process only through the store.", error)
+                readable = False
+            else:
+                readable = True
 
     async def _follow_store(self) -> None:
         while True:
@@ -204,19 +315,21 @@ class Roster:
                 if time.monotonic() >= next_purge:
                     next_purge = time.monotonic() + _PURGE_SECONDS
                     await self.store.purge(self.clock() - _KEEP_ENDED_SECONDS)
+                    if self._revocations is not None:
+                        await self._revocations.purge(self.clock() - _KEEP_ENDED_SECONDS)
             except StoreUnavailable:
                 continue
 
     def _bar_all(self) -> None:
         roots = [live.session for live in self.live.values() if live.record.parent is None]
-        default = self._sessions.default if self._in_fleet or self._halted else None
+        default = self.sessions.default if self._in_fleet or self._halted else None
         for session in filter(None, (*roots, default)):
             session.bar(self._refusal())
 
     def _refusal(self) -> Decision | None:
         return _HALTED if self._halted else _NO_STORE if self.contact.refusing else None
 
-    def _start_over(self, current: Mapping[str, SessionRecord]) -> None:
+    async def _start_over(self, current: Mapping[str, SessionRecord], stored: Collection[str]) -> None:
         """Meet the whole of the store. One that has lost writes must not undo an ending or a narrowing."""
         for id, record in current.items() if self._rewound else ():
             # Every session that was made before the last sync is known here, unless it has ended.
@@ -235,6 +348,28 @@ class Roster:
             log.warning(
                 "The session store was read anew. Sessions that it has lost, or lost a change to, end."
             )
+        blocking = list(self.sessions.blocking.values())
+        if self._revocations is not None:
+            self._take_pending(await self._revocations.pending())
+            await self._end_revived(current, await self._revocations.ahead_of(current))
+            blocking += await self._revocations.blocking()
+        self._take_pending(record for record in blocking if record.id not in stored)
+
+    async def _end_revived(
+        self, current: Mapping[str, SessionRecord], ahead: Mapping[str, int | None]
+    ) -> None:
+        """End the sessions of which a restored store has an older state than the revocation log."""
+        for id, revision in ahead.items():
+            if id in self.pending:
+                continue
+            latest = await self.store.get(id) or current[id]  # another gateway may just have changed it
+            if revision is None or latest.revision < revision:
+                if latest.ending is None:
+                    log.warning(
+                        "The session store has lost the end of %s, or a change to it, so it ends.", id
+                    )
+                self._drop(id, Ending.REVOKED)
+                self._ended[id] = Ending.REVOKED
 
     async def _changes(self, cursor: int) -> tuple[Sequence[SessionRecord], int]:
         try:
@@ -254,9 +389,9 @@ class Roster:
         compiling = asyncio.create_task(self._compiled.fetch(keys))
         try:
             while not (await asyncio.wait([compiling], timeout=POLL_SECONDS))[0]:
-                ended = [record for record in (await self._changes(cursor))[0] if record.ending]
-                self.retire(ended)
-                for record in ended:
+                over = [record for record in (await self._changes(cursor))[0] if record.ending]
+                self.retire(over)
+                for record in over:
                     current.pop(record.id, None)
             return await compiling
         finally:
@@ -264,7 +399,8 @@ class Roster:
 
     def _apply(self, record: SessionRecord, policies: Mapping[str, Policy]) -> None:
         parent = self.live.get(record.parent) if record.parent else None
-        if record.id in self._ended or (record.parent and parent is None):
+        if record.id in self._ended or record.id in self.pending or (record.parent and parent is None):
+            self._block(*ended([record], record.id, Ending.REVOKED, self.clock()))
             return
         self._deadlines.set(record.id, (record.expires_at, *(grant.expires_at for grant in record.grants)))
         snapshot = policies[record.policy]
@@ -288,7 +424,7 @@ class Roster:
             session.bar(why)
         self.live[record.id] = Live(record, snapshot, session)
         self.creators[record.created_by] += 1
-        self._sessions.add(record, session)
+        self.sessions.add(record, session)
 
     def _granted(self, record: SessionRecord, snapshot: Policy) -> Policy:
         passed = self._deadlines.passed
@@ -301,12 +437,14 @@ class Roster:
         if (live := self.live.get(id)) is None:
             return
         with essential("Ending a session"):  # one that is half ended would not be met again
-            for session in live.session.family():
-                self._sessions.remove(record := self.live.pop(session.id).record)
+            members = [self.live.pop(session.id).record for session in live.session.family()]
+            for record in ended(members, id, ending, self.clock()):
+                self._block(record)
+                self.sessions.remove(record)
                 self.creators[record.created_by] -= 1
                 if not self.creators[record.created_by]:
                     del self.creators[record.created_by]
-                self._deadlines.forget(session.id)
+                self._deadlines.forget(record.id)
             live.session.bar(_ENDED[ending])
             if live.session.parent is not None:
                 live.session.parent.children.discard(live.session)

@@ -18,18 +18,22 @@ class SessionStore(Protocol):
     async def end(self, id: str, ending: Ending, now: float) -> Sequence[SessionRecord]:
         """End a session and its descendants. Returns those that this call ended."""
 
+    async def put_ended(self, record: SessionRecord) -> None:
+        """Raises StaleRevision unless the stored one is missing, or has ended and is one revision behind."""
+
     async def get(self, id: str) -> SessionRecord | None: ...
 
     async def snapshot(self, key: str) -> str: ...
 
     async def changes(self, cursor: int) -> tuple[Sequence[SessionRecord], int]:
-        """The records written after `cursor`, and the next cursor. From 0, every live one.
+        """The records written after `cursor`, and the next cursor.
 
+        From 0, every live one, and every ended one that has sources.
         Raises LostPlace if it cannot go on from there.
         """
 
     async def purge(self, ended_before: float) -> None:
-        """Forget sessions that ended long ago, and the snapshots that nothing uses."""
+        """Forget sessions that ended long ago and have no sources, and the snapshots that nothing uses."""
 
 
 class Store(Protocol):

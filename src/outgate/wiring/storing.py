@@ -5,7 +5,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from outgate.audit.events import Kind
+from outgate.audit.layout import list_segments
 from outgate.audit.recorder import Recorder
+from outgate.audit.session_history import session_history
 from outgate.control.approval_notices import LogNotices
 from outgate.errors import OutgateError
 from outgate.proxy.room import carried
@@ -17,6 +19,7 @@ from outgate.sessions.errors import StoreUnavailable
 from outgate.sessions.identity import Sessions
 from outgate.sessions.lifecycle import Lifecycle
 from outgate.sessions.roster import Roster
+from outgate.sessions.sqlite.revocations import RevocationLog
 from outgate.sessions.sqlite.store import SqliteStore
 from outgate.sessions.store import Store
 from outgate.settings import Settings
@@ -79,6 +82,7 @@ class Stored:
             baselines=policies.baselines,
             clock=store.clock,
             grace=grace,
+            revocations=self._open_revocations(store),
         )
         if grace:
             self.budgets.grant_grace(lambda: not self.roster.available)
@@ -89,6 +93,16 @@ class Stored:
             fix = "" if self.fleet else " Restore it, or move it away to start with no sessions."
             raise OutgateError(f"{error}{fix}") from None
         self._stack.background(self.roster.follow())
+
+    def _open_revocations(self, store: Store) -> RevocationLog:
+        folder = self._settings.state.audit
+        has_history = len(list_segments(folder).segments) > 1  # one stream is this gateway's
+        path = folder / ("fleet-revocations.db" if self.fleet else "revocations.db")  # one for each store
+        revocations = RevocationLog(
+            path, partial(session_history, folder) if has_history else None, store.clock
+        )
+        self._stack.push_async_callback(revocations.close)
+        return revocations
 
     async def _open_approvals(self, store: Store, holder: str, gateway_id: str) -> None:
         state, config = self._settings.state, self._settings.config.approvals

@@ -48,6 +48,7 @@ _ACTIVITIES = {
     "session.granted": _UPDATE,
     "session.grant_lapsed": _UPDATE,
     "session.budget_reset": _UPDATE,
+    "session.released": _UPDATE,
     "session.revoked": _DELETE,
     "session.expired": _DELETE,
     "session.parent_ended": _DELETE,

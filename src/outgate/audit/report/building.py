@@ -33,6 +33,7 @@ _NOTABLE = {  # by kind and action, with the priority in a full list
     ("session", "granted"): 1,
     ("session", "budget_warning"): 1,
     ("session", "budget_reset"): 1,
+    ("session", "released"): 1,
     ("session", "revoked"): 0,
     ("journal", "resumed"): 3,
     ("journal", "recovered"): 3,

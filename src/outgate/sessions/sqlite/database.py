@@ -23,22 +23,25 @@ from outgate.sessions.sqlite.schema import MIGRATIONS
 _PATIENCE_SECONDS = 2
 _OPENING_SECONDS = 20
 
+type Migrations = tuple[tuple[str, ...], ...]
 type Work[T] = Callable[[sqlite3.Connection], T]
 
 
 class Database:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, migrations: Migrations = MIGRATIONS, name: str = "session store") -> None:
+        """`name` is what messages call it."""
+        self._migrations, self._name = migrations, name
         self.generation = 0  # how often another file has taken its place
         self._path = path
         self._writing = threading.Lock()
         try:
             if not path.exists():
                 path.touch(0o600)
-            self._writer, self._reader, self._files = _open(path)
+            self._writer, self._reader, self._files = _open(path, migrations, name)
         except (OSError, sqlite3.Error) as error:
             raise OutgateError(
-                f"The session store {path} cannot be opened ({error}); restore it, "
-                "or move it away to start with no sessions."
+                f"The {name} {path} cannot be opened ({error}); restore it, "
+                "or move it away to start with an empty one."
             ) from error
         self._writes = ThreadPoolExecutor(1, "store-write")
         self._reads = ThreadPoolExecutor(1, "store-read")
@@ -48,7 +51,7 @@ class Database:
             self._follow_replacement()
             return self._checked(self._reader, "BEGIN", work)
 
-        return await _run(self._reads, read)
+        return await _run(self._reads, read, self._name)
 
     async def write[T](self, work: Work[T], *, durable: bool = True) -> T:
         """One transaction. Without `durable` it survives a crash of the process, but not a power cut."""
@@ -58,7 +61,7 @@ class Database:
                 self._writer.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
                 return self._checked(self._writer, "BEGIN IMMEDIATE", work)
 
-        return await _run(self._writes, write)
+        return await _run(self._writes, write, self._name)
 
     async def close(self) -> None:
         closers = (self._reads, lambda: self._reader.close()), (self._writes, lambda: self._writer.close())
@@ -73,7 +76,7 @@ class Database:
             return
         try:
             self._path.chmod(0o600)
-            opened = _open(self._path)
+            opened = _open(self._path, self._migrations, self._name)
         except (OSError, OutgateError) as error:
             raise sqlite3.DatabaseError("the file that replaced it cannot be opened") from error
         with self._writing:
@@ -88,16 +91,18 @@ class Database:
             raise sqlite3.DatabaseError(
                 f"its file was deleted or replaced; remove {self._path.name}*, then move a backup in"
             )
-        if _version(connection) != len(MIGRATIONS):
+        if _version(connection) != len(self._migrations):
             raise sqlite3.DatabaseError("its schema has changed, so restart with the newest Outgate")
         return _transaction(connection, begin, work)
 
 
-def _open(path: Path) -> tuple[sqlite3.Connection, sqlite3.Connection, list[int | None]]:
+def _open(
+    path: Path, migrations: Migrations, name: str
+) -> tuple[sqlite3.Connection, sqlite3.Connection, list[int | None]]:
     """A writer, a reader, and the files that they have."""
     with ExitStack() as opened:
         writer = opened.enter_context(closing(_connect(path)))
-        _migrate(writer, path)
+        _migrate(writer, migrations, f"The {name} {path}")
         reader = opened.enter_context(closing(_connect(path)))
         _version(reader)  # SQLite opens the log at the first read
         files = _identities(path)
@@ -119,7 +124,7 @@ def _version(connection: sqlite3.Connection) -> int:
     return int(connection.execute("PRAGMA user_version").fetchone()[0])
 
 
-async def _run[T](threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
+async def _run[T](threads: ThreadPoolExecutor, work: Callable[[], T], name: str) -> T:
     asked = time.monotonic()
 
     def unless_late() -> T:
@@ -131,7 +136,7 @@ async def _run[T](threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
     try:
         return await asyncio.get_running_loop().run_in_executor(threads, unless_late)
     except sqlite3.Error as error:
-        raise StoreUnavailable(f"The session store cannot be used ({error}).") from error
+        raise StoreUnavailable(f"The {name} cannot be used ({error}).") from error
 
 
 def _transaction[T](connection: sqlite3.Connection, begin: str, work: Work[T]) -> T:
@@ -149,23 +154,23 @@ def _connect(path: Path) -> sqlite3.Connection:
     return sqlite3.connect(path, timeout=_PATIENCE_SECONDS, isolation_level=None, check_same_thread=False)
 
 
-def _migrate(connection: sqlite3.Connection, path: Path) -> None:
+def _migrate(connection: sqlite3.Connection, migrations: Migrations, subject: str) -> None:
     def version() -> int:
         found = _version(connection)
-        if found > len(MIGRATIONS):
-            raise OutgateError(f"The session store {path} was written by a newer Outgate; upgrade this one.")
+        if found > len(migrations):
+            raise OutgateError(f"{subject} was written by a newer Outgate; upgrade this one.")
         return found
 
     def migrate(_: sqlite3.Connection) -> None:
-        for migration in MIGRATIONS[version() :]:
+        for migration in migrations[version() :]:
             for statement in migration:
                 connection.execute(statement)
-        connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+        connection.execute(f"PRAGMA user_version = {len(migrations)}")
 
     deadline = time.monotonic() + _OPENING_SECONDS
     while True:
         try:
-            behind = version() < len(MIGRATIONS)
+            behind = version() < len(migrations)
             connection.execute("PRAGMA journal_mode = WAL")  # a restored copy may have lost the mode
             if behind:
                 _transaction(connection, "BEGIN IMMEDIATE", migrate)

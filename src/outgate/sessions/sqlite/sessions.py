@@ -15,6 +15,7 @@ _FAMILY = """
     )
     SELECT record FROM sessions JOIN family USING (id) WHERE ended_at IS NULL
 """
+_HAS_SOURCES = "json_array_length(record, '$.sources') > 0"
 
 
 class SqliteSessions:
@@ -42,7 +43,7 @@ class SqliteSessions:
 
     async def end(self, id: str, ending: Ending, now: float) -> Sequence[SessionRecord]:
         def end(db: Connection) -> list[SessionRecord]:
-            ended = records.ended(_records(db, _FAMILY, id), id, ending, now)
+            ended = records.ended(select_records(db, _FAMILY, id), id, ending, now)
             for record in ended:
                 _put(db, record, {})
                 db.execute("DELETE FROM sources WHERE session = ?", (record.id,))
@@ -51,9 +52,18 @@ class SqliteSessions:
         # An expiry that a power cut loses is simply found again.
         return await self._database.write(end, durable=ending is not Ending.EXPIRED)
 
+    async def put_ended(self, record: SessionRecord) -> None:
+        def put(db: Connection) -> None:
+            row = db.execute("SELECT revision, ended_at FROM sessions WHERE id = ?", (record.id,)).fetchone()
+            if row and (row[0] != record.revision - 1 or row[1] is None):
+                raise StaleRevision(f"The session {record.id} has changed meanwhile; try again.")
+            _put(db, record, {})
+
+        await self._database.write(put)
+
     async def get(self, id: str) -> SessionRecord | None:
         found = await self._database.read(
-            lambda db: _records(db, "SELECT record FROM sessions WHERE id = ?", id)
+            lambda db: select_records(db, "SELECT record FROM sessions WHERE id = ?", id)
         )
         return found[0] if found else None
 
@@ -77,15 +87,15 @@ class SqliteSessions:
                 raise DatabaseError("its count of changes is missing")
             self._generation = self._database.generation
             query = "SELECT record FROM sessions WHERE change > ?" + (
-                "" if cursor else " AND ended_at IS NULL"
+                "" if cursor else f" AND (ended_at IS NULL OR {_HAS_SOURCES})"
             )
-            return _records(db, query, cursor), latest
+            return select_records(db, query, cursor), latest
 
         return await self._database.read(changes)
 
     async def purge(self, ended_before: float) -> None:
         def purge(db: Connection) -> None:
-            db.execute("DELETE FROM sessions WHERE ended_at < ?", (ended_before,))
+            db.execute(f"DELETE FROM sessions WHERE ended_at < ? AND NOT {_HAS_SOURCES}", (ended_before,))
             db.execute(
                 "DELETE FROM snapshots WHERE key NOT IN (SELECT policy FROM sessions "
                 "UNION SELECT ceiling FROM sessions WHERE ceiling IS NOT NULL)"
@@ -125,7 +135,7 @@ def _put(db: Connection, record: SessionRecord, snapshots: Mapping[str, str]) ->
     )
 
 
-def _records(db: Connection, query: str, argument: object) -> list[SessionRecord]:
+def select_records(db: Connection, query: str, argument: object) -> list[SessionRecord]:
     if isinstance(argument, str) and not argument.isascii():  # no id, and perhaps not even text to SQLite
         return []
     try:

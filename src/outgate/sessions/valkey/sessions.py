@@ -19,6 +19,7 @@ _SOURCES = f"{PREFIX}sources"  # "first last", in order
 _SNAPSHOTS = f"{PREFIX}snapshots"
 _USES = f"{PREFIX}uses"  # how many records name each snapshot
 _LOOSE = f"{PREFIX}loose"  # snapshots that may have no use
+_NO_SOURCES = '"sources":[]'  # spares the parsing of most ended records
 _PAGE = 1000
 _PURGE_PAGE = 100
 
@@ -67,6 +68,17 @@ class ValkeySessions:
 
         return await transact(self._server, end) if id.isascii() else []
 
+    async def put_ended(self, record: SessionRecord) -> None:
+        async def put(transaction: Transaction) -> None:
+            live, text = await transaction.read(("HGET", LIVE, record.id), ("HGET", ENDED, record.id))
+            if live or (text and records.load(text).revision != record.revision - 1):
+                raise StaleRevision(f"The session {record.id} has changed meanwhile; try again.")
+            if text is None:
+                _use_snapshots(transaction, record)
+            _put_ended(transaction, record, record.ended_at or 0)
+
+        await transact(self._server, put)
+
     async def get(self, id: str) -> SessionRecord | None:
         if not id.isascii():
             return None
@@ -86,13 +98,15 @@ class ValkeySessions:
             if cursor:
                 return list(map(records.load, texts)), following
             found: dict[str, SessionRecord] = {}
-            place = None
-            while place != "0":
-                ((place, page),) = await self._server.ask(("HSCAN", LIVE, place or 0, "COUNT", _PAGE))
-                found |= {record.id: record for record in map(records.load, page[1::2])}
+            for key in (LIVE, ENDED):
+                place = None
+                while place != "0":
+                    ((place, page),) = await self._server.ask(("HSCAN", key, place or 0, "COUNT", _PAGE))
+                    wanted = (text for text in page[1::2] if key == LIVE or _NO_SOURCES not in text)
+                    found |= {record.id: record for record in map(records.load, wanted)}
         since, following = await self.changes(following)  # the pages were not of one moment
         found |= {record.id: record for record in since}
-        return [record for record in found.values() if record.ending is None], following
+        return [record for record in found.values() if record.ending is None or record.sources], following
 
     async def purge(self, ended_before: float) -> None:
         while await transact(self._server, partial(self._forget_sessions, ended_before)):
@@ -105,9 +119,9 @@ class ValkeySessions:
         (ids,) = await self._server.ask(oldest)
         for id, text in zip(ids, await transaction.read(*(("HGET", ENDED, id) for id in ids)), strict=True):
             transaction.write("ZREM", _ENDED_AT, id)
-            if text is not None:
+            if text is not None and not (record := records.load(text)).sources:  # else once they are released
                 transaction.write("HDEL", ENDED, id)
-                _release_snapshots(transaction, records.load(text))
+                _release_snapshots(transaction, record)
         await forget_accounts(transaction, ids)
         return len(ids) == _PURGE_PAGE
 
@@ -145,21 +159,29 @@ def _put(transaction: Transaction, record: SessionRecord, snapshots: Mapping[str
         transaction.write("HSETNX", _SNAPSHOTS, key, text)
         if key not in (record.policy, record.ceiling):
             transaction.write("SADD", _LOOSE, key)
-    for key in filter(None, (record.policy, record.ceiling)):
-        transaction.write("HINCRBY", _USES, key, 1)
+    _use_snapshots(transaction, record)
     transaction.write("HSET", LIVE, record.id, records.dump(record))
     note_change(transaction, record.id)
 
 
 def _retire(transaction: Transaction, record: SessionRecord, now: float) -> None:
     transaction.write("HDEL", LIVE, record.id)
-    transaction.write("HSET", ENDED, record.id, records.dump(record))
-    transaction.write("ZADD", _ENDED_AT, now, record.id)
     if record.parent is not None:
         transaction.write("ZREM", _CHILDREN + record.parent, record.id)
     for source in record.sources:
         transaction.write("ZREM", _SOURCES, " ".join(_span(source)))
+    _put_ended(transaction, record, now)
+
+
+def _put_ended(transaction: Transaction, record: SessionRecord, ended_at: float) -> None:
+    transaction.write("HSET", ENDED, record.id, records.dump(record))
+    transaction.write("ZADD", _ENDED_AT, ended_at, record.id)
     note_change(transaction, record.id)
+
+
+def _use_snapshots(transaction: Transaction, record: SessionRecord) -> None:
+    for key in filter(None, (record.policy, record.ceiling)):
+        transaction.write("HINCRBY", _USES, key, 1)
 
 
 def _release_snapshots(transaction: Transaction, record: SessionRecord) -> None:
