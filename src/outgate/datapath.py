@@ -21,6 +21,7 @@ from outgate.proxy.certificates import Authority, upstream_context
 from outgate.proxy.door import Door
 from outgate.proxy.handlings import Handlings
 from outgate.proxy.inspection import Inspector
+from outgate.proxy.leaks.step import LeakStep
 from outgate.proxy.origins import Spares
 from outgate.proxy.redirects import Redirects
 from outgate.proxy.room import carried
@@ -101,7 +102,8 @@ class DataPath:
         waiting = Waiting(approvals, admission.logbook, timeouts.decision)
         self.spools = Spools(settings.state.path, settings.caps)
         self.secret_fetches, self.recent_secrets = self._keeper.fetches, self._keeper.recent
-        addon = Outgate(admission, redirects, Steps(self._keeper, recorder, approvals, waiting))
+        steps = Steps(self._keeper, recorder, approvals, waiting)
+        addon = Outgate(admission, redirects, steps, LeakStep(self.leaks, self._follower))
         contexts = upstream.http1_context, upstream.http2_context
         spares = Spares(carried(_SPARE_ORIGINS, 8))
         inspector = Inspector(addon, authority, *contexts, timeouts, self.spools, spares)

@@ -350,7 +350,7 @@ def test_a_secret_follows_no_redirect_to_another_host(client, echo, to, gets):
     ("target", "headers"),
     [
         ("/", {"Authorization": "Bearer mine"}),
-        ("/", {"Authorization": BASIC}),
+        ("/", {"Authorization": "Basic bWU6bWluZQ=="}),
         ("/", {"Cookie": "session=mine"}),
         ("/", {"X-Api-Key": "mine"}),
         ("/", {"x_goog_api_key": "mine"}),

@@ -87,6 +87,8 @@ CASES = {
     "wrong credentials": (["-U", "a:wrong", "https://origin.test/"], "no_session"),
     "wrong credentials, plain": (["-U", "a:wrong", "http://origin.test/"], "no_session"),
     "tool": ([*JSON, "-d", CALL, "http://tools.test/mcp"], "tool_not_allowed"),
+    "leak in a header": (["-H", f"X-Note: {SECRET}", "https://origin.test/echo"], "secret_leak"),
+    "leak in a body": (["-d", SECRET, "https://origin.test/echo"], "secret_leak"),
     "approval": (["http://held.test/"], "approval_timeout"),
     "budget": (["-d", "x" * 4096, "http://scarce.test/echo"], "budget_exhausted"),
 }

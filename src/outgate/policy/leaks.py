@@ -18,6 +18,10 @@ class Leaks:
     known: LeakAction = LeakAction.BLOCK  # the values of the gateway's own secrets
     patterns: LeakAction = LeakAction.REPORT  # well-known token formats and private keys
 
+    @property
+    def off(self) -> bool:
+        return self.known is self.patterns is LeakAction.OFF
+
     def spelled(self) -> dict[str, str]:
         """What differs from the defaults, as a file would have it."""
         pairs = {

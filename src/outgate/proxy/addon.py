@@ -15,6 +15,7 @@ from outgate.policy.verdicts import Reason
 from outgate.proxy.admission import Admission
 from outgate.proxy.case import Case
 from outgate.proxy.keepalive import KeepAlive
+from outgate.proxy.leaks.step import LeakStep
 from outgate.proxy.messages import end_to_end, size_of
 from outgate.proxy.redirect_marker import mark_redirects, take_marker
 from outgate.proxy.redirects import Redirects
@@ -37,10 +38,11 @@ def head_size(request: http.Request) -> int:
 
 
 class Outgate:
-    def __init__(self, admission: Admission, redirects: Redirects, steps: Steps) -> None:
+    def __init__(self, admission: Admission, redirects: Redirects, steps: Steps, leaks: LeakStep) -> None:
         self._admission = admission
         self._redirects = redirects
         self._steps = steps
+        self._leaks = leaks
 
     async def requestheaders(self, flow: http.HTTPFlow) -> None:
         try:
@@ -106,6 +108,7 @@ class Outgate:
         case.caller.seat.identified()
         session, steps = case.identity, self._steps
         subject["redirected_from"] = self._redirects.led_to(session, host, port, destination.target)
+        await self._leaks.screen(case)
         if steps.has_secrets:
             steps.secrets.screen(case)
         passage = case.passage = await self._admission.admit(

@@ -15,7 +15,8 @@ from outgate.proxy.frames import MessageJudge
 from outgate.proxy.passage import Passage
 from outgate.proxy.refusal import Fields, Refusal, Reply
 from outgate.proxy.requests import Caller
-from outgate.proxy.spool import HeldBody
+from outgate.proxy.spool import HeldBody, Share
+from outgate.proxy.staged import Stage
 from outgate.sessions.session import Session
 
 if TYPE_CHECKING:
@@ -73,6 +74,7 @@ class Case:
         "facts",
         "filters",
         "identity",
+        "leak_stage",
         "message_filters",
         "message_judge",
         "passage",
@@ -101,6 +103,7 @@ class Case:
         self.filters: tuple[ResponseFilter, ...] = ()
         self.message_filters: tuple[ResponseFilter, ...] = ()
         self.message_judge: tuple[MessageJudge, int] | None = None  # with the most bytes of a message
+        self.leak_stage: Callable[[Share, bool], Stage] | None = None  # for what follows the head
         self.waiting = False
         self.redirected = False  # another host chose its URL, so it gets no secret
         if connection := caller.passage:

@@ -125,6 +125,7 @@ class Exchange(Transfer):
         if (passage := self.case.passage) is None:
             raise RuntimeError("The addon neither allowed nor refused a request.")
         self._passage = passage
+        self._guard_leaks()
         await self._send_request()
 
     async def _send_request(self) -> None:
@@ -164,6 +165,7 @@ class Exchange(Transfer):
         self._count_down(size)
         if response.status_code == 101:
             self._up = self._messages_up()
+            self._guard_leaks(websocket=True)
             self._up.open(self._origin, toll.up, self._resume_up)
         self._down.open(self._client, toll.down, self._resume_down)
         self._settle()

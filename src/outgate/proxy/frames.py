@@ -5,8 +5,8 @@ A message that arrives in pieces leaves in fragments. Only `JudgedFrames` holds 
 
 import asyncio
 import os
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any, NamedTuple
 
 from outgate.proxy.filters import ResponseFilter
 from outgate.proxy.messages import BadMessage, Field
@@ -16,6 +16,7 @@ from outgate.proxy.staged import PIECE
 type MessageJudge = Callable[[HeldBody], Coroutine[Any, Any, None]]  # refuses by raising
 
 _FINAL, _RESERVED, _MASKED, _OPCODE = 0x80, 0x70, 0x80, 0x0F
+_DEFLATED = 0x40  # RFC 7692
 _CONTINUATION, _TEXT, _CLOSE = 0, 1, 8
 _DATA = (1, 2)
 _CONTROL = (8, 9, 10)
@@ -163,6 +164,46 @@ class JudgedFrames(Frames):
         if not verdict.cancelled():
             verdict.exception()  # `take` raises it, unless the WebSocket has ended meanwhile
             self._wake()
+
+
+class Payload(NamedTuple):
+    """A piece of a message, or all of a control frame."""
+
+    data: bytes
+    control: bool = False
+    deflated: bool = False
+    last: bool = False
+
+
+class Payloads(Frames):
+    """Reads a client's frames for a caller that sends the bytes on as they came."""
+
+    def __init__(self) -> None:
+        super().__init__(ResponseFilter(), masked=True)
+        self._deflated = False
+        self._found: list[Payload] = []
+
+    def read(self, data: bytes) -> Iterator[Payload]:
+        self.put(data)
+        while self.take() is not None:
+            if self._found:
+                yield self._found.pop()
+
+    def _start(self) -> bytes | None:
+        if self._input and self._input[0] & _OPCODE in _DATA and self._input[0] & _DEFLATED:
+            self._input[0] &= ~_DEFLATED
+            self._deflated = True
+        return super()._start()
+
+    def _pass_on(self, data: bytes, last: bool) -> bytes:
+        self._found.append(Payload(data, False, self._deflated, last))
+        if last:
+            self._opcode, self._deflated = None, False
+        return b""
+
+    def _frame(self, opcode: int, final: bool, payload: bytes) -> bytes:
+        self._found.append(Payload(payload, control=True))
+        return b""
 
 
 def _mask(data: bytes, key: bytes) -> bytes:

@@ -28,6 +28,42 @@ class Stage(Protocol):
         """The last piece and the trailers, once the source has ended and all else was taken."""
 
 
+class _Piped:
+    """Two stages, the second fed by the first."""
+
+    def __init__(self, first: Stage, second: Stage) -> None:
+        self._first = first
+        self._second = second
+
+    @property
+    def full(self) -> bool:
+        return self._first.full or self._second.full
+
+    def put(self, data: bytes) -> None:
+        self._first.put(data)
+
+    def take(self) -> bytes | None:
+        if (piece := self._second.take()) is None and (piece := self._first.take()):
+            self._second.put(piece)
+            return self._second.take() or b""
+        return piece
+
+    def finish(self, trailers: tuple[Field, ...]) -> tuple[bytes, tuple[Field, ...]]:
+        last, trailers = self._first.finish(trailers)
+        self._second.put(last)
+        rest = b"".join(iter(self._second.take, None))
+        last, trailers = self._second.finish(trailers)
+        return rest + last, trailers
+
+
+def with_stage(relay: Relay, stage: Stage) -> Relay:
+    """`relay`, which has not been opened, with `stage` as the last that its bytes pass."""
+    if not isinstance(relay, StagedRelay):
+        return StagedRelay(relay, stage)
+    relay._stage = _Piped(relay._stage, stage)
+    return relay
+
+
 class StagedRelay(Relay):
     __slots__ = ("_ending", "_next_turn", "_pumping", "_stage")
 

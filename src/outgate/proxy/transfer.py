@@ -16,7 +16,7 @@ from outgate.proxy.messages import BadMessage, Field
 from outgate.proxy.passage import Passage
 from outgate.proxy.relay import Relay
 from outgate.proxy.spool import HeldBody, Share, Spools
-from outgate.proxy.staged import StagedRelay
+from outgate.proxy.staged import StagedRelay, with_stage
 from outgate.proxy.timeouts import Timeouts
 
 _MAX_RESENT = 64 * 1024
@@ -28,6 +28,7 @@ class Transfer:
     _interims: Interims | None = None
     _intake: Intake | None = None
     _window: Share | None = None  # of the response's decoder
+    _leak_window: Share | None = None  # of the leak guard's decoders
     _judged: JudgedFrames | None = None  # the client's WebSocket messages
     _origin_frames: Frames | None = None
 
@@ -99,6 +100,12 @@ class Transfer:
             if isinstance(stage, Frames):
                 self._origin_frames = stage
 
+    def _guard_leaks(self, *, websocket: bool = False) -> None:
+        """Make the leak guard the last stage of what the client sends, before that relay is opened."""
+        if self.case.leak_stage is not None and not self._up.done:
+            self._leak_window = self._spools.share(self.case.session)
+            self._up = with_stage(self._up, self.case.leak_stage(self._leak_window, websocket))
+
     def _messages_up(self) -> Relay:
         """The relay for what the client sends once the request has become a WebSocket."""
         case, plain = self.case, Relay(self._client, False, self._count_up)
@@ -128,6 +135,9 @@ class Transfer:
             self._intake.close()
         if self._window is not None:
             self._window.close()
+        if self._leak_window is not None:
+            self._leak_window.close()
+        self.case.leak_stage = None  # it refers to the case
         if isinstance(self._up, StagedRelay):
             self._up.close()
         if self._judged is not None:

@@ -41,10 +41,15 @@ def placeholder_names(texts: Iterable[bytes]) -> Iterator[str]:
         if b"%" in data:
             data = unquote_to_bytes(data)
     if b"basic" in data.lower():
-        data = b"\n".join((data, *map(_decoded, _BASIC.findall(data))))
+        data = b"\n".join((data, *basic_credentials(data)))
     for rest in data.split(_MARKER)[1:]:
         if name := placeholder_in(_MARKER + rest):
             yield name
+
+
+def basic_credentials(data: bytes) -> Iterator[bytes]:
+    """The `user:password` of each Basic credential."""
+    return map(_decoded, _BASIC.findall(data))
 
 
 def holds_placeholder(value: bytes) -> bool:

@@ -6,10 +6,10 @@ A value may go to the hosts of every secret that has it, on any port, and to no 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from outgate.audit.findings.leaks import Sighted
+from outgate.audit.findings.leaks import UNREADABLE, Sighted
 from outgate.policy.decision import Decision, refusal
 from outgate.policy.hosts import Host
-from outgate.policy.leaks import LeakAction
+from outgate.policy.leaks import DEFAULT_LEAKS, LeakAction, Leaks
 from outgate.policy.verdicts import Reason
 from outgate.secrets.definitions import Place
 from outgate.secrets.leaks.matcher import Leak, TokenMatcher, TokenStream, ValueMatcher, ValueStream
@@ -51,10 +51,6 @@ class LeakGuard:
             del self._known[known.text]
             self.values = ValueMatcher(self._known)
 
-    def guards_at(self, host: Host) -> bool:
-        """Whether some known value must not go to `host`."""
-        return any(not self._belongs(text, host) for text in self._known)
-
     def search(self, data: bytes, host: Host | None = None) -> set[Leak]:
         found = self.foreign(self.values.search(data), host) if self.values else set()
         return found | {Leak(format.name, False) for format, _, _ in self.tokens.spans(data)}
@@ -65,8 +61,8 @@ class LeakGuard:
         found = self.foreign(self.values.search_host(data), None) if self.values else set()
         return found | {Leak(format.name, False) for format, _, _ in self.tokens.spans(data)}
 
-    def stream(self, host: Host | None = None, *, known: bool = True, patterns: bool = True) -> "LeakStream":
-        return LeakStream(self, host, known, patterns)
+    def stream(self, host: Host | None = None) -> "LeakStream":
+        return LeakStream(self, host)
 
     def redact(self, text: str) -> str:
         """`text` with `[redacted:NAME]` in place of each known value and token, wherever it was bound."""
@@ -111,6 +107,18 @@ class LeakGuard:
             )
         return refusal(Reason.SECRET_LEAK, detail)
 
+    def unreadable(
+        self, session: Session, host: Host, where: str, cause: str, event: str | None = None
+    ) -> Decision | None:
+        """The same for data that cannot be searched, which is refused if it could hide what is blocked."""
+        foreign = any(not self._belongs(text, host) for text in self._known)
+        actions = {session.leaks.patterns, session.leaks.known if foreign else LeakAction.OFF}
+        blocked = LeakAction.BLOCK in actions
+        if actions != {LeakAction.OFF}:
+            self._report(session, Sighted(UNREADABLE, False, self.redact(host.text), where, blocked, event))
+        detail = f"The leak guard cannot search the request: {cause}; send it uncompressed."
+        return refusal(Reason.SECRET_LEAK, detail) if blocked else None
+
     def foreign(self, texts: set[str], host: Host | None) -> set[Leak]:
         return {Leak(self._known[text][0].name, True) for text in texts if not self._belongs(text, host)}
 
@@ -123,17 +131,17 @@ class LeakStream:
 
     __slots__ = ("_guard", "_host", "_tokens", "_values")
 
-    def __init__(self, guard: LeakGuard, host: Host | None, known: bool, patterns: bool) -> None:
+    def __init__(self, guard: LeakGuard, host: Host | None) -> None:
         self._guard = guard
         self._host = host
-        self._values = ValueStream() if known else None
-        self._tokens = TokenStream() if patterns else None
+        self._values = ValueStream()
+        self._tokens = TokenStream()
 
-    def feed(self, piece: bytes) -> set[Leak]:
+    def feed(self, piece: bytes, settings: Leaks = DEFAULT_LEAKS) -> set[Leak]:
         guard, found = self._guard, set()
-        if self._values is not None and guard.values:
+        if guard.values and settings.known is not LeakAction.OFF:
             found = guard.foreign(self._values.feed(guard.values, piece), self._host)
-        if self._tokens is not None:
+        if settings.patterns is not LeakAction.OFF:
             found |= {Leak(format.name, False) for format in self._tokens.feed(guard.tokens, piece)}
         return found
 

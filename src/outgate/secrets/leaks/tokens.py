@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from outgate.audit.findings.settings import under
+
 REACH = 512  # no format needs more bytes to be recognised, with its context
 _CONTEXT = 40
 
@@ -31,9 +33,6 @@ class TokenFormat(NamedTuple):
             start, end = found.span(1)
             if end > after and not _PLACEHOLDER.search(found[1]) and not self._harmless(data, start, end):
                 yield found.span()
-
-    def serves(self, host: str) -> bool:
-        return any(host == domain or host.endswith(f".{domain}") for domain in self.services)
 
     def _harmless(self, data: bytes, start: int, end: int) -> bool:
         if self.name != "aws_access_key":
@@ -71,3 +70,8 @@ FORMATS = (
         rest=_KEY_TEXT,
     ),
 )
+
+
+def serves(name: str, host: str) -> bool:
+    """Whether `host` belongs to the service that issues tokens of the format `name`."""
+    return any(format.name == name and under(host, format.services) for format in FORMATS)

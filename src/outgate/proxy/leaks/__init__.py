@@ -1,0 +1,1 @@
+"""The leak guard on inspected requests: their heads, bodies and WebSocket messages."""
