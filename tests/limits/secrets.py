@@ -3,10 +3,13 @@
 import asyncio
 from types import SimpleNamespace
 
+from outgate.proxy.leaks import readers
+from outgate.proxy.messages import BadMessage
 from outgate.secrets import keeper
 from outgate.secrets.definitions import Definition
+from outgate.secrets.leaks import following
 from tests.limits.clock import let_pass, run_held
-from tests.limits.rows import Refused, timed, tried
+from tests.limits.rows import Refused, elsewhere, timed, tried
 
 
 async def value_of(text, after=0):
@@ -35,3 +38,29 @@ def _(length):
 @timed("a secret's source", keeper._FETCH_SECONDS, says="within 20 s")
 def _(seconds):
     run_held(value_of("a-made-up-value", seconds))
+
+
+@tried("the codings of a request's body", readers.MAX_CODINGS, says="more than {} codings")
+def _(count):
+    try:
+        readers.BodyReader(((b"content-encoding", b"gzip"),) * count, lambda: print)
+    except BadMessage as error:
+        raise Refused(error) from None
+
+
+elsewhere(
+    "a request's body, decoded",
+    readers.FREE_BYTES,
+    readers.MAX_RATIO,
+    test="proxy/leaks/test_readers.py::test_a_bomb_is_given_up_at_the_bound_and_read_in_small_steps",
+)
+elsewhere(
+    "the values of a secret that the leak guard knows",
+    following.KEPT_VALUES,
+    test="secrets/leaks/test_following.py::test_replaced_values_are_guarded_up_to_a_number",
+)
+elsewhere(
+    "a request's wait for the leak guard's values",
+    following._WAIT_SECONDS,
+    test="secrets/leaks/test_following.py::test_a_source_that_hangs_holds_up_traffic_only_once",
+)

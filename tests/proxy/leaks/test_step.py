@@ -220,6 +220,7 @@ def test_trailers_are_searched(gate, echo, value, expected):
 UNREADABLE = {
     "unknown": coded("snappy", b"abc"),
     "damaged": coded("gzip", b"not gzip"),
+    "cut short": coded("zstd", CODINGS["zstd"](padded(OTHER))[:-1]),
     "three codings": coded("gzip, gzip, gzip", gzip.compress(gzip.compress(gzip.compress(b"a")))),
     "bomb": coded("zstd", CODINGS["zstd"](bytes(64 << 20))),
 }
@@ -315,3 +316,14 @@ def test_a_credential_in_its_place_and_a_signed_url_are_no_alarm(gate, echo):
         assert (
             outcome(client.get("https://origin.test/", headers={"Authorization": f"Bearer {TOKEN}"})) == LEAK
         )
+
+
+def test_only_a_known_value_revokes_a_session(lab, echo, tmp_path):
+    (config := tmp_path / "config.yaml").write_text(
+        "version: 1\nsecrets: {KEY: {env: LAB_KEY, hosts: [api.test]}}\nfindings: {secret_leak: revoke}"
+    )
+    gate = lab.gateway(None, "--config", config, env={"LAB_KEY": VALUE})
+    for value, revoked in ((TOKEN, None), (VALUE, True)):
+        with session(gate) as client, suppress(httpx.TransportError):
+            client.post("https://origin.test/", content=value)
+        assert finding(gate, client).get("revoked") is revoked

@@ -6,8 +6,9 @@ clients have a turn. It changes nothing: the bytes that go on are those that cam
 
 import re
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 from outgate.proxy.codings import Decoder, decoder_for
 from outgate.proxy.frames import Payloads
@@ -29,12 +30,16 @@ type Search = Callable[[bytes], None]  # of one stream; it raises to refuse
 type Work = Iterator[None]
 
 
-class Reader(Protocol):
+class Reader(ABC):
+    @abstractmethod
     def read(self, data: bytes) -> Work:
         """Raises BadMessage if there is something in the stream that it cannot search."""
 
+    def finish(self) -> None:  # noqa: B027
+        """The same, at the stream's end."""
 
-class BodyReader:
+
+class BodyReader(Reader):
     """Searches a body as it is sent, under each of its codings, and in the compressed files that it holds."""
 
     def __init__(self, fields: tuple[Field, ...], new_search: Callable[[], Search]) -> None:
@@ -63,6 +68,10 @@ class BodyReader:
         self._allowance += MAX_RATIO * len(data)
         return self._read(data, 0)
 
+    def finish(self) -> None:
+        for decoder in self._decoders:  # zstd gives out nothing of a block that lacks its last byte
+            decoder.finish()
+
     def _read(self, data: bytes, depth: int) -> Work:
         self._searches[depth](data)
         if depth == len(self._decoders):
@@ -82,7 +91,7 @@ class BodyReader:
         return piece
 
 
-class PlainReader:
+class PlainReader(Reader):
     """For a stream whose coding cannot be read."""
 
     def __init__(self, search: Search) -> None:
@@ -93,7 +102,7 @@ class PlainReader:
         return iter(())
 
 
-class MessageReader:
+class MessageReader(Reader):
     """Searches a client's WebSocket messages as one stream, and its control frames as another."""
 
     def __init__(self, new_search: Callable[[], Search]) -> None:

@@ -105,6 +105,10 @@ class LeakStage:
         return self._waiting.popleft()
 
     def finish(self, trailers: tuple[Field, ...]) -> tuple[bytes, tuple[Field, ...]]:
+        try:
+            self._reader.finish()
+        except BadMessage as cause:
+            self._give_up(cause)
         if trailers:
             found = self._guard.search(_joined((), trailers), self._case.destination.host)
             _judge(self._guard, self._case, found, "a trailer")
