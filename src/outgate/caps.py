@@ -16,3 +16,4 @@ class Caps:
     approved_body: int = 256 << 20
     signed_body: int = 128 << 20
     mcp_message: int = 4 << 20  # what the official SDK's server accepts
+    model_request: int = 100 << 20  # what Gemini accepts; Anthropic and OpenAI accept less

@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from outgate.caps import HELD_SHARES, Caps
+from outgate.proxy import strict_json
 from outgate.proxy.git import commands
-from outgate.proxy.mcp import listing, requests, strict_json
+from outgate.proxy.mcp import listing, requests
 from outgate.proxy.spool import Spools
 from tests.lab.http1_peer import answering, chunk, request, tunnel
 from tests.lab.waiting import wait_for

@@ -120,6 +120,10 @@ class Passage:
         if objection := _objection(self.decision, decision):
             self._cut_off(objection)
             return
+        if self._became_model_api(decision):
+            detail = "The policy now has an `api` for this WebSocket; connect again."
+            self._cut_off(Refusal.because(Reason.TOOL_NOT_ALLOWED, detail))
+            return
         self.decision = decision
         in_use = (self.address,) if self.address else self.addresses
         refusals = (self.session.vet(decision, address, self.destination.port) for address in in_use)
@@ -136,6 +140,13 @@ class Passage:
 
     def abort(self, why: Decision) -> None:
         self._cut_off(Refusal(why))
+
+    def _became_model_api(self, now: Decision) -> bool:
+        """The messages of a WebSocket that was opened without an `api` cannot be read afterwards."""
+        before, after = (bool(each.duties and each.duties.apis) for each in (self.decision, now))
+        return (
+            after and not before and isinstance(self.destination, Request) and bool(self.destination.upgrade)
+        )
 
     def _cut_off(self, problem: Refusal) -> None:
         # A cut that fails halfway may have ended the passage and left its sockets open, so it is not retried.

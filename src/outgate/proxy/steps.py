@@ -1,4 +1,4 @@
-"""The order of a request's duties: its secret, its tools and pushes, and then a person's approval.
+"""The order of a request's duties: its secret, its content rules, and then a person's approval.
 
 A step is loaded when a request first needs it, since most policies need none.
 """
@@ -21,6 +21,7 @@ from outgate.sessions.approvals import Approvals
 if TYPE_CHECKING:
     from outgate.proxy.git.step import PushStep
     from outgate.proxy.mcp.step import ToolStep
+    from outgate.proxy.model_api.step import ModelApiStep
     from outgate.proxy.secret_steps import SecretSteps
 
 
@@ -50,6 +51,12 @@ class Steps:
 
         return PushStep(self._approvals)
 
+    @cached_property
+    def model_apis(self) -> "ModelApiStep":
+        from outgate.proxy.model_api.step import ModelApiStep
+
+        return ModelApiStep()
+
 
 @dataclass(slots=True)
 class CaseClerk:
@@ -65,6 +72,8 @@ class CaseClerk:
             await steps.tools.check(case)
         if duties.push:
             await steps.pushes.check(case)
+        if duties.apis:
+            await steps.model_apis.check(case)
         claim.refresh()
         if claim.decision.asks or case.concerns:
             await self._have_approved(claim)

@@ -5,7 +5,7 @@ import re
 
 import orjson
 
-from outgate.proxy.mcp import strict_json
+from outgate.proxy import strict_json
 from outgate.proxy.mcp.events import EventStream
 from outgate.proxy.mcp.listing import Listing
 from outgate.proxy.mcp.requests import CALL, id_of, read_message

@@ -2,7 +2,8 @@
 
 import pytest
 
-from outgate.proxy.mcp import requests, strict_json
+from outgate.proxy import strict_json
+from outgate.proxy.mcp import requests
 from outgate.proxy.messages import BadMessage
 
 JSON = (b"Content-Type", b"application/json")

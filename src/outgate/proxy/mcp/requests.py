@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import orjson
 
+from outgate.proxy import strict_json
 from outgate.proxy.messages import BadMessage, Field, plain_name
 
 CALL = "tools/call"
@@ -21,7 +22,6 @@ _RESPONSE_KEYS = (frozenset({"jsonrpc", "id", "result"}), frozenset({"jsonrpc", 
 _NAMED_BY = {CALL: "name", "prompts/get": "name", "resources/read": "uri"}
 _MIRRORS = (b"mcp-method", b"mcp-name")
 
-_is_json = re.compile(rb'application/json(?:\s*;\s*charset=(?:utf-8|"utf-8"))?', re.IGNORECASE).fullmatch
 _is_word = re.compile(r"[A-Za-z0-9_$./:@-]{1,128}").fullmatch
 _NOT_ALPHANUMERIC = re.compile(r"[^a-z0-9]")
 
@@ -43,8 +43,8 @@ def check_head(method: str, has_body: bool, fields: tuple[Field, ...]) -> None:
         raise BadMessage("only a POST may carry an MCP message")
     elif any(value.lower() != b"identity" for value in _values(fields, b"content-encoding")):
         raise BadMessage("its body is compressed")
-    elif len(types := _values(fields, b"content-type")) != 1 or not _is_json(types[0]):
-        raise BadMessage("its Content-Type is not application/json in UTF-8")
+    else:
+        strict_json.check_content_type(fields)
 
 
 def id_of(value: object) -> Id:

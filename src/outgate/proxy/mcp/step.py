@@ -9,8 +9,9 @@ import orjson
 
 from outgate.audit.recorder import Recorder
 from outgate.policy.verdicts import Reason
+from outgate.proxy import strict_json
 from outgate.proxy.case import Case
-from outgate.proxy.mcp import requests, strict_json
+from outgate.proxy.mcp import requests
 from outgate.proxy.mcp.responses import ToolFilter
 from outgate.proxy.messages import BadMessage, end_to_end
 from outgate.proxy.refusal import Refusal

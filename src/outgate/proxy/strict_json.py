@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import orjson
 
-from outgate.proxy.messages import BadMessage
+from outgate.proxy.messages import BadMessage, Field, plain_name
 
 MAX_DEPTH = 64
 MAX_VALUES = 100_000
@@ -16,11 +16,19 @@ MAX_VALUES = 100_000
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _STEPS = {ord("{"): 1, ord("["): 1, ord("}"): -1, ord("]"): -1, ord(","): 0}
 _NOT_STRUCTURE = bytes(set(range(256)) - set(_STEPS))
+_is_json = re.compile(rb'application/json(?:\s*;\s*charset=(?:utf-8|"utf-8"))?', re.IGNORECASE).fullmatch
 
 
-def load(data: bytes) -> object:
+def check_content_type(fields: tuple[Field, ...]) -> None:
+    """Under another type or charset, a server would read the same bytes as something else."""
+    types = [value for name, value in fields if plain_name(name) == b"content-type"]
+    if len(types) != 1 or not _is_json(types[0]):
+        raise BadMessage("its Content-Type is not application/json in UTF-8")
+
+
+def load(data: bytes, *, max_values: int = MAX_VALUES, max_depth: int = MAX_DEPTH) -> object:
     """The value, with each number kept as it was written, in an `orjson.Fragment`."""
-    _check_size(data)
+    _check_size(data, max_values, max_depth)
     try:
         value = json.loads(
             data.decode(),  # given bytes, json would guess at UTF-16 and skip a byte order mark
@@ -35,13 +43,13 @@ def load(data: bytes) -> object:
     return value
 
 
-def _check_size(data: bytes) -> None:
-    bare, strings = _STRING.subn(b"", data, 2 * MAX_VALUES)
+def _check_size(data: bytes, max_values: int, max_depth: int) -> None:
+    bare, strings = _STRING.subn(b"", data, 2 * max_values)
     structure = bare.translate(None, _NOT_STRUCTURE)
-    if strings == 2 * MAX_VALUES or len(structure) > MAX_VALUES:
-        raise BadMessage(f"its JSON has more than {MAX_VALUES} commas and brackets")
-    if max(accumulate(map(_STEPS.__getitem__, structure)), default=0) > MAX_DEPTH:
-        raise BadMessage(f"its JSON is nested more than {MAX_DEPTH} deep")
+    if strings == 2 * max_values or len(structure) > max_values:
+        raise BadMessage(f"its JSON has more than {max_values} commas and brackets")
+    if max(accumulate(map(_STEPS.__getitem__, structure)), default=0) > max_depth:
+        raise BadMessage(f"its JSON is nested more than {max_depth} deep")
 
 
 def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:

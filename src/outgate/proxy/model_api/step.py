@@ -1,0 +1,143 @@
+"""Holds a request to a model API, or a message on its WebSocket, until it has been judged.
+
+This stops exfiltration through the provider, which would otherwise run a tool or fetch a URL for the cell.
+A large body is parsed in one thread beside the event loop. Sessions take turns at it, so memory holds one
+parsed body at a time, and a session waits for at most one body of each other session.
+"""
+
+import asyncio
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from weakref import WeakValueDictionary
+
+import orjson
+
+from outgate.policy.duties import ModelApi, ModelApiRule
+from outgate.policy.verdicts import Reason
+from outgate.proxy import strict_json
+from outgate.proxy.case import Case
+from outgate.proxy.codings import Decoder, decoder_for
+from outgate.proxy.messages import BadMessage, end_to_end, plain_name
+from outgate.proxy.model_api import anthropic, gemini, openai
+from outgate.proxy.model_api.api import Api
+from outgate.proxy.model_api.fetches import why_refused
+from outgate.proxy.model_api.scanning import Actions, is_upload, scan_body, scan_head
+from outgate.proxy.refusal import Refusal, Reply
+from outgate.proxy.spool import HeldBody, too_large
+
+APIS = {ModelApi.ANTHROPIC: anthropic.API, ModelApi.OPENAI: openai.API, ModelApi.GEMINI: gemini.API}
+MAX_DEPTH = 128
+MAX_VALUES = 1_000_000
+
+_PARSED_AT_ONCE = 32 * 1024  # bytes; a body up to this size is not worth the thread
+_FETCHES_A_TURN = 16  # of the event loop
+
+
+class ModelApiStep:
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "model-api")
+        self._thread_turn = asyncio.Lock()
+        self._session_turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def check(self, case: Case) -> None:
+        rules, request = _rules(case), case.destination
+        apis = _apis(rules)
+        case.reply = partial(_reply, apis[0])
+        try:
+            await _judge(case, rules, [scan_head(api, request) for api in apis])
+            if request.upgrade == "websocket":
+                case.judge_messages(partial(self._check_message, case), case.bearer.caps.model_request)
+            elif request.has_body and not all(is_upload(api, request) for api in apis):
+                await self._check_body(case, rules)
+        except BadMessage as fault:
+            raise _unreadable(fault) from None
+
+    async def _check_body(self, case: Case, rules: tuple[ModelApiRule, ...]) -> None:
+        fields = end_to_end(case.request.headers.fields)  # `Connection` can take a header away
+        body = await case.hold_body(case.bearer.caps.model_request)
+        if not body.size:
+            return
+        strict_json.check_content_type(fields)
+        codings = [(name, value) for name, value in fields if plain_name(name) == b"content-encoding"]
+        # An origin that ignores the misspelt header would read other bytes than were judged.
+        if any(b"_" in name for name, _ in codings):
+            raise BadMessage("its Content-Encoding header is oddly spelled")
+        decoder = decoder_for([value for _, value in codings])
+        with case.patience():  # the wait is for other bodies, each of a bounded size
+            await _judge(case, rules, await self._scan(case, rules, body, decoder))
+
+    async def _check_message(self, case: Case, message: HeldBody) -> None:
+        """The rules are those of the moment, since a WebSocket can outlast a policy."""
+        try:
+            while rules := _rules(case):
+                await _judge(case, rules, await self._scan(case, rules, message, None))
+                if rules == _rules(case):
+                    return
+        except BadMessage as fault:
+            raise _unreadable(fault) from None
+
+    async def _scan(
+        self, case: Case, rules: tuple[ModelApiRule, ...], body: HeldBody, decoder: Decoder | None
+    ) -> list[Actions]:
+        scan = partial(_scan, _apis(rules), decoder, case.bearer.caps.model_request)
+        if decoder is None and body.size <= _PARSED_AT_ONCE:
+            return scan(body.read(body.size))
+        session_turn = self._session_turns.setdefault(case.session.layers[-1].session, asyncio.Lock())
+        async with session_turn, self._thread_turn:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, scan, body.read(body.size))
+
+
+def _rules(case: Case) -> tuple[ModelApiRule, ...]:
+    duties = (case.passage or case).decision.duties
+    return duties.apis if duties else ()
+
+
+def _apis(rules: Iterable[ModelApiRule]) -> list[Api]:
+    return [APIS[name] for name in dict.fromkeys(rule.api for rule in rules)]
+
+
+def _scan(apis: list[Api], decoder: Decoder | None, limit: int, data: bytes) -> list[Actions]:
+    if decoder is not None:
+        data = _decoded(decoder, data, limit)
+    value = strict_json.load(data, max_values=MAX_VALUES, max_depth=MAX_DEPTH)
+    return [scan_body(api, value) for api in apis]
+
+
+def _decoded(decoder: Decoder, data: bytes, limit: int) -> bytes:
+    decoder.feed(data)
+    plain = bytearray()
+    while (piece := decoder.read()) is not None:
+        plain += piece
+        if len(plain) > limit:  # a decompression bomb
+            raise too_large(limit)
+    decoder.finish()
+    return bytes(plain)
+
+
+async def _judge(case: Case, rules: tuple[ModelApiRule, ...], found: list[Actions]) -> None:
+    for tool in (tool for actions in found for tool in actions.tools):
+        if not all(any(map(rule.allows, tool.names)) for rule in rules):
+            case.subject["tool"] = tool.name
+            detail = (
+                f"The provider would run its tool {tool.name!r}, which could carry data to any host; "
+                "leave it out, or name it in the policy's `provider_tools`."
+            )
+            raise Refusal.because(Reason.TOOL_NOT_ALLOWED, detail)
+    for count, fetch in enumerate((fetch for actions in found for fetch in actions.fetches), 1):
+        if why := why_refused(case.session, fetch):
+            raise Refusal.because(Reason.TOOL_NOT_ALLOWED, why)
+        if count % _FETCHES_A_TURN == 0:
+            await asyncio.sleep(0)
+
+
+def _unreadable(fault: BadMessage) -> Refusal:
+    detail = f"The request cannot be checked against the policy's `api`: {fault}."
+    return Refusal.because(Reason.TOOL_NOT_ALLOWED, detail)
+
+
+def _reply(api: Api, refusal: Refusal) -> Reply:
+    status, reason = refusal.answer.status, refusal.decision.reason
+    detail = refusal.decision.detail.encode(errors="backslashreplace").decode()
+    error = api.error(status, reason.value, f"Refused by the egress gateway ({reason}). {detail}")
+    return status, "application/json", orjson.dumps(error)
