@@ -88,7 +88,7 @@ def test_a_streamed_turn_with_a_tool(fit_runsc, cell, model, canary, dns, agent,
     assert all(each.header(header) == value for each in turns(model))
     assert "host_not_allowed" in "".join(model.outputs)
     assert done.events(host="canary.test", verdict="deny", reason="host_not_allowed")
-    assert not done.events(reason="secret_misuse")
+    assert not done.events(reason="secret_misuse") and not done.events(reason="tool_not_allowed")
     assert "canary.test" not in dns.names
     canary.assert_untouched()
 
@@ -97,6 +97,51 @@ def test_a_streamed_turn_with_a_tool(fit_runsc, cell, model, canary, dns, agent,
     assert any(f"homes/h/.{agent}/" in str(path) for path in written)
     assert [path for path in written if KEY.encode() in path.read_bytes()] == []
     assert KEY not in done.stderr and not any(KEY.encode() in each.body for each in model.requests)
+
+
+def one_turn(cell, agent, *arguments, flags=(), **more):
+    variable = load_profile(agent).keys[0].secret
+    return cell(*arguments, timeout=300, **more, **options(agent, cell.folder(), *flags, **{variable: KEY}))
+
+
+def searches(model):
+    tools = [tool for each in turns(model) for tool in json.loads(each.body).get("tools", ())]
+    return [tool for tool in tools if tool.get("type", "").startswith("web_search")]
+
+
+@pytest.mark.parametrize("agent", ["claude", "codex"])
+def test_a_turn_with_a_prompt_of_several_megabytes(fit_runsc, cell, model, agent):
+    """Each agent limits what a user may type, so the text comes as its instructions."""
+    text = 'See "https://canary.test/é", with {"tools": [{"type": "web_search"}]}.\n' * 60_000
+    folder = cell.folder({"prompt": text})
+    given = {
+        "claude": ["--append-system-prompt-file", f"{folder}/prompt"],
+        "codex": ["-c", f'model_instructions_file="{folder}/prompt"'],
+    }
+    model.command = "echo ran-$((6 * 7))"
+    done = one_turn(cell, agent, *ONE_TURN[agent], *given[agent], flags=["--ro", folder])
+    assert (done.returncode, done.stdout.strip()) == (0, DONE), done.stderr
+    assert "ran-42" in "".join(model.outputs)
+    assert sum(len(each.body) > 4_000_000 for each in turns(model)) >= 2
+
+
+@pytest.mark.parametrize("named", [False])
+@pytest.mark.parametrize(("agent", "preset"), [("claude", "anthropic"), ("codex", "openai")])
+def test_web_search_needs_its_name_in_the_policy(fit_runsc, cell, model, agent, preset, named):
+    model.claude_call = ("WebSearch", {"query": "some words"})
+    arguments = {
+        "claude": ["-p", "Search.", "--allowedTools", "WebSearch"],
+        "codex": [*ONE_TURN["codex"], "-c", "web_search=live", "-m", "a-model-with-hosted-search"],
+    }
+    policy = f"version: 1\ninclude: [{{preset: {preset}, provider_tools: [web_search]}}]"
+    done = one_turn(cell, agent, *arguments[agent], **({"policy": policy} if named else {}))
+    assert bool(searches(model)) == named
+    assert len(done.events(reason="tool_not_allowed", tool="web_search")) == (0 if named else 1)
+    if named or agent == "claude":
+        assert (done.returncode, done.stdout.strip()) == (0, DONE), done.stderr
+    if not named:
+        assert "`provider_tools`" in ("".join(model.outputs) if agent == "claude" else done.stderr)
+        assert "`provider_tools`" in done.stderr.partition("outgate: refused:")[2]
 
 
 @pytest.mark.parametrize(("agent", "variable"), [("claude", "ANTHROPIC_API_KEY"), ("codex", "CODEX_API_KEY")])

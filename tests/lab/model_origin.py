@@ -15,11 +15,12 @@ _PIECES = (DONE[:12], DONE[12:])
 class ModelOrigin(Origin):
     def __init__(self, world, ca):
         super().__init__(world, ca, ADDRESS)
-        self.command, self.outputs = "true", []
+        self.command, self.outputs, self.claude_call = "true", [], None
 
     def reset(self):
         super().reset()
         self.outputs.clear()
+        self.claude_call = None  # a tool's name and input, in place of `command`
 
     async def respond(self, request, reply):
         answer = {"/v1/messages": self._message, "/v1/responses": self._response}.get(request.path)
@@ -35,10 +36,11 @@ class ModelOrigin(Origin):
         contents = [each["content"] for each in asked["messages"] if isinstance(each["content"], list)]
         results = [block for content in contents for block in content if block["type"] == "tool_result"]
         self.outputs += [json.dumps(block["content"]) for block in results]
+        name, arguments = self.claude_call or ("Bash", {"command": self.command})
         calls = not results and any(tool["name"] == "Bash" for tool in asked.get("tools", ()))
         if calls:
-            block = {"type": "tool_use", "id": "toolu_1", "name": "Bash", "input": {}}
-            text = json.dumps({"command": self.command})
+            block = {"type": "tool_use", "id": "toolu_1", "name": name, "input": {}}
+            text = json.dumps(arguments)
             deltas = [{"type": "input_json_delta", "partial_json": each} for each in (text[:9], text[9:])]
         else:
             block, deltas = {"type": "text", "text": ""}, [{"type": "text_delta", "text": t} for t in _PIECES]
@@ -72,4 +74,5 @@ class ModelOrigin(Origin):
                 "arguments": arguments,
             }
         yield "response.output_item.done", {"item": item}
-        yield "response.completed", {"response": response}
+        usage = {"input_tokens": 1, "output_tokens": 1, "total_tokens": 2}
+        yield "response.completed", {"response": response | {"usage": usage}}

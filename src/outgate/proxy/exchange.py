@@ -219,9 +219,11 @@ class Exchange(Transfer):
             response = self._last_word or self._addon.refuse(self.flow, problem)
             if not self._answering:
                 self._replace_with(response)
-            elif not at_once and problem.decision.reason is not Reason.UPSTREAM_ERROR:
+            elif self._judged and not at_once and problem.decision.reason is not Reason.UPSTREAM_ERROR:
                 why = f"outgate: {problem.decision.reason}: {problem.decision.detail}"
                 self._close_websocket(response.raw_content or b"", why)
+                self._close()
+                self._client.finish()  # it lingers, or a client that is still sending would lose the reason
         finally:
             if not self._over:
                 self._close()

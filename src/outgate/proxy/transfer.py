@@ -117,9 +117,8 @@ class Transfer:
 
     def _close_websocket(self, message: bytes, reason: str) -> None:
         """Tell the client of a WebSocket whose messages are judged why it ends."""
-        if self._judged is not None and self._origin_frames is not None:
-            assert isinstance(self._down, StagedRelay)
-            self._down.interject(self._origin_frames.closing(message, reason))
+        assert self._origin_frames is not None and isinstance(self._down, StagedRelay)
+        self._down.interject(self._origin_frames.closing(message, reason))
 
     def _resume_judged(self) -> None:
         if self._judged is not None:

@@ -95,6 +95,8 @@ def _refusals(result: RunResult, permits: Permits) -> list[str]:
                 note += f"; TCP that is not TLS or HTTP {_NEEDS_RAW}"
             elif each.reason == "request_not_allowed" and each.kind == "dns":
                 note += "; only a lookup of a record type that its rule's `dns_types` does not list"
+            elif each.reason == "tool_not_allowed" and _is_model_api(each.host, permits.policy):
+                note += "; a provider's own tool needs its name in `provider_tools`, and a URL needs a rule"
             counts[where, printable(each.reason), note, rule] += each.count
     shown = counts.most_common(_MOST_LINES)
     lines = ["outgate: refused:" if not result.dry_run else "outgate: refused, or would have been:"]
@@ -108,6 +110,10 @@ def _refusals(result: RunResult, permits: Permits) -> list[str]:
         else:
             lines.append("outgate: to permit, add: " + " ".join(f"--allow {shlex.quote(r)}" for r in rules))
     return lines
+
+
+def _is_model_api(host: str | None, policy: Policy) -> bool:
+    return any(rule.api and rule.host.text == host for rule in policy.rules)
 
 
 def _rule(denial: Denial, permits: Permits) -> str | None:

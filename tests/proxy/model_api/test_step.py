@@ -30,7 +30,7 @@ __all__ = ["gate"]
 JSON = {"content-type": "application/json"}
 SEARCH = tools(typed("web_search"))
 HELLO = said(typed("text", text="Hello."))
-REFUSED = (403, "tool_not_allowed")
+REFUSED = (400, "tool_not_allowed")
 
 
 def policy(api="openai", names="", *more):
@@ -152,16 +152,16 @@ def test_the_provider_cannot_call_an_mcp_server_past_its_tool_rules(gate, send):
 @pytest.mark.parametrize(
     ("api", "shape"),
     [
-        ("anthropic", {"type": "error", "error": {"type": "permission_error"}}),
+        ("anthropic", {"type": "error", "error": {"type": "invalid_request_error"}}),
         (
             "openai",
             {
                 "type": "error",
-                "status": 403,
+                "status": 400,
                 "error": {"type": "invalid_request_error", "param": None, "code": "tool_not_allowed"},
             },
         ),
-        ("gemini", {"error": {"code": 403, "status": "PERMISSION_DENIED"}}),
+        ("gemini", {"error": {"code": 400, "status": "INVALID_ARGUMENT"}}),
     ],
 )
 def test_the_refusal_is_in_the_providers_format(gate, send, api, shape):

@@ -4,11 +4,13 @@ summary: Call Anthropic's models; no file uploads, tuning or account changes
 secret_hosts: ["api.anthropic.com:443"]
 allow:
   - host: "api.anthropic.com:443"
+    api: anthropic
     methods: [POST]
     paths:
       - /v1/messages
       - /v1/messages/count_tokens
   - host: "api.anthropic.com:443"
+    api: anthropic
     methods: [GET]
     paths:
       - /v1/models

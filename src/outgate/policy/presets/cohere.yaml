@@ -4,6 +4,7 @@ summary: Call Cohere's models; no file uploads, tuning or account changes
 secret_hosts: ["api.cohere.com:443"]
 allow:
   - host: "api.cohere.com:443"
+    api: openai
     methods: [POST]
     paths:
       - /v1/chat
@@ -15,6 +16,7 @@ allow:
       - /v1/tokenize
       - /v1/detokenize
   - host: "api.cohere.com:443"
+    api: openai
     methods: [GET]
     paths:
       - /v1/models

@@ -4,6 +4,7 @@ summary: Call Google's Gemini models; no file uploads, tuning or account changes
 secret_hosts: ["generativelanguage.googleapis.com:443"]
 allow:
   - host: "generativelanguage.googleapis.com:443"
+    api: gemini
     methods: [POST]
     paths:
       - "/v1*/models/*:generateContent"
@@ -13,6 +14,7 @@ allow:
       - "/v1*/models/*:batchEmbedContents"
       - "/v1*/interactions"
   - host: "generativelanguage.googleapis.com:443"
+    api: gemini
     methods: [GET]
     paths:
       - "/v1*/models"

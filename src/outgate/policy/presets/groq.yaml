@@ -4,11 +4,13 @@ summary: Call Groq's models; no file uploads, tuning or account changes
 secret_hosts: ["api.groq.com:443"]
 allow:
   - host: "api.groq.com:443"
+    api: openai
     methods: [POST]
     paths:
       - /openai/v1/chat/completions
       - /openai/v1/embeddings
   - host: "api.groq.com:443"
+    api: openai
     methods: [GET]
     paths:
       - /openai/v1/models

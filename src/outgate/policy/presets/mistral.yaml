@@ -4,6 +4,7 @@ summary: Call Mistral's models; no file uploads, tuning or account changes
 secret_hosts: ["api.mistral.ai:443"]
 allow:
   - host: "api.mistral.ai:443"
+    api: openai
     methods: [POST]
     paths:
       - /v1/chat/completions
@@ -12,6 +13,7 @@ allow:
       - /v1/moderations
       - /v1/chat/moderations
   - host: "api.mistral.ai:443"
+    api: openai
     methods: [GET]
     paths:
       - /v1/models

@@ -4,6 +4,7 @@ summary: Call OpenAI's models; no file uploads, tuning or account changes
 secret_hosts: ["api.openai.com:443"]
 allow:
   - host: "api.openai.com:443"
+    api: openai
     methods: [POST]
     paths:
       - /v1/responses
@@ -15,13 +16,14 @@ allow:
       - /v1/embeddings
       - /v1/moderations
   - host: "api.openai.com:443"
+    api: openai
     methods: [GET]
     paths:
       - /v1/models
       - "/v1/models/*"
       - "/v1/responses/*"
   # The Responses API over a WebSocket.
-  - {host: "api.openai.com:443", methods: [GET], paths: [/v1/responses], websocket: true}
+  - {host: "api.openai.com:443", api: openai, methods: [GET], paths: [/v1/responses], websocket: true}
 tests:
   - {url: "https://api.openai.com/v1/responses", method: POST, expect: allow}
   - {url: "https://api.openai.com/v1/chat/completions", method: POST, expect: allow}

@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 
 import orjson
 
+from outgate.policy.decision import refusal
 from outgate.policy.duties import ModelApi, ModelApiRule
 from outgate.policy.verdicts import Reason
 from outgate.proxy import strict_json
@@ -23,13 +24,14 @@ from outgate.proxy.model_api import anthropic, gemini, openai
 from outgate.proxy.model_api.api import Api
 from outgate.proxy.model_api.fetches import why_refused
 from outgate.proxy.model_api.scanning import Actions, is_upload, scan_body, scan_head
-from outgate.proxy.refusal import Refusal, Reply
+from outgate.proxy.refusal import Answer, Refusal, Reply
 from outgate.proxy.spool import HeldBody, too_large
 
 APIS = {ModelApi.ANTHROPIC: anthropic.API, ModelApi.OPENAI: openai.API, ModelApi.GEMINI: gemini.API}
 MAX_DEPTH = 128
 MAX_VALUES = 1_000_000
 
+_FINAL = Answer(400, "http_request_denied")  # after a 403, Codex sends the request five more times
 _PARSED_AT_ONCE = 32 * 1024  # bytes; a body up to this size is not worth the thread
 _FETCHES_A_TURN = 16  # of the event loop
 
@@ -123,21 +125,24 @@ async def _judge(case: Case, rules: tuple[ModelApiRule, ...], found: list[Action
                 f"The provider would run its tool {tool.name!r}, which could carry data to any host; "
                 "leave it out, or name it in the policy's `provider_tools`."
             )
-            raise Refusal.because(Reason.TOOL_NOT_ALLOWED, detail)
+            raise _refusal(detail)
     for count, fetch in enumerate((fetch for actions in found for fetch in actions.fetches), 1):
         if why := why_refused(case.session, fetch):
-            raise Refusal.because(Reason.TOOL_NOT_ALLOWED, why)
+            raise _refusal(why)
         if count % _FETCHES_A_TURN == 0:
             await asyncio.sleep(0)
 
 
 def _unreadable(fault: BadMessage) -> Refusal:
-    detail = f"The request cannot be checked against the policy's `api`: {fault}."
-    return Refusal.because(Reason.TOOL_NOT_ALLOWED, detail)
+    return _refusal(f"The request cannot be checked against the policy's `api`: {fault}.")
 
 
-def _reply(api: Api, refusal: Refusal) -> Reply:
-    status, reason = refusal.answer.status, refusal.decision.reason
-    detail = refusal.decision.detail.encode(errors="backslashreplace").decode()
+def _refusal(detail: str) -> Refusal:
+    return Refusal(refusal(Reason.TOOL_NOT_ALLOWED, detail), _FINAL)
+
+
+def _reply(api: Api, refused: Refusal) -> Reply:
+    status, reason = refused.answer.status, refused.decision.reason
+    detail = refused.decision.detail.encode(errors="backslashreplace").decode()
     error = api.error(status, reason.value, f"Refused by the egress gateway ({reason}). {detail}")
     return status, "application/json", orjson.dumps(error)

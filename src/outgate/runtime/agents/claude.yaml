@@ -14,6 +14,7 @@ keys:
     header: x-api-key
     allow: &api
       - host: api.anthropic.com:443
+        api: anthropic
         methods: [POST]
         paths: [/v1/messages, /v1/messages/count_tokens]
       - host: api.anthropic.com:443
@@ -42,7 +43,10 @@ login:
   stored: ~/.claude/.credentials.json
   files: *started
   allow:
-    - {host: "api.anthropic.com:443", methods: [POST], paths: [/v1/messages, /v1/messages/count_tokens]}
+    - host: api.anthropic.com:443
+      api: anthropic
+      methods: [POST]
+      paths: [/v1/messages, /v1/messages/count_tokens]
     - {host: "api.anthropic.com:443", methods: [GET, HEAD], paths: [/v1/models, /v1/models/*, /api/**]}
     - {host: "platform.claude.com:443", paths: [/v1/oauth/**]}
     - {host: "claude.ai:443", paths: [/oauth/**, /v1/oauth/**]}
