@@ -174,6 +174,18 @@ def test_the_address_of_a_revoked_session_is_blocked_until_it_is_released(start,
         assert status(gate, None) == 200
 
 
+def test_the_address_of_a_session_that_a_restored_store_lacks_is_blocked(start, state):
+    with start() as gate:
+        assert status(gate, None) == 200
+        back_up(state)
+        create(gate, NOTHING, sources=["127.0.0.1"])
+    with start() as gate:
+        assert status(gate, None) == 403
+    restore(state)
+    with start() as gate:
+        assert status(gate, None) == 407
+
+
 @pytest.mark.needs("valkey-server")
 def test_a_fleet_keeps_revocations_through_an_outage_and_a_restored_store(lab, gateway, tmp_path):
     with Valkey(tmp_path) as store:

@@ -133,6 +133,7 @@ def test_an_approval_given_elsewhere_releases_the_request_and_stands_everywhere(
     finally:
         outgate(gates[1], "session", "revoke", session["id"])
         wait_for(lambda: status(gates[0], session) == 407, "the revocation")
+        assert gates[0].api("DELETE", f"/v1/sessions/{session['id']}/sources").status_code == 204
 
 
 def private_opens_neither_the_store_nor_another_gateway(gates, store, private_canary):

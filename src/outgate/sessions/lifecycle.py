@@ -96,6 +96,8 @@ class Lifecycle:
         roster.announce(
             record, {"action": "created", "actor": actor, "ttl": record.expires_at - now, **fields}
         )
+        if new.sources:  # so that a store which loses the session does not hand them to `default`
+            await roster.note([record])
         await roster.sync()
         with suppress(StoreUnavailable, StaleRevision):  # the new session has the source all the same
             for source in new.sources:  # it will block them in turn, so a reused address keeps one record

@@ -352,7 +352,11 @@ class Roster:
         if self._revocations is not None:
             self._take_pending(await self._revocations.pending())
             await self._end_revived(current, await self._revocations.ahead_of(current))
-            blocking += await self._revocations.blocking()
+            for record in await self._revocations.with_sources():
+                if record.ending is not None:
+                    blocking.append(record)
+                elif record.id not in stored and await self.store.get(record.id) is None:  # not merely new
+                    blocking += ended([record], record.id, Ending.REVOKED, self.clock())
         self._take_pending(record for record in blocking if record.id not in stored)
 
     async def _end_revived(

@@ -2,7 +2,7 @@
 
 A revocation is written here first. So it reaches the other workers, and outlives a restart, while the store
 cannot take it. The file lies with the journal, whose `session` events it indexes, but retention leaves it
-alone: a row stays until its session would have expired. That is how a restored store is told from a true one.
+alone: a row outlasts its session and its sources. That is how a restored store is told from a true one.
 """
 
 import asyncio
@@ -31,7 +31,7 @@ _MIGRATIONS = (
             expires_at REAL NOT NULL,
             pending INTEGER NOT NULL,
             record TEXT
-        ) WITHOUT ROWID""",  # with a record while it is pending, or blocks a source
+        ) WITHOUT ROWID""",  # with a record while it is pending, or has a source
         "CREATE INDEX sessions_with_record ON sessions (pending) WHERE record IS NOT NULL",
         "CREATE INDEX sessions_by_expiry ON sessions (expires_at) WHERE record IS NULL",
         # The journal alone knows what became of sessions that were made before this time.
@@ -68,7 +68,7 @@ class RevocationLog:
                 record.ending is not None,
                 record.expires_at,
                 pending,
-                records.dump(record) if pending or (record.ending and record.sources) else None,
+                records.dump(record) if pending or record.sources else None,
             )
             for record in changed
         ]
@@ -79,8 +79,8 @@ class RevocationLog:
     async def pending(self) -> list[SessionRecord]:
         return await self._with_record(pending=True)
 
-    async def blocking(self) -> list[SessionRecord]:
-        """The ended sessions whose sources have not been released."""
+    async def with_sources(self) -> list[SessionRecord]:
+        """The sessions, live or ended, whose sources have not been released."""
         return await self._with_record(pending=False)
 
     async def ahead_of(self, live: Mapping[str, SessionRecord]) -> dict[str, int | None]:
