@@ -34,6 +34,7 @@ from outgate.resolver.servers import TlsServer
 from outgate.secrets.keeper import Keeper
 from outgate.secrets.leaks.following import SecretFollower
 from outgate.secrets.leaks.guard import LeakGuard
+from outgate.secrets.leaks.names import NameGuard
 from outgate.sessions.approvals import Approvals
 from outgate.sessions.budgets import Budgets
 from outgate.sessions.identity import Sessions
@@ -79,16 +80,18 @@ class DataPath:
         budgets: Budgets,
         approvals: Approvals,
         guard: Guard,
+        leaks: LeakGuard,
     ) -> None:
         timeouts = settings.timeouts
         self._keeper = Keeper(settings.config.secrets, upstream.http1_context)
-        self.leaks = LeakGuard(recorder.watcher.leaked) if recorder.watcher else LeakGuard()
+        self.leaks = leaks
         self._follower = SecretFollower(self.leaks, self._keeper)
+        names = NameGuard(leaks, self._follower)
         limits = LookupLimits(flights=carried(LookupLimits.flights, 3))  # a socket for each try
         lookups = Lookups(
             upstream.name_servers, limits=limits, telemetry=recorder.telemetry, tls=upstream.dns_context
         )
-        admission = Admission(sessions, lookups, recorder, budgets, timeouts)
+        admission = Admission(sessions, lookups, recorder, budgets, timeouts, names)
         self._settings, self._lookups, self._logbook = settings, lookups, admission.logbook
         parent = settings.config.parent_proxy if settings.confined_to is None else None
         if parent is not None:
@@ -109,7 +112,9 @@ class DataPath:
         inspector = Inspector(addon, authority, *contexts, timeouts, self.spools, spares)
         handlings = Handlings(admission, inspector, redirects, waiting, timeouts)
         self.door = Door(admission, handlings, timeouts, settings.caps.connections, tls_hops)
-        self.resolver = Resolver(sessions, lookups, recorder, budgets, stands=approvals.covers_name)
+        self.resolver = Resolver(
+            sessions, lookups, recorder, budgets, stands=approvals.covers_name, names=names
+        )
         budgets.share_connections(self.door.capacity)
         self._shared = Shared(self.door, admission, redirects, self.resolver, authority, timeouts)
         self._captures: set[Capture] = set()

@@ -12,6 +12,7 @@ from contextlib import AsyncExitStack, suppress
 from typing import TYPE_CHECKING, Self
 
 from outgate.audit.findings.alarms import Alarms
+from outgate.audit.findings.leaks import Sighted
 from outgate.audit.journal import Journal
 from outgate.audit.recorder import Recorder, load_query_key
 from outgate.control.attach import AttachServer
@@ -20,6 +21,8 @@ from outgate.listening import Endpoint
 from outgate.proxy.certificates import Authority
 from outgate.proxy.environment import local_proxy_url
 from outgate.registry import Registration, admin_url, is_running, running_gateways
+from outgate.secrets.leaks.guard import LeakGuard
+from outgate.secrets.leaks.redaction import Redactor, redacted_log
 from outgate.sessions.approvals import Approvals
 from outgate.sessions.budgets import Budgets
 from outgate.sessions.lifecycle import Lifecycle
@@ -78,6 +81,7 @@ class Gateway:
         self.guard, self.default, self.secrets = policies.guard, policies.default, policies.secrets
         self.baselines, self.shadow = policies.baselines, policies.shadow
         self.telemetry = Telemetry()
+        self._leaks = LeakGuard(self._report_leak)
         self._stack = Stack()
         self._watchdog = Watchdog(self._refuse_traffic)
         self.draining = False
@@ -173,7 +177,7 @@ class Gateway:
         self._learn_own_addresses()
         self._stack.background(self._follow_own_addresses())
         parts = self.authority, self._sessions, self.recorder, self.budgets, self.approvals
-        self._path = DataPath(self._settings, upstream, *parts, self.guard)
+        self._path = DataPath(self._settings, upstream, *parts, self.guard, self._leaks)
         self._traffic.push_async_callback(self._path.close)
         await self._path.learn_secrets()
         self.loaded = True
@@ -195,7 +199,8 @@ class Gateway:
         self.authority, self._reload_ca = open_authority(settings, stack)
         query_key = load_query_key(settings.state)
         self.journal, self.courier = await open_journal(settings, stack, delivers=self.delivers)
-        self.recorder = Recorder(self.journal, query_key, self.telemetry)
+        stack.enter_context(redacted_log(self._leaks))
+        self.recorder = Recorder(self.journal, query_key, self.telemetry, redact=Redactor(self._leaks).redact)
         self.policies.follow(self.recorder, stack)
 
         own, listed = self._entries()
@@ -283,6 +288,10 @@ class Gateway:
         self.recorder.watcher = alarms.watcher
         self._stack.push_async_callback(alarms.close)
         self._stack.background(alarms.follow())
+
+    def _report_leak(self, session: Session, leak: Sighted) -> None:
+        if self.recorder.watcher is not None:
+            self.recorder.watcher.leaked(session, leak)
 
     def _learn_own_addresses(self) -> None:
         from outgate.datapath import own_addresses

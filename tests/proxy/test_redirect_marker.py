@@ -7,12 +7,14 @@ from urllib.parse import quote, urlencode, urljoin
 
 import pytest
 
+from tests.lab import addresses
 from tests.lab.echo_origin import echo_origin
 from tests.lab.proxy_client import ask, head
 from tests.lab.raw import read_head
 from tests.lab.valkey import Valkey
 from tests.lab.waiting import DEADLINE
 from tests.proxy.test_secret_steps import client_of
+from tests.stock.running import Stock
 from tests.workers.crew import only
 
 VALUE = "tok_4Zq9Lm7Xw7Rv2Ke8Pd3"
@@ -229,6 +231,20 @@ def test_another_gateway_of_the_fleet_withholds_it_too(lab, echo, tmp_path):
         url = away("//api.test/v1/../v1/b")
         second.get(urljoin(url, first.get(url).headers["location"]))
         second.get("https://api.test/v1/b")
+    assert credentials(echo) == [None, SECRET]
+
+
+def test_the_stock_addon_withholds_it_too(lab, echo, tmp_path):
+    routing = f"upstream_dns: [{addresses.DNS}]\nupstream_ca: [{lab.ca.path}]\n"
+    config = tmp_path / "config.yaml"
+    config.write_text(f"{CONFIG}{routing}assume_public: {list(addresses.PUBLIC_NETWORKS)}\n")
+    stock = Stock(tmp_path, lab.ca, POLICY, "--set", f"outgate_config={config}", env={"LAB_TOKEN": VALUE})
+    try:
+        with client_of(stock, follow_redirects=True) as client:
+            client.get(away(SPELLINGS[1]))
+            client.get("https://api.test/v1/b")
+    finally:
+        stock.stop()
     assert credentials(echo) == [None, SECRET]
 
 

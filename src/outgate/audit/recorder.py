@@ -1,7 +1,7 @@
 """Turns decisions and their ends into events.
 
 Parts of a URL that often carry credentials never reach the journal: a query string becomes a keyed digest,
-and userinfo and fragments are dropped.
+and userinfo and fragments are dropped. Known values and token formats are redacted from what is left.
 """
 
 import asyncio
@@ -24,6 +24,7 @@ from outgate.audit.floods import Floods
 from outgate.audit.journal import AuditUnavailable, Journal
 from outgate.audit.lines import MAX_FIELD
 from outgate.audit.quota import Quota
+from outgate.audit.redaction import Redact, redacted
 from outgate.audit.refusal_rate import OTHER_SOURCES, RefusalRates
 from outgate.audit.stream import line_ending
 from outgate.errors import OutgateError
@@ -61,7 +62,9 @@ class Recorder:
         query_key: bytes,
         telemetry: Telemetry | None = None,
         clock: Callable[[], float] = time.monotonic,
+        redact: Redact = str,
     ) -> None:
+        self.redact = redact
         self.telemetry = telemetry or Telemetry()
         self.quota = Quota(clock)
         self.tallies: dict[str, DenialTally] = {}  # of the sessions whose cells are told at their end
@@ -80,7 +83,7 @@ class Recorder:
         """Record the decision and return its id. After AuditUnavailable the traffic must be refused."""
         if decision.verdict is Verdict.DENY:
             return self.refusal(kind, session, decision, fields).id
-        event = _decision_event(session, decision, fields)
+        event = self._decision_event(session, decision, fields)
         if self.shadow is not None:
             self._ask_shadow(self.shadow, kind, session, event)
         try:
@@ -102,7 +105,7 @@ class Recorder:
         """For `repeat`. None if each such query must go through `decision`."""
         if decision.verdict is not Verdict.ALLOW or self.shadow is not None:
             return None
-        event = _decision_event(session, decision, fields)
+        event = self._decision_event(session, decision, fields)
         ending = line_ending(session.id, event)
         return Prepared(event, ending) if len(ending) <= MAX_FIELD else None
 
@@ -127,7 +130,7 @@ class Recorder:
         self, kind: Kind, session: Session | None, decision: Decision, fields: dict[str, object]
     ) -> Refused:
         """The same for a denial, which a summary may count instead. With a `count` it stands for several."""
-        event = _decision_event(session, decision, fields)
+        event = self._decision_event(session, decision, fields)
         if self.shadow is not None:
             self._ask_shadow(self.shadow, kind, session, event)
         self._tell_cell(kind, session, event)
@@ -148,7 +151,7 @@ class Recorder:
         return Refused(id, wait)
 
     def end(self, id: str, session: Session | None, fields: dict[str, object]) -> None:
-        event = _storable(fields)
+        event = self._storable(fields)
         with suppress(AuditUnavailable):  # the journal has counted it
             self._write(Kind.END, session, event, id)
         if self.watcher is not None and session is not None:
@@ -160,14 +163,14 @@ class Recorder:
         with suppress(AuditUnavailable):
             if kind is Kind.SECRET:  # a client causes these as fast as it can send requests, so it pays
                 self.telemetry.secrets[str(fields.get("action"))] += 1
-                self._write(kind, session, _storable(fields))
+                self._write(kind, session, self._storable(fields))
             else:
-                self._journal.append(kind, session.id if session else None, _storable(fields))
+                self._journal.append(kind, session.id if session else None, self._storable(fields))
 
     def approval(self, session_id: str, payer: Session | None, fields: dict[str, object]) -> bool:
         """Whether the event was written. Its session may have ended, or be another gateway's."""
         try:
-            _, size = self._journal.write(Kind.APPROVAL, session_id, _storable(fields))
+            _, size = self._journal.write(Kind.APPROVAL, session_id, self._storable(fields))
         except AuditUnavailable:
             return False
         self.telemetry.approvals[str(fields.get("action"))] += 1
@@ -191,13 +194,16 @@ class Recorder:
         self._floods.write_all()
 
     def session_event(self, record: SessionRecord, fields: Mapping[str, object]) -> None:
-        event = _storable({**fields, "labels": dict(record.labels) or None})
+        event = self._storable({**fields, "labels": dict(record.labels) or None})
         with suppress(AuditUnavailable):
             self._journal.append(Kind.SESSION, record.id, event)
 
     def target_fields(self, target: str) -> dict[str, object]:
         """`path`, and `query` if there is one, of a request target in any form."""
         path, mark, query = target.partition("#")[0].partition("?")
+        if path != target:  # a value that holds "?" or "#" would leave its start in the path
+            target = self.redact(target)
+            path = target.partition("#")[0].partition("?")[0]
         if not path.startswith("/"):
             path = _without_secrets(target)
             if scheme := _SCHEME.match(path):
@@ -219,7 +225,7 @@ class Recorder:
 
     def _ask_shadow(self, shadow: "Shadow", kind: Kind, session: Session | None, event: Event) -> None:
         if remark := shadow.remark(kind, event, session.layers if session else ()):
-            event |= remark
+            event |= redacted(remark, self.redact)
             self.telemetry.shadow[remark["shadow"]] += event.get("count", 1)
 
     def _tell_cell(self, kind: Kind, session: Session | None, event: Event) -> None:
@@ -246,30 +252,30 @@ class Recorder:
         self.quota.charge(session, size)
         return id
 
+    def _decision_event(
+        self, session: Session | None, decision: Decision, fields: dict[str, object]
+    ) -> Event:
+        event = self._storable(fields)
+        event["verdict"] = decision.verdict
+        event["reason"] = decision.reason
+        if decision.rule is not None:
+            event["rule"] = self.redact(decision.rule)
+        if decision.verdict is not Verdict.ALLOW:
+            event["detail"] = self.redact(decision.detail)
+            if decision.baseline is not None:
+                event["baseline"] = decision.baseline
+        if session is not None:
+            event["policy"] = session.policy.digest
+            if session.labels:
+                event["labels"] = {self.redact(k): self.redact(v) for k, v in session.labels.items()}
+        return event
 
-def _decision_event(session: Session | None, decision: Decision, fields: dict[str, object]) -> Event:
-    event = _storable(fields)
-    event["verdict"] = decision.verdict
-    event["reason"] = decision.reason
-    if decision.rule is not None:
-        event["rule"] = decision.rule
-    if decision.verdict is not Verdict.ALLOW:
-        event["detail"] = decision.detail
-        if decision.baseline is not None:
-            event["baseline"] = decision.baseline
-    if session is not None:
-        event["policy"] = session.policy.digest
-        if session.labels:
-            event["labels"] = dict(session.labels)
-    return event
-
-
-def _storable(fields: dict[str, object]) -> dict[str, object]:
-    event = {name: value for name, value in fields.items() if value is not None}
-    for name in ("host", "redirected_from"):  # an invalid host is stored as the client sent it
-        if isinstance(text := event.get(name), str) and ("@" in text or "?" in text or "#" in text):
-            event[name] = _without_secrets(text)
-    return event
+    def _storable(self, fields: dict[str, object]) -> dict[str, object]:
+        event = redacted(fields, self.redact)
+        for name in ("host", "redirected_from"):  # an invalid host is stored as the client sent it
+            if isinstance(text := event.get(name), str) and ("@" in text or "?" in text or "#" in text):
+                event[name] = _without_secrets(text)
+        return event
 
 
 def _without_secrets(url: str) -> str:

@@ -23,6 +23,7 @@ from outgate.proxy.passage import Passage
 from outgate.proxy.refusal import Fields, Refusal
 from outgate.proxy.timeouts import Timeouts
 from outgate.resolver.lookup import LookupFailed, Lookups
+from outgate.resolver.screening import NameScreen
 from outgate.sessions.bills import Use
 from outgate.sessions.budgets import LEASE_TRIES, Budgets, NeedsLease
 from outgate.sessions.identity import Sessions
@@ -37,7 +38,13 @@ if TYPE_CHECKING:
 
 class Admission:
     def __init__(
-        self, sessions: Sessions, lookups: Lookups, recorder: Recorder, budgets: Budgets, timeouts: Timeouts
+        self,
+        sessions: Sessions,
+        lookups: Lookups,
+        recorder: Recorder,
+        budgets: Budgets,
+        timeouts: Timeouts,
+        names: NameScreen | None = None,
     ) -> None:
         self.recorder = recorder
         self.logbook = Logbook(recorder)
@@ -46,6 +53,7 @@ class Admission:
         self._lookups = lookups
         self._budgets = budgets
         self._timeouts = timeouts
+        self._names = names
 
     async def identify(self, source: str, token: str | None) -> Session:
         session = self.sessions.identify(source, token) or await self.sessions.identify_anew(source, token)
@@ -80,6 +88,7 @@ class Admission:
             return Use.HANDSHAKE if decision.handling is Handling.INSPECT else Use.TUNNEL
 
         host = destination.host
+        await self.refuse_leak(session, host.text, "the host's name")
         decision, toll = await self._within_limits(
             session, destination, lambda made: self._budgets.admit(session, use(made), made, host, head)
         )
@@ -142,11 +151,21 @@ class Admission:
 
     async def resolve(self, session: Session, host: Host, subject: Fields) -> tuple[IPAddress, ...]:
         """The addresses of a name that a redirect leads to. They are not vetted yet."""
+        await self.refuse_leak(session, host.text, "the name that a redirect leads to")
         # It counts as a name, or an open redirect would carry labels out for nothing.
         decision, excused = await self._within_limits(
             session, Query(host), lambda made: self._budgets.spend(session, Use.LOOKUP, made, host)
         )
         return await self._addresses(session, host, excusing(decision, excused), subject)
+
+    async def refuse_leak(self, session: Session, name: str, where: str) -> None:
+        """Stops a credential from leaving in a DNS query, or in a name that a parent proxy is given."""
+        if (names := self._names) is None or session.barred is not None:
+            return
+        if not names.current:
+            await names.refresh()
+        if refused := names.judge(session, name, where):
+            raise Refusal(refused)
 
     async def _addresses(
         self, session: Session, host: Host, decision: Decision, subject: Fields

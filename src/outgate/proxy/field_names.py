@@ -13,6 +13,7 @@ from urllib.parse import unquote_plus
 import orjson
 from mitmproxy import http
 
+from outgate.audit.redaction import Redact
 from outgate.proxy.spool import HeldBody
 
 MORE = "…"
@@ -32,7 +33,8 @@ _find_part_name = re.compile(
 ).search
 
 
-async def field_names(request: http.Request, body: HeldBody) -> tuple[str, ...]:
+async def field_names(request: http.Request, body: HeldBody, redact: Redact = str) -> tuple[str, ...]:
+    """A name is redacted before it is cut, or the start of a credential would remain."""
     if not body.size:
         return ()
     if request.headers.get("content-encoding", "identity").lower() != "identity":
@@ -40,7 +42,7 @@ async def field_names(request: http.Request, body: HeldBody) -> tuple[str, ...]:
     kind = request.headers.get("content-type", "")
     if kind.lower().startswith("multipart/") and (boundary := _find_boundary(kind)):
         delimiter = b"\n--" + (boundary[1] or boundary[2]).encode(errors="surrogateescape")
-        names = [name async for name in _parts(body, delimiter)]
+        names = [redact(name) async for name in _parts(body, delimiter)]
         # Parsers differ on which of two boundaries counts.
         return _bounded([*names, MORE] if len(_BOUNDARIES.findall(kind)) > 1 else names)
     data = body.read(_READ)
@@ -49,9 +51,9 @@ async def field_names(request: http.Request, body: HeldBody) -> tuple[str, ...]:
     if data.lstrip().startswith((b"{", b"[")):
         # Others read the form that a JSON string can hold. Its names are not shown, as they may be values.
         hidden = [MORE] if is_form and b"=" in data else []
-        return _bounded(chain(_members(data), hidden)) if body.size <= _READ else (MORE,)
+        return _bounded(chain(_members(data, redact), hidden)) if body.size <= _READ else (MORE,)
     if is_form:
-        return _bounded(_form(data, body.size <= _READ))
+        return _bounded(_form(data, body.size <= _READ, redact))
     return (MORE,) if "json" in kind.lower() else ()
 
 
@@ -64,7 +66,7 @@ def _bounded(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(found, key=MORE.__eq__))
 
 
-def _members(data: bytes) -> Iterator[str]:
+def _members(data: bytes, redact: Redact) -> Iterator[str]:
     """Outer names first, inner ones as `outer.inner`. An array's items count as the array."""
     try:
         queue: deque[tuple[str, int, object]] = deque([("", 1, orjson.loads(data))])
@@ -82,18 +84,18 @@ def _members(data: bytes) -> Iterator[str]:
             whole &= not value
         elif isinstance(value, dict):
             for key, inner in value.items():
-                yield (name := (prefix + key)[: _LONGEST + 1])
+                yield (name := (prefix + redact(key))[: _LONGEST + 1])
                 if isinstance(inner, dict | list):
                     queue.append((name + ".", depth + 1, inner))
     if queue or not whole:
         yield MORE
 
 
-def _form(data: bytes, whole: bool) -> Iterator[str]:
+def _form(data: bytes, whole: bool, redact: Redact) -> Iterator[str]:
     pairs = data.split(b"&", _VISITS)
     for pair in pairs:
         raw, equals, value = pair.partition(b"=")
-        name = unquote_plus(raw[: 3 * _LONGEST].decode(errors="replace"))
+        name = unquote_plus(redact(raw.decode(errors="replace"))[: 3 * _LONGEST])
         # Free text and padded base64 are values, although they may hold an equals sign.
         if equals and _is_form_name(name) and (len(pairs) > 1 or value.strip(b"=\r\n")):
             yield name

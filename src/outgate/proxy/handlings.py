@@ -134,7 +134,10 @@ class Handlings:
             await self._tunnel(client, dialect, passage)
             return
         if speech is Speech.TLS:
-            _check_server_name(passage, await client.server_name())
+            name = await client.server_name()
+            if name is not None and name != passage.destination.host.text:
+                await self._admission.refuse_leak(passage.session, name, "the TLS hello's server name")
+            _check_server_name(passage, name)
         if speech is Speech.TLS and passage.handling is Handling.TUNNEL:
             await self._tunnel(client, dialect, passage)
         else:

@@ -1,8 +1,11 @@
 """Puts the proxy's decisions in the journal. One that cannot be written becomes a refusal."""
 
+from dataclasses import replace
+
 from outgate.audit.events import Kind
 from outgate.audit.journal import AuditUnavailable
 from outgate.audit.recorder import Recorder
+from outgate.audit.redaction import redacted
 from outgate.policy.decision import Decision, refusal
 from outgate.policy.destinations import Connection, Request
 from outgate.policy.verdicts import Reason
@@ -23,6 +26,7 @@ def kind_of(destination: Connection | Request) -> Kind:
 class Logbook:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
+        self.redact = recorder.redact
 
     def write(self, kind: Kind, session: Session | None, decision: Decision, fields: Fields) -> str:
         try:
@@ -41,8 +45,7 @@ class Logbook:
                 refusal.event = event
             except AuditUnavailable:
                 refusal = Refusal(_UNRECORDED)
-        refusal.subject = subject
-        return refusal
+        return self._for_client(refusal, subject)
 
     def withdraw(self, passage: Passage, refusal: Refusal) -> Refusal:
         """End a passage that went wrong after it was allowed, and return the refusal to tell the client.
@@ -51,11 +54,19 @@ class Logbook:
         """
         cause = refusal
         if refusal.decision.reason is Reason.UPSTREAM_ERROR:
-            refusal.event, refusal.subject = passage.id, passage.subject
+            refusal.event = passage.id
+            self._for_client(refusal, passage.subject)
         else:
             refusal = self.record(kind_of(passage.destination), passage.session, refusal, passage.subject)
         passage.status = passage.status or refusal.status
         passage.end(cause if refusal.decision is _TOO_MANY else refusal)
+        return refusal
+
+    def _for_client(self, refusal: Refusal, subject: Fields) -> Refusal:
+        """A refusal's text ends up in an agent's transcript and in CI logs, so it is redacted too."""
+        refusal.subject = redacted(subject, self.redact)
+        if (detail := self.redact(refusal.decision.detail)) != refusal.decision.detail:
+            refusal.decision = replace(refusal.decision, detail=detail)
         return refusal
 
 

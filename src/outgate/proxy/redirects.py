@@ -96,7 +96,7 @@ class Redirects:
             path = _path_key(urlsplit(urljoin(url, location)).path or "/", "utf-8")
         except ValueError:
             return
-        cause = _Cause(url[:_MAX_URL], time.monotonic() + _REMEMBER_SECONDS)
+        cause = _Cause(self._admission.recorder.redact(url)[:_MAX_URL], time.monotonic() + _REMEMBER_SECONDS)
         for host, port in places:
             self._causes[passage.session.id, host, port, path] = cause
             self._causes[passage.session.id, host, port, None] = cause

@@ -29,6 +29,7 @@ class Steps:
     def __init__(self, keeper: Keeper, recorder: Recorder, approvals: Approvals, waiting: Waiting) -> None:
         self.has_secrets = bool(keeper.definitions)  # then even a request without duties meets them
         self.waiting = waiting
+        self.redact = recorder.redact
         self._keeper = keeper
         self._recorder = recorder
         self._approvals = approvals
@@ -49,7 +50,7 @@ class Steps:
     def pushes(self) -> "PushStep":
         from outgate.proxy.git.step import PushStep
 
-        return PushStep(self._approvals)
+        return PushStep(self._approvals, self._recorder.redact)
 
     @cached_property
     def model_apis(self) -> "ModelApiStep":
@@ -92,7 +93,7 @@ class CaseClerk:
         causes = [concern.cause for concern in case.concerns]
         intent = next((v for name, v in case.request.headers.fields if plain_name(name) == INTENT), None)
         if body.size:
-            plea = Plea(causes, facts, intent, body, await field_names(case.request, body))
+            plea = Plea(causes, facts, intent, body, await field_names(case.request, body, self.steps.redact))
         else:
             plea = Plea(causes, facts, intent)
         with case.patience():

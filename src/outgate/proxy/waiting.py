@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from outgate.audit.events import Kind
+from outgate.audit.redaction import Redact
 from outgate.policy.decision import Decision, refusal
 from outgate.policy.destinations import Request
 from outgate.policy.duties import Need
@@ -23,7 +24,7 @@ LEFT = refusal(Reason.APPROVAL_DENIED, "The client left before the request was a
 _CLOSED = refusal(Reason.APPROVAL_DENIED, "The connection was closed before it was approved.")
 _OVERDUE = refusal(Reason.APPROVAL_TIMEOUT, "No answer came in time.")
 _LOOK_SECONDS = 0.1
-_MAX_INTENT = 2048  # bytes that are read of it
+_MAX_INTENT = 2048  # characters that are read of it
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +56,8 @@ class Waiting:
             subject["body_sha256"] = plea.body.sha256
         id = self._logbook.write(kind_of(claim.destination), claim.session, _ask(claim, need), subject)
         subject["approval"] = id
-        if answer := await self._answer(claim, plea, _question(id, claim, need, plea), left):
+        question = _question(id, claim, need, plea, self._logbook.redact)
+        if answer := await self._answer(claim, plea, question, left):
             subject["approval"] = answer.approval
             claim.approve()
         else:
@@ -129,7 +131,7 @@ def _ask(claim: Claim, need: Need) -> Decision:
     )
 
 
-def _question(id: str, claim: Claim, need: Need, plea: Plea) -> Question:
+def _question(id: str, claim: Claim, need: Need, plea: Plea, redact: Redact) -> Question:
     destination, body = claim.destination, plea.body
     method = path = query = None
     if isinstance(destination, Request):
@@ -152,5 +154,5 @@ def _question(id: str, claim: Claim, need: Need, plea: Plea) -> Question:
         body_size=body.size if body else None,
         body_sha256=body.sha256 if body else None,
         body_fields=plea.fields,
-        intent=plea.intent[:_MAX_INTENT].decode(errors="replace") if plea.intent else None,
+        intent=redact(plea.intent.decode(errors="replace"))[:_MAX_INTENT] if plea.intent else None,
     )

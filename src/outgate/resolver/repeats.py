@@ -21,6 +21,7 @@ from outgate.resolver.lookup import Lookups
 from outgate.resolver.pool import Pool
 from outgate.resolver.questions import HEADER_SIZE, Question, read_question
 from outgate.resolver.replies import empty_reply, pool_reply, records_reply
+from outgate.resolver.screening import NameScreen
 from outgate.sessions.bills import Use
 from outgate.sessions.budgets import Budgets
 from outgate.sessions.session import Session
@@ -44,7 +45,11 @@ class _Kept:
 
 
 class Repeats:
-    def __init__(self, lookups: Lookups, recorder: Recorder, budgets: Budgets) -> None:
+    def __init__(
+        self, lookups: Lookups, recorder: Recorder, budgets: Budgets, names: NameScreen | None
+    ) -> None:
+        self._names = names
+        self._edition = names and names.edition
         self._lookups = lookups
         self._recorder = recorder
         self._budgets = budgets
@@ -75,6 +80,9 @@ class Repeats:
 
     def answer(self, datagrams: Sequence[Datagram], pool: Pool | None) -> list[bytes | None]:
         """The reply to each, or None where it must go the whole way."""
+        if self._names is not None and self._names.edition is not self._edition:
+            self._edition = self._names.edition
+            self._kept.clear()  # a name that was clean may hold a value that the leak guard has just learned
         replies: list[bytes | None] = [None] * len(datagrams)
         events: list[tuple[Session, Prepared]] = []
         for index, (packet, source, identify) in enumerate(datagrams):

@@ -1,4 +1,4 @@
-"""The way of a query: read, identify, decide, meet the limits, journal, look up, vet, reply.
+"""The way of a query: read, identify, look for leaks, decide, meet the limits, journal, look up, vet, reply.
 
 Every query is journalled, before any lookup. All but `repeats` are decided and vetted anew, cached or not.
 A denial is NXDOMAIN, since musl gives up its search list at REFUSED. But NXDOMAIN speaks for a whole name,
@@ -28,6 +28,7 @@ from outgate.resolver.pool import Pool
 from outgate.resolver.questions import HEADER_SIZE, RESPONSE_FLAG, Question, read_question
 from outgate.resolver.repeats import Datagram, Identify, Repeats
 from outgate.resolver.replies import empty_reply, pool_reply, records_reply
+from outgate.resolver.screening import NameScreen
 from outgate.resolver.standing import AWAITING, Stands, approved_name
 from outgate.sessions.bills import Use
 from outgate.sessions.budgets import LEASE_TRIES, Budgets, NeedsLease
@@ -45,6 +46,7 @@ _OTHER_FAMILY = {A: AAAA, AAAA: A}
 _UNREAD = Question(flags=0)
 _NO_SESSION = refusal(Reason.NO_SESSION, "No session belongs to this source address.")
 _INVALID_NAME = refusal(Reason.INVALID_HOST, "The name asked for is not a valid host name.")
+_NOT_READY = refusal(Reason.SECRET_UNAVAILABLE, "The gateway is still reading its secrets; try again.")
 _FAULT = refusal(Reason.INTERNAL_ERROR, "The gateway failed while answering.")
 
 
@@ -55,6 +57,7 @@ class _Exchange:
     source: str
     over_tcp: bool
     pool: Pool | None  # a cell's
+    leak: Decision | None = None  # the leak guard's refusal of the name
 
 
 class Responder:
@@ -65,13 +68,15 @@ class Responder:
         budgets: Budgets,
         max_waiting: int,
         stands: Stands | None = None,
+        names: NameScreen | None = None,
     ) -> None:
         self._lookups = lookups
         self._recorder = recorder
         self._budgets = budgets
         self._max_waiting = max_waiting
         self._stands = stands
-        self._repeats = Repeats(lookups, recorder, budgets)
+        self._names = names
+        self._repeats = Repeats(lookups, recorder, budgets, names)
         self._waiting: set[asyncio.Task[bytes]] = set()
         self._shares: Counter[str] = Counter()  # of those, by the session that heads a family
 
@@ -109,7 +114,12 @@ class Responder:
             code, detail = question.fault
             return id + self._refuse(exchange, refusal(Reason.INVALID_REQUEST, detail), code)
         if query is None:
-            return id + self._refuse(exchange, _INVALID_NAME, RCODE.NXDOMAIN)
+            leak = self._leak_in(question, session)
+            return id + self._refuse(exchange, leak or _INVALID_NAME, RCODE.NXDOMAIN)
+        if (names := self._names) is not None and not names.current:
+            later = self._later(exchange, session, id, lambda: self._refresh(exchange, session, query, names))
+            return later or id + self._refuse(exchange, _NOT_READY, RCODE.SERVFAIL)
+        exchange.leak = self._leak_in(question, session)
         try:
             if (reply := self._without_lookup(exchange, session, query)) is not None:
                 return id + reply
@@ -119,6 +129,20 @@ class Responder:
             return later or id + self._refuse(exchange, NO_LEASE, RCODE.SERVFAIL)
         later = self._later(exchange, session, id, lambda: self._look_up(exchange, session, query))
         return later or id + empty_reply(question, RCODE.SERVFAIL, Reason.UPSTREAM_ERROR)
+
+    def _leak_in(self, question: Question, session: Session) -> Decision | None:
+        if self._names is None or session.barred is not None:
+            return None
+        return self._names.judge(session, _as_asked(question), "a DNS name")
+
+    async def _refresh(self, exchange: _Exchange, session: Session, query: Query, names: NameScreen) -> bytes:
+        await names.refresh()
+        exchange.leak = self._leak_in(exchange.question, session)
+        try:
+            reply = self._without_lookup(exchange, session, query)
+        except NeedsLease as needed:
+            return await self._lease(exchange, session, query, needed.wait)
+        return reply or await self._look_up(exchange, session, query)
 
     def _without_lookup(self, exchange: _Exchange, session: Session, query: Query) -> bytes | None:
         """The reply, or None if the query is allowed and must be looked up. Raises NeedsLease."""
@@ -151,11 +175,11 @@ class Responder:
     def _keep(self, exchange: _Exchange, session: Session, decision: Decision, answer: Answer | None) -> None:
         if not exchange.over_tcp:
             self._repeats.keep(
-                exchange.question, exchange.source, session, decision, _fields(exchange), answer
+                exchange.question, exchange.source, session, decision, self._fields(exchange), answer
             )
 
     def _decide(self, exchange: _Exchange, session: Session, query: Query) -> Decision:
-        decision = session.decide(query)
+        decision = exchange.leak or session.decide(query)
         if decision.reason in AWAITING and self._stands and exchange.pool is None:
             return approved_name(session, query, self._stands) or decision
         return decision
@@ -250,17 +274,25 @@ class Responder:
         return empty_reply(exchange.question, RCODE.SERVFAIL, Reason.AUDIT_UNAVAILABLE)
 
     def _record(self, exchange: _Exchange, decision: Decision, address: str | None = None) -> None:
-        self._recorder.decision(Kind.DNS, exchange.session, decision, _fields(exchange, address))
+        self._recorder.decision(Kind.DNS, exchange.session, decision, self._fields(exchange, address))
+
+    def _fields(self, exchange: _Exchange, address: str | None = None) -> dict[str, object]:
+        question = exchange.question
+        name, asked = question.name, _as_asked(question)
+        # Lower case and escapes would hide a credential from the recorder.
+        if asked != name and (shown := self._recorder.redact(asked)) != asked:
+            name = shown
+        return {
+            "source": exchange.source,
+            "host": name,
+            "record_type": question.type_name,
+            "address": address,
+        }
 
 
-def _fields(exchange: _Exchange, address: str | None = None) -> dict[str, object]:
-    question = exchange.question
-    return {
-        "source": exchange.source,
-        "host": question.name,
-        "record_type": question.type_name,
-        "address": address,
-    }
+def _as_asked(question: Question) -> str:
+    """The name in the client's letter case, which most token formats depend on."""
+    return b".".join(question.labels or ()).decode("latin-1")
 
 
 def _pool_for(exchange: _Exchange, session: Session, decision: Decision) -> Pool | None:

@@ -8,6 +8,7 @@ from outgate.resolver.lookup import Lookups
 from outgate.resolver.pool import Pool
 from outgate.resolver.repeats import Identify
 from outgate.resolver.responder import Reply, Responder
+from outgate.resolver.screening import NameScreen
 from outgate.resolver.standing import Stands
 from outgate.resolver.tcp import TcpLimits, TcpServer
 from outgate.resolver.udp import UdpServer
@@ -25,12 +26,13 @@ class Resolver:
         budgets: Budgets,
         *,
         stands: Stands | None = None,
+        names: NameScreen | None = None,
         tcp_limits: TcpLimits | None = None,
         max_waiting: int = 4096,
     ) -> None:
         self._identify: Identify = sessions.identify
         self._lookups = lookups
-        self._responder = Responder(lookups, recorder, budgets, max_waiting, stands)
+        self._responder = Responder(lookups, recorder, budgets, max_waiting, stands, names)
         self._tcp_limits = tcp_limits or TcpLimits()
         self._servers: list[UdpServer | TcpServer] = []
 

@@ -115,6 +115,7 @@ class Stored:
             config.caps if config else PendingCaps(),
             shared=gateway_id,
             fleet=bool(self.fleet),
+            redact=self._recorder.redact,
         )
         if self.fleet:
             self.fleet.on_death = self.approvals.sweep

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from hashlib import sha256
 
+from outgate.audit.redaction import Redact
 from outgate.policy.duties import PushRule
 from outgate.policy.verdicts import Reason
 from outgate.proxy.case import Case
@@ -19,7 +20,8 @@ _SHOWN = 180  # characters of refs for an approver
 
 
 class PushStep:
-    def __init__(self, approvals: Approvals) -> None:
+    def __init__(self, approvals: Approvals, redact: Redact) -> None:
+        self._redact = redact
         self._approvals = approvals
 
     async def check(self, case: Case) -> None:
@@ -45,7 +47,7 @@ class PushStep:
             ref, why = next(iter(faults.items()))
             detail = f"The push to {ref} was refused: {why}. The rule's `push` says what may be pushed."
             raise Refusal.because(Reason.PUSH_NOT_ALLOWED, detail)
-        case.facts["refs"] = _listed(push)
+        case.facts["refs"] = _listed(push, self._redact)
         if any(rule.ask_new for rule in duties.push):
             await self._ask_if_new(case)
 
@@ -71,13 +73,13 @@ async def _read(case: Case) -> Push | None:
         size = min(4 * size, MAX_LIST)
 
 
-def _listed(push: Push) -> str:
+def _listed(push: Push, redact: Redact) -> str:
     """For an approver. Deletions come first and are marked as in a refspec."""
     names = sorted(":" + update.ref if update.deletes else update.ref for update in push.updates)
     if len(text := " ".join(names)) <= _SHOWN:
         return text
     # The digest keeps a standing approval from covering other refs behind the same start.
-    return f"{len(names)} refs (sha256 {sha256(text.encode()).hexdigest()[:32]}): {text[:_SHOWN]}..."
+    return f"{len(names)} refs (sha256 {sha256(text.encode()).hexdigest()[:32]}): {redact(text)[:_SHOWN]}..."
 
 
 def _fault(update: Update, rules: tuple[PushRule, ...]) -> str | None:

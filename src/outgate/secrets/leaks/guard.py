@@ -51,6 +51,13 @@ class LeakGuard:
             del self._known[known.text]
             self.values = ValueMatcher(self._known)
 
+    def copy(self) -> "LeakGuard":
+        """The values that it knows now, with matchers of their own, for use on another thread."""
+        other = LeakGuard(self._report)
+        other._known = {text: kept for text, known in self._known.copy().items() if (kept := known.copy())}
+        other.values = ValueMatcher(other._known)
+        return other
+
     def search(self, data: bytes, host: Host | None = None) -> set[Leak]:
         found = self.foreign(self.values.search(data), host) if self.values else set()
         return found | {Leak(format.name, False) for format, _, _ in self.tokens.spans(data)}
@@ -76,6 +83,7 @@ class LeakGuard:
             return text
         parts, done = [], 0
         for start, end, name in sorted(spans):
+            start = end - len(data[start:end].lstrip())  # an unescaped form takes in the space before it
             if start >= done:
                 parts += [data[done:start].decode(errors="replace"), f"[redacted:{name}]"]
             done = max(done, end)

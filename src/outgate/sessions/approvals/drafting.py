@@ -1,7 +1,7 @@
 """From a question to its record: what a standing approval of it would cover, and how much of it is kept."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from urllib.parse import unquote_plus
 
 from outgate.sessions.approvals.questions import Question
@@ -37,9 +37,17 @@ def only_unlisted(causes: Sequence[str]) -> bool:
 
 
 def draft(
-    question: Question, holder: str, owner: str, lineage: Sequence[SessionRecord], now: float
+    question: Question,
+    holder: str,
+    owner: str,
+    lineage: Sequence[SessionRecord],
+    now: float,
+    redact: Callable[[str], str] = str,
 ) -> Approval:
-    """`lineage` is the session's record and its ancestors'. `default` has none."""
+    """`lineage` is the session's record and its ancestors'. `default` has none.
+
+    The record is stored, shown and sent to webhooks, so its text is redacted. What it covers stays exact.
+    """
     session, need = question.session, question.need
     return Approval(
         id=question.id,
@@ -47,7 +55,7 @@ def draft(
         session=session.id,
         owner=owner,
         creators=tuple(record.created_by for record in lineage),
-        labels=dict(session.labels),
+        labels={redact(name): redact(value) for name, value in session.labels.items()},
         source=question.source,
         asked_at=now,
         expires_at=now + need.timeout,
@@ -56,17 +64,17 @@ def draft(
         causes=tuple(need.causes),
         score=need.score,
         approvers=need.approvers,
-        host=str(question.host),
+        host=redact(str(question.host)),
         port=question.port,
-        method=question.method and _kept(question.method, _NAME),
-        path=question.path and _kept(question.path, _PATH),
-        query_fields=_names(_parameters(question.query or "")),
-        facts={name: _kept(value, _PATH) for name, value in question.facts.items()},
+        method=question.method and _kept(redact(question.method), _NAME),
+        path=question.path and _kept(redact(question.path), _PATH),
+        query_fields=_names(_parameters(redact(question.query or ""))),
+        facts={name: _kept(redact(value), _PATH) for name, value in question.facts.items()},
         secret=question.secret,
         body_size=question.body_size,
         body_sha256=question.body_sha256,
-        body_fields=_names(question.body_fields),
-        intent=question.intent and _kept(question.intent, _TEXT),
+        body_fields=_names([redact(name) for name in question.body_fields]),
+        intent=question.intent and _kept(redact(question.intent), _TEXT),
         policies=policies_of(session),
     )
 

@@ -51,6 +51,7 @@ class Approvals:
         *,
         shared: str | None = None,
         fleet: bool = False,
+        redact: Callable[[str], str] = str,
     ) -> None:
         """Processes with the same `shared` name have one `default`. So has a `fleet`, but for loopback."""
         self.desk = Desk(store, is_running, roster.clock)
@@ -58,6 +59,7 @@ class Approvals:
         self._store = store
         self._roster = roster
         self._record = record
+        self._redact = redact
         self._holder = holder
         self._caps = caps
         self._held: dict[Held, asyncio.Task[None]] = {}
@@ -73,7 +75,7 @@ class Approvals:
         owner = drafting.owner_of(
             session, self._here if drafting.is_from_loopback(question) else self._everywhere
         )
-        approval = drafting.draft(question, self._holder, owner, self._lineage(session), now)
+        approval = drafting.draft(question, self._holder, owner, self._lineage(session), now, self._redact)
         try:
             standing = await self._store.standing([approval.covers], now)
         except StoreUnavailable:

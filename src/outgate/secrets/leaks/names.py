@@ -1,0 +1,41 @@
+"""The leak guard for host names. A lookup shows a name to its domain's servers (DNS exfiltration)."""
+
+from outgate.policy.decision import Decision
+from outgate.secrets.leaks.following import SecretFollower
+from outgate.secrets.leaks.guard import LeakGuard
+from outgate.sessions.session import Session
+
+_CACHED = 4096
+
+
+class NameGuard:
+    """The gateway's `NameScreen`. A name that was clean is not searched again until the values change."""
+
+    def __init__(self, guard: LeakGuard, follower: SecretFollower) -> None:
+        self._guard = guard
+        self._follower = follower
+        self._values = guard.values
+        self._clean: set[str] = set()
+
+    @property
+    def current(self) -> bool:
+        return self._follower.current
+
+    @property
+    def edition(self) -> object:
+        return self._guard.values
+
+    async def refresh(self) -> None:
+        await self._follower.refresh()
+
+    def judge(self, session: Session, name: str, where: str) -> Decision | None:
+        if self._values is not self._guard.values:
+            self._values, self._clean = self._guard.values, set()
+        if name in self._clean:
+            return None
+        if leaks := self._guard.search_host(name):
+            return self._guard.judge(session, leaks, name, where)
+        if len(self._clean) >= _CACHED:
+            self._clean.clear()
+        self._clean.add(name)
+        return None

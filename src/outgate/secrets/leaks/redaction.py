@@ -1,0 +1,86 @@
+"""Replaces known values and token formats in the text that a gateway stores or shows."""
+
+import logging
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+from outgate.secrets.leaks.forms import SHORTEST
+from outgate.secrets.leaks.guard import LeakGuard
+from outgate.secrets.leaks.tokens import FORMATS
+
+_CACHED = 4096
+_LONGEST_CACHED = 512
+
+
+class Redactor:
+    """For one thread. Hosts, rules and labels repeat, so it remembers results until the values change."""
+
+    def __init__(self, guard: LeakGuard) -> None:
+        self._guard = guard
+        self._values = guard.values
+        self._results: dict[str, str] = {}
+
+    def redact(self, text: str) -> str:
+        if len(text) < SHORTEST:
+            return text
+        guard = self._guard
+        if self._values is not guard.values:
+            self._values, self._results = guard.values, {}
+        if (result := self._results.get(text)) is None:
+            # The events of a gateway's start must not wait for Hyperscan to compile.
+            result = guard.redact(text) if guard.values or _any_token().search(text) else text
+            if len(text) <= _LONGEST_CACHED:
+                if len(self._results) >= _CACHED:
+                    self._results.clear()
+                self._results[text] = result
+        return result
+
+
+class _LogFilter(logging.Filter):
+    """Any thread may log, and a matcher serves only one at a time, so this has a copy of the guard."""
+
+    def __init__(self, guard: LeakGuard) -> None:
+        super().__init__()
+        self._guard = guard
+        self._lock = threading.Lock()
+        self._values = guard.values
+        self._redactor = Redactor(guard.copy())
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        try:
+            message = record.getMessage()
+        except (TypeError, ValueError):  # arguments that do not fit must not raise in the caller
+            message = record.msg = f"{record.msg} {record.args}"
+            record.args = None
+        trace = logging.Formatter().formatException(record.exc_info) if record.exc_info else ""
+        with self._lock:
+            if self._values is not self._guard.values:
+                self._values = self._guard.values
+                self._redactor = Redactor(self._guard.copy())
+            shown, shown_trace = self._redactor.redact(message), self._redactor.redact(trace)
+        if shown != message:
+            record.msg, record.args = shown, None
+        if shown_trace != trace:
+            record.exc_info, record.exc_text = None, shown_trace
+        return True
+
+
+@contextmanager
+def redacted_log(guard: LeakGuard) -> Iterator[None]:
+    """Redact what the process logs, tracebacks included: an exception may quote a client's bytes."""
+    log_filter, handlers = _LogFilter(guard), list(logging.getLogger().handlers)
+    for handler in handlers:
+        handler.addFilter(log_filter)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(log_filter)
+
+
+@cache
+def _any_token() -> re.Pattern[str]:
+    return re.compile("|".join(format.pattern.decode() for format in FORMATS))
