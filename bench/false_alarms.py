@@ -46,8 +46,8 @@ for version in ("s3v4", "s3"):
         aws_access_key_id="AKIA" + "Q3EG7RT2MZ4XK5PD",
         config=botocore.config.Config(signature_version=version, s3={"addressing_style": "path"}),
     )
-    s3.put_object(Bucket="bucket", Key="object", Body=os.urandom(int(sys.argv[1])))
-    urllib.request.urlopen(s3.generate_presigned_url("get_object", {"Bucket": "bucket", "Key": "object"}))
+    s3.put_object(Bucket="status", Key="200", Body=os.urandom(int(sys.argv[1])))
+    urllib.request.urlopen(s3.generate_presigned_url("get_object", {"Bucket": "status", "Key": "200"}))
 """
 _PIP = "-m pip install -q --disable-pip-version-check --no-cache-dir --target . lab-app"
 _NPM = "npm install --no-update-notifier --cache .cache --registry=https://npm.test/ @lab/app"
