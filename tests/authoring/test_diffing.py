@@ -61,3 +61,13 @@ def test_totals_stay_right_past_the_cap_on_groups(monkeypatch):
     monkeypatch.setattr(diffing, "MAX_GROUPS", 3)
     found = compare('allow: ["*"]', "", *(request(f"h{n}.example") for n in range(10)))
     assert (found.totals[Change.REFUSED], len(found.groups[Change.REFUSED])) == (10, 3)
+
+
+def test_keys_whose_effect_a_replay_cannot_show_are_named():
+    old = "allow: [{host: a.example, secret: S, api: openai}]"
+    new = (
+        old.replace("}", ", credentials: any, provider_tools: x, forward_headers: X-Host}")
+        + "\nleaks: {known: off}"
+    )
+    assert compare(old, new).unjudged == ["provider_tools", "credentials", "forward_headers", "leaks"]
+    assert compare(old, old.replace("]", ", b.example]")).unjudged == []

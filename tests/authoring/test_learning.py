@@ -115,6 +115,7 @@ def test_a_wildcard_for_many_siblings_unless_one_is_in_doubt():
         ("203.0.113.10", None, "IP address"),
         (f"{ENCODED}.evil.example", None, "encoded data"),
         ("a.example", denied(request("a.example"), "secret_misuse"), "placeholder"),
+        ("a.example", denied(request("a.example"), "secret_leak"), "about to leak"),
         ("a.example", DRY | {"kind": "finding", "finding": "drift", "host": "a.example"}, "drift"),
         ("x.a.example", DRY | {"kind": "finding", "finding": "dns_tunnelling", "host": "a.example"}, "dns_"),
         ("github.com", denied(request("github.com"), "secret_misuse"), "placeholder"),

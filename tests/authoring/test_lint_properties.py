@@ -34,6 +34,9 @@ ADDING = {
     "approval": ["always"],
     "tools": [["read"]],
     "impact": ["high"],
+    "api": ["openai"],
+    "credentials": ["any"],
+    "forward_headers": [["X-Host"]],
 }
 ADDRESSES = [ip_address(text) for text in ("11.0.0.1", "11.0.0.2", "10.1.0.1", "10.2.0.1")]
 GUARD = Guard()

@@ -130,3 +130,17 @@ allow:
     assert check("https://a.test/", "--method", "POST", "--address", "10.0.0.1").exit_code == 1
     plain = json.loads(check("https://b.test/", "--method", "DELETE", "--json").stdout)
     assert (plain["verdict"], plain["score"], plain["duties"]) == ("allow", 3, None)
+
+
+def test_it_shows_the_model_api_the_forwarded_headers_and_the_leak_settings(check, policy_file):
+    rule = "{host: a.test, secret: S, api: openai, provider_tools: web_search, forward_headers: X-Host}"
+    policy_file.write_text(f"version: 1\nleaks: {{patterns: block}}\nallow: [{rule}]")
+    assert {
+        "  own credentials are refused",
+        "  api       openai; the provider's tools: web_search",
+        "  forwards  x-host",
+        "  leaks     known: block, patterns: block",
+    } <= set(check("https://a.test/", "--explain").stdout.splitlines())
+    data = json.loads(check("https://a.test/", "--json").stdout)
+    assert data["duties"]["apis"] == [{"api": "openai", "provider_tools": ["web_search"]}]
+    assert (data["duties"]["forward_headers"], data["leaks"]["patterns"]) == (["x-host"], "block")

@@ -159,7 +159,7 @@ deny: [{host: a.test, paths: /admin}]""")
 
 def test_dry_run_gives_no_secret_and_still_asks():
     rules = policy(f"mode: dry-run\nallow: [{NARROW[:-1]}, secret: S}}]")
-    assert (request(rules).verdict, request(rules).duties) == ("would_deny", None)
+    assert (request(rules).verdict, request(rules).duties.secret) == ("would_deny", None)
     assert request(rules, "/pay/1", "POST").duties.secret == "S"
     odd = request(rules, "/PAY/1", "POST")
     assert odd.asks and odd.duties.secret is None

@@ -126,3 +126,16 @@ def test_a_parents_new_leak_settings_reach_its_children():
     session = child("", "")
     session.parent.replace_policy(policy("leaks: {patterns: block}"))
     assert session.leaks.patterns == "block"
+
+
+def test_the_shadow_claims_nothing_about_a_request_that_was_refused_for_its_own_credential():
+    refused = CONNECTED | {
+        "method": "GET",
+        "path": "/",
+        "verdict": Verdict.DENY,
+        "reason": Reason.REQUEST_NOT_ALLOWED,
+    }
+    same = policy("allow: [{host: a.test, secret: S}]")
+    assert Shadow(same, Guard()).remark(Kind.REQUEST, refused, stack(same)) == {}
+    narrower = stack(policy("allow: [{host: a.test, methods: POST}]"))
+    assert Shadow(same, Guard()).remark(Kind.REQUEST, refused, narrower)["shadow"] == "allow"

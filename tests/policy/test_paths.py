@@ -91,7 +91,7 @@ def test_allow_patterns(pattern, target, passes):
         ("/admin", "/admin/", False),
         ("/Admin/", "/aDMIN", False),
         ("/É", "/%c3%a9", False),
-        ("/a.*", "/a.", False),
+        ("/a[.]*", "/a.", False),
         ("/admin", "/administrator", True),
         ("/admin", "/admin/x", True),
     ],
@@ -130,7 +130,7 @@ short_paths = st.lists(st.text("ab/.", max_size=7).map("/a".__add__), min_size=1
 @seeded
 @given(patterns, short_paths)
 def test_globs_agree_with_regular_expressions(pattern, paths):
-    glob, denied = Glob(pattern.encode()), denying(pattern)
+    glob, denied = Glob(pattern.encode()), denying(pattern.replace(".", "[.]"))
     for path in [*paths, pattern.replace("*", ""), pattern.replace("**", "x/y").replace("*", "z")]:
         expected = re.fullmatch(as_regex(pattern), path) is not None
         assert glob.matches(path.encode()) == expected

@@ -80,7 +80,7 @@ def test_pipelined_requests_are_judged_and_answered_in_order(gate, origin):
 def test_trailers_pass_both_ways_but_cannot_route_or_frame(client_of, body):
     seen = []
     chunks = (chunk(body) if body else b"") + b"0\r\nSum: 1\r\nHost: x\r\nX-Outgate-Reason: x\r\n"
-    chunks += b"X-HTTP-Method-Override: DELETE\r\n\r\n"
+    chunks += b"X-HTTP-Method-Override: DELETE\r\nX-Original-URL: /x\r\nX_Forwarded_Host: x\r\n\r\n"
     sock = client_of(answering(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n" + chunks, seen))
     response = ask(sock, request("POST", "/", "Transfer-Encoding: chunked") + chunks)
     assert (seen[0].body, seen[0].trailers) == (response.body, response.trailers) == (body, {"sum": "1"})

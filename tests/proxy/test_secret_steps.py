@@ -49,12 +49,12 @@ POLICY = """
 version: 1
 allow:
   - open.test
-  - {host: api.test, secret: TOKEN}
+  - {host: api.test, secret: TOKEN, credentials: any}
   - {host: twin.test, secret: TOKEN}
   - {host: untrusted.test, secret: TOKEN}
   - {host: wrong-name.test, secret: TOKEN}
   - {host: raw.test, secret: TOKEN, websocket: true}
-  - {host: strict.test, secret: KEY, credentials: injected-only}
+  - {host: strict.test, secret: KEY}
   - {host: odd.test, paths: [/ours], secret: ODD}
   - {host: odd.test, credentials: injected-only}
   - {host: grpc.test, secret: CALLS}

@@ -81,3 +81,16 @@ def test_a_contracts_credentials_go_only_where_both_allow(allowed):
 def test_a_contract_bounds_secrets_and_asking(allowed, policy, credentials, granted, cause):
     with pytest.raises(OutgateError, match=cause):
         allowed(policy, contract=DOMAINS | {"credentials": credentials}, granted=granted)
+
+
+@pytest.mark.parametrize(("credentials", "refuses"), [(None, True), ("injected-only", True), ("any", False)])
+def test_a_secrets_flag_is_injected_only_unless_it_says_otherwise(tmp_path, credentials, refuses):
+    granted = [Granted("KEY", ("a.test:443",), credentials)]
+    (rule,) = cell_policy(None, (), None, granted)[0].rules
+    assert rule.injected_only is refuses
+    (file := tmp_path / "policy.yaml").write_text("version: 1\nallow: [{host: a.test, secret: KEY}]")
+    if refuses:
+        assert cell_policy(file, (), None, granted)[0].rules[0].injected_only
+    else:
+        with pytest.raises(OutgateError, match="put `credentials: any` on those"):
+            cell_policy(file, (), None, granted)

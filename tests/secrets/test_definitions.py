@@ -113,7 +113,8 @@ def test_the_flag_takes_hosts_and_options():
     assert wish.hosts == ("a.test:443", "b.test:8443")
     assert wish.definition().form == Header("Authorization", "Key id=1, key={secret}")
     assert wish.definition().source.name == "V"
-    assert Wish.parse("K,credentials=injected-only") == Wish("K", injected_only=True)
+    assert Wish.parse("K,credentials=injected-only") == Wish("K", credentials="injected-only")
+    assert Wish.parse("K,credentials=any") == Wish("K", credentials="any")
     assert merged(map(Wish.parse, ["K=a.test", "K=b.test"])) == (Wish("K", ("a.test:443", "b.test:443")),)
     with pytest.raises(OutgateError, match="given twice"):
         merged(map(Wish.parse, ["K=a.test", "K=b.test,basic=me"]))

@@ -64,7 +64,7 @@ class Shadow:
         if self._credit <= 0:
             return {"shadow": SKIPPED}
         try:
-            return self._disagreement({**event, "kind": kind}, layers[1:])
+            return self._disagreement({**event, "kind": kind}, layers)
         except Exception as error:
             if not self._complained:
                 log.error("The shadow policy failed to judge (%r); no decision is affected.", error)
@@ -73,14 +73,19 @@ class Shadow:
         finally:
             self._credit -= self._clock() - began
 
-    def _disagreement(self, event: Event, above: Sequence[Layer]) -> Event:
+    def _disagreement(self, event: Event, layers: Sequence[Layer]) -> Event:
         if (actual := _actual(event)) is None or not replayable(event):
             return {}
         if (traffic := traffic_of(event)) is None:
             return {}
+        above = layers[1:]
         decision = judge(self.policy, traffic, self._guard, above)
         if outcome(decision) is actual:
             return {}
+        if actual is Verdict.DENY and layers:
+            in_force = judge(layers[0].policy, traffic, self._guard, above)
+            if in_force.verdict is Verdict.ALLOW:  # a header or a body was refused, which no replay sees
+                return {}
         rule = {"shadow_rule": decision.rule} if decision.rule else {}
         digest = self.policy.digest
         return {"shadow": decision.verdict, "shadow_reason": decision.reason, **rule, "shadow_policy": digest}

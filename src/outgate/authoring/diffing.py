@@ -1,7 +1,7 @@
 """What two policies would make of the same journal, grouped and counted in bounded memory."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
@@ -22,7 +22,7 @@ from outgate.policy.decision import Decision
 from outgate.policy.destinations import Connection, Query, Request
 from outgate.policy.guard import Guard
 from outgate.policy.layers import Layer, stack
-from outgate.policy.rules import Policy
+from outgate.policy.rules import Policy, Rule
 from outgate.policy.verdicts import Handling, Mode, Verdict
 
 MAX_GROUPS = 5000  # for each kind of change, so that a flood of one hides none of another
@@ -48,6 +48,14 @@ class Blind(StrEnum):
 
 _CHANGES = {Verdict.ALLOW: Change.ALLOWED, Verdict.DENY: Change.REFUSED, Verdict.ASK: Change.ASKED}
 _KINDS = {Query: "dns", Connection: "connect", Request: "request"}
+_UNREPLAYED: dict[str, Callable[[Rule], object]] = {
+    "api": lambda rule: rule.api and rule.api.api,
+    "provider_tools": lambda rule: rule.api and rule.api.provider_tools,
+    "credentials": lambda rule: rule.injected_only,
+    "forward_headers": lambda rule: rule.forward_headers,
+    "tools": lambda rule: rule.tools,
+    "push": lambda rule: rule.push,
+}
 
 
 class Side(NamedTuple):
@@ -78,6 +86,7 @@ class Difference:
     totals: Counter[Change] = field(default_factory=Counter)
     groups: dict[Change, dict[Key, Group]] = field(default_factory=lambda: {each: {} for each in Change})
     blind: Counter[Blind] = field(default_factory=Counter)
+    unjudged: list[str] = field(default_factory=list)  # keys that differ, and bear on headers or bodies
 
     def largest(self, change: Change) -> list[tuple[Key, Group]]:
         """Each host's groups together, and the host with the most traffic first."""
@@ -90,7 +99,7 @@ class Difference:
 def diff(
     old: Policy, new: Policy, events: Iterable[Event], guard: Guard, baselines: Sequence[Baseline] = ()
 ) -> Difference:
-    found = Difference(as_enforced=old.mode is new.mode is Mode.DRY_RUN)
+    found = Difference(as_enforced=old.mode is new.mode is Mode.DRY_RUN, unjudged=_unjudged(old, new))
     if found.as_enforced:
         old, new = enforcing(old), enforcing(new)
     layers = stack(new, baselines=baselines)
@@ -108,6 +117,16 @@ def diff(
         if outcome(before) is not outcome(after):
             _count(found, traffic, before, after, count)
     return found
+
+
+def _unjudged(old: Policy, new: Policy) -> list[str]:
+    """The journal holds no headers and no bodies, so a replay shows no effect of these keys."""
+
+    def where(policy: Policy, value_of: Callable[[Rule], object]) -> set[object]:
+        return {(rule.label, value_of(rule)) for rule in policy.rules if value_of(rule)}
+
+    keys = [key for key, value_of in _UNREPLAYED.items() if where(old, value_of) != where(new, value_of)]
+    return keys + ["leaks"] * (old.leaks != new.leaks)
 
 
 def _blind(traffic: Traffic, after: Decision, layers: Sequence[Layer]) -> Blind | None:

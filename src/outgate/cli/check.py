@@ -115,6 +115,7 @@ def _as_data(policy: "Policy", outcome: "Outcome", parts: "list[Part] | None") -
         "address": outcome.address and str(outcome.address),
         "policy": policy.digest,
         "score": outcome.score,
+        "leaks": {"known": outcome.leaks.known, "patterns": outcome.leaks.patterns},
         "duties": decision.duties and _duties_data(decision.duties),
     }
     if parts is not None:
@@ -145,6 +146,8 @@ def _duties_data(duties: "Duties") -> dict[str, object]:
             {"refs": push.refs, "delete": push.delete, "new_repository": "ask" if push.ask_new else "allow"}
             for push in duties.push
         ],
+        "apis": [{"api": one.api, "provider_tools": one.provider_tools} for one in duties.apis],
+        "forward_headers": sorted(duties.forward_headers),
         "approval": need and {"causes": need.causes, "approvers": need.approvers, "timeout": need.timeout},
     }
 
@@ -163,6 +166,10 @@ def _duties_lines(duties: "Duties") -> Iterator[str]:
     for push in duties.push:
         terms = "; may delete" * push.delete + "; asks for a new repository" * push.ask_new
         yield f"  push      {', '.join(push.refs) or 'none'}{terms}"
+    for one in duties.apis:
+        yield f"  api       {one.api}; the provider's tools: {', '.join(one.provider_tools) or 'none'}"
+    if duties.forward_headers:
+        yield f"  forwards  {', '.join(sorted(duties.forward_headers))}"
 
 
 def _as_lines(outcome: "Outcome", parts: "list[Part] | None") -> list[str]:
@@ -178,6 +185,8 @@ def _as_lines(outcome: "Outcome", parts: "list[Part] | None") -> list[str]:
         lines += _duties_lines(decision.duties)
     if parts is None:
         return lines
+    if outcome.goes_on and outcome.leaks.spelled():
+        lines.append(f"  leaks     known: {outcome.leaks.known}, patterns: {outcome.leaks.patterns}")
     if outcome.goes_on and outcome.address is None:
         lines.append("  address   not looked up; give --address to vet one")
     lines.append("Rules for this host:" if parts else "No rule names this host.")

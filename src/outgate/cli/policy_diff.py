@@ -29,7 +29,7 @@ _BLIND = {
     "cut": ("request", "with a path that was cut short, judged by its start"),
     "overridden": ("request", "with a header that overrides the method or path, judged without it"),
 }
-_NEVER_KNOWN = "A replay does not judge limits, secrets, tools, pushes or queries, and looks up no name."
+_NEVER_KNOWN = "A replay does not judge limits, secrets, headers, bodies or queries, and looks up no name."
 
 
 def command(
@@ -98,6 +98,7 @@ def _data(found: "Difference") -> dict[str, object]:
         "counts": {change: found.totals[change] for change in found.groups},
         **{f"newly_{change}": [row(*each) for each in found.largest(change)] for change in found.groups},
         "unknown": dict.fromkeys(_BLIND, 0) | {str(why): count for why, count in found.blind.items()},
+        "unjudged_keys": found.unjudged,
     }
 
 
@@ -121,6 +122,9 @@ def _lines(found: "Difference") -> "Iterator[str]":
         yield "Not known:"
     for why, count in found.blind.items():
         yield f"  {counted(count, _BLIND[why][0])} {_BLIND[why][1]}"
+    if found.unjudged:
+        keys = ", ".join(f"`{key}`" for key in found.unjudged)
+        yield f"The policies also differ in {keys}, whose effect a replay cannot show."
     yield _NEVER_KNOWN
 
 

@@ -149,6 +149,12 @@ def make_plan(flags: Flags) -> tuple[Plan, Permits]:
         on_host_tools=bool(agent or home),
         is_agent=agent is not None,
     )
+    if any(not rule.denies for rule in policy.rules):
+        from outgate.authoring.lint.startup import exposure_warnings
+
+        granted_by = str(flags.contract) if mode is not None and not flags.policy else "--allow"
+        for line in exposure_warnings(policy, flags.policy, granted_by):
+            print(f"outgate: {line}", file=sys.stderr, flush=True)
     return plan, Permits(policy, guard, by_contract=mode is not None)
 
 

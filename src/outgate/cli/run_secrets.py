@@ -54,7 +54,7 @@ class RunSecrets(NamedTuple):
             else:
                 own.append(wish)
                 defined[wish.name] = Outline.of(wish.definition())
-            granted.append(Granted(wish.name, wish.hosts or defined[wish.name].hosts, wish.injected_only))
+            granted.append(Granted(wish.name, wish.hosts or defined[wish.name].hosts, wish.credentials))
         others = (*in_config, *(each for outlines in running for each in outlines))
         definitions = () if attach else (*configured, *(wish.definition() for wish in own))
         return cls(defined, others, tuple(own), tuple(granted), definitions)

@@ -6,15 +6,19 @@ import logging
 import os
 import resource
 import signal
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import uvloop
 
+from outgate.authoring.lint.startup import exposure_warnings
 from outgate.capabilities import drop_capabilities, explained
 from outgate.errors import OutgateError
 from outgate.gateway import Gateway
 from outgate.reload import DRY_RUN_NOTICE
 from outgate.settings import Settings
+from outgate.wiring.policies import Policies
 
 log = logging.getLogger("outgate")
 
@@ -38,19 +42,24 @@ def run_gateway(settings: Settings, drain_seconds: float, workers: int = 1) -> N
     prepare_process()
     log.setLevel(logging.INFO)
     try:
+        policies = Policies(settings)
+        warnings = exposure_warnings(policies.default.policy, settings.policy) if policies.default else []
+        announce = partial(_announce, warnings=warnings)
         if workers == 1:
-            uvloop.run(_serve(Gateway(settings, bound=drop_capabilities), drain_seconds))
+            uvloop.run(
+                _serve(Gateway(settings, policies=policies, bound=drop_capabilities), announce, drain_seconds)
+            )
         else:
             from outgate.workers.life import Manner
             from outgate.workers.starting import run_workers
 
-            run_workers(settings, Manner(_announce, _take_leave, drain_seconds), workers)
+            run_workers(settings, policies, Manner(announce, _take_leave, drain_seconds), workers)
     except OutgateError as error:
         error.args = (explained(str(error)),)
         raise
 
 
-async def _serve(gateway: Gateway, drain_seconds: float) -> None:
+async def _serve(gateway: Gateway, announce: Callable[[Gateway], None], drain_seconds: float) -> None:
     loop = asyncio.get_running_loop()
     stops: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -58,7 +67,7 @@ async def _serve(gateway: Gateway, drain_seconds: float) -> None:
     loop.add_signal_handler(signal.SIGHUP, gateway.reload)
     async with gateway:
         gc.freeze()  # what start-up made stays for good, so the collector need not walk it again
-        _announce(gateway)
+        announce(gateway)
         await stops.get()
         log.info("Stopping; open traffic has %g s to finish.", drain_seconds)
         await gateway.wind_down(drain_seconds, stops)
@@ -72,7 +81,9 @@ def _take_leave(gateway: Gateway) -> None:
         log.info("%s", "\n".join(gateway.recorder.dry_run_summary()))
 
 
-def _announce(gateway: Gateway) -> None:
+def _announce(gateway: Gateway, warnings: list[str]) -> None:
+    for line in warnings:
+        log.warning("%s", line)
     log.info("Ready: proxy on %s%s.", gateway.proxy, f", resolver on {gateway.dns}" if gateway.dns else "")
     if gateway.admin_url:
         log.info("The control API is on %s.", gateway.admin_url)

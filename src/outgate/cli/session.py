@@ -58,7 +58,9 @@ def create(
 
     labels = _labels(label)
     with _client(state_dir, runs_too=False) as client:
-        made = client.create(policy=policy, ttl=_ttl(ttl), labels=labels, sources=source or (), parent=parent)
+        made = client.create(
+            policy=_snapshot(policy), ttl=_ttl(ttl), labels=labels, sources=source or (), parent=parent
+        )
     if as_json:
         _print_json(dataclasses.asdict(made))
         return
@@ -141,7 +143,7 @@ def update(
 ) -> None:
     """Replace a session's policy and grants, and print what changed."""
     with _client(state_dir, id) as client:
-        result = client.update(id, policy, if_match=if_match)
+        result = client.update(id, _snapshot(policy), if_match=if_match)
     if as_json:
         _print_json(dataclasses.asdict(result))
         return
@@ -265,6 +267,18 @@ def _run_fields(run: "Whereabouts | None") -> dict[str, object]:
 
 def _ttl(text: str | None) -> int | str | None:
     return int(text) if text and re.fullmatch("[0-9]{1,12}", text) else text
+
+
+def _snapshot(path: Path) -> str:
+    """The policy with its includes, as the gateway takes it. Its warnings of exposure go to stderr."""
+    from outgate.authoring.lint.startup import exposure_warnings
+    from outgate.policy.loader import load_policy
+    from outgate.policy.snapshots import dump_policy
+
+    policy = load_policy(path)
+    for line in exposure_warnings(policy, path):
+        print(f"outgate: {line}", file=sys.stderr)
+    return dump_policy(policy)
 
 
 def _labels(given: list[str] | None) -> dict[str, str]:

@@ -12,7 +12,7 @@ from outgate.control.calls import Call, reply
 from outgate.control.problems import Problem
 from outgate.errors import OutgateError
 from outgate.policy.hosts import IPNetwork, parse_network
-from outgate.policy.loader import parse_policy
+from outgate.policy.loader import parse_stored_policy
 from outgate.policy.rules import Policy
 from outgate.policy.verdicts import Mode
 from outgate.sessions.errors import StoreUnavailable
@@ -88,7 +88,7 @@ async def get_session(call: Call) -> web.Response:
         view, usage = _live_view(call, live), await usage_of(call, live.session)
     else:
         text = await call.parts.roster.store.snapshot(record.policy)
-        policy = await asyncio.to_thread(parse_policy, text, "a stored policy")
+        policy = await asyncio.to_thread(parse_stored_policy, text)
         view, usage = _view(call, record, policy, None), []
     return reply(views.SessionWithUsage(**dict(view), usage=usage), revision=view.revision)
 

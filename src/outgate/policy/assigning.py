@@ -11,7 +11,7 @@ from dataclasses import replace
 from outgate.policy import rubric
 from outgate.policy.decision import Decision, refusal, with_duties
 from outgate.policy.destinations import Connection, Request
-from outgate.policy.duties import Asking, Duties, Unlisted
+from outgate.policy.duties import Asking, Credentials, Duties, Unlisted
 from outgate.policy.hosts import Host, authority, parse_host
 from outgate.policy.index import PortRules
 from outgate.policy.readings import Readings
@@ -41,8 +41,10 @@ def dutiful(
         return decision
     bound = _binding(covering, readings)
     matched: Sequence[Rule] = ()
+    injected_only = False
     if readings is not None:
         matched = decision.rules
+        injected_only = _refuses_own_credentials(covering, bound, matched, readings)
         for rule in bound:
             # Another rule let it through, but then calls or pushes could travel where they are not read.
             if rule.reads_bodies and (why := rule.side_channel(readings.request)):
@@ -54,7 +56,8 @@ def dutiful(
     unlisted = unlisted or (decision.reason is Reason.HOST_NOT_ALLOWED and may_ask(policy, traffic.host))
     if asker := next((rule for rule in bound if rule.approval), None):
         decision = replace(decision, rule=asker.label)
-    return with_duties(decision, _assign(policy.asking, bound, matched, readings, unlisted=unlisted))
+    duties = _assign(policy.asking, bound, matched, readings, unlisted=unlisted, injected_only=injected_only)
+    return with_duties(decision, duties)
 
 
 def withholds_name(policy: Policy, host: Host) -> bool:
@@ -90,6 +93,22 @@ def _binding(covering: Sequence[PortRules], readings: Readings | None) -> list[R
     return [rule for group in groups for rule in group.reaching(readings)]
 
 
+def _refuses_own_credentials(
+    covering: Sequence[PortRules], bound: Sequence[Rule], matched: Sequence[Rule], readings: Readings
+) -> bool:
+    """A rule that keeps a wider host's secret away also keeps away the default that comes with it."""
+    if any(rule.credentials is Credentials.INJECTED_ONLY for rule in bound):
+        return True
+    if not matched:  # dry-run lets it pass, and a cookie from its response would stop the requests that match
+        return any(rules.injected_only.rules for rules in covering)
+    for rules in covering:
+        if rules.injected_only.unconditional or any(rules.injected_only.reaching(readings)):
+            return True
+        if rules.rules[0].host == matched[0].host:
+            break
+    return False
+
+
 def _granted_secret(matched: Sequence[Rule]) -> str | None:
     """`matched` has the most specific host first. The loader has refused ties that disagree."""
     return next((rule.secret for rule in matched if rule.secret and rule.host == matched[0].host), None)
@@ -102,10 +121,12 @@ def _assign(
     readings: Readings | None,
     *,
     unlisted: bool,
+    injected_only: bool = False,
 ) -> Duties | None:
     secret = _granted_secret(matched)
     forwarded = frozenset(name for rule in matched for name in rule.forward_headers)
-    if not (bound or secret or forwarded or unlisted or asking.threshold is not None):
+    has_duties = bound or secret or forwarded or injected_only
+    if not (has_duties or unlisted or asking.threshold is not None):
         return None
     reversible = all(rule.reversible for rule in bound)
     impacts = (rule.impact for rule in bound)
@@ -116,11 +137,11 @@ def _assign(
         "unlisted": unlisted,
     }
     causes = [cause for cause, holds in found.items() if holds]
-    if not (bound or secret or forwarded or causes):
+    if not (has_duties or causes):
         return None
     duties = Duties(
         secret,
-        any(rule.injected_only for rule in bound),
+        injected_only,
         tuple(dict.fromkeys(rule.tools for rule in bound if rule.tools)),
         tuple(dict.fromkeys(rule.push for rule in bound if rule.push)),
         score=score,

@@ -34,6 +34,7 @@ from outgate.policy.patterns import (
     parse_port_span,
 )
 from outgate.policy.probes import METHOD, Expectation, PolicyTest, Probe
+from outgate.policy.regex_paths import LITERAL_DOT, globs_for, reads_as_regex
 from outgate.policy.rubric import Impact
 from outgate.policy.rules import LOOPBACK, Rule
 from outgate.policy.verdicts import Handling, Reason
@@ -175,10 +176,13 @@ _REASONS = {Reason.ALLOWED: Expectation.ALLOW, Reason.APPROVAL_REQUIRED: Expecta
 _TEST_KEYS = ("url", "method", "address", "expect", "reason")
 
 
-def read_rule(node: Node, *, denies: bool, handling: Handling) -> Rule:
-    """A rule in its short or long form. `handling` is the default."""
+def read_rule(node: Node, *, denies: bool, handling: Handling, stored: bool = False) -> Rule:
+    """A rule in its short or long form. `handling` is the default. A `stored` one is from a live session."""
     keys = _DENY_KEYS if denies else _ALLOW_KEYS
-    values = {key: keys[key](value) for key, value in _rule_fields(node, denies).items()}
+    fields = _rule_fields(node, denies)
+    if denies and not stored:  # first, since only this error gives the glob to write
+        _refuse_regexes(fields)
+    values = {key: keys[key](value) for key, value in fields.items()}
     host, ports = values.pop("host")
     if ports is not None and "ports" in values:
         raise node.error("the rule has a port after its host and `ports` too; keep one of them")
@@ -196,6 +200,8 @@ def read_rule(node: Node, *, denies: bool, handling: Handling) -> Rule:
     if values.get("credentials") is Credentials.ANY and "secret" not in values:
         del values["credentials"]  # it is the default of a rule without a secret
     rule = Rule(denies, node.place, host, **values)
+    if rule.binds and not stored:  # a path that matches too little would skip its duties
+        _refuse_regexes(fields)
     if rule.judges_requests and rule.handling is not Handling.INSPECT:
         keys_needing_sight = (*_STRICT_KEYS, "paths", "api", "credentials")
         key = next((key for key in keys_needing_sight if key in values), "websocket")
@@ -211,6 +217,21 @@ def read_rule(node: Node, *, denies: bool, handling: Handling) -> Rule:
         if problem := _misplaced(limit.measure, rule):
             raise node.error(problem)
     return rule
+
+
+def _refuse_regexes(fields: dict[str, Node]) -> None:
+    for item in fields["paths"].items() if "paths" in fields else ():
+        if not reads_as_regex(text := item.text("an entry of `paths`")):
+            continue
+        globs = ", ".join(map(shown, globs_for(text)))
+        dotted = text.replace(".*", f"{LITERAL_DOT}*")
+        other = "percent-encode a character that stands for itself"
+        if not reads_as_regex(dotted):
+            other = f"{shown(dotted)} if you mean a dot, as for dotfiles"
+        raise item.error(
+            f"`paths` cannot take {shown(text)}: it reads as a regular expression, but the only wildcards "
+            f"are * and **; write {globs}, or {other}"
+        )
 
 
 def _misplaced(measure: Measure, rule: Rule) -> str | None:

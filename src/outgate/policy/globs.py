@@ -1,4 +1,5 @@
 """Path patterns: `*` stays in one segment, `**` crosses them, and `/**/` also matches a single slash.
+`[.]` is a dot.
 
 Matching never backtracks. It carries the set of path positions reached so far as the bits of one integer,
 so it takes time in proportion to the pattern's length times the path's, whatever either holds.
@@ -10,6 +11,7 @@ from functools import cache
 from urllib.parse import quote
 
 from outgate.policy.readings import lenient_forms, path_readings
+from outgate.policy.regex_paths import LITERAL_DOT
 
 _TOKENS = re.compile(rb"(?<=/)\*\*/|\*\*?|[^*]+")
 _AMBIGUOUS = re.compile(rb"[\\;\x00-\x1f]|\A//|/\.\.?(?:/|\Z)")
@@ -33,7 +35,7 @@ def parse_path_pattern(text: str) -> str:
     if re.search(r"\*\*\*|[{}]|\.\+|\$\Z|/:\w", text):
         raise ValueError("the only wildcards are * and **; use those, or percent-encode the character")
     pattern = text if text.isascii() and " " not in text and text.isprintable() else percent_encoded(text)
-    readings = path_readings(pattern.encode())
+    readings = _readings(pattern)
     if readings is None:
         raise ValueError("it is too long or too heavily encoded; write it plainly")
     for reading in readings:
@@ -47,6 +49,10 @@ def parse_path_pattern(text: str) -> str:
         if reading.count(b"*") > pattern.count("*"):
             raise ValueError("an encoded * cannot be told from a wildcard; write * in its place")
     return pattern
+
+
+def _readings(pattern: str) -> list[bytes] | None:
+    return path_readings(pattern.replace(LITERAL_DOT, ".").encode())
 
 
 class PrefixIndex[T]:
@@ -137,7 +143,7 @@ class PathSet:
     __slots__ = ("_index", "everything", "globs")
 
     def __init__(self, patterns: Iterable[str], *, lenient: bool) -> None:
-        forms = {form for pattern in patterns for form in path_readings(pattern.encode()) or ()}
+        forms = {form for pattern in patterns for form in _readings(pattern) or ()}
         if lenient:
             forms = {form for path in forms for form in lenient_forms(path)}
         self.everything = b"/**" in forms

@@ -87,6 +87,10 @@ class PortRules:
         binding = tuple(rule for rule in rules if rule.denies or rule.binds)
         self.binding = LooseRules(binding) if binding else None
 
+    @cached_property
+    def injected_only(self) -> LooseRules:
+        return LooseRules(tuple(rule for rule in self.rules if rule.injected_only))
+
     def candidates(self, paths: Sequence[bytes]) -> Sequence[Rule]:
         """The rules that might match one of `paths`."""
         found = (rule for path in paths for rule in self._by_prefix.find(path))

@@ -5,6 +5,7 @@ An include brings only rules and tests, and each file is read once however often
 
 import os
 import re
+from functools import partial
 from pathlib import Path
 
 from outgate.errors import OutgateError
@@ -17,6 +18,7 @@ from outgate.policy.overlap import check_overlaps
 from outgate.policy.presets import read_preset
 from outgate.policy.probes import PolicyTest
 from outgate.policy.rules import Policy, Rule
+from outgate.policy.snapshots import upgraded
 from outgate.policy.verdicts import Handling, Mode
 from outgate.yamlfile import Node
 from outgate.yamlparser import parse_yaml
@@ -53,8 +55,14 @@ def parse_policy(content: str | bytes, name: str) -> Policy:
     return _Loader().compile(content, name, None)
 
 
+def parse_stored_policy(snapshot: str) -> Policy:
+    """A session's policy, also one that an earlier release stored. Today's defaults bind it."""
+    return upgraded(_Loader(stored=True).compile(snapshot, "a stored policy", None), snapshot)
+
+
 class _Loader:
-    def __init__(self) -> None:
+    def __init__(self, *, stored: bool = False) -> None:
+        self._stored = stored
         self._rules: list[Rule] = []
         self._tests: list[PolicyTest] = []
         self._files: dict[str, Path] = {}  # by real path
@@ -121,8 +129,9 @@ class _Loader:
         def entries(key: str) -> list[Node]:
             return fields[key].items() if key in fields else []
 
-        self._rules += (read_rule(node, denies=False, handling=handling) for node in entries("allow"))
-        self._rules += (read_rule(node, denies=True, handling=handling) for node in entries("deny"))
+        read = partial(read_rule, handling=handling, stored=self._stored)
+        self._rules += (read(node, denies=False) for node in entries("allow"))
+        self._rules += (read(node, denies=True) for node in entries("deny"))
         self._tests += map(read_test, entries("tests"))
         for node in entries("include"):
             self._include(node, path, chain)

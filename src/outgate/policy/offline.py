@@ -9,6 +9,7 @@ from outgate.policy.destinations import Connection, Request
 from outgate.policy.guard import Guard
 from outgate.policy.hosts import InvalidHost, IPAddress, parse_authority
 from outgate.policy.layers import Layer, decide, stack, vet
+from outgate.policy.leaks import DEFAULT_LEAKS, Leaks, strictest
 from outgate.policy.probes import Probe
 from outgate.policy.readings import Readings
 from outgate.policy.rules import LOOPBACK, Policy, Rule
@@ -20,6 +21,7 @@ class Outcome:
     decision: Decision
     destination: Connection | Request | None = None  # what was judged last; None if the host is malformed
     address: IPAddress | None = None  # what would be dialled, if that is known
+    leaks: Leaks = DEFAULT_LEAKS
 
     @property
     def goes_on(self) -> bool:
@@ -52,22 +54,26 @@ def judge(policy: Policy, probe: Probe, guard: Guard, *, dry_run: bool = False) 
 
 
 def judge_layers(layers: Sequence[Layer], probe: Probe, guard: Guard) -> Outcome:
+    leaks = strictest([layer.policy.leaks for layer in layers])
     try:
         host, port = parse_authority(probe.authority, probe.default_port)
     except InvalidHost as error:
-        return Outcome(refusal(Reason.INVALID_HOST, f"The destination is malformed: {error}."))
+        return Outcome(refusal(Reason.INVALID_HOST, f"The destination is malformed: {error}."), leaks=leaks)
     address = host.address or probe.address or (LOOPBACK if host.is_localhost else None)
     if any(host.text in layer.policy.loopback_names for layer in layers):
         address = LOOPBACK
 
-    def admit(destination: Connection | Request) -> Outcome:
-        decision = decide(layers, destination, guard)
-        if _goes_on(decision) and address is not None:
-            decision = vet(layers, decision, address, port, guard) or decision
-        return Outcome(decision, destination, address)
-
     upgrade = "websocket" if probe.scheme in ("ws", "wss") else None
     request = Request(host, port, probe.method, probe.target, upgrade=upgrade)
+
+    def admit(destination: Connection | Request) -> Outcome:
+        decision = decide(layers, destination, guard)
+        if probe.scheme is not None and _goes_on(decision) and decision.handling is Handling.INSPECT:
+            destination = request  # which `explain` speaks of, also if the connection's address is refused
+        if _goes_on(decision) and address is not None:
+            decision = vet(layers, decision, address, port, guard) or decision
+        return Outcome(decision, destination, address, leaks)
+
     if probe.scheme == "http":
         return admit(request)
     connection = admit(Connection(host, port))
@@ -111,6 +117,6 @@ def _part(rule: Rule, destination: Connection | Request, readings: Readings | No
         if not rule.bites(readings):
             return Part(rule, False, "covers other methods or paths")
     elif objection := rule.objection(readings):
-        binds = rule.binds and rule.bites(readings)
+        binds = (rule.binds or rule.injected_only) and rule.bites(readings)
         return Part(rule, False, f"the request {objection}" + ("; its duties still apply" if binds else ""))
     return Part(rule, True, "matches")

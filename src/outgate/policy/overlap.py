@@ -13,6 +13,7 @@ from operator import or_
 from typing import NamedTuple
 
 from outgate.errors import OutgateError
+from outgate.policy.duties import Credentials
 from outgate.policy.globs import PrefixIndex
 from outgate.policy.index import HostRules
 from outgate.policy.patterns import Ports
@@ -114,9 +115,8 @@ def _is_blind(rule: Rule) -> bool:
 def _needs_sight(rule: Rule) -> bool:
     if rule.denies:
         return rule.judges_requests
-    return rule.binds and bool(
-        rule.methods or rule.paths or rule.reads_bodies or rule.injected_only or rule.api
-    )
+    stated = rule.credentials is Credentials.INJECTED_ONLY  # the default goes no further than the secret does
+    return rule.binds and bool(rule.methods or rule.paths or rule.reads_bodies or rule.api or stated)
 
 
 @lru_cache(maxsize=256)

@@ -17,6 +17,7 @@ from outgate.policy.limits import Limit, spelled
 from outgate.policy.patterns import ALL_PORTS, WEB_PORTS, HostPattern, Ports
 from outgate.policy.probes import PolicyTest
 from outgate.policy.readings import Readings
+from outgate.policy.regex_paths import globs_for, reads_as_regex
 from outgate.policy.rubric import Impact
 from outgate.policy.verdicts import Handling, Mode
 
@@ -59,10 +60,16 @@ class Rule:
     content: str = field(init=False, repr=False)  # all that it means, in one spelling
 
     def __post_init__(self) -> None:
-        self.path_set = PathSet(self.paths, lenient=self.denies) if self.paths else None
+        self.path_set = PathSet(self.paths, lenient=False) if self.paths and not self.denies else None
         duties = self.spelled_duties()
-        self.binds = self.injected_only or not duties.keys() <= _NOT_BINDING
-        self.loose_paths = PathSet(self.paths, lenient=True) if self.paths and self.binds else self.path_set
+        self.binds = self.credentials is Credentials.INJECTED_ONLY or not duties.keys() <= _NOT_BINDING
+        self.loose_paths = self.path_set
+        if self.paths and (self.denies or self.binds or self.injected_only):
+            # Only a stored session can have such a path. It must cover what its author meant.
+            meant = [glob for path in self.paths if reads_as_regex(path) for glob in globs_for(path)]
+            self.loose_paths = PathSet((*self.paths, *meant), lenient=True)
+        if self.denies:
+            self.path_set = self.loose_paths
         host = self.host.text
         if self.ports != (ALL_PORTS if self.denies else WEB_PORTS):
             host = f"[{host}]:{self.ports}" if ":" in host else f"{host}:{self.ports}"
@@ -103,6 +110,8 @@ class Rule:
     @property
     def injected_only(self) -> bool:
         """Whether it refuses a request that brings a credential of its own."""
+        if self.credentials is None:  # else a cell could use the allowed API under an attacker's key
+            return self.secret is not None
         return self.credentials is Credentials.INJECTED_ONLY
 
     @property

@@ -3,8 +3,9 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from outgate.policy.duties import ModelApi, ModelApiRule
 from outgate.policy.entries import read_rule
 from outgate.policy.limits import spelled
 from outgate.policy.overlap import check_overlaps
@@ -15,6 +16,16 @@ from outgate.yamlfile import Node
 
 # The reader drops or refuses some of these unless they are escaped. YAML has no escape for a surrogate pair.
 _ESCAPED = re.compile("[^\x00-\x7e\U00010000-\U0010ffff]")  # as a range from \x7f it is slow to compile
+# By host: the API, and the path by which a snapshot's rule is known as a model preset's or an agent's.
+_MODEL_RULES = {
+    "api.anthropic.com": (ModelApi.ANTHROPIC, "/v1/messages"),
+    "api.openai.com": (ModelApi.OPENAI, "/v1/responses"),
+    "chatgpt.com": (ModelApi.OPENAI, "/backend-api/codex/**"),
+    "generativelanguage.googleapis.com": (ModelApi.GEMINI, "/v1*/models/*:generateContent"),
+    "api.groq.com": (ModelApi.OPENAI, "/openai/v1/chat/completions"),
+    "api.mistral.ai": (ModelApi.OPENAI, "/v1/chat/completions"),
+    "api.cohere.com": (ModelApi.OPENAI, "/v2/chat"),
+}
 
 
 @dataclass(frozen=True)
@@ -33,11 +44,31 @@ def dump_policy(policy: Policy) -> str:
         "handling": policy.handling.value,
         **_asking(policy),
         **({"limits": spelled(policy.limits)} if policy.limits else {}),
-        **({"leaks": leaks} if (leaks := policy.leaks.spelled()) else {}),
+        **_leaks(policy),
         "allow": [_entry(rule, policy.handling) for rule in policy.rules if not rule.denies],
         "deny": [_entry(rule, policy.handling) for rule in policy.rules if rule.denies],
     }
     return _ESCAPED.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(document, ensure_ascii=False))
+
+
+def upgraded(policy: Policy, snapshot: str) -> Policy:
+    """Gives `api` to the rules that a model preset or an agent profile wrote before that key existed."""
+    if not any(map(_missing_api, policy.rules)) or "leaks" in json.loads(snapshot):
+        return policy
+    return policy.changed(rules=(replace(rule, api=rule.api or _missing_api(rule)) for rule in policy.rules))
+
+
+def _missing_api(rule: Rule) -> ModelApiRule | None:
+    api, path = _MODEL_RULES.get(rule.host.text, (None, None))
+    if api is None or rule.denies or rule.api is not None or path not in rule.paths:
+        return None
+    return ModelApiRule(api)
+
+
+def _leaks(policy: Policy) -> dict[str, object]:
+    """Older snapshots never have this key, so it also tells `upgraded` that a missing `api` is meant."""
+    leaks = policy.leaks.spelled()
+    return {"leaks": leaks} if leaks or any(map(_missing_api, policy.rules)) else {}
 
 
 def _asking(policy: Policy) -> dict[str, object]:

@@ -120,7 +120,7 @@ class Outgate:
             head=head_size(request),
         )
         passage.cut, case.decision = case.bearer.cut, passage.decision
-        prepare(request, head, destination)
+        prepare(request, head, destination, passage.decision.duties)
         duties = passage.decision.duties
         if steps.has_secrets or (duties is not None and (duties.secret or duties.injected_only)):
             await steps.secrets.attach(case)

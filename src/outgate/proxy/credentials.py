@@ -43,7 +43,7 @@ def refuse_own(case: Case, ours: Collection[bytes]) -> None:
         return
     detail = (
         f"The request has a credential of its own in {where}, and {case.destination.host} takes only "
-        "the gateway's; leave it out, or send the placeholder."
+        "the gateway's; leave it out, send the placeholder, or give the rule `credentials: any`."
     )
     raise Refusal.because(Reason.REQUEST_NOT_ALLOWED, detail)
 

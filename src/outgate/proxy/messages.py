@@ -19,8 +19,21 @@ _HOP_BY_HOP = frozenset(
 # `Connection` may name further headers to drop, but not those that route or frame the message.
 _NEVER_DROPPED = frozenset({b"host", b"content-length", b"te"})
 # An origin that merges trailers into the headers must not find there what was never judged.
-_NOT_IN_TRAILERS = _HOP_BY_HOP | _NEVER_DROPPED | METHOD_OVERRIDES | PATH_OVERRIDES | {b"location"}
+_NOT_IN_TRAILERS = _HOP_BY_HOP | _NEVER_DROPPED | METHOD_OVERRIDES | {b"location"}
 _NOT_IN_TRAILERS |= {b"authorization", b"cookie"}
+# Proxies in front of an origin set these, so it may believe them about the host, the path or the client.
+_ROUTING = PATH_OVERRIDES | frozenset(
+    b"""forwarded forwarded-for forwarded-host forwarded-proto x-forwarded x-forward-for x-forward-host x-host
+    x-host-override x-http-host-override x-real-host x-backend-host x-proxy-host x-proxy-url x-rewrite-uri
+    x-http-destinationurl x-original-host x-original-uri x-original-method x-original-for x-original-proto
+    x-original-prefix x-original-remote-addr x-url-scheme x-scheme front-end-https proxy
+    x-real-ip client-ip x-client-ip true-client-ip x-true-ip x-cluster-client-ip x-originating-ip x-remote-ip
+    x-remote-addr x-remote-host x-proxyuser-ip cf-connecting-ip cf-connecting-ipv6 fastly-client-ip
+    x-azure-clientip x-envoy-external-address""".split()
+)
+_ROUTING_FAMILIES = (b"x-forwarded-", b"x-original-forwarded-", b"x-envoy-original-")
+# PHP reads a dot in a header's name as it reads `-` and `_`, and some CGI servers any punctuation.
+_AS_HYPHENS = bytes(byte if bytes((byte,)).isalnum() else ord("-") for byte in range(256)).lower()
 INTENT = b"x-outgate-intent"
 _OURS = b"x-outgate-"
 _CGI_LENGTH = b"content_length"  # frames nothing here, but some origins read it as Content-Length
@@ -69,6 +82,11 @@ def plain_name(name: bytes) -> bytes:
     return name.lower().replace(b"_", b"-")
 
 
+def is_routing_header(name: bytes) -> bool:
+    name = name.translate(_AS_HYPHENS)
+    return name in _ROUTING or name.startswith(_ROUTING_FAMILIES)
+
+
 def tokens(value: bytes) -> list[bytes]:
     return [token.strip() for token in value.lower().split(b",")]
 
@@ -90,5 +108,7 @@ def passable_trailers(fields: Iterable[Field]) -> tuple[Field, ...]:
     return tuple(
         field
         for field in fields
-        if (name := plain_name(field[0])) not in _NOT_IN_TRAILERS and not name.startswith(_OURS)
+        if (name := plain_name(field[0])) not in _NOT_IN_TRAILERS
+        and not name.startswith(_OURS)
+        and not is_routing_header(name)
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from mitmproxy import http
 
 from outgate.policy.destinations import Request
+from outgate.policy.duties import Duties
 from outgate.policy.hosts import Host, authority, parse_authority
 from outgate.policy.verdicts import Reason
 from outgate.proxy.messages import (
@@ -12,6 +13,7 @@ from outgate.proxy.messages import (
     PATH_OVERRIDES,
     BadMessage,
     end_to_end,
+    is_routing_header,
     plain_name,
     tokens,
 )
@@ -106,7 +108,7 @@ def peculiarities(request: Request) -> Fields:
     return {name: True for name, holds in facts.items() if holds}
 
 
-def prepare(request: http.Request, head: Head, destination: Request) -> None:
+def prepare(request: http.Request, head: Head, destination: Request, duties: Duties | None) -> None:
     """Make the head that the origin gets. Its Host stays as it was sent, since signatures cover it."""
     data = request.data
     host = head.hosts[0] if head.hosts else data.authority
@@ -118,6 +120,10 @@ def prepare(request: http.Request, head: Head, destination: Request) -> None:
         lower = name.lower()
         if lower == b"te":
             fields += [(name, b"trailers")] if b"trailers" in tokens(value) else []
+        elif is_routing_header(name):
+            # Behind a front end that trusts it, it would carry the request and its secret to another host.
+            if duties is not None and lower.decode() in duties.forward_headers:
+                fields.append((name, value))
         elif lower != b"host":
             fields.append((name, value))
     if destination.upgrade == "websocket":

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from outgate.errors import OutgateError
-from outgate.policy.duties import Unlisted
+from outgate.policy.duties import Credentials, Unlisted
 from outgate.policy.entries import read_rule
 from outgate.policy.overlap import check_overlaps
 from outgate.policy.patterns import Ports
@@ -32,7 +32,7 @@ class Granted(NamedTuple):
 
     secret: str
     hosts: tuple[str, ...]
-    injected_only: bool = False
+    credentials: str | None = None  # as a rule takes it
 
 
 def cell_policy(
@@ -93,15 +93,16 @@ def cell_policy(
 def _with_secrets(policy: Policy, granted: Sequence[Granted]) -> Policy:
     """A secret that the policy names already gets no rule, which could only widen what it may do."""
     rules = []
-    for secret, hosts, injected_only in granted:
-        if secret in policy.secrets and injected_only:
+    for secret, hosts, credentials in granted:
+        strict = credentials == Credentials.INJECTED_ONLY
+        if credentials and any(
+            rule.injected_only != strict for rule in policy.rules if rule.secret == secret
+        ):
             raise OutgateError(
-                f"The policy has its own rules for {secret}; put `credentials: injected-only` on those."
+                f"The policy has its own rules for {secret}; put `credentials: {credentials}` on those."
             )
         for host in () if secret in policy.secrets else hosts:
-            entry = {"host": host, "secret": secret} | (
-                {"credentials": "injected-only"} if injected_only else {}
-            )
+            entry = {"host": host, "secret": secret} | ({"credentials": credentials} if credentials else {})
             node = Node("--secret", 1, {key: Node("--secret", 1, text, True) for key, text in entry.items()})
             rules.append(read_rule(node, denies=False, handling=Handling.INSPECT))
     return _with_rules(policy, rules)

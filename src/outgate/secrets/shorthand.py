@@ -21,7 +21,7 @@ class Wish(NamedTuple):
     header: str | None = None
     basic: str | None = None
     env: str | None = None  # None is the variable of its own name
-    injected_only: bool = False
+    credentials: str | None = None  # as a rule takes it
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -36,13 +36,13 @@ class Wish(NamedTuple):
                 raise ValueError(f"its options are {', '.join(_OPTIONS)}, each once; write {_EXAMPLE}")
             if "header" in options and "basic" in options:
                 raise ValueError("it has both header and basic; keep one")
-            if options.get("credentials", "injected-only") != "injected-only":
-                raise ValueError("credentials has one value; write credentials=injected-only")
+            if options.get("credentials", "any") not in ("injected-only", "any"):
+                raise ValueError("credentials has two values; write injected-only, the default, or any")
             if not NAME.fullmatch(options.get("env", name)):
                 raise ValueError("env takes a variable's name; write it without $")
             hosts = tuple(str(_place(each.strip())) for each in listed.split(",")) if equals else ()
             header, basic, env = map(options.get, ("header", "basic", "env"))
-            wish = cls(name, hosts, header, basic, env, "credentials" in options)
+            wish = cls(name, hosts, header, basic, env, options.get("credentials"))
             wish.definition()
         except ValueError as error:
             raise OutgateError(f"--secret {name} cannot be used, as {error}.") from None

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from weakref import WeakValueDictionary
 
 from outgate.errors import OutgateError
-from outgate.policy.loader import parse_policy
+from outgate.policy.loader import parse_stored_policy
 from outgate.policy.rules import Policy
 from outgate.sessions.errors import StoreUnavailable
 from outgate.sessions.records import fingerprint
@@ -29,6 +29,6 @@ class Compiled:
         if fingerprint(text) != key:
             raise StoreUnavailable("The session store is damaged: a policy is not what was stored.")
         try:
-            return await asyncio.to_thread(parse_policy, text, "a stored policy")
+            return await asyncio.to_thread(parse_stored_policy, text)
         except OutgateError as error:
             raise StoreUnavailable(f"The session store is damaged: {error}") from error

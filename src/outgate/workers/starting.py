@@ -15,10 +15,9 @@ from outgate.workers.parent import Parent
 from outgate.workers.worker import Inheritance
 
 
-def run_workers(settings: Settings, manner: Manner, workers: int) -> None:
+def run_workers(settings: Settings, policies: Policies, manner: Manner, workers: int) -> None:
     if sys.platform != "linux":
         raise OutgateError("More than one worker needs Linux; leave out --workers.")
-    policies = Policies(settings)
     with closing(Listeners(settings)) as listeners:
         drop_capabilities()
         with closing(listeners.registration()) as entry:

@@ -86,6 +86,8 @@ class Survey:
             return
         if isinstance(host, str) and reason == Reason.SECRET_MISUSE:
             self._flag(host, "a secret's placeholder was sent to it")
+        elif isinstance(host, str) and reason == Reason.SECRET_LEAK:
+            self._flag(host, "a credential was about to leak to it")
         elif isinstance(host, str) and reason == Reason.CLIENT_TLS_FAILED and host in self.sites:
             self._tally(self.distrusting, (host, event.get("port")), count_of(event))
         if replayable(event) and (traffic := traffic_of(event)):

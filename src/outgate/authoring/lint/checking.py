@@ -1,13 +1,12 @@
 """Every check, run over a policy file and its includes."""
 
-import re
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from outgate.authoring.lint.accepting import Acceptance, acceptances
-from outgate.authoring.lint.exposure import HIDDEN, INSPECT, exposures, hides_requests
+from outgate.authoring.lint.exposure import default_handling, exposed
 from outgate.authoring.lint.findings import Code, Finding, Source
 from outgate.authoring.lint.shadows import Shadows
 from outgate.policy.loader import load_policy, parse_policy
@@ -34,7 +33,7 @@ def lint_file(path: Path) -> Report:
     policy = load_policy(path) if path.is_file() else parse_policy(text_of(top), top)  # a pipe is read once
     report = Report([], [])
     said = set()
-    for finding in (*findings(policy), *_default_handling(policy, top, text_of(top))):
+    for finding in (*findings(policy), *default_handling(policy, top, lambda: text_of(top))):
         file, line, preset = finding.source
         if (key := (file, line, finding.code, preset or finding.message)) not in said:
             said.add(key)
@@ -49,21 +48,8 @@ def lint_file(path: Path) -> Report:
 
 
 def findings(policy: Policy) -> Iterator[Finding]:
-    shadows = Shadows(policy)
-    yield from shadows.findings()
-    for rule in policy.rules:
-        if not rule.denies and (found := list(exposures(policy, rule))) and not shadows.denier(rule):
-            yield from found
-
-
-def _default_handling(policy: Policy, file: str, text: str) -> Iterator[Finding]:
-    """One warning for the policy's own `handling`, not one for each rule that takes it."""
-    rules = (rule for rule in policy.rules if not rule.denies and rule.handling is policy.handling)
-    if count := sum(map(hides_requests, rules)):
-        found = re.search(r"""^["']?handling\b""", text, re.MULTILINE | re.IGNORECASE)
-        line = text.count("\n", 0, found.start() if found else 0) + 1
-        message = f"`handling: {policy.handling}`, which {count:,} of the rules take, {HIDDEN}"
-        yield Finding(Source(file, line), Code.TUNNEL, message, INSPECT)
+    yield from Shadows(policy).findings()
+    yield from exposed(policy)
 
 
 def _unused(file: str, acceptance: Acceptance) -> Finding:

@@ -1,12 +1,14 @@
 """Allow rules that open more than they seem to: strangers' names, relays, and traffic that is not read."""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 
 from outgate.authoring.hazards import Relay, parents, relay_at, relays, shared_suffix
 from outgate.authoring.lint.covering import ports_meet, ports_within
-from outgate.authoring.lint.findings import Code, Finding, about
+from outgate.authoring.lint.findings import Code, Finding, Source, about
+from outgate.authoring.lint.shadows import Shadows
 from outgate.policy.hosts import parse_host
 from outgate.policy.patterns import HostPattern, Ports
 from outgate.policy.rules import Policy, Rule
@@ -20,7 +22,25 @@ HIDDEN = "hides requests: no method, path or Host header is judged or recorded"
 INSPECT = "use `handling: inspect`, unless the client pins certificates or presents its own"
 
 
-def exposures(policy: Policy, rule: Rule) -> Iterator[Finding]:
+def exposed(policy: Policy) -> Iterator[Finding]:
+    shadows = Shadows(policy)
+    for rule in policy.rules:
+        if not rule.denies and (found := list(_exposures(policy, rule))) and not shadows.denier(rule):
+            yield from found
+
+
+def default_handling(policy: Policy, file: str, read: Callable[[], str]) -> Iterator[Finding]:
+    """One warning for the policy's own `handling`, not one for each rule that takes it."""
+    rules = (rule for rule in policy.rules if not rule.denies and rule.handling is policy.handling)
+    if count := sum(map(hides_requests, rules)):
+        text = read()
+        found = re.search(r"""^["']?handling\b""", text, re.MULTILINE | re.IGNORECASE)
+        line = text.count("\n", 0, found.start() if found else 0) + 1
+        message = f"`handling: {policy.handling}`, which {count:,} of the rules take, {HIDDEN}"
+        yield Finding(Source(file, line), Code.TUNNEL, message, INSPECT)
+
+
+def _exposures(policy: Policy, rule: Rule) -> Iterator[Finding]:
     host = rule.host
     if host.text == "*" or (host.network is not None and host.network.prefixlen == 0):
         what = "name" if host.network is None else "address"

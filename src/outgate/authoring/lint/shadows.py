@@ -76,8 +76,8 @@ class Shadows:
         return None
 
     def _of_allow(self, rule: Rule) -> Finding | None:
-        if rule.binds or rule.secret or rule.limits:  # its methods and paths say where those apply
-            return None
+        if rule.binds or rule.secret or rule.limits or rule.forward_headers:
+            return None  # its methods and paths say where those apply
         around = self._around(self._policy.allow, rule)
         # A rule keeps the secrets of wider hosts away from the requests that it matches.
         shields = any(near.has_secret and near.host != rule.host for near in around)

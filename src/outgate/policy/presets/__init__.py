@@ -85,6 +85,7 @@ class Preset:
                     keys |= {"host": node(place.authority), "paths": node(paths)}
                 elif keys["host"].value not in self.secret_hosts:
                     keys.pop("secret", None)
+                    keys.pop("credentials", None)  # such a host takes the signed URLs of the others
                 rules.append(read_rule(node(keys), denies=False, handling=Handling.INSPECT))
                 rules[-1].place = where
             for keys in self._tests:
