@@ -21,6 +21,7 @@ from tests.limits import (  # noqa: F401
     files,
     journal,
     lookups,
+    model_apis,
     proxy,
     resolver,
     secrets,

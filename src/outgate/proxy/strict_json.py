@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import NoReturn
 
@@ -12,8 +13,7 @@ from outgate.proxy.messages import BadMessage, Field, plain_name
 MAX_DEPTH = 64
 MAX_VALUES = 100_000
 
-# The closing quote is optional, or a string that never ends would take quadratic time.
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_PIECE = 256 * 1024
 _STEPS = {ord("{"): 1, ord("["): 1, ord("}"): -1, ord("]"): -1, ord(","): 0}
 _NOT_STRUCTURE = bytes(set(range(256)) - set(_STEPS))
 _is_json = re.compile(rb'application/json(?:\s*;\s*charset=(?:utf-8|"utf-8"))?', re.IGNORECASE).fullmatch
@@ -44,12 +44,24 @@ def load(data: bytes, *, max_values: int = MAX_VALUES, max_depth: int = MAX_DEPT
 
 
 def _check_size(data: bytes, max_values: int, max_depth: int) -> None:
-    bare, strings = _STRING.subn(b"", data, 2 * max_values)
-    structure = bare.translate(None, _NOT_STRUCTURE)
-    if strings == 2 * max_values or len(structure) > max_values:
-        raise BadMessage(f"its JSON has more than {max_values} commas and brackets")
+    structure = bytearray()
+    for bare in _outside_strings(data):
+        structure += bare.translate(None, _NOT_STRUCTURE)
+        if len(structure) > max_values:
+            raise BadMessage(f"its JSON has more than {max_values} commas and brackets")
     if max(accumulate(map(_STEPS.__getitem__, structure)), default=0) > max_depth:
         raise BadMessage(f"its JSON is nested more than {max_depth} deep")
+
+
+def _outside_strings(data: bytes) -> Iterator[bytes]:
+    """It works a piece at a time, since other threads can run only between two calls into C."""
+    at = inside = 0
+    while at < len(data):
+        piece = data[at : at + _PIECE].replace(b"\\\\", b"")
+        at += _PIECE + piece.endswith(b"\\")  # the escaped character is in the next piece
+        parts = piece.replace(b'\\"', b"").split(b'"')
+        yield b"".join(parts[inside::2])
+        inside = (inside + len(parts) - 1) % 2
 
 
 def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:

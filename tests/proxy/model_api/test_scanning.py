@@ -88,3 +88,13 @@ def test_only_a_plain_path_is_an_upload():
     assert not is_upload(APIS["openai"], request("/v1/files", path_overrides=("/v1/responses",)))
     for path in ("/v1/files/../responses", "/v1/responses;/v1/files", "/v1/responses?/v1/files"):
         assert not is_upload(APIS["openai"], request(path))
+
+
+@pytest.mark.parametrize("piece", [1, 2, 3, 5])
+def test_the_size_of_json_is_measured_wherever_it_is_cut(monkeypatch, piece):
+    monkeypatch.setattr(strict_json, "_PIECE", piece)
+    data = json.dumps(["\\", '[,"', ['\\"[,', "\\\\", "\n"]]).encode()
+    assert strict_json.load(data, max_values=8, max_depth=2)
+    for bounds in ({"max_values": 7}, {"max_depth": 1}):
+        with pytest.raises(BadMessage, match="more than"):
+            strict_json.load(data, **bounds)

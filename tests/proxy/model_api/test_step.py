@@ -214,6 +214,12 @@ def test_a_body_is_bounded_also_once_it_is_decoded(small_bodies, send, origin):
     assert send(b"{}".ljust(100_000)) == send(zstd.compress(b"{}".ljust(100_000)), packed) == (200, None)
 
 
+def test_a_body_of_endless_empty_members_is_refused(send):
+    packed, empty = JSON | {"content-encoding": "gzip"}, gzip.compress(b"")
+    assert send(empty * 100_001 + gzip.compress(b"{}"), packed) == REFUSED
+    assert send(empty * 100 + gzip.compress(b"{}"), packed) == (200, None)
+
+
 def test_a_prompt_of_many_megabytes_is_judged_to_its_end(send, origin):
     prompt = said(*[typed("text", text=f'print("{URL}")  # é\n' * 4)] * 40_000)
     assert send(prompt | SEARCH) == REFUSED

@@ -2,7 +2,8 @@
 
 This stops exfiltration through the provider, which would otherwise run a tool or fetch a URL for the cell.
 A large body is parsed in one thread beside the event loop. Sessions take turns at it, so memory holds one
-parsed body at a time, and a session waits for at most one body of each other session.
+parsed body at a time, a session waits for at most one body of each other session, and none has the thread
+for more than half of the time.
 """
 
 import asyncio
@@ -26,6 +27,7 @@ from outgate.proxy.model_api.fetches import why_refused
 from outgate.proxy.model_api.scanning import Actions, is_upload, scan_body, scan_head
 from outgate.proxy.refusal import Answer, Refusal, Reply
 from outgate.proxy.spool import HeldBody, too_large
+from outgate.proxy.staged import PIECE
 
 APIS = {ModelApi.ANTHROPIC: anthropic.API, ModelApi.OPENAI: openai.API, ModelApi.GEMINI: gemini.API}
 MAX_DEPTH = 128
@@ -33,6 +35,7 @@ MAX_VALUES = 1_000_000
 
 _FINAL = Answer(400, "http_request_denied")  # after a 403, Codex sends the request five more times
 _PARSED_AT_ONCE = 32 * 1024  # bytes; a body up to this size is not worth the thread
+_MOST_DECODING_STEPS = 100_000  # each takes 16 KiB, gives 64 KiB or ends a member
 _FETCHES_A_TURN = 16  # of the event loop
 
 
@@ -86,8 +89,15 @@ class ModelApiStep:
         if decoder is None and body.size <= _PARSED_AT_ONCE:
             return scan(body.read(body.size))
         session_turn = self._session_turns.setdefault(case.session.layers[-1].session, asyncio.Lock())
-        async with session_turn, self._thread_turn:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, scan, body.read(body.size))
+        await session_turn.acquire()
+        loop, began = asyncio.get_running_loop(), None
+        try:
+            async with self._thread_turn:
+                began = loop.time()
+                return await loop.run_in_executor(self._thread, scan, body.read(body.size))
+        finally:
+            # A few compressed kilobytes can take a second, so the session then rests for as long as it took.
+            loop.call_later(0 if began is None else loop.time() - began, session_turn.release)
 
 
 def _rules(case: Case) -> tuple[ModelApiRule, ...]:
@@ -107,12 +117,16 @@ def _scan(apis: list[Api], decoder: Decoder | None, limit: int, data: bytes) -> 
 
 
 def _decoded(decoder: Decoder, data: bytes, limit: int) -> bytes:
-    decoder.feed(data)
-    plain = bytearray()
-    while (piece := decoder.read()) is not None:
-        plain += piece
-        if len(plain) > limit:  # a decompression bomb
-            raise too_large(limit)
+    plain, steps = bytearray(), 0
+    for at in range(0, len(data), PIECE):
+        decoder.feed(data[at : at + PIECE])
+        while (piece := decoder.read()) is not None:
+            plain += piece
+            steps += 1
+            if len(plain) > limit:  # a decompression bomb
+                raise too_large(limit)
+            if steps > _MOST_DECODING_STEPS:  # millions of empty members would hold the thread for long
+                raise BadMessage(f"its body takes more than {_MOST_DECODING_STEPS} steps to decompress")
     decoder.finish()
     return bytes(plain)
 

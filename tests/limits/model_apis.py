@@ -1,0 +1,51 @@
+"""Requests to model APIs."""
+
+import gzip
+
+from outgate.caps import Caps
+from outgate.proxy.codings import decoder_for
+from outgate.proxy.model_api import scanning, step
+from tests.limits.rows import elsewhere, tried
+
+_OPENAI = step.APIS["openai"]
+
+elsewhere(
+    "a request or WebSocket message to a model API",
+    Caps.model_request,
+    test="proxy/model_api/test_step.py::test_a_body_is_bounded_also_once_it_is_decoded",
+)
+
+
+def scan(data, coding=b""):
+    step._scan([_OPENAI], decoder_for([coding]), Caps.model_request, data)
+
+
+@tried("steps to decompress it", step._MOST_DECODING_STEPS, says="more than {} steps", memory=64 << 20)
+def _(count):
+    member = gzip.compress(b" " * 9, 0)  # of 32 bytes, so that none lies across two pieces
+    scan(member * (count - 1) + gzip.compress(b"{}"), b"gzip")
+
+
+@tried("nesting in it", step.MAX_DEPTH, says="more than {} deep")
+def _(depth):
+    scan(b'{"a":' * depth + b"0" + b"}" * depth)
+
+
+@tried("commas and brackets in it", step.MAX_VALUES, says="more than {} commas", memory=64 << 20)
+def _(count):
+    scan(b'{"metadata":[' + b'"",' * (count - 4) + b"0]}")
+
+
+@tried("provider tools and URLs in it", scanning.MAX_ACTIONS, says="more than {} provider tools")
+def _(count):
+    scanning.scan_body(_OPENAI, {"urls": [f"https://a.test/{at}" for at in range(count)]})
+
+
+@tried("one of those URLs", scanning.MAX_URL, says="longer than {} characters")
+def _(length):
+    scanning.scan_body(_OPENAI, {"url": "https://a.test/".ljust(length, "a")})
+
+
+@tried("the name of its model or of a provider tool", scanning.MAX_NAME, says="longer than {} characters")
+def _(length):
+    scanning.scan_body(_OPENAI, {"tools": [{"type": "a" * length}]})
