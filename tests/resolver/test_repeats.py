@@ -21,6 +21,10 @@ from outgate.resolver import repeats
 from outgate.resolver.lookup import Lookups
 from outgate.resolver.pool import Pool
 from outgate.resolver.responder import Responder
+from outgate.secrets.keeper import Keeper
+from outgate.secrets.leaks.following import SecretFollower
+from outgate.secrets.leaks.guard import LeakGuard
+from outgate.secrets.leaks.names import NameGuard
 from outgate.sessions import bills
 from outgate.sessions.session import Session
 from tests.resolver.recording import summary
@@ -78,6 +82,18 @@ async def test_so_does_barring(repeating):
 async def test_so_does_a_change_of_the_guard(repeating):
     repeating.guard.set_own([ipaddress.ip_address("203.0.113.1")], [])
     assert summary(await repeating.ask("ok.test"))[1:] == ["private_address"]
+
+
+async def test_so_does_a_value_that_the_leak_guard_has_learned(rig, upstream, decided):
+    guard, name = LeakGuard(), "zq9lm7xw7rv2.ok.test"
+    upstream.records = [f"{name} 60 A 203.0.113.1"]
+    rig.start("allow: ['*.ok.test']", names=NameGuard(guard, SecretFollower(guard, Keeper((), None))))
+    for _ in range(3):
+        decided.clear()
+        assert summary(await rig.ask(name)) == GOOD
+    assert not decided
+    guard.add("KEY", "Zq9Lm7Xw7Rv2")
+    assert summary(await rig.ask(name)) == ["NXDOMAIN", "secret_leak"]
 
 
 async def test_the_ttl_runs_down_and_a_new_answer_is_vetted(repeating, upstream, clock):

@@ -73,6 +73,14 @@ def assert_clean(*things):
     assert not [one for one in (VALUE, ODD, HEX, TOKEN, AWS_KEY) if one[:8].lower() in text]
 
 
+def redirecting(location):
+    def serve(sock):
+        read_head(sock)
+        sock.sendall(f"HTTP/1.1 302 X\r\nLocation: {location}\r\nContent-Length: 0\r\n\r\n".encode())
+
+    return serve
+
+
 def query(gate, name):
     asked = dns.message.make_query(name, "A")
     return dns.query.udp(asked, str(gate.dns.address), DEADLINE, gate.dns.port).rcode()
@@ -97,10 +105,7 @@ def test_every_field_is_redacted_at_any_depth_and_before_it_is_cut(tmp_path, kin
 
 
 def test_traffic_that_may_leak_is_still_redacted(gate, origin, raw_origin):
-    def redirect(sock):
-        read_head(sock)
-        sock.sendall(b"HTTP/1.1 302 X\r\nLocation: http://origin.test/next\r\nContent-Length: 0\r\n\r\n")
-
+    redirect = redirecting("http://origin.test/next")
     id, credentials = session(gate, "leaks: {known: off, patterns: off}", labels={"job": TOKEN})
     long = "/" + "a" * 985  # `redirected_from` is cut at 1,024 characters
     for path in (f"/{VALUE}/{TOKEN}/end", f"/{ODD}", f"{long}/{VALUE}"):
@@ -164,7 +169,7 @@ def test_a_known_value_leaves_in_no_dns_query(gate, dns, form):
     assert gate.wait_for_event(kind="finding", finding="secret_leak", session="default", severity="high")
 
 
-def test_a_repeated_name_is_refused_once_its_value_becomes_a_secret(gate, dns):
+def test_a_name_is_refused_once_a_rotated_file_makes_it_a_secret(gate, dns):
     name = "the2ndvalue4filed.origin.test"
     dns.set(name, addresses.ORIGIN)
     assert [query(gate, name) for _ in range(3)] == [0] * 3
@@ -191,11 +196,7 @@ def test_a_token_in_a_name_follows_the_policys_patterns(gate, dns):
 
 @pytest.mark.parametrize(
     "request_line",
-    [
-        ("CONNECT", "{}.origin.test:443"),
-        ("GET", "http://{}.origin.test/"),
-        ("GET", "http://origin.test/redirect?to=http://{}.origin.test/"),
-    ],
+    [("CONNECT", "{}.origin.test:443"), ("GET", "http://{}.origin.test/")],
 )
 def test_the_dialer_looks_up_no_known_value(gate, dns, request_line):
     method, target = request_line
@@ -207,6 +208,14 @@ def test_the_dialer_looks_up_no_known_value(gate, dns, request_line):
             assert read_reply(sock).headers.get("x-outgate-reason") == reason
     assert not [name for name in dns.names if HEX in name]
     gate.wait_for_event(kind="finding", finding="secret_leak", session=id)
+
+
+def test_a_redirect_has_no_known_value_looked_up(gate, dns, raw_origin):
+    for label, reason in ((HEX, "secret_leak"), (HEX[:-4], None)):
+        dns.set(f"{label}.origin.test", addresses.ORIGIN)
+        port = raw_origin(redirecting(f"http://{label}.origin.test/")).port
+        assert ask(gate, head("GET", f"http://raw.test:{port}/")).headers.get("x-outgate-reason") == reason
+    assert set(dns.names) - {"raw.test"} == {f"{HEX[:-4]}.origin.test"}
 
 
 def test_a_known_value_in_a_socks_request_is_refused(gate, dns):
@@ -227,7 +236,7 @@ def test_a_known_value_in_the_server_name_is_a_leak(gate, name, reason):
         sock.sendall(head("CONNECT", "origin.test:443", credentials))
         read_reply(sock)
         ssl.create_default_context().wrap_socket(sock, server_hostname=f"{name}.test")
-    gate.wait_for_event(kind="connect", session=id, reason=reason)
+    assert gate.events(kind="connect", session=id, reason=reason)
 
 
 @pytest.mark.needs("curl")
