@@ -63,6 +63,7 @@ def test_a_cell_cannot_change_a_sources_program(cell):
         (["--env", "TWIN"], "", "--env holds the value"),
         (["--env", f"A=Bearer {VALUE}"], "", "--env holds the value"),
         ([], f"Bearer {VALUE}", "The command holds the value"),
+        (["--label", f"job={VALUE}"], "", "--label holds the value"),
         (["--secret", "UNSET=origin.test"], "", "UNSET is not set"),
         (["--secret", "OTHER"], "", "names no host"),
         (["--secret", "KEY=canary.test"], "", "does not let the secret KEY go to canary.test"),

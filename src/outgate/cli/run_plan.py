@@ -111,7 +111,7 @@ def make_plan(flags: Flags) -> tuple[Plan, Permits]:
         trusted, hidden = (*trusted, *map(Path, served.trusted)), (*hidden, *map(Path, served.hidden))
     if secrets:
         secrets.require_variables(policy)
-        secrets.refuse_passing(flags.env, flags.command)
+        secrets.refuse_passing(flags.env, flags.command, flags.labels)
         gateway = gateway._replace(secrets=secrets.own)
         trusted, hidden = (*trusted, *secrets.trusted, *secrets.files), (*hidden, *secrets.files)
     named = (*flags.ro, *hidden, *filter(None, (flags.rootfs, flags.workspace)))

@@ -77,7 +77,7 @@ class RunSecrets(NamedTuple):
                         "export it, and under sudo add --preserve-env."
                     )
 
-    def refuse_passing(self, env: Sequence[str], command: Sequence[str]) -> None:
+    def refuse_passing(self, env: Sequence[str], command: Sequence[str], labels: Sequence[str]) -> None:
         """`env` is as `--env` gave it."""
         given = [os.environ.get(text, "") if "=" not in text else text for text in env]
         for outline in self._all():
@@ -88,6 +88,9 @@ class RunSecrets(NamedTuple):
                         "leave it out, as the gateway adds the secret to requests."
                     )
             for value in self._values(outline):
+                # A run's first events are written before its gateway has read the values to redact.
+                if any(value in label for label in labels):
+                    raise OutgateError(f"--label holds the value of the secret {outline.name}; leave it out.")
                 for where, texts in (("--env", given), ("The command", command)):
                     if any(value in text for text in texts):
                         raise OutgateError(
