@@ -129,6 +129,12 @@ def test_a_suspicious_destination_is_a_comment(host, cause, why):
     assert (lesson.learned.allowed, lesson.learned.traffic) == (1, 2)
 
 
+@pytest.mark.parametrize(("severity", "labels"), [("high", []), ("medium", ["a.example GET"])])
+def test_a_leaked_value_makes_a_host_suspicious_and_a_token_format_does_not(severity, labels):
+    finding = {"kind": "finding", "finding": "secret_leak", "severity": severity, "host": "a.example"}
+    assert Lesson(request("a.example"), DRY | finding).labels == labels
+
+
 def test_a_port_scan_is_a_comment():
     lesson = Lesson(*(connect("a.example", port, handling="raw") for port in range(1000, 1100)))
     assert lesson.labels == []

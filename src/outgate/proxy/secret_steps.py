@@ -204,4 +204,4 @@ def _place(case: Case) -> str:
 
 
 def _names(definition: Definition, host: Host) -> bool:
-    return any(place.covers(host, place.ports.spans[0][0]) for place in definition.places)
+    return any(place.names(host) for place in definition.places)
