@@ -303,6 +303,7 @@ def test_a_credential_in_its_place_and_a_signed_url_are_no_alarm(gate, echo):
     with session(gate, leaks={"patterns": "block"}) as client:
         for response in (
             client.get("https://api.github.com/", headers={"Authorization": f"Bearer {TOKEN}"}),
+            client.put("https://origin.test/", auth=("__token__", TOKENS["pypi_token"])),
             client.get("https://api.github.com/", auth=("x-access-token", TOKEN)),
             client.get(f"https://origin.test/o?X-Amz-Credential={quote(scope, safe='')}&X-Amz-Signature=0"),
             client.get(
@@ -327,3 +328,14 @@ def test_only_a_known_value_revokes_a_session(lab, echo, tmp_path):
         with session(gate) as client, suppress(httpx.TransportError):
             client.post("https://origin.test/", content=value)
         assert finding(gate, client).get("revoked") is revoked
+
+
+def test_every_worker_knows_a_value_from_its_start(lab, echo, tmp_path):
+    (config := tmp_path / "config.yaml").write_text(
+        "version: 1\nsecrets: {KEY: {env: LAB_KEY, hosts: [api.test]}}"
+    )
+    gate = lab.gateway(None, "--config", config, "--workers", "2", env={"LAB_KEY": VALUE})
+    for _ in range(12):  # each connection goes to either worker
+        with session(gate) as client:
+            assert outcome(client.post("https://origin.test/", content=VALUE)) == LEAK
+            assert outcome(client.post("https://origin.test/", content=OTHER)) == PASSED

@@ -24,7 +24,7 @@ _SIGNED_AFTER = re.compile(rb"(?:\\?/|%(?:25)?2F)\d{8}", re.IGNORECASE)
 class TokenFormat(NamedTuple):
     name: str
     pattern: bytes
-    services: tuple[str, ...] = ()  # the domains that take it as a client's credential
+    services: tuple[str, ...] | None = ()  # the domains that take it as a client's credential; None is any
     rest: bytes = rb"[\w-]*"  # what is redacted with a match
 
     def spans(self, data: bytes, after: int = 0) -> Iterator[tuple[int, int]]:
@@ -44,6 +44,7 @@ class TokenFormat(NamedTuple):
         return bool(signed or (within_word and not escaped))
 
 
+_ANY_REGISTRY = None  # a registry is at whichever host its user has configured
 _GITHUB = ("github.com", "githubusercontent.com", "githubcopilot.com", "ghcr.io", "ghe.com")
 
 FORMATS = (
@@ -59,8 +60,8 @@ FORMATS = (
     TokenFormat("google_api_key", rb"AIzaSy[\w-]{33}", ("googleapis.com", "google.com")),
     TokenFormat("slack_token", rb"xox[abeprs]-[0-9]{8,14}-[A-Za-z0-9-]{20}", ("slack.com",)),
     TokenFormat("stripe_key", rb"[sr]k_live_[A-Za-z0-9]{24}", ("stripe.com",)),
-    TokenFormat("npm_token", rb"npm_[A-Za-z0-9]{36}", ("npmjs.org", "npmjs.com", "yarnpkg.com")),
-    TokenFormat("pypi_token", rb"pypi-AgE[\w-]{60}", ("pypi.org",)),
+    TokenFormat("npm_token", rb"npm_[A-Za-z0-9]{36}", _ANY_REGISTRY),
+    TokenFormat("pypi_token", rb"pypi-AgE[\w-]{60}", _ANY_REGISTRY),
     TokenFormat("hugging_face_token", rb"hf_[A-Za-z]{34}", ("huggingface.co", "hf.co")),
     TokenFormat(
         "private_key",
@@ -74,4 +75,5 @@ FORMATS = (
 
 def serves(name: str, host: str) -> bool:
     """Whether `host` belongs to the service that issues tokens of the format `name`."""
-    return any(format.name == name and under(host, format.services) for format in FORMATS)
+    services = next(format.services for format in FORMATS if format.name == name)
+    return services is None or under(host, services)
