@@ -219,7 +219,7 @@ def test_a_streamed_download_arrives_whole(stock, url):
 
 
 def test_a_secret_is_added_after_mitmproxy_has_seen_the_request(stock, dns, raw_origin):
-    heads = []
+    heads, earlier = [], len(stock.stderr)  # another test's client sends the secret itself
 
     def handler(sock):
         heads.append(sock.recv(65536))
@@ -230,7 +230,7 @@ def test_a_secret_is_added_after_mitmproxy_has_seen_the_request(stock, dns, raw_
     assert stock.run("curl", "-fsS", "https://secret.test/").returncode == 0
     assert f"Bearer {SECRET}".encode() in heads[0]
     wait_for(lambda: re.search("(?i)x-last: seen", stock.stderr), "mitmdump to print the flow")
-    assert SECRET not in stock.stderr
+    assert SECRET not in stock.stderr[earlier:]
 
 
 def test_a_session_has_its_own_policy_and_its_revocation_cuts_a_connection(stock):
