@@ -87,7 +87,8 @@ def test_a_gateway_that_cannot_cut_a_tunnel_ends(lab, tmp_path):
         assert "Cutting a connection failed" in gate.stderr
 
 
-def test_traffic_is_refused_from_the_failure_until_the_end(lab):
+def test_traffic_is_refused_from_the_failure_until_the_end(lab, monkeypatch):
+    monkeypatch.setattr("outgate.watchdog._EXIT_SECONDS", 3600)  # this process is the test run
     with embedded_gateway(lab, OPEN) as gate, open_tunnel(gate, session := create(gate, TUNNELLED)) as tunnel:
         assert works(tunnel) and status(gate, None) == 200
         watchdog = gate.inner._watchdog
