@@ -9,6 +9,7 @@ import httpx
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
+from outgate.baseline_reload import FollowedBaselines
 from outgate.config.loader import Config
 from outgate.policy.baselines import Baseline, Origin, judge_under
 from outgate.policy.guard import Guard
@@ -43,7 +44,8 @@ def document(*, approval=None, **keys):
     return json.dumps({"version": 1, "approval": {"timeout": "1ms", **(approval or {})}, **keys})
 
 
-def test_check_agrees_with_the_gateway(lab, origin, tmp_path):
+def test_check_agrees_with_the_gateway(lab, origin, tmp_path, monkeypatch):
+    monkeypatch.setattr(FollowedBaselines, "followers", lambda *_: [])  # a reload would undo the example's
     (path := tmp_path / "baseline.yaml").write_text(document())
     seen = set()
     with embedded_gateway(lab, None, config=replace(Config(), baseline=path)) as gate:
