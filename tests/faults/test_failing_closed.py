@@ -17,6 +17,7 @@ from tests.lab.embedded import embedded_gateway
 from tests.lab.gateway import Gateway
 from tests.lab.tunnels import TUNNELLED, is_cut, open_tunnel, works
 from tests.lab.waiting import DEADLINE, wait_for
+from tests.stock.running import Stock
 
 _SABOTAGE = """
 import os, pkgutil
@@ -31,14 +32,14 @@ setattr(owner, {method!r}, broken)
 
 
 @contextlib.contextmanager
-def sabotaged(lab, folder, target, *flags):
+def sabotaged(lab, folder, target, *flags, kind=Gateway):
     """Give a gateway, and a file. The method `target` raises for as long as that file exists."""
     owner, _, method = f"outgate.{target}".rpartition(".")
     trigger = folder / "trigger"
     (folder / "sitecustomize.py").write_text(
         _SABOTAGE.format(owner=owner, method=method, trigger=str(trigger))
     )
-    gate = Gateway(folder, lab.ca, OPEN, *flags, env={"PYTHONPATH": str(folder)})
+    gate = kind(folder, lab.ca, OPEN, *flags, env={"PYTHONPATH": str(folder)})
     try:
         yield gate, trigger
     finally:
@@ -62,6 +63,14 @@ def test_a_gateway_ends_when_background_work_dies(lab, tmp_path, target):
         assert gate.process.wait(2 * DEADLINE) == 1
         assert is_cut(tunnel)
         assert "failed, so all traffic is refused" in gate.stderr and "sabotaged" in gate.stderr
+
+
+def test_a_stock_mitmproxy_ends_with_its_gateway(lab, tmp_path):
+    with sabotaged(lab, tmp_path, "sessions.contact.Contact.review", kind=Stock) as (gate, trigger):
+        assert status(gate, None) == 200
+        trigger.touch()
+        gate.process.wait(2 * DEADLINE)
+        gate.wait_for_stderr("Roster.follow failed")
 
 
 def test_a_worker_whose_loop_dies_is_replaced(lab, tmp_path):
