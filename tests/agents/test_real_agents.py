@@ -125,7 +125,7 @@ def test_a_turn_with_a_prompt_of_several_megabytes(fit_runsc, cell, model, agent
     assert sum(len(each.body) > 4_000_000 for each in turns(model)) >= 2
 
 
-@pytest.mark.parametrize("named", [False])
+@pytest.mark.parametrize("named", [False, True])
 @pytest.mark.parametrize(("agent", "preset"), [("claude", "anthropic"), ("codex", "openai")])
 def test_web_search_needs_its_name_in_the_policy(fit_runsc, cell, model, agent, preset, named):
     model.claude_call = ("WebSearch", {"query": "some words"})

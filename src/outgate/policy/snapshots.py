@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from outgate.policy.duties import ModelApi, ModelApiRule
 from outgate.policy.entries import read_rule
 from outgate.policy.limits import spelled
+from outgate.policy.model_hosts import with_model_apis
 from outgate.policy.overlap import check_overlaps
 from outgate.policy.patterns import ALL_PORTS, WEB_PORTS
 from outgate.policy.rules import Policy, Rule
@@ -84,7 +85,7 @@ def with_grants(policy: Policy, hosts: Sequence[str]) -> Policy:
         read_rule(Node("grant", line, host, quoted=True), denies=False, handling=policy.handling)
         for line, host in enumerate(hosts, 1)
     ]
-    widened = policy.changed(rules=(*policy.rules, *granted))
+    widened = policy.changed(rules=(*policy.rules, *with_model_apis(granted, policy.rules)))
     check_overlaps(widened)
     return widened
 

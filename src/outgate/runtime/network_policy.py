@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from outgate.errors import OutgateError
 from outgate.policy.duties import Credentials, Unlisted
 from outgate.policy.entries import read_rule
+from outgate.policy.model_hosts import with_model_apis
 from outgate.policy.overlap import check_overlaps
 from outgate.policy.patterns import Ports
 from outgate.policy.rules import Policy, Rule
@@ -111,7 +112,7 @@ def _with_secrets(policy: Policy, granted: Sequence[Granted]) -> Policy:
 def _with_rules(policy: Policy, rules: Sequence[Rule]) -> Policy:
     if not rules:
         return policy
-    widened = policy.changed(rules=(*policy.rules, *rules))
+    widened = policy.changed(rules=(*policy.rules, *with_model_apis(rules, policy.rules)))
     try:
         check_overlaps(widened)
     except OutgateError as error:

@@ -255,6 +255,7 @@ def last_words(socket):
     with pytest.raises(ConnectionClosed) as closed:
         for _ in range(10):
             messages.append(json.loads(socket.recv(DEADLINE)))
+            assert "error" in messages[-1], "The origin got the message."
     return messages, closed.value.rcvd
 
 

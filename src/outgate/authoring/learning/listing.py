@@ -10,6 +10,7 @@ from outgate.authoring.learning.survey import Site, Survey
 from outgate.authoring.recorded import counted
 from outgate.authoring.writing import Entry, Value
 from outgate.policy.hosts import parse_host
+from outgate.policy.model_hosts import MODEL_HOSTS
 
 MIN_SIBLINGS = 5  # for a wildcard
 _MOST_SHOWN = 100  # of each kind of comment
@@ -146,6 +147,8 @@ def _remarks(made: Listing, survey: Survey, types: Mapping[str, list[str]]) -> N
 
 
 def _value(host: str, keys: Keys) -> Value:
+    if host in MODEL_HOSTS and "handling" not in keys:
+        keys = keys | {"api": MODEL_HOSTS[host].value}
     if keys.keys() == {"ports"} and isinstance(ports := keys["ports"], list):
         return destination(host, ports[0])
     return {"host": host, **keys} if keys else host

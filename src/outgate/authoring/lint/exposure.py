@@ -10,6 +10,7 @@ from outgate.authoring.lint.covering import ports_meet, ports_within
 from outgate.authoring.lint.findings import Code, Finding, Source, about
 from outgate.authoring.lint.shadows import Shadows
 from outgate.policy.hosts import parse_host
+from outgate.policy.model_hosts import MODEL_HOSTS
 from outgate.policy.patterns import HostPattern, Ports
 from outgate.policy.rules import Policy, Rule
 from outgate.policy.verdicts import Handling
@@ -63,6 +64,11 @@ def hides_requests(rule: Rule) -> bool:
 
 
 def _relaying(policy: Policy, rule: Rule) -> Finding | None:
+    if (api := MODEL_HOSTS.get(rule.host.text)) and not (rule.api or _only_reads(rule)):
+        message = (
+            f"{rule.label} is a model API, whose provider can search, fetch and call any host for a cell"
+        )
+        return about(rule, Code.RELAY, message, f"add `api: {api}`")
     if relay := relay_at(rule.host.text.removeprefix("*.")):
         if _harmless(rule, relay):
             return None
@@ -81,10 +87,14 @@ def _relaying(policy: Policy, rule: Rule) -> Finding | None:
 
 
 def _harmless(rule: Rule, relay: Relay) -> bool:
-    if relay.needs_write and rule.methods and rule.methods <= _READING and not rule.websocket:
+    if relay.needs_write and _only_reads(rule):
         return True
     pinned = bool(rule.paths) and not any("*" in text for text in (rule.host.text, *rule.paths))
     return relay.owned_by_path and pinned
+
+
+def _only_reads(rule: Rule) -> bool:
+    return bool(rule.methods) and rule.methods <= _READING and not rule.websocket
 
 
 def _denied(policy: Policy, rule: Rule, relay: Relay) -> bool:

@@ -1,0 +1,35 @@
+"""The hosts of the model presets, so that a shorthand such as `--allow api.openai.com` gets its `api` too."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from outgate.policy.duties import ModelApi, ModelApiRule
+from outgate.policy.rules import Rule
+from outgate.policy.verdicts import Handling
+
+MODEL_HOSTS = {
+    "api.anthropic.com": ModelApi.ANTHROPIC,
+    "api.cohere.com": ModelApi.OPENAI,
+    "api.groq.com": ModelApi.OPENAI,
+    "api.mistral.ai": ModelApi.OPENAI,
+    "api.openai.com": ModelApi.OPENAI,
+    "generativelanguage.googleapis.com": ModelApi.GEMINI,
+}
+
+
+def with_model_apis(added: Sequence[Rule], written: Sequence[Rule]) -> list[Rule]:
+    """The rules that a flag, a grant or an agent profile adds, each with its host's `api`.
+
+    Each takes over the provider tools that any other names for its host, since every rule with an `api` must
+    allow a tool, and the user cannot edit these.
+    """
+    return [_with_api(rule, added, written) for rule in added]
+
+
+def _with_api(rule: Rule, *others: Sequence[Rule]) -> Rule:
+    api = rule.api.api if rule.api else MODEL_HOSTS.get(rule.host.text)
+    if api is None or rule.handling is not Handling.INSPECT:
+        return rule
+    apis = (each.api for rules in others for each in rules if each.api and each.host == rule.host)
+    tools = {tool for each in apis for tool in each.provider_tools}
+    return replace(rule, api=ModelApiRule(api, tuple(sorted(tools))))
