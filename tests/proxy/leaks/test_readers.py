@@ -48,6 +48,34 @@ def test_a_gzip_file_is_found_behind_false_starts_at_every_border():
         assert TEXT in searched(lambda search: BodyReader((), search), [body[:cut], body[cut:]])[-1]
 
 
+def unfinished_gzip(data):
+    packer = zlib.compressobj(wbits=31)
+    return packer.compress(data) + packer.flush(zlib.Z_SYNC_FLUSH)
+
+
+DAMAGES = {
+    "checksum": lambda data: gzip.compress(data)[:-8] + bytes(8),
+    "length": lambda data: gzip.compress(data)[:-4] + bytes(4),
+    "next block": lambda data: unfinished_gzip(data) + b"\xff" * 9,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize("filler", [0, PIECE - 100, 3 * PIECE])
+def test_a_damaged_gzip_file_is_searched_up_to_the_damage(damage, filler):
+    data = bytes(filler) + TEXT
+    body = b"--form\r\n" + DAMAGES[damage](data) + b"--form--"
+    for cut in range(len(body)):
+        assert searched(lambda search: BodyReader((), search), [body[:cut], body[cut:]])[-1] == data
+
+
+def test_false_starts_count_against_the_ratio():
+    start = b"\x1f\x8b\x08\xff"
+    searched(lambda search: BodyReader((), search), [(start + bytes(500)) * 1000])
+    with pytest.raises(BadMessage, match="damaged compressed files"):
+        searched(lambda search: BodyReader((), search), [start * 1000])
+
+
 def frame(first, payload):
     return bytes([first, 0x80 | len(payload)]) + bytes(4) + payload
 

@@ -20,6 +20,7 @@ MAX_RATIO = 1100  # deflate cannot pass it
 FREE_BYTES = 16 << 20  # that a body may decode to, whatever its ratio
 
 _SLICE = 16 * 1024
+_DAMAGE_COST = 128 * 1024  # as many decoded bytes take about as long as finding where a file is damaged
 _GZIP = re.compile(rb"\x1f\x8b\x08")
 _ZLIB = re.compile(rb"\x78[\x01\x5e\x9c\xda]")  # each object in a git pack
 _AWS_CHUNK = re.compile(rb"(?:\r\n)?([0-9a-fA-F]{1,15})(?:;[^\r\n]{0,300})?\r\n")
@@ -60,7 +61,7 @@ class BodyReader(Reader):
             self._decoders += filter(None, [decoder_for([coding])])
         self.window = sum(decoder.window for decoder in self._decoders)  # bytes that it may have to hold
         self._searches = [new_search() for _ in range(len(self._decoders) + 1)]
-        self._files = _Files(magic)
+        self._files = _Files(magic, self._count_damage)
         self._search_files = new_search()
         self._allowance = FREE_BYTES
 
@@ -89,6 +90,11 @@ class BodyReader(Reader):
         if self._allowance < 0:  # a decompression bomb would cost the gateway far more than its sender
             raise BadMessage(f"its body is compressed more than {MAX_RATIO} to 1")
         return piece
+
+    def _count_damage(self) -> None:
+        self._allowance -= _DAMAGE_COST
+        if self._allowance < 0:  # each false start has the bytes after it read again
+            raise BadMessage("its body holds too many damaged compressed files")
 
 
 class PlainReader(Reader):
@@ -138,9 +144,10 @@ class MessageReader(Reader):
 class _Files:
     """Inflates whatever begins like a compressed file, anywhere in a stream, for as long as it is one."""
 
-    __slots__ = ("_inflater", "_magic", "_tail")
+    __slots__ = ("_inflater", "_magic", "_on_damage", "_tail")
 
-    def __init__(self, magic: re.Pattern[bytes]) -> None:
+    def __init__(self, magic: re.Pattern[bytes], on_damage: Callable[[], None]) -> None:
+        self._on_damage = on_damage
         self._magic = magic
         self._inflater: Any = None
         self._tail = b""
@@ -160,7 +167,7 @@ class _Files:
                 yield from _inflated(self._inflater, part)
             except zlib.error:
                 self._inflater, at = None, retry
-                yield b""
+                self._on_damage()
                 continue
             at += len(part) - len(self._inflater.unused_data)
             retry = at
@@ -191,8 +198,29 @@ class _AwsChunks(Decoder):
 
 
 def _inflated(inflater: Any, data: bytes) -> Iterator[bytes]:
+    """Raises zlib.error at damage, once it has given out what comes before it."""
     while True:
-        yield (piece := inflater.decompress(data, PIECE))
+        saved = inflater.copy()
+        try:
+            piece = inflater.decompress(data, PIECE)
+        except zlib.error:  # zlib drops this call's output, so a wrong checksum would hide a whole file
+            yield _before_damage(saved, data)
+            raise
+        yield piece
         data = inflater.unconsumed_tail
         if inflater.eof or (len(piece) < PIECE and not data):
             return
+
+
+def _before_damage(inflater: Any, data: bytes) -> bytes:
+    """What the longest start of `data` that is not damaged inflates to, found by bisection."""
+    output = b""
+    while half := len(data) // 2:
+        trial = inflater.copy()
+        try:
+            output += trial.decompress(data[:half], PIECE)
+        except zlib.error:
+            data = data[:half]
+        else:
+            inflater, data = trial, data[half:]
+    return output
