@@ -217,6 +217,23 @@ tests:
         exp_samples:
           - {labels: '{job="outgate", instance="bad", type="secret_misuse", severity="critical"}', value: 1}
 
+  - name: OutgateSecretLeak
+    interval: 1m
+    input_series:
+      - series: outgate_known_secret_leaks_total{job="outgate", instance="bad"}
+        values: 0+0x9 1+0x50
+      - series: outgate_known_secret_leaks_total{job="outgate", instance="good"}
+        values: 3+0x4 0+0x55
+      - series: outgate_findings_total{job="outgate", instance="good", type="secret_leak"}
+        values: 3+0x9 4+0x50
+    alert_rule_test:
+      - {alertname: OutgateSecretLeak, eval_time: 9m, exp_alerts: []}
+    promql_expr_test:
+      - expr: sum without (alertname, alertstate) (ALERTS{alertname="OutgateSecretLeak", alertstate="firing"})
+        eval_time: 11m
+        exp_samples:
+          - {labels: '{job="outgate", instance="bad", severity="critical"}', value: 1}
+
   - name: OutgateUnusualSession
     interval: 1m
     input_series:

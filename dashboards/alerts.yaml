@@ -104,6 +104,13 @@ groups:
           summary: "A session on {{ $labels.instance }} caused the finding {{ $labels.type }}."
           runbook_url: docs/runbook.md#outgatesuspectedescape
 
+      - alert: OutgateSecretLeak
+        expr: increase(outgate_known_secret_leaks_total[10m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "A session on {{ $labels.instance }} holds a secret's real value, and tried to send it out."
+          runbook_url: docs/runbook.md#outgatesecretleak
+
       - alert: OutgateUnusualSession
         expr: increase(outgate_findings_total{type!~"metadata_attempt|secret_misuse|dns_tunnelling"}[10m]) > 0
         labels: {severity: warning}

@@ -48,6 +48,7 @@ class Telemetry:
         self.secrets: Counter[str] = Counter()  # by the action of their event
         self.approvals: Counter[str] = Counter()  # likewise
         self.shadow: Counter[str] = Counter()  # by the `shadow` field of a decision's event
+        self.known_secret_leaks = 0  # the `secret_leak` findings that are about a known value
         self.detector_faults = 0
         self.baseline_policies = 0
         self.baseline_usable = True

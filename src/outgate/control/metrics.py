@@ -129,6 +129,9 @@ def _duties(telemetry: Telemetry, now: Readings) -> Iterator[Metric]:
 def _findings(telemetry: Telemetry) -> Iterator[Metric]:
     counts = {(type,): telemetry.findings[type] for type in FindingType}
     yield _counters("findings", "Findings about sessions.", ("type",), counts)
+    yield CounterMetricFamily(
+        "outgate_known_secret_leaks", "Findings about a secret's real value.", telemetry.known_secret_leaks
+    )
     yield CounterMetricFamily("outgate_detector_faults", "Faults in a detector.", telemetry.detector_faults)
     for name, text, value in (
         ("baseline_policies", "Policies in the baseline in force.", telemetry.baseline_policies),

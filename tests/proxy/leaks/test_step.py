@@ -328,6 +328,7 @@ def test_only_a_known_value_revokes_a_session(lab, echo, tmp_path):
         with session(gate) as client, suppress(httpx.TransportError):
             client.post("https://origin.test/", content=value)
         assert finding(gate, client).get("revoked") is revoked
+        assert f"outgate_known_secret_leaks_total {1 if revoked else 0}.0" in gate.api("GET", "/metrics").text
 
 
 def test_every_worker_knows_a_value_from_its_start(lab, echo, tmp_path):

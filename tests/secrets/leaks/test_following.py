@@ -109,3 +109,22 @@ async def test_replaced_values_are_guarded_up_to_a_number():
         source.text = f"value-{number:04}"
         await one.keeper.value("KEY")
     assert not one.refuses("value-0000") and one.refuses("value-0001") and one.refuses(source.text)
+
+
+async def test_a_missing_file_is_tried_every_minute_whatever_its_ttl(tmp_path):
+    one = Followed(File(path := tmp_path / "key"), ttl=86400)
+    await one.follower.refresh()
+    path.write_text("the-late-value")
+    one.now = 60
+    await one.follower.refresh()
+    assert one.refuses("the-late-value")
+    one.now = 120
+    assert one.follower.current
+
+
+async def test_a_value_too_short_to_be_used_is_guarded_in_no_encoding(tmp_path):
+    for value, guarded in (("1234", False), ("12345678", True)):
+        (path := tmp_path / "key").write_text(value)
+        one = Followed(File(path))
+        await one.follower.refresh()
+        assert one.refuses(value.encode().hex()) is guarded

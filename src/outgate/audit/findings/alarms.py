@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from outgate.audit.events import Kind
 from outgate.audit.findings.baseline import BaselineFile, baseline_path
-from outgate.audit.findings.finding import Finding
+from outgate.audit.findings.finding import Finding, FindingType, Severity
 from outgate.audit.findings.settings import FindingSettings, Response
 from outgate.audit.findings.watcher import Watcher
 from outgate.audit.recorder import Recorder
@@ -103,6 +103,8 @@ class Alarms:
 
     def _record(self, session: Session, finding: Finding, **outcome: object) -> None:
         self._recorder.telemetry.findings[finding.type] += 1
+        if finding.type is FindingType.SECRET_LEAK and finding.severity is Severity.HIGH:
+            self._recorder.telemetry.known_secret_leaks += 1
         fields: dict[str, object] = {
             "finding": finding.type,
             "severity": finding.severity,

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from outgate.secrets.definitions import Definition, Place
-from outgate.secrets.keeper import DEFAULT_TTL, Keeper, SecretUnavailable, Value
+from outgate.secrets.keeper import DEFAULT_TTL, SHORTEST, Keeper, SecretUnavailable, Value
 from outgate.secrets.leaks.guard import KnownValue, LeakGuard
 from outgate.secrets.placeholders import MARKER
 from outgate.secrets.recent import Told
@@ -71,7 +71,10 @@ class SecretFollower:
                 if login.local:
                     self._learn(name, (), await _read(login))
             if source.local:  # past the keeper, so that its value is fresh when it is first used
-                self._learn(name, definition.places, await _read(source))
+                texts = await _read(source)
+                self._learn(name, definition.places, texts)
+                if not texts:
+                    again = min(again, DEFAULT_TTL)
             elif not source.mints:
                 await self._keeper.value(name)
         except SecretUnavailable:  # the keeper has logged it
@@ -103,4 +106,6 @@ async def _read(source: Source) -> list[str]:
 
 
 def _texts(value: Value) -> list[str]:
-    return [text for text in (value.text, value.session_token) if text and MARKER not in text]
+    """A short value is never used. Guarding its longer encodings would only let a cell try every guess."""
+    texts = value.text, value.session_token or ""
+    return [text for text in texts if len(text) >= SHORTEST and MARKER not in text]
