@@ -290,3 +290,9 @@ def test_a_flood_of_names_does_not_crowd_out_honest_hosts():
     lesson = Lesson(*flood, request("a.example"))
     assert lesson.labels == ["a.example GET"]
     assert "100 decisions went unread" in lesson.text
+
+
+def test_a_rule_for_a_models_host_gets_its_api():
+    lesson = Lesson(request("api.openai.com", "/v1/own", "POST"), request("a.example", "/v1/own", "POST"))
+    apis = {rule.host.text: rule.api and rule.api.api for rule in parse_policy(lesson.text, "learned").rules}
+    assert apis == {"api.openai.com": "openai", "a.example": None}
