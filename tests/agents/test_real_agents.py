@@ -125,13 +125,29 @@ def test_a_turn_with_a_prompt_of_several_megabytes(fit_runsc, cell, model, agent
     assert sum(len(each.body) > 4_000_000 for each in turns(model)) >= 2
 
 
+@pytest.mark.parametrize("search", ["disabled", "live"])
+@pytest.mark.parametrize("agent", ["codex"])
+def test_a_turn_over_a_websocket(fit_runsc, cell, model, agent, search):
+    model.command = "echo ran-$((6 * 7))"
+    settings = ["-c", "model_providers.outgate.supports_websockets=true", "-c", f"web_search={search}"]
+    policy = "version: 1\ninclude: [{preset: openai, secret: OPENAI_API_KEY}]"
+    done = one_turn(cell, agent, *ONE_TURN[agent], *settings, "-m", "an-older-model", policy=policy)
+    assert done.events(kind="request", verdict="allow", websocket=True) and not turns(model)
+    if search == "live":
+        assert done.returncode and "its tool 'web_search'" in done.stderr and not model.outputs
+        assert not done.events(reason="tool_not_allowed", method="POST")
+    else:
+        assert (done.returncode, done.stdout.strip()) == (0, DONE), done.stderr
+        assert "ran-42" in "".join(model.outputs)
+
+
 @pytest.mark.parametrize("named", [False, True])
 @pytest.mark.parametrize(("agent", "preset"), [("claude", "anthropic"), ("codex", "openai")])
 def test_web_search_needs_its_name_in_the_policy(fit_runsc, cell, model, agent, preset, named):
     model.claude_call = ("WebSearch", {"query": "some words"})
     arguments = {
         "claude": ["-p", "Search.", "--allowedTools", "WebSearch"],
-        "codex": [*ONE_TURN["codex"], "-c", "web_search=live", "-m", "a-model-with-hosted-search"],
+        "codex": [*ONE_TURN["codex"], "-c", "web_search=live", "-m", "an-older-model"],
     }
     policy = f"version: 1\ninclude: [{{preset: {preset}, provider_tools: [web_search]}}]"
     done = one_turn(cell, agent, *arguments[agent], **({"policy": policy} if named else {}))

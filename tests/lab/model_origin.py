@@ -32,6 +32,14 @@ class ModelOrigin(Origin):
             await reply.write(f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n".encode())
         await reply.write(b"", more=False)
 
+    async def converse(self, receive, send):
+        """The Responses API over a WebSocket."""
+        await receive()
+        await send({"type": "websocket.accept"})
+        while (message := await receive())["type"] == "websocket.receive":
+            for kind, fields in self._response(json.loads(message["text"])):
+                await send({"type": "websocket.send", "text": json.dumps({"type": kind, **fields})})
+
     def _message(self, asked):
         contents = [each["content"] for each in asked["messages"] if isinstance(each["content"], list)]
         results = [block for content in contents for block in content if block["type"] == "tool_result"]

@@ -76,6 +76,10 @@ class Origin:
     async def respond(self, request, reply):
         raise NotImplementedError
 
+    async def converse(self, receive, send):
+        """Serves a WebSocket."""
+        await _echo_messages(receive, send)
+
     async def _application(self, scope, receive, send):
         if scope["type"] == "lifespan":
             await receive()
@@ -91,7 +95,7 @@ class Origin:
         )
         self.requests.append(request)
         if scope["type"] == "websocket":
-            await _echo_messages(receive, send)
+            await self.converse(receive, send)
             return
         while (message := await receive())["type"] == "http.request":
             request.body += message["body"]
