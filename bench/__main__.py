@@ -11,7 +11,7 @@ from bench.model import Failed, Settings
 from bench.programs.nginx import NGINX
 from bench.stage import sealed_stage
 from bench.works import WORKS
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 

@@ -8,12 +8,11 @@ import contextlib
 import time
 
 from bench.model import Failed, Sample
-from outgate.policy.deciding import decide
-from outgate.policy.destinations import Request
-from outgate.policy.guard import Guard
+from outgate.policy.address_guard import Guard
+from outgate.policy.engine import decide
 from outgate.policy.hosts import parse_host
 from outgate.policy.loader import parse_policy
-from outgate.policy.verdicts import Reason
+from outgate.policy.model import Reason, Request
 
 _REQUESTS = 1000
 _PATH = "/v1/items"

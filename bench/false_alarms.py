@@ -17,10 +17,10 @@ import typer
 
 from bench.model import Failed
 from outgate.audit.events import Kind
-from outgate.audit.findings.baseline import BaselineFile, Usual
 from outgate.audit.findings.settings import FindingSettings
+from outgate.audit.findings.traffic_profile import BaselineFile, Usual
 from outgate.audit.findings.watcher import Watcher
-from outgate.policy.guard import Guard
+from outgate.policy.address_guard import Guard
 from outgate.policy.rules import Policy
 from outgate.sessions.session import Session
 from tests.lab.gateway import OUTGATE

@@ -20,7 +20,7 @@ from outgate.policy.loader import parse_policy
 from outgate.policy.snapshots import dump_policy
 from outgate.sessions.records import SessionRecord, fingerprint
 from outgate.sessions.valkey.store import ValkeyStore
-from tests.fleet.members import OPEN, asking, create, revoke, status
+from tests.gateway.fleet.members import OPEN, asking, create, revoke, status
 from tests.lab import seal
 from tests.lab.valkey import Valkey
 from tests.lab.waiting import wait_for

@@ -17,9 +17,9 @@ from bench.processes import bare_environment
 from bench.programs.outgate import Outgate
 from outgate.audit.events import Kind
 from outgate.audit.formats import Format
-from outgate.audit.journal import Journal
-from outgate.audit.signing_key import open_signing_key
-from outgate.state import StateDir
+from outgate.audit.journal.checkpoints import open_signing_key
+from outgate.audit.journal.writer import Journal
+from outgate.base.state_dir import StateDir
 
 SMALL, LARGE = 20_000, 200_000
 COMMANDS = (*(f"export --format {format}" for format in Format), "verify")

@@ -14,15 +14,15 @@ from bench import traffic
 from bench.model import Failed, Sample
 from bench.programs.outgate import POLICY, Outgate
 from bench.stage import INSPECTED
-from outgate.policy.destinations import Request
-from outgate.policy.guard import Guard
+from outgate.base.state_dir import StateDir
+from outgate.policy.address_guard import Guard
 from outgate.policy.hosts import parse_host
 from outgate.policy.loader import parse_policy
+from outgate.policy.model import Request
 from outgate.sessions.identity import Sessions
 from outgate.sessions.lifecycle import Lifecycle, NewSession
-from outgate.sessions.roster import Roster
+from outgate.sessions.registry import Roster
 from outgate.sessions.sqlite.store import SqliteStore
-from outgate.state import StateDir
 
 _REQUESTS = 1000
 _FIRST_SOURCE = ipaddress.ip_address("127.0.0.1")  # the benchmark's own clients

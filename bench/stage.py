@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from bench.programs import nginx
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
 from tests.lab import addresses
 from tests.lab.certificates import LabAuthority
 from tests.lab.nameserver import NameServer

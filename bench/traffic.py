@@ -14,7 +14,7 @@ from bench.model import Failed, Sample
 from bench.programs.nginx import LARGE, SMALL
 from bench.stage import INSPECTED, TUNNELLED, UNLISTED
 from bench.web_client import Route, check_refused
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
 from tests.lab import addresses
 
 CLIENTS, BULK_CLIENTS = 16, 4

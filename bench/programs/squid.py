@@ -14,8 +14,8 @@ from bench import processes
 from bench.model import Failed, Need
 from bench.programs import Server, check_log
 from bench.stage import INSPECTED, TUNNELLED
-from outgate.proxy.authority import CERTIFICATE_FILE, KEY_FILE, open_root
-from outgate.state import StateDir
+from outgate.base.state_dir import StateDir
+from outgate.ca.root import CERTIFICATE_FILE, KEY_FILE, open_root
 from tests.lab import addresses
 
 _CERTGEN = "/usr/lib/squid/security_file_certgen"

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from outgate.units import parse_duration
+from outgate.base.units import parse_duration
 from tests.lab.seal import NoNamespaces, seal
 
 

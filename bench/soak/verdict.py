@@ -7,8 +7,8 @@ from typing import NamedTuple
 import orjson
 
 from bench.soak.rig import FAULTY
-from outgate.audit.verifying import load_public_key, verify_journal
-from outgate.state import StateDir
+from outgate.audit.verify import load_public_key, verify_journal
+from outgate.base.state_dir import StateDir
 from tests.faults.peers import MIB
 
 _MOST_GROWTH = 4 * MIB

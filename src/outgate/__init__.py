@@ -21,22 +21,22 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from outgate.control.client import AsyncClient, Client
-    from outgate.control.client_types import ApiError, Approval, Session, SessionInfo
-    from outgate.errors import OutgateError
-    from outgate.runtime.calling import run
+    from outgate.base.errors import OutgateError
+    from outgate.client.client import AsyncClient, Client
+    from outgate.client.models import ApiError, Approval, Session, SessionInfo
+    from outgate.runtime.api import run
     from outgate.runtime.result import RunResult
 else:
     _HOMES = {
-        "ApiError": "control.client_types",
-        "Approval": "control.client_types",
-        "AsyncClient": "control.client",
-        "Client": "control.client",
-        "OutgateError": "errors",
+        "ApiError": "client.models",
+        "Approval": "client.models",
+        "AsyncClient": "client.client",
+        "Client": "client.client",
+        "OutgateError": "base.errors",
         "RunResult": "runtime.result",
-        "Session": "control.client_types",
-        "SessionInfo": "control.client_types",
-        "run": "runtime.calling",
+        "Session": "client.models",
+        "SessionInfo": "client.models",
+        "run": "runtime.api",
     }
 
     def __getattr__(name: str) -> object:

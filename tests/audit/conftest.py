@@ -1,6 +1,6 @@
 import pytest
 
-from outgate.audit.journal import Journal
+from outgate.audit.journal.writer import Journal
 
 
 @pytest.fixture
@@ -10,7 +10,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def open_journal(folder, monkeypatch):
-    monkeypatch.setattr("outgate.audit.journal.SYNC_SECONDS", 0.02)
+    monkeypatch.setattr("outgate.audit.journal.writer.SYNC_SECONDS", 0.02)
     opened = []
 
     def open_one(**options):

@@ -15,7 +15,7 @@ _PRELUDE = f"""
 import os, sys
 from pathlib import Path
 from outgate.audit.events import Kind
-from outgate.audit.journal import AuditUnavailable, Journal
+from outgate.audit.journal.writer import AuditUnavailable, Journal
 folder, ALLOW, DENY = Path(sys.argv[1]), {ALLOW}, {DENY}
 """
 

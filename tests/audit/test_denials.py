@@ -1,8 +1,8 @@
 import pytest
 
-from outgate.audit.denials import MAX_GROUPS, DenialTally
 from outgate.audit.events import Kind
-from outgate.cell_protocol import Denial
+from outgate.audit.summaries import MAX_GROUPS, DenialTally
+from outgate.base.cell_protocol import Denial
 
 REFUSED = {"host": "a.test", "reason": "host_not_allowed", "verdict": "deny"}
 LOOKUP, CONNECTION = (Kind.DNS, REFUSED), (Kind.CONNECT, REFUSED | {"port": 443})

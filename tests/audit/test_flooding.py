@@ -7,7 +7,7 @@ import dns.message
 import dns.query
 import dns.rcode
 
-from outgate.audit.floods import SINGLES
+from outgate.audit.flood_control import SINGLES
 from outgate.policy.loader import parse_policy
 from outgate.sessions.lifecycle import NewSession
 from tests.lab.embedded import embedded_gateway
@@ -30,14 +30,14 @@ def counted(gate, **fields):
 
 
 def test_a_summary_is_written_when_its_window_ends(lab, monkeypatch):
-    monkeypatch.setattr("outgate.audit.floods.WINDOW_SECONDS", 0.5)
+    monkeypatch.setattr("outgate.audit.flood_control.WINDOW_SECONDS", 0.5)
     with embedded_gateway(lab, POLICY + "limits: {refusals: 1/hour}") as gate:
         _, reply = (reach(gate, "GET", "other.test") for _ in range(2))
         assert gate.wait_for_event(id=reply.problem["event"])["count"] == 1
 
 
 def test_shutdown_writes_the_summaries(lab, monkeypatch):
-    monkeypatch.setattr("outgate.audit.floods.WINDOW_SECONDS", 3600)
+    monkeypatch.setattr("outgate.audit.flood_control.WINDOW_SECONDS", 3600)
     with embedded_gateway(lab, POLICY) as gate:
         told = Counter(reach(gate, "GET", "other.test").problem["event"] for _ in range(40))
         assert len(counted(gate)) == SINGLES
@@ -65,7 +65,7 @@ def test_beyond_the_limit_refusals_are_429_and_nothing_else_changes(lab, method)
 
 
 def test_wrong_credentials_are_limited_but_a_client_is_still_asked_for_its_own(lab, monkeypatch):
-    monkeypatch.setattr("outgate.audit.refusal_rate._DEFAULT", (2, 3600))
+    monkeypatch.setattr("outgate.audit.flood_control._DEFAULT", (2, 3600))
     with embedded_gateway(lab, None) as gate:
         statuses = [
             reach(gate, "GET", "origin.test", "Proxy-Authorization: Bearer x").status for _ in range(3)
@@ -76,7 +76,7 @@ def test_wrong_credentials_are_limited_but_a_client_is_still_asked_for_its_own(l
 
 
 def test_one_session_cannot_fill_the_disk_while_another_keeps_working(lab, monkeypatch):
-    monkeypatch.setattr("outgate.audit.floods.WINDOW_SECONDS", 3600)
+    monkeypatch.setattr("outgate.audit.flood_control.WINDOW_SECONDS", 3600)
     with embedded_gateway(lab, None) as gate:
         id, noisy = new_session(gate, POLICY + "limits: {journal: 20KiB, refusals: 10000/s}")
         _, quiet = new_session(gate, POLICY)

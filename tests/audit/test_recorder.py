@@ -4,19 +4,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from outgate.audit.dry_run import MAX_GROUPS, MAX_SHOWN, DryRunTally
 from outgate.audit.events import Kind
-from outgate.audit.journal import AuditUnavailable
+from outgate.audit.journal.writer import AuditUnavailable
 from outgate.audit.recorder import Recorder, load_query_key
-from outgate.errors import OutgateError
+from outgate.audit.summaries import MAX_DRY_RUN_GROUPS, MAX_SHOWN, DryRunTally
+from outgate.base.errors import OutgateError
+from outgate.base.state_dir import StateDir
+from outgate.policy.address_guard import Guard
 from outgate.policy.decision import refusal
-from outgate.policy.destinations import Connection
-from outgate.policy.guard import Guard
 from outgate.policy.hosts import InvalidHost, parse_authority, parse_host
 from outgate.policy.loader import parse_policy
-from outgate.policy.verdicts import Reason
+from outgate.policy.model import Connection, Reason
 from outgate.sessions.session import Session
-from outgate.state import StateDir
 from tests.audit.journals import segments, whole_events
 
 KEY = b"k" * 32
@@ -135,12 +134,12 @@ def test_the_dry_run_summary_groups_by_destination_and_reason(recorder, session)
 
 def test_the_dry_run_summary_is_bounded_and_counts_what_it_leaves_out():
     tally = DryRunTally()
-    for n in range(3 * MAX_GROUPS):
+    for n in range(3 * MAX_DRY_RUN_GROUPS):
         tally.add(Kind.DNS, f"\x1b{n}.example.com", None, "host_not_allowed")
     lines = tally.summary()
-    assert len(tally._groups) == MAX_GROUPS
+    assert len(tally._groups) == MAX_DRY_RUN_GROUPS
     assert len(lines) == MAX_SHOWN + 2
-    assert f"and {3 * MAX_GROUPS - MAX_SHOWN} DNS queries more" in lines[-1]
+    assert f"and {3 * MAX_DRY_RUN_GROUPS - MAX_SHOWN} DNS queries more" in lines[-1]
     assert all(line.isprintable() for line in lines)
 
 

@@ -9,16 +9,16 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from outgate.audit.events import Kind
-from outgate.audit.journal import AuditUnavailable
-from outgate.audit.lines import encode
-from outgate.audit.pruning import pruned
-from outgate.audit.reader import Reader, latest
+from outgate.audit.journal.encoding import encode
+from outgate.audit.journal.files import pruned
+from outgate.audit.journal.reader import Reader, latest
+from outgate.audit.journal.writer import AuditUnavailable
 from outgate.audit.retention.pruner import Pruner
 from outgate.audit.retention.settings import JournalSettings, WhenFull
 from outgate.audit.sinks.cursor import Cursor, SinkFolder
+from outgate.base.errors import OutgateError
+from outgate.base.state_dir import StateDir
 from outgate.config import load_config
-from outgate.errors import OutgateError
-from outgate.state import StateDir
 from tests.audit.journals import ALLOW, DENY, having, run_writer, segments
 from tests.lab.waiting import wait_for
 
@@ -204,7 +204,7 @@ def test_nothing_goes_during_the_turn_of_another(folder, open_pruned, monkeypatc
 _PRUNING = """
 from outgate.audit.retention.pruner import Pruner
 from outgate.audit.retention.settings import JournalSettings
-from outgate.state import StateDir
+from outgate.base.state_dir import StateDir
 settings = JournalSettings(max_size=256 << 10)
 journal = Journal(folder, segment_bytes=settings.segment_bytes)
 pruner = Pruner(journal, StateDir(folder.parent), settings)

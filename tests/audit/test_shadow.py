@@ -2,13 +2,13 @@ import pytest
 
 from outgate.audit import shadow
 from outgate.audit.events import Kind
-from outgate.audit.journal import Journal
+from outgate.audit.journal.writer import Journal
 from outgate.audit.recorder import Recorder
 from outgate.audit.shadow import Shadow
-from outgate.policy.destinations import Connection
-from outgate.policy.guard import Guard
+from outgate.policy.address_guard import Guard
 from outgate.policy.hosts import parse_host
 from outgate.policy.loader import parse_policy
+from outgate.policy.model import Connection
 from outgate.sessions.session import Session
 from tests.audit.journals import having, whole_events
 

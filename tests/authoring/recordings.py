@@ -2,11 +2,11 @@
 
 from urllib.parse import urlsplit
 
-from outgate.authoring.learning.drafting import learn
-from outgate.policy.guard import Guard
+from outgate.authoring.learning.draft import learn
+from outgate.policy.address_guard import Guard
 from outgate.policy.loader import parse_policy
-from outgate.policy.offline import judge
 from outgate.policy.probes import Probe
+from outgate.policy.simulation import judge
 
 DRY = {
     "time": "2026-01-01T12:00:00.000Z",

@@ -5,13 +5,13 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from outgate.authoring.importing.formats import Format, import_file
+from outgate.authoring.importers.formats import Format, import_file
+from outgate.base.errors import OutgateError
 from outgate.cli.main import application
-from outgate.errors import OutgateError
-from outgate.policy.guard import Guard
+from outgate.policy.address_guard import Guard
 from outgate.policy.loader import parse_policy
-from outgate.policy.offline import judge
 from outgate.policy.probes import Probe
+from outgate.policy.simulation import judge
 
 FILES = Path(__file__).parent / "imports"
 

@@ -5,12 +5,12 @@ import tracemalloc
 import pytest
 
 from outgate.authoring.learning import spool, survey
-from outgate.authoring.learning.drafting import learn
-from outgate.policy.deciding import decide
-from outgate.policy.destinations import Connection, Query, Request
-from outgate.policy.guard import Guard
+from outgate.authoring.learning.draft import learn
+from outgate.policy.address_guard import Guard
+from outgate.policy.engine import decide
 from outgate.policy.hosts import parse_host
 from outgate.policy.loader import parse_policy
+from outgate.policy.model import Connection, Query, Request
 from tests.authoring.recordings import ALLOWED, DRY, Lesson, connect, denied, lookup, request
 
 ENCODED = "mzxw6ytboi4dqnrtgq2tmnzygmzdcmjsgm2d"

@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from outgate.authoring.lint import shadows
-from outgate.authoring.lint.checking import lint_file
+from outgate.authoring.lint import shadowing
+from outgate.authoring.lint.linter import lint_file
+from outgate.base.errors import OutgateError
 from outgate.cli.main import application
-from outgate.errors import OutgateError
 from outgate.policy.presets import presets
 
 POLICIES = sorted((Path(__file__).parents[2] / "policies").glob("*.yaml"))
@@ -158,8 +158,8 @@ def test_the_example_policies_are_clean():
 @pytest.mark.parametrize("rule", ["h{}.x.example", "{{host: a.example, paths: /{}/**}}", "a.example:1{}"])
 def test_rules_are_not_compared_in_pairs(warned, monkeypatch, rule):
     compared = []
-    meet = shadows.ports_meet
-    monkeypatch.setattr(shadows, "ports_meet", lambda *ports: compared.append(1) or meet(*ports))
+    meet = shadowing.ports_meet
+    monkeypatch.setattr(shadowing, "ports_meet", lambda *ports: compared.append(1) or meet(*ports))
     rules = [rule.format(number) for number in range(2000)]
     found = warned("allow:\n" + "".join(f"- {each}\n" for each in rules) + '- "*.example:1-65535"\n')
     assert len(found) == len(rules) <= len(compared) < 3 * len(rules)

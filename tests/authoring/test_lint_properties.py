@@ -5,15 +5,15 @@ import json
 import random
 from ipaddress import ip_address
 
-from outgate.authoring.lint.shadows import Shadows
-from outgate.errors import OutgateError
-from outgate.policy.deciding import decide, vet
-from outgate.policy.destinations import Connection, Query, Request
+from outgate.authoring.lint.shadowing import Shadows
+from outgate.base.errors import OutgateError
+from outgate.policy.address_guard import Guard
+from outgate.policy.conflicts import check_overlaps
+from outgate.policy.engine import decide, vet
 from outgate.policy.globs import Glob
-from outgate.policy.guard import Guard
 from outgate.policy.hosts import parse_host
 from outgate.policy.loader import parse_policy
-from outgate.policy.overlap import check_overlaps
+from outgate.policy.model import Connection, Query, Request
 
 HOSTS = (
     ["*", "*.x.example", "*.b.x.example", "a.b.x.example"],

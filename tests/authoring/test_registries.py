@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from outgate.authoring.registries.survey import Survey
-from outgate.authoring.starting import start
+from outgate.authoring.starter import start
 from outgate.policy.loader import parse_policy
 from tests.lab.waiting import wait_for
 

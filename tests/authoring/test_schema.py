@@ -7,12 +7,12 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-from outgate.authoring.starting import start
+from outgate.authoring.starter import start
+from outgate.base.errors import OutgateError
+from outgate.base.yaml import Node
 from outgate.cli.main import application
-from outgate.errors import OutgateError
 from outgate.policy.limits import SESSION_ONLY
 from outgate.policy.loader import parse_policy
-from outgate.yamlfile import Node
 
 ROOT = Path(__file__).parents[2]
 SCHEMA = json.loads(CliRunner().invoke(application(["policy"]), ["policy", "schema"]).stdout)

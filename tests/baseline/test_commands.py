@@ -4,10 +4,10 @@ import json
 
 import httpx
 
-from outgate.cli.doctor_system import system_rows
+from outgate.base.state_dir import StateDir
+from outgate.cli.doctor.system_config import system_rows
 from outgate.demo.commands import serving
 from outgate.demo.world import Site, running
-from outgate.state import StateDir
 from tests.lab import proxy_client
 from tests.lab.system_config import BASELINE, CONFIG
 

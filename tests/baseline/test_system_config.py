@@ -5,10 +5,10 @@ import subprocess
 
 import pytest
 
+from outgate.base.errors import OutgateError
+from outgate.base.state_dir import SYSTEM_FOLDER
 from outgate.config import Config, gateway_config
 from outgate.config.baselines import load_baselines
-from outgate.errors import OutgateError
-from outgate.state import SYSTEM_FOLDER
 from tests.lab.gateway import OUTGATE
 from tests.lab.receivers import HttpReceiver
 from tests.lab.system_config import BASELINE, CONFIG, ROOTS

@@ -9,7 +9,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from outgate.proxy.authority import key_usage
+from outgate.ca.root import key_usage
 
 _PEM = serialization.Encoding.PEM
 SIGNS = key_usage(signs_certificates=True)

@@ -13,11 +13,11 @@ from pathlib import Path
 import pytest
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from outgate.ca_variables import own_certificates
-from outgate.control.client_trust import local_environment
-from outgate.state import StateDir
+from outgate.base.ca_variables import own_certificates
+from outgate.base.state_dir import StateDir
+from outgate.client.operations import local_environment
 from tests.ca.minting import mint, mount
-from tests.fleet.members import OPEN, create
+from tests.gateway.fleet.members import OPEN, create
 from tests.lab.gateway import OUTGATE
 from tests.lab.waiting import DEADLINE, wait_for
 

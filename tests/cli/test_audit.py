@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from outgate.audit.events import Kind
-from outgate.audit.journal import Journal
+from outgate.audit.journal.writer import Journal
 from outgate.cli.main import main
 from tests.audit.journals import ALLOW, DENY, NOON, segments, whole_events
 

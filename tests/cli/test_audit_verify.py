@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from outgate.audit.signing_key import open_signing_key
+from outgate.audit.journal.checkpoints import open_signing_key
+from outgate.base.state_dir import StateDir
 from outgate.cli.main import main
-from outgate.state import StateDir
-from tests.audit.verifying.signed import rows, store, write
+from tests.audit.verify.signed import rows, store, write
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from tests.lab.gateway import OUTGATE
 from tests.lab.proxy_client import read_rest
 from tests.lab.raw import read_head
 from tests.lab.waiting import DEADLINE, wait_for
-from tests.proxy.test_socks import new_session
+from tests.proxy.listener.test_socks import new_session
 
 RAW = "version: 1\nallow: [{host: raw.test, ports: [22, 1024-65535], handling: raw}]"
 PROXY_COMMAND = f"ProxyCommand={shlex.join(OUTGATE)} connect %h %p"

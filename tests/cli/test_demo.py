@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 
-from outgate.listening import Endpoint
+from outgate.base.net import Endpoint
 
 # The real demo, under a policy that wrongly lists the host that should be denied.
 SPOILED = """

@@ -10,12 +10,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from outgate.listening import Endpoint
+from outgate.base.gateway_registry import Registration
+from outgate.base.net import Endpoint
+from outgate.base.state_dir import StateDir
+from outgate.ca.leaf import Authority
+from outgate.ca.trust import read_extra_roots, system_roots
 from outgate.policy.hosts import parse_authority
-from outgate.proxy.certificates import Authority
-from outgate.proxy.trust import read_extra_roots, system_roots
-from outgate.registry import Registration
-from outgate.state import StateDir
 
 OUTGATE = [sys.executable, "-m", "outgate"]
 AWKWARD = 'it\'s a "state" $(false) `false` \\ *'

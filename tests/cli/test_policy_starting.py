@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from outgate.base.errors import OutgateError
 from outgate.cli.main import application
-from outgate.errors import OutgateError
 
 EXAMPLES = sorted(Path(__file__).parents[2].glob("policies/*.yaml"))
 

@@ -36,5 +36,5 @@ def test_bad_usage_gets_one_sentence(tmp_path, flags, said):
 
 
 def test_the_supervisor_imports_nothing_heavy():
-    code = "import sys, outgate.cli.main, outgate.cli.run, outgate.cli.run_report; print(*sys.modules)"
+    code = "import sys, outgate.cli.main, outgate.cli.run.main, outgate.cli.run.report; print(*sys.modules)"
     assert not HEAVY & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())

@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
-from outgate.cell_protocol import Denial
-from outgate.cli.run_summary import SummaryFile, markdown
-from outgate.errors import OutgateError
+from outgate.base.cell_protocol import Denial
+from outgate.base.errors import OutgateError
+from outgate.cli.run.summary import SummaryFile, markdown
 from outgate.runtime.result import RunResult
 from tests.lab.gateway import OUTGATE
 from tests.lab.seal import REPOSITORY

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from outgate.cli.main import main
-from outgate.gateway import Gateway
+from outgate.gateway.gateway import Gateway
 from tests.lab.gateway import OUTGATE
 from tests.lab.proxy_client import connected, head, reach, read_reply, read_rest, refused
 from tests.lab.waiting import DEADLINE, wait_for
@@ -35,7 +35,7 @@ def test_a_bad_flag_gets_one_sentence(lab, tmp_path, monkeypatch, capsys, flags,
     (tmp_path / "good.yaml").write_text(POLICY)
     (tmp_path / "typo.yaml").write_text("version: 1\nalow: [origin.test]")
     monkeypatch.setattr(sys, "argv", ["outgate", "serve", "--state-dir", "state", *flags])
-    monkeypatch.setattr("outgate.cli.running.run_gateway", lambda settings, *_: Gateway(settings))
+    monkeypatch.setattr("outgate.cli.gateway_process.run_gateway", lambda settings, *_: Gateway(settings))
     with pytest.raises(SystemExit) as stopped:
         main()
     (line,) = capsys.readouterr().err.splitlines()

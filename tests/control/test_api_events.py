@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from outgate.audit.events import Kind
-from outgate.audit.journal import Journal
+from outgate.audit.journal.writer import Journal
 from outgate.control import events
 from tests.control.calling import TOKENS, api_gateway, create, fault
 from tests.lab.waiting import DEADLINE, wait_for

@@ -7,16 +7,16 @@ import sys
 
 import pytest
 
-from outgate.audit.stream import Stream
+from outgate.audit.journal.chain import Stream
+from outgate.base.errors import OutgateError
+from outgate.base.gateway_registry import running_gateways
+from outgate.base.net import Endpoint
+from outgate.base.state_dir import StateDir
 from outgate.config import Config
 from outgate.config.loader import TlsFiles
 from outgate.config.tokens import Actor, Role, token_hash
-from outgate.control import connections, keyring
-from outgate.errors import OutgateError
-from outgate.listening import Endpoint
-from outgate.registry import running_gateways
+from outgate.control import auth, connections
 from outgate.sessions.errors import StoreUnavailable
-from outgate.state import StateDir
 from tests.control.calling import POLICY, api_gateway, create, fault
 from tests.lab import addresses
 from tests.lab.embedded import embedded_gateway
@@ -54,7 +54,7 @@ def test_failed_authentication_is_recorded_in_bounded_volume(gate):
         assert fault(reply)[0] == 401 and reply.headers["WWW-Authenticate"].startswith("Bearer")
     gate.stop()
     counts = [event.get("count") for event in gate.events(action="auth_failed")]
-    assert counts == [None] * keyring.REFUSALS_A_WINDOW + [25 - keyring.REFUSALS_A_WINDOW]
+    assert counts == [None] * auth.REFUSALS_A_WINDOW + [25 - auth.REFUSALS_A_WINDOW]
     assert gate.admin_token not in str(gate.events())
 
 
@@ -182,17 +182,19 @@ def test_tls_and_the_warning_without_it(lab, tmp_path, caplog):
 
 
 def test_a_gateway_without_the_listener_does_not_import_its_libraries():
-    code = "import sys, outgate.cli.running; sys.exit('aiohttp' in sys.modules or 'pydantic' in sys.modules)"
+    code = (
+        "import sys, outgate.cli.gateway_process; sys.exit(bool({'aiohttp', 'pydantic'} & set(sys.modules)))"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_the_built_in_token_lasts_and_is_neither_weak_nor_shared(tmp_path):
     state, path = StateDir(tmp_path), tmp_path / "admin.token"
-    keyring.Keyring(state, ())
+    auth.Keyring(state, ())
     token = path.read_text().strip()
-    assert keyring.Keyring(state, ()).identify(f"bearer {token}").name == "admin"
+    assert auth.Keyring(state, ()).identify(f"bearer {token}").name == "admin"
     with pytest.raises(OutgateError, match="give it its own"):
-        keyring.Keyring(state, [Actor("board", Role.VIEWER, token_hash(token))])
+        auth.Keyring(state, [Actor("board", Role.VIEWER, token_hash(token))])
     path.write_text("")
     with pytest.raises(OutgateError, match="weak or damaged"):
-        keyring.Keyring(state, ())
+        auth.Keyring(state, ())

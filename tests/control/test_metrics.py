@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from outgate.audit.sinks.orders import Numbers
+from outgate.audit.sinks.exporter import Numbers
 from outgate.sessions.errors import StoreUnavailable
 from tests.audit.test_flooding import new_session
 from tests.lab.embedded import embedded_gateway

@@ -9,15 +9,15 @@ import time
 
 import pytest
 
+from outgate.base.errors import OutgateError
 from outgate.config import load_config
 from outgate.control import webhook
-from outgate.control.webhook_message import message
-from outgate.errors import OutgateError
-from outgate.policy.duties import Need
-from outgate.policy.guard import Guard
+from outgate.control.webhook import message
+from outgate.policy.address_guard import Guard
 from outgate.policy.loader import parse_policy
+from outgate.policy.obligations import Need
 from outgate.sessions.approvals import Question
-from outgate.sessions.approvals.drafting import draft
+from outgate.sessions.approvals.voting import draft
 from outgate.sessions.session import Session
 from tests.lab.waiting import wait_for
 

@@ -9,7 +9,7 @@ import yaml
 
 from outgate.audit.events import Kind
 from outgate.cli.main import application
-from outgate.policy.verdicts import Reason, Verdict
+from outgate.policy.model import Reason, Verdict
 from tests.dashboards.files import ALERTS, BOARD, BOARD_QUERIES, FOLDER, PANELS, RUNBOOK
 
 NAMES = [rule["alert"] for rule in ALERTS]

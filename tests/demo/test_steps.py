@@ -1,8 +1,8 @@
 import socket
 
+from outgate.base.net import Endpoint
 from outgate.demo.steps import Agent
 from outgate.demo.world import open_world
-from outgate.listening import Endpoint
 
 
 def test_no_step_passes_without_a_gateway(tmp_path):

@@ -3,8 +3,8 @@ import itertools
 import pytest
 import yaml
 
-from outgate.proxy.environment import client_environment
-from outgate.state import StateDir
+from outgate.base.state_dir import StateDir
+from outgate.ca.client_env import client_environment
 from tests.deploy.chart import CHART, FLEET, SINGLE, example_objects, example_pods, gateway_pod, helm, render
 from tests.lab.seal import REPOSITORY
 

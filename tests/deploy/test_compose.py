@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from outgate.proxy.environment import client_environment
-from outgate.state import StateDir
+from outgate.base.state_dir import StateDir
+from outgate.ca.client_env import client_environment
 from tests.deploy import image
 from tests.deploy.chart import DEPLOY
 from tests.deploy.container import Container, volume

@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from outgate.runtime.porch import CELL_ADDRESS, GATEWAY_ADDRESS
+from outgate.runtime.network.namespace import CELL_ADDRESS, GATEWAY_ADDRESS
 from tests.lab import addresses
 from tests.lab.gateway import OUTGATE
 from tests.lab.waiting import DEADLINE, wait_for

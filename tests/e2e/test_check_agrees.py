@@ -9,10 +9,10 @@ import httpx
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
-from outgate.baseline_reload import FollowedBaselines
 from outgate.config.loader import Config
+from outgate.gateway.reload import FollowedBaselines
+from outgate.policy.address_guard import Guard
 from outgate.policy.baselines import Baseline, Origin, judge_under
-from outgate.policy.guard import Guard
 from outgate.policy.loader import parse_policy
 from outgate.policy.probes import Probe
 from tests.lab.embedded import embedded_gateway

@@ -7,7 +7,7 @@ from tests.lab import addresses as at
 from tests.lab.embedded import embedded_gateway
 from tests.lab.hellos import hello, sni
 from tests.lab.proxy_client import ask, connected, head, reach, read_rest, refused
-from tests.proxy.test_door import turned_away
+from tests.proxy.listener.test_server import turned_away
 from tests.proxy.ways import either_way
 
 POLICY = """

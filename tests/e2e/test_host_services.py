@@ -6,14 +6,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from dns import message, query
 
-from outgate.errors import OutgateError
-from outgate.policy.destinations import Connection
-from outgate.policy.guard import Guard
+from outgate.base.errors import OutgateError
+from outgate.policy.address_guard import Guard
 from outgate.policy.hosts import parse_host
 from outgate.policy.loader import parse_policy
-from outgate.policy.offline import judge
+from outgate.policy.model import Connection
 from outgate.policy.probes import Probe
 from outgate.policy.rules import LOOPBACK
+from outgate.policy.simulation import judge
 from outgate.policy.snapshots import dump_policy
 from outgate.sessions.session import Session
 from tests.lab.waiting import DEADLINE, wait_for

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from outgate.units import parse_size
+from outgate.base.units import parse_size
 from tests.faults.peers import MIB, flood
 from tests.lab import addresses as at
 from tests.lab.http1_peer import SWITCHING, UPGRADE, read_exactly, request, tunnel

@@ -8,16 +8,16 @@ import threading
 import httpx
 import pytest
 
-from outgate import cell_protocol
-from outgate.proxy.passage import Passage
-from outgate.runtime.notices import Notices
-from outgate.watchdog import GatewayFailed, Watchdog, essential_task
-from tests.fleet.members import OPEN, create, revoke, status
+from outgate.base import cell_protocol
+from outgate.base.watchdog import GatewayFailed, Watchdog, essential_task
+from outgate.proxy.admitted import Passage
+from outgate.runtime.network.gateway_link import Notices
+from tests.gateway.fleet.members import OPEN, create, revoke, status
 from tests.lab.embedded import embedded_gateway
 from tests.lab.gateway import Gateway
 from tests.lab.tunnels import TUNNELLED, is_cut, open_tunnel, works
 from tests.lab.waiting import DEADLINE, wait_for
-from tests.stock.running import Stock
+from tests.mitmproxy_addon.running import Stock
 
 _SABOTAGE = """
 import os, pkgutil
@@ -97,7 +97,7 @@ def test_a_gateway_that_cannot_cut_a_tunnel_ends(lab, tmp_path):
 
 
 def test_traffic_is_refused_from_the_failure_until_the_end(lab, monkeypatch):
-    monkeypatch.setattr("outgate.watchdog._EXIT_SECONDS", 3600)  # this process is the test run
+    monkeypatch.setattr("outgate.base.watchdog._EXIT_SECONDS", 3600)  # this process is the test run
     with embedded_gateway(lab, OPEN) as gate, open_tunnel(gate, session := create(gate, TUNNELLED)) as tunnel:
         assert works(tunnel) and status(gate, None) == 200
         watchdog = gate.inner._watchdog

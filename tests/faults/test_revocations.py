@@ -11,8 +11,8 @@ import time
 import pytest
 
 from outgate.audit.session_history import session_history
-from outgate.state import StateDir
-from tests.fleet.members import OPEN, create, patient, revoke, status, write_config
+from outgate.base.state_dir import StateDir
+from tests.gateway.fleet.members import OPEN, create, patient, revoke, status, write_config
 from tests.lab.embedded import embedded_gateway
 from tests.lab.gateway import OUTGATE
 from tests.lab.tunnels import TUNNELLED, is_cut, open_tunnel, works
@@ -140,7 +140,7 @@ def test_a_start_reads_no_journal_that_the_log_covers(start, state, monkeypatch)
         session = create(gate)
     assert list(session_history(state / "audit", time.time())) == [(session["id"], "created")]
     assert not list(session_history(state / "audit", time.time() + 86400))
-    monkeypatch.setattr("outgate.wiring.storing.session_history", lambda *_: 1 / 0)
+    monkeypatch.setattr("outgate.gateway.startup.session_history", lambda *_: 1 / 0)
     with start() as gate:
         assert status(gate, session) == 200
 

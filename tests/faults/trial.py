@@ -20,8 +20,8 @@ import dns.message
 import dns.query
 import dns.rcode
 
-from outgate.audit.verifying import load_public_key, verify_journal
-from outgate.state import StateDir
+from outgate.audit.verify import load_public_key, verify_journal
+from outgate.base.state_dir import StateDir
 from tests.faults.peers import MIB, is_hung_up
 from tests.lab import addresses as at
 from tests.lab.proxy_client import ask, head, read_exactly, read_reply, unless_cut

@@ -20,11 +20,11 @@ from pathlib import Path
 
 import uvloop
 
-from outgate import gateway as product
-from outgate.listening import Endpoint
+from outgate.base.net import Endpoint
+from outgate.base.state_dir import StateDir
+from outgate.gateway import gateway as product
+from outgate.gateway.settings import Settings
 from outgate.proxy.timeouts import Timeouts
-from outgate.settings import Settings
-from outgate.state import StateDir
 from tests.lab import addresses
 from tests.lab.gateway import Gateway
 from tests.lab.waiting import DEADLINE

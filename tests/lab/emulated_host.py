@@ -21,7 +21,7 @@ from pathlib import Path
 
 from outgate.runtime.backends import kernel
 from outgate.runtime.files import mounts
-from outgate.runtime.vm.image.folder import open_image
+from outgate.runtime.vm.image.directory import open_image
 from outgate.runtime.vm.image.kernel import module_files
 from outgate.runtime.vm.initrd import write_initrd
 from tests.lab.seal import REPOSITORY

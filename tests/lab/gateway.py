@@ -11,8 +11,8 @@ import sys
 
 import httpx
 
-from outgate.registry import running_gateways
-from outgate.state import StateDir
+from outgate.base.gateway_registry import running_gateways
+from outgate.base.state_dir import StateDir
 from tests.lab import addresses
 from tests.lab.waiting import DEADLINE, wait_for
 

@@ -3,7 +3,7 @@
 import contextlib
 import ssl
 
-from outgate.proxy.hello import MAX_HELLO
+from outgate.proxy.listener.client_hello import MAX_HELLO
 
 
 def sized(width, data):

@@ -7,7 +7,7 @@ import socket
 import ssl
 from dataclasses import dataclass
 
-from outgate.listening import reset_on_close
+from outgate.base.net import reset_on_close
 from tests.lab.embedded import embedded_gateway
 from tests.lab.raw import read_head
 

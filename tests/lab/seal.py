@@ -15,7 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.lab import addresses, warden
+from tests.lab import addresses, reaper
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -43,7 +43,7 @@ def seal():
     _enter()
     scratch = tempfile.mkdtemp(prefix="lab-")
     os.chmod(scratch, 0o711)  # servers that drop root must get to their files
-    warden.post(outside, scratch)
+    reaper.post(outside, scratch)
     os.environ["TMPDIR"] = tempfile.tempdir = scratch
 
 

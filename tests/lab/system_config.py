@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from outgate.state import SYSTEM_FOLDER
+from outgate.base.state_dir import SYSTEM_FOLDER
 from tests.lab import addresses
 from tests.lab.seal import _MS_BIND, _MS_REC, _call
 from tests.lab.world import find_program

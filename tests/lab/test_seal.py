@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab import addresses, warden
+from tests.lab import addresses, reaper
 from tests.lab.seal import REPOSITORY
 from tests.lab.waiting import wait_for
 from tests.lab.world import find_program
@@ -68,11 +68,11 @@ def test_nothing_is_left_after_kill_9(lab):
         namespace, scratch, child, kept_the_proxy = sealed.stdout.readline().split()
         assert kept_the_proxy == "False"
         assert namespace != os.readlink("/proc/self/ns/mnt")
-        assert int(child) in warden.members(namespace)
+        assert int(child) in reaper.members(namespace)
         assert os.path.isdir(scratch)
         sealed.send_signal(signal.SIGKILL)
     wait_for(lambda: not os.path.exists(scratch), "the scratch directory to go")
-    assert int(child) not in warden.members(namespace)
+    assert int(child) not in reaper.members(namespace)
 
 
 @pytest.mark.parametrize(("ci", "status"), [("", 0), ("true", 1)])

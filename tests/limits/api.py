@@ -5,12 +5,12 @@ import json
 import socket
 from http.client import IncompleteRead
 
-from outgate.caps import Caps
+from outgate.base.capacity import Caps
 from outgate.config.tokens import Actor, Role
-from outgate.control import bodies, connections, events, keyring, listener
+from outgate.control import auth, connections, events, listener, requests
 from outgate.control.console import passes
 from outgate.sessions import lifecycle
-from outgate.sessions.approvals.rules import LONGEST_REASON
+from outgate.sessions.approvals.voting import LONGEST_REASON
 from tests.control.calling import POLICY, TOKENS, api_gateway, create, fault
 from tests.lab.http1_peer import ask, read_message, request
 from tests.limits.clock import held_gateway
@@ -64,7 +64,7 @@ def _(count, api_gate, monkeypatch):
         call(api_gate, "POST", f"/v1/sessions/{id}/grants", json={"host": f"n{number}.test"})
 
 
-@tried("`ttl`", bodies._MAX_TTL, says="^400 .*365 days")
+@tried("`ttl`", requests._MAX_TTL, says="^400 .*365 days")
 def _(seconds, api_gate):
     new(api_gate, ttl=seconds)
 
@@ -106,7 +106,7 @@ def _(count, api_gate):
 
 @tried("sessions in a filter of events", 100, says="at most {} ")
 def _(count):
-    bodies.read_query(bodies.EventQuery, [("session", "s")] * count)
+    requests.read_query(requests.EventQuery, [("session", "s")] * count)
 
 
 @tried("hosts or labels in a filter", 32, says="^400 .*at most {} ")
@@ -121,7 +121,7 @@ def _(length, api_gate):
 
 @tried("an approver's reason", LONGEST_REASON, says="at most {} ")
 def _(length):
-    bodies.read_body(bodies.Deny, json.dumps({"reason": "a" * length}).encode())
+    requests.read_body(requests.Deny, json.dumps({"reason": "a" * length}).encode())
 
 
 @tried("connections to the API", connections.MAX_CONNECTIONS, scaled=8)
@@ -152,7 +152,7 @@ def _(count, lab, monkeypatch):
                 raise Refused(status)
 
 
-@tried("refused tokens recorded singly", keyring.REFUSALS_A_WINDOW, keyring.WINDOW_SECONDS)
+@tried("refused tokens recorded singly", auth.REFUSALS_A_WINDOW, auth.WINDOW_SECONDS)
 def _(count, lab):
     with held_gateway(lab, POLICY) as gate:
         with socket.create_connection(("127.0.0.1", gate.inner.admin.port)) as sock:

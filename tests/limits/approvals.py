@@ -8,12 +8,12 @@ import threading
 from pathlib import Path
 
 from outgate.audit.sinks.settings import SinkSettings, SinkType
+from outgate.base.state_dir import StateDir
 from outgate.control import webhook
 from outgate.sessions.approvals import store
 from outgate.sessions.approvals.records import Approval, State
 from outgate.sessions.sqlite import approvals as sqlite_approvals
 from outgate.sessions.sqlite.store import SqliteStore
-from outgate.state import StateDir
 from tests.lab.waiting import DEADLINE, wait_for
 from tests.limits.rows import kept, tried
 

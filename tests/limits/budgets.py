@@ -1,15 +1,15 @@
 """What a session may spend where its policy states nothing, on a clock that stands still."""
 
-from outgate.audit import refusal_rate
-from outgate.caps import Caps
-from outgate.policy.destinations import Connection
-from outgate.policy.guard import Guard
+from outgate.audit import flood_control
+from outgate.base.capacity import Caps
+from outgate.policy.address_guard import Guard
 from outgate.policy.hosts import parse_host
 from outgate.policy.limits import Limit, Measure
 from outgate.policy.loader import parse_policy
-from outgate.sessions.bills import DEFAULTS, Use
-from outgate.sessions.budgets import Budgets
-from outgate.sessions.meters import OverLimit
+from outgate.policy.model import Connection
+from outgate.sessions.limits.limiter import Budgets
+from outgate.sessions.limits.meters import OverLimit
+from outgate.sessions.limits.selection import DEFAULTS, Use
 from outgate.sessions.session import Session
 from tests.limits.rows import Refused, kept, tried
 
@@ -85,7 +85,7 @@ def _(count):
     admit(still(connections=1000), count, Use.TUNNEL, close=False)
 
 
-@tried("a session's refusals", *refusal_rate._DEFAULT)
+@tried("a session's refusals", *flood_control._DEFAULT)
 def _(count):
-    rates, session = refusal_rate.RefusalRates(), Session("s", POLICY, Guard(()))
+    rates, session = flood_control.RefusalRates(), Session("s", POLICY, Guard(()))
     kept([rates.take(session, "s", 0.0) for _ in range(count)].count(None), count)

@@ -6,12 +6,13 @@ import socket
 import tempfile
 from pathlib import Path, PurePosixPath
 
-from outgate import cell_protocol
-from outgate.cli import run_ports
-from outgate.runtime import images, outputs
+from outgate.base import cell_protocol
+from outgate.cli.run import plan
+from outgate.runtime import oci
 from outgate.runtime.spec import Copies, Files, Resources
 from outgate.runtime.vm import sizes
 from outgate.runtime.vm.guest import wire
+from outgate.runtime.workspace import outputs
 from tests.limits.rows import Refused, kept, tried
 
 
@@ -51,9 +52,9 @@ def _(size, tmp_path, monkeypatch):
     collect(tmp_path, fill)
 
 
-@tried("published ports", run_ports._MOST, says="at most {} ports")
+@tried("published ports", plan._MOST, says="at most {} ports")
 def _(count):
-    run_ports.read_published(tuple(str(3000 + number) for number in range(count)), None)
+    plan.read_published(tuple(str(3000 + number) for number in range(count)), None)
 
 
 @tried("a run's policy, on its way to the gateway", cell_protocol._LARGEST, says="over 64 MiB")
@@ -76,14 +77,14 @@ def _(size):
     assert [len(payload) for _, _, payload in frames] == [size]
 
 
-@tried("an image's manifest, index or config", images._MAX_DOCUMENT, says="not read", memory=128 << 20)
+@tried("an image's manifest, index or config", oci._MAX_DOCUMENT, says="not read", memory=128 << 20)
 def _(size, tmp_path):
     content = b"{}".ljust(size)
     digest = hashlib.sha256(content).hexdigest()
     (tmp_path / "blobs/sha256").mkdir(parents=True, exist_ok=True)
     (tmp_path / "blobs/sha256" / digest).write_bytes(content)
     try:
-        assert images._blob(tmp_path, f"sha256:{digest}") == content
+        assert oci._blob(tmp_path, f"sha256:{digest}") == content
     except ValueError:
         raise Refused("not read") from None
 

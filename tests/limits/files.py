@@ -2,10 +2,10 @@
 
 import os
 
-from outgate import caps, units, yamlparser, yamltext
+from outgate.base import capacity, units, yaml
 from outgate.config import approvals, findings, store, values
 from outgate.config.loader import load_config
-from outgate.policy import duty_entries, hosts, limits, loader, presets, readings
+from outgate.policy import hosts, limits, loader, normalization, presets, rule_parser
 from outgate.policy.loader import load_policy, parse_policy
 from outgate.secrets import sources
 from tests.limits.rows import Refused, tried
@@ -30,11 +30,11 @@ def name_of(length):
     return ("a" * 49 + ".") * ((length - 1) // 50) + "a" * ((length - 1) % 50 + 1)
 
 
-@tried("a YAML file", yamltext.MAX_BYTES, scaled=4 << 20, says="larger than 4 MiB")
+@tried("a YAML file", yaml.MAX_BYTES, scaled=4 << 20, says="larger than 4 MiB")
 def _(size, tmp_path, monkeypatch):
-    monkeypatch.setattr(yamltext, "MAX_BYTES", 4 << 20)
+    monkeypatch.setattr(yaml, "MAX_BYTES", 4 << 20)
     path = tmp_path / "large.yaml"
-    path.write_bytes(b"version: 1\n#".ljust(min(size, yamltext.MAX_BYTES), b"x"))
+    path.write_bytes(b"version: 1\n#".ljust(min(size, yaml.MAX_BYTES), b"x"))
     os.truncate(path, size)
     load_policy(path)
 
@@ -73,15 +73,15 @@ def _(count, monkeypatch):
     policy(f"include: [{{preset: pypi, hosts: [{', '.join(f'h{n}.test' for n in range(count))}]}}]")
 
 
-@tried("nesting of YAML values", yamlparser.MAX_DEPTH, says="more than {} deep")
+@tried("nesting of YAML values", yaml.MAX_DEPTH, says="more than {} deep")
 def _(depth):
-    yamlparser.parse_yaml("[" * depth + "]" * depth, "file")
+    yaml.parse_yaml("[" * depth + "]" * depth, "file")
 
 
-@tried("values that aliases expand to", yamlparser.MAX_ALIASED_VALUES, says="more than {:,} values")
+@tried("values that aliases expand to", yaml.MAX_ALIASED_VALUES, says="more than {:,} values")
 def _(count):
     aliases = ["*thousand"] * (count // 1000) + ["*one"] * (count % 1000)
-    yamlparser.parse_yaml(f"[&one x, &thousand [{'x,' * 999}], {', '.join(aliases)}]", "file")
+    yaml.parse_yaml(f"[&one x, &thousand [{'x,' * 999}], {', '.join(aliases)}]", "file")
 
 
 @tried("a policy's name", 100, says="{} characters")
@@ -102,15 +102,15 @@ def _(length):
         raise Refused(error) from None
 
 
-@tried("readings of a request's path", readings.MAX_READINGS, says="unreadable")
+@tried("readings of a request's path", normalization.MAX_READINGS, says="unreadable")
 def _(count):
-    if readings.path_readings(*(b"/%d" % number for number in range(count))) is None:
+    if normalization.path_readings(*(b"/%d" % number for number in range(count))) is None:
         raise Refused("unreadable")
 
 
-@tried("those readings together", readings.MAX_READING_BYTES, says="unreadable")
+@tried("those readings together", normalization.MAX_READING_BYTES, says="unreadable")
 def _(size):
-    if readings.path_readings(b"/".ljust(size, b"a")) is None:
+    if normalization.path_readings(b"/".ljust(size, b"a")) is None:
         raise Refused("unreadable")
 
 
@@ -129,12 +129,12 @@ def _(seconds, tmp_path):
     config(tmp_path, f"journal: {{max_age: {seconds}s}}")
 
 
-@tried("`approval.timeout`", duty_entries.MAX_TIMEOUT, says="up to 24h")
+@tried("`approval.timeout`", rule_parser.MAX_TIMEOUT, says="up to 24h")
 def _(seconds):
     policy(f"unlisted: ask\napproval: {{timeout: {seconds}s}}")
 
 
-@tried("`workers`", caps.MOST_WORKERS, says="from 1 to {}")
+@tried("`workers`", capacity.MOST_WORKERS, says="from 1 to {}")
 def _(count, tmp_path):
     config(tmp_path, f"workers: {count}")
 

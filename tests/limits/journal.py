@@ -5,43 +5,52 @@ import itertools
 import json
 import os
 
-from outgate.audit import checkpoints, floods, lines, quota
+from outgate.audit import flood_control
 from outgate.audit.events import Kind
-from outgate.audit.sinks import dead_letters, syslog_message, web
+from outgate.audit.journal import checkpoints, encoding
+from outgate.audit.sinks import cursor, http, syslog
 from outgate.audit.sinks.settings import SinkSettings, SinkType
-from outgate.policy.verdicts import Reason
+from outgate.policy.model import Reason
 from tests.audit.journals import having, whole_events
-from tests.audit.verifying.signed import write
+from tests.audit.verify.signed import write
 from tests.lab import addresses
 from tests.lab.http1_peer import read_message
 from tests.limits.rows import Refused, kept, tried
 
 
 def stored(**fields):
-    event = json.loads(lines.encode(fields))
+    event = json.loads(encoding.encode(fields))
     if "cut" in event:
         raise Refused(f"cut {event['cut']} to {len(event)} fields and {len(event['path'])} characters")
 
 
-@tried("a field of an event", lines.MAX_FIELD, says=r"cut \['path'\] .* {} characters")
+@tried("a field of an event", encoding.MAX_FIELD, says=r"cut \['path'\] .* {} characters")
 def _(length):
     stored(path="a" * length)
 
 
-@tried("fields of an event", lines._MAX_FIELDS, says=r"cut \['\*'\] to 65 fields")
+@tried("fields of an event", encoding._MAX_FIELDS, says=r"cut \['\*'\] to 65 fields")
 def _(count):
     stored(path="é", **{f"f{number}": number for number in range(count - 1)})
 
 
-@tried("identical refusals recorded singly", floods.SINGLES, floods.WINDOW_SECONDS)
+@tried("identical refusals recorded singly", flood_control.SINGLES, flood_control.WINDOW_SECONDS)
 def _(count):
-    flood, event = floods.Floods(None, lambda: 0.0), {"host": "a.test", "reason": Reason.HOST_NOT_ALLOWED}
+    flood, event = (
+        flood_control.Floods(None, lambda: 0.0),
+        {"host": "a.test", "reason": Reason.HOST_NOT_ALLOWED},
+    )
     kept([flood.count_repeat("s", None, Kind.CONNECT, event) for _ in range(count)].count(None), count)
 
 
-@tried("events of clients with no session", quota.SHARED_BYTES, quota.SHARED_SECONDS, says="used up")
+@tried(
+    "events of clients with no session",
+    flood_control.SHARED_BYTES,
+    flood_control.SHARED_SECONDS,
+    says="used up",
+)
 def _(size):
-    shared = quota.Quota(lambda: 0.0)
+    shared = flood_control.Quota(lambda: 0.0)
     shared.charge(None, size - 1)
     if shared.used_up(None):
         raise Refused("used up")
@@ -54,7 +63,7 @@ def _(count, tmp_path):
     kept(max(later - earlier - 1 for earlier, later in itertools.pairwise(signed)), count)
 
 
-@tried("a sink's reply", web.MAX_REPLY_BYTES)
+@tried("a sink's reply", http.MAX_REPLY_BYTES)
 def _(size, raw_origin):
     def handler(sock):
         read_message(sock)
@@ -63,7 +72,7 @@ def _(size, raw_origin):
             sock.sendall(bytes(min(65536, size - at)))
 
     sink = SinkSettings("s", SinkType.HTTP, url=f"http://{addresses.RAW}:{raw_origin(handler).port}/")
-    with contextlib.closing(web.WebClient(sink)) as client:
+    with contextlib.closing(http.WebClient(sink)) as client:
         kept(len(client.post(b"{}", {}).body), size)
 
 
@@ -71,7 +80,7 @@ def _(size, raw_origin):
 def _(size):
     def sent(path):
         event = {"time": "2026-01-01T00:00:00.000Z", "kind": "request", "path": path}
-        return syslog_message.message(event, SinkSettings("s", SinkType.SYSLOG))
+        return syslog.message(event, SinkSettings("s", SinkType.SYSLOG))
 
     message = sent("a" * (size - len(sent(""))))
     if message.endswith(b'"cut":["path"]}'):
@@ -79,12 +88,12 @@ def _(size):
     assert len(message) == size
 
 
-@tried("a file of dead letters", dead_letters.FILE_BYTES, says="replaced")
+@tried("a file of dead letters", cursor.FILE_BYTES, says="replaced")
 def _(size, tmp_path):
     """The last letter begins at this byte."""
-    path = tmp_path / dead_letters.FILE_NAME
+    path = tmp_path / cursor.FILE_NAME
     path.touch()
     os.truncate(path, size - 1)
-    dead_letters.keep_dead_letters(tmp_path, "now", [({}, "rejected")])
+    cursor.keep_dead_letters(tmp_path, "now", [({}, "rejected")])
     if path.stat().st_size < size:
         raise Refused("replaced")

@@ -8,16 +8,16 @@ from types import SimpleNamespace
 
 import dns.message
 
-from outgate.audit.journal import Journal
+from outgate.audit.journal.writer import Journal
 from outgate.audit.recorder import Recorder
-from outgate.policy.guard import Guard
+from outgate.policy.address_guard import Guard
 from outgate.policy.loader import parse_policy
-from outgate.resolver import cell, lookup, upstream
+from outgate.resolver import lookup, upstream
+from outgate.resolver import server as cell
 from outgate.resolver.answers import A, Answer, Outcome
+from outgate.resolver.handler import Responder
 from outgate.resolver.lookup import LookupLimits, Lookups
-from outgate.resolver.responder import Responder
-from outgate.resolver.server import Resolver
-from outgate.resolver.tcp import TcpLimits, TcpServer
+from outgate.resolver.server import Resolver, TcpLimits, TcpServer
 from outgate.sessions.identity import Sessions
 from outgate.sessions.session import Session
 from tests.limits.clock import let_pass, run_held

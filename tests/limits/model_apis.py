@@ -2,9 +2,9 @@
 
 import gzip
 
-from outgate.caps import Caps
-from outgate.proxy.codings import decoder_for
-from outgate.proxy.model_api import scanning, step
+from outgate.base.capacity import Caps
+from outgate.proxy.content.model_api import scanning, step
+from outgate.proxy.http.decoding import decoder_for
 from tests.limits.rows import elsewhere, tried
 
 _OPENAI = step.APIS["openai"]

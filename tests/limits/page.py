@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from outgate.units import parse_duration, parse_size
+from outgate.base.units import parse_duration, parse_size
 
 _FIGURE = re.compile(r"(?<![\w.])(\d+(?:,\d{3})*(?:\.\d+)?)(?: ([KMG]iB|s|min|hours?|days?|years)\b)?")
 

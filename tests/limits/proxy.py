@@ -9,14 +9,16 @@ from types import SimpleNamespace
 
 from hyperframe.frame import RstStreamFrame
 
-from outgate import datapath
-from outgate.caps import Caps
+from outgate.base.capacity import Caps
+from outgate.gateway import data_plane
 from outgate.policy.hosts import parse_host
-from outgate.proxy import hello, http2, interims, origins, proxy_protocol, telling
-from outgate.proxy.messages import MAX_HEAD
-from outgate.proxy.mitm import Http1Parser
-from outgate.proxy.parent import asking
-from outgate.proxy.room import Room
+from outgate.proxy.http import http2
+from outgate.proxy.http.messages import MAX_HEAD
+from outgate.proxy.http.mitmproxy_compat import Http1Parser
+from outgate.proxy.inspect import exchange, pool
+from outgate.proxy.listener import client_hello, preamble, transparent
+from outgate.proxy.listener.slots import Room
+from outgate.proxy.parent import handshake
 from tests.lab import addresses, hellos
 from tests.lab.http1_peer import OK, answering, ask, inspecting, read_message, read_to_end, request, tunnel
 from tests.lab.http2_peer import http2_client
@@ -119,13 +121,13 @@ def _(count, proxy_gate, raw_origin):
         client.ping()
 
 
-@tried("1xx responses to one request", interims._MOST, says="^502 .*more than {} ")
+@tried("1xx responses to one request", exchange._MOST, says="^502 .*more than {} ")
 def _(count, proxy_gate, raw_origin):
     port = raw_origin(answering(b"HTTP/1.1 103 Hints\r\n\r\n" * count + OK)).port
     answer_to(proxy_gate.connect(), head("GET", f"http://raw.test:{port}/"))
 
 
-@tried("a TLS hello", hello.MAX_HELLO, says="longer than {} bytes")
+@tried("a TLS hello", client_hello.MAX_HELLO, says="longer than {} bytes")
 def _(size):
     # The length of its extensions has 16 bits, so the largest is padded after them.
     fill = size - len(hellos.message(hellos.NAMED, hellos.extension(21, b""))) - 5 * -(-size // 16389)
@@ -133,29 +135,29 @@ def _(size):
     sent = hellos.records(hellos.message(hellos.NAMED, padding, tail=bytes(max(fill - 60_000, 0))))
     assert len(sent) == size
     try:
-        assert hello.HelloReader().read(sent)
-    except hello.BadHello as error:
+        assert client_hello.HelloReader().read(sent)
+    except client_hello.BadHello as error:
         raise Refused(error) from None
 
 
-@tried("a parent proxy's reply", asking._MAX_REPLY, says="more than {} bytes")
+@tried("a parent proxy's reply", handshake._MAX_REPLY, says="more than {} bytes")
 def _(size):
     ours, parents = socket.socketpair()
     with ours, parents:
         ours.setblocking(False)
         parents.setblocking(False)
         parents.send(padded(b"HTTP/1.1 200 OK\r\nPad: \r\n\r\n", size))  # as much as the socket takes
-        assert len(asyncio.run(asking._head(ours))) == size
+        assert len(asyncio.run(handshake._head(ours))) == size
 
 
-@tried("a PROXY header, after its fixed start", proxy_protocol._V2_LONGEST, says="over {} bytes")
+@tried("a PROXY header, after its fixed start", preamble._V2_LONGEST, says="over {} bytes")
 def _(size):
     sent = io.BytesIO(b"\x21\x11" + size.to_bytes(2) + bytes([10, 0, 0, 1]).ljust(size, b"\0"))
 
     async def take(count):
         return sent.read(count)
 
-    assert asyncio.run(proxy_protocol._version_2(SimpleNamespace(take=take))) == "10.0.0.1"
+    assert asyncio.run(preamble._version_2(SimpleNamespace(take=take))) == "10.0.0.1"
 
 
 @tried("clients' connections", Caps.connections)
@@ -165,11 +167,13 @@ def _(count):
 
 
 @tried(
-    "a cell's TLS handshakes that tell a refusal", telling._HANDSHAKES_AT_ONCE, telling._HANDSHAKES_A_SECOND
+    "a cell's TLS handshakes that tell a refusal",
+    transparent._HANDSHAKES_AT_ONCE,
+    transparent._HANDSHAKES_A_SECOND,
 )
 def _(count, monkeypatch, proxy_gate):
-    monkeypatch.setattr(telling, "time", SimpleNamespace(monotonic=lambda: 0.0))
-    ration = telling.Handshakes(proxy_gate.inner._path._shared.authority)
+    monkeypatch.setattr(transparent, "time", SimpleNamespace(monotonic=lambda: 0.0))
+    ration = transparent.Handshakes(proxy_gate.inner._path._shared.authority)
     kept(sum(ration.begin(parse_host("a.test")) is not None for _ in range(count)), count)
 
 
@@ -224,14 +228,14 @@ def names_of_raw(lab, count):
     return names
 
 
-@tried("idle origin connections of one client", origins._MAX_IDLE)
+@tried("idle origin connections of one client", pool._MAX_IDLE)
 def _(count, lab, raw_origin):
     with inspecting(lab, MANY_HOSTS) as gate:
         kept(idle_origins(gate, raw_origin, 1, names_of_raw(lab, count + 1)) - 1, count)
 
 
-@tried("idle origin connections beyond one a client", datapath._SPARE_ORIGINS, scaled=4)
+@tried("idle origin connections beyond one a client", data_plane._SPARE_ORIGINS, scaled=4)
 def _(count, lab, raw_origin, monkeypatch):
-    monkeypatch.setattr(datapath, "_SPARE_ORIGINS", 4)
+    monkeypatch.setattr(data_plane, "_SPARE_ORIGINS", 4)
     with inspecting(lab, MANY_HOSTS) as gate:
         kept(idle_origins(gate, raw_origin, count, names_of_raw(lab, 2)) - count, count)

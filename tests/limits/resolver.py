@@ -9,7 +9,7 @@ import dns.flags
 import dns.message
 
 from outgate.policy.hosts import parse_host
-from outgate.resolver import answers, pool, questions, replies
+from outgate.resolver import answers, fake_ip, wire
 from outgate.resolver.upstream import UpstreamFailed
 from tests.limits.rows import Refused, kept, tried
 from tests.resolver.recording import response
@@ -26,13 +26,13 @@ def resolved(*records, **sections):
         raise Refused(error) from None
 
 
-@tried("a query", questions.MAX_QUERY_SIZE, says="longer than {} bytes")
+@tried("a query", wire.MAX_QUERY_SIZE, says="longer than {} bytes")
 def _(size):
     def query(padding):
         options = [dns.edns.GenericOption(dns.edns.PADDING, bytes(padding))]
         return dns.message.make_query("a.test", "A", use_edns=0, options=options).to_wire(max_size=65535)
 
-    question = questions.read_question(query(size - len(query(0))))
+    question = wire.read_question(query(size - len(query(0))))
     if question.fault:
         raise Refused(question.fault[1])
 
@@ -59,20 +59,20 @@ def _(seconds):
     kept(resolved(authority=[f"test {seconds} SOA ns.test. a.test. 1 1 1 1 {seconds}"]).ttl, seconds)
 
 
-@tried("names that have an address in a cell", pool.MAX_NAMES, scaled=200)
+@tried("names that have an address in a cell", fake_ip.MAX_NAMES, scaled=200)
 def _(count, monkeypatch):
-    monkeypatch.setattr(pool, "MAX_NAMES", 200)
-    names = pool.Pool(ipaddress.ip_network("198.18.0.0/15"))
+    monkeypatch.setattr(fake_ip, "MAX_NAMES", 200)
+    names = fake_ip.Pool(ipaddress.ip_network("198.18.0.0/15"))
     given = [names.address_of(parse_host(f"n{number}.test")) for number in range(count)]
     kept(sum(names.name_at(address) is not None for address in given), count)
 
 
-@tried("a UDP reply", replies._PLAIN_UDP_SIZE, replies._EDNS_UDP_SIZE, says="truncated")
+@tried("a UDP reply", wire._PLAIN_UDP_SIZE, wire._EDNS_UDP_SIZE, says="truncated")
 def _(size):
-    question = questions.read_question(dns.message.make_query("a.test", "TXT").to_wire())
+    question = wire.read_question(dns.message.make_query("a.test", "TXT").to_wire())
 
     def reply(data):
-        return b"id" + replies.records_reply(question, (data,), 60, over_tcp=False)
+        return b"id" + wire.records_reply(question, (data,), 60, over_tcp=False)
 
     sent = reply(bytes(size - len(reply(b""))))
     if int.from_bytes(sent[2:4]) & dns.flags.TC:

@@ -3,11 +3,11 @@
 import asyncio
 from types import SimpleNamespace
 
-from outgate.proxy.leaks import readers
-from outgate.proxy.messages import BadMessage
-from outgate.secrets import keeper
+from outgate.proxy.http.messages import BadMessage
+from outgate.proxy.inspect import leak_readers
+from outgate.secrets import cache
 from outgate.secrets.definitions import Definition
-from outgate.secrets.leaks import following
+from outgate.secrets.leaks import loader
 from tests.limits.clock import let_pass, run_held
 from tests.limits.rows import Refused, elsewhere, timed, tried
 
@@ -17,50 +17,48 @@ async def value_of(text, after=0):
 
     async def fetch(_):
         await given.wait()
-        return keeper.Value(text)
+        return cache.Value(text)
 
-    asking = asyncio.create_task(
-        keeper.Keeper([Definition("S", (), SimpleNamespace(fetch=fetch))]).value("S")
-    )
+    asking = asyncio.create_task(cache.Keeper([Definition("S", (), SimpleNamespace(fetch=fetch))]).value("S"))
     await let_pass(after)
     given.set()
     try:
         assert (await asking).text == text
-    except keeper.SecretUnavailable as error:
+    except cache.SecretUnavailable as error:
         raise Refused(error) from None
 
 
-@tried("a secret's value", keeper.LONGEST, keeper.SHORTEST, says="over 16 KiB")
+@tried("a secret's value", cache.LONGEST, cache.SHORTEST, says="over 16 KiB")
 def _(length):
     run_held(value_of("a" * length))
 
 
-@timed("a secret's source", keeper._FETCH_SECONDS, says="within 20 s")
+@timed("a secret's source", cache._FETCH_SECONDS, says="within 20 s")
 def _(seconds):
     run_held(value_of("a-made-up-value", seconds))
 
 
-@tried("the codings of a request's body", readers.MAX_CODINGS, says="more than {} codings")
+@tried("the codings of a request's body", leak_readers.MAX_CODINGS, says="more than {} codings")
 def _(count):
     try:
-        readers.BodyReader(((b"content-encoding", b"gzip"),) * count, lambda: print)
+        leak_readers.BodyReader(((b"content-encoding", b"gzip"),) * count, lambda: print)
     except BadMessage as error:
         raise Refused(error) from None
 
 
 elsewhere(
     "a request's body, decoded",
-    readers.FREE_BYTES,
-    readers.MAX_RATIO,
+    leak_readers.FREE_BYTES,
+    leak_readers.MAX_RATIO,
     test="proxy/leaks/test_readers.py::test_a_bomb_is_given_up_at_the_bound_and_read_in_small_steps",
 )
 elsewhere(
     "the values of a secret that the leak guard knows",
-    following.KEPT_VALUES,
+    loader.KEPT_VALUES,
     test="secrets/leaks/test_following.py::test_replaced_values_are_guarded_up_to_a_number",
 )
 elsewhere(
     "a request's wait for the leak guard's values",
-    following._WAIT_SECONDS,
+    loader._WAIT_SECONDS,
     test="secrets/leaks/test_following.py::test_a_source_that_hangs_holds_up_traffic_only_once",
 )

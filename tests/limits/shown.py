@@ -1,20 +1,22 @@
 """Rows with no trial here: they have no edge, or it lies in the kernel, a runtime or the wall clock."""
 
-from outgate import listening
 from outgate.audit.sinks.settings import SinkSettings
-from outgate.caps import Caps
-from outgate.policy import duties
-from outgate.proxy import http2, streams
-from outgate.proxy.room import Room
+from outgate.base import net
+from outgate.base.capacity import Caps
+from outgate.mitmproxy_addon import backpressure, buffers, streaming
+from outgate.policy import obligations
+from outgate.proxy.http import http2
+from outgate.proxy.listener.slots import Room
 from outgate.proxy.timeouts import Timeouts
-from outgate.runtime import porch_sockets, publishing, view, watch
-from outgate.runtime.vm import steward
-from outgate.stock import backpressure, buffers, streaming
+from outgate.runtime import watch
+from outgate.runtime.files import rootfs
+from outgate.runtime.network import port_forward, rules
+from outgate.runtime.vm import host_agent
 from tests.limits.rows import elsewhere, untried
 
 elsewhere(
     "an HTTP/2 stream's window",
-    streams._MAX_WINDOW,
+    http2._MAX_WINDOW,
     http2._SPARE_WINDOW,
     test="proxy/test_bounds.py::test_a_stalled_origin_holds_an_http2_client",
 )
@@ -29,7 +31,7 @@ elsewhere(
 )
 elsewhere(
     "the wait for an approver",
-    duties.DEFAULT_TIMEOUT,
+    obligations.DEFAULT_TIMEOUT,
     test="proxy/test_waiting.py::test_the_wait_outlasts_the_limit_on_a_decision_but_not_its_own",
 )
 elsewhere(
@@ -46,20 +48,20 @@ elsewhere(
 )
 elsewhere(
     "connections to published ports",
-    publishing.MAX_CONNECTIONS,
+    port_forward.MAX_CONNECTIONS,
     test="runtime/test_publishing.py::test_connections_beyond_the_most_wait_their_turn",
 )
 elsewhere(
     "a microVM's boot",
-    steward.BOOT_SECONDS,
+    host_agent.BOOT_SECONDS,
     test="runtime/vm/test_steward.py::test_a_guest_that_never_boots_is_explained_by_its_console",
 )
 
-untried("a peer that is gone without a word", *(value for _, _, value in listening._PROBES[1:]))
+untried("a peer that is gone without a word", *(value for _, _, value in net._PROBES[1:]))
 untried("an exchange with a sink", SinkSettings.timeout)
-untried("a contract's disk", view._CONTRACT_DISK_BYTES)
-untried("a cell's connections waiting to be accepted", porch_sockets._BACKLOG)
-untried("silence on a published port", publishing._IDLE_SECONDS)
+untried("a contract's disk", rootfs._CONTRACT_DISK_BYTES)
+untried("a cell's connections waiting to be accepted", rules._BACKLOG)
+untried("silence on a published port", port_forward._IDLE_SECONDS)
 untried("a command's time to end after a signal", watch.GRACE_SECONDS)
 
 elsewhere(

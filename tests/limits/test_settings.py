@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from outgate.caps import Caps
-from outgate.errors import OutgateError
+from outgate.base.capacity import Caps
+from outgate.base.errors import OutgateError
 from tests.control.calling import POLICY, TOKENS, create
 from tests.lab.embedded import embedded_gateway
 from tests.limits.files import config

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from outgate.base.errors import OutgateError
 from outgate.control.problems import Problem
-from outgate.errors import OutgateError
-from outgate.proxy.messages import BadMessage
-from outgate.proxy.refusal import Refusal
+from outgate.proxy.denial import Refusal
+from outgate.proxy.http.messages import BadMessage
 from tests.limits import (  # noqa: F401
     api,
     approvals,

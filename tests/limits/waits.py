@@ -9,7 +9,7 @@ from http.client import IncompleteRead
 
 from outgate.config.loader import load_config
 from outgate.control import connections
-from outgate.proxy import front
+from outgate.proxy.listener import preamble
 from outgate.proxy.timeouts import Timeouts
 from outgate.resolver.lookup import Lookups
 from tests.lab import addresses as at
@@ -69,7 +69,7 @@ def _(seconds, lab, origin):
             raise Refused("closed") from None
 
 
-@timed("the arrival of a PROXY header", front._HEADER_SECONDS, says="closed")
+@timed("the arrival of a PROXY header", preamble._HEADER_SECONDS, says="closed")
 def _(seconds, lab, origin, tmp_path):
     (tmp_path / "config.yaml").write_text("version: 1\nproxy_protocol_from: [127.0.0.1]")
     with held_gateway(lab, POLICY, config=load_config(tmp_path / "config.yaml")) as gate:

@@ -7,7 +7,7 @@ import subprocess
 import httpx
 import pytest
 
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
 from outgate.proxy.timeouts import Timeouts
 from tests.lab import addresses as at
 from tests.lab.gateway import OUTGATE

@@ -1,7 +1,7 @@
 import pytest
 
+from outgate.base.errors import OutgateError
 from outgate.config import load_config
-from outgate.errors import OutgateError
 
 URL = "url: http://proxy.test:3128"
 

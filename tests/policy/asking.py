@@ -3,11 +3,11 @@
 from hypothesis import HealthCheck, settings
 
 from outgate.policy import layers
-from outgate.policy.deciding import decide
-from outgate.policy.destinations import Connection, Query, Request
-from outgate.policy.guard import Guard
+from outgate.policy.address_guard import Guard
+from outgate.policy.engine import decide
 from outgate.policy.hosts import parse_host
 from outgate.policy.loader import parse_policy
+from outgate.policy.model import Connection, Query, Request
 
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=300, suppress_health_check=list(HealthCheck)

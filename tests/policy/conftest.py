@@ -1,6 +1,6 @@
 import pytest
 
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
 from outgate.policy.loader import parse_policy
 
 

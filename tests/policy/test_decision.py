@@ -9,9 +9,9 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outgate.errors import OutgateError
-from outgate.policy.deciding import vet
-from outgate.policy.guard import Guard
+from outgate.base.errors import OutgateError
+from outgate.policy.address_guard import Guard
+from outgate.policy.engine import vet
 from outgate.policy.rules import Policy
 from tests.policy.asking import connect, policy, query, request, seeded
 

@@ -1,6 +1,6 @@
 import pytest
 
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
 from outgate.policy.limits import Limit, Measure
 from outgate.policy.loader import load_policy
 from tests.policy.asking import policy

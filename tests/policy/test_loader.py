@@ -7,9 +7,9 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
+from outgate.base.yaml import MAX_BYTES
 from outgate.policy.loader import MAX_FILES, MAX_INCLUDE_DEPTH, load_policy, parse_policy
-from outgate.yamltext import MAX_BYTES
 from tests.policy.asking import connect, policy, request, seeded
 
 CLEAN = """version: 1

@@ -2,17 +2,17 @@
 
 import pytest
 
-from outgate.policy.deciding import decide
-from outgate.policy.destinations import Request
-from outgate.policy.duties import ModelApiRule
-from outgate.policy.guard import Guard
+from outgate.policy.address_guard import Guard
+from outgate.policy.engine import decide
 from outgate.policy.hosts import parse_host
 from outgate.policy.loader import parse_policy
+from outgate.policy.model import Request
 from outgate.policy.model_hosts import MODEL_HOSTS
+from outgate.policy.obligations import ModelApiRule
 from outgate.policy.presets import presets
 from outgate.policy.snapshots import with_grants
 from outgate.runtime.agents.profiles import built_in, load_profile
-from outgate.runtime.network_policy import Granted, cell_policy
+from outgate.runtime.network.policy import Granted, cell_policy
 
 HOST = "api.anthropic.com"
 NAMING = "version: 1\ninclude: [{preset: anthropic, provider_tools: [web_search]}]"

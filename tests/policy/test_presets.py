@@ -2,12 +2,12 @@ import re
 
 import pytest
 
-from outgate.errors import OutgateError
-from outgate.policy.guard import Guard
+from outgate.base.errors import OutgateError
+from outgate.policy.address_guard import Guard
 from outgate.policy.loader import parse_policy
-from outgate.policy.offline import judge
 from outgate.policy.presets import ALIASES, presets
 from outgate.policy.probes import Probe
+from outgate.policy.simulation import judge
 from outgate.policy.snapshots import dump_policy
 
 REGISTRIES = [name for name, preset in presets().items() if preset.registry]

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
 from outgate.policy.loader import parse_policy, parse_stored_policy
 from outgate.policy.regex_paths import globs_for, reads_as_regex
 from outgate.policy.snapshots import dump_policy, with_grants

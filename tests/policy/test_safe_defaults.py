@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from outgate.errors import OutgateError
-from outgate.policy.duties import ModelApiRule
+from outgate.base.errors import OutgateError
 from outgate.policy.loader import load_policy, parse_policy, parse_stored_policy
+from outgate.policy.obligations import ModelApiRule
 from outgate.policy.snapshots import compare, dump_policy, with_grants
 from tests.policy.asking import connect, policy, request, request_under
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, reject
 from hypothesis import strategies as st
 
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
 from outgate.policy.loader import load_policy, parse_policy
 from outgate.policy.snapshots import Changes, compare, dump_policy, with_grants
 from tests.policy.asking import connect, policy, request, seeded

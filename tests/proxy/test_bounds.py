@@ -15,10 +15,10 @@ import psutil
 import pytest
 from hyperframe import frame as frames
 
-from outgate.proxy.exchange import Exchange
-from outgate.proxy.passage import Passage
-from outgate.proxy.streams import Stream
-from outgate.proxy.wire import Wire
+from outgate.proxy.admitted import Passage
+from outgate.proxy.http.http2 import Stream
+from outgate.proxy.inspect.exchange import Exchange
+from outgate.proxy.transport.socket import Wire
 from tests.lab.http1_peer import (
     OK,
     POLICY,
@@ -283,7 +283,7 @@ def test_thousands_of_requests_leave_nothing_behind(lab, origin, monkeypatch):
         gc.collect()
         return sum(type(thing) in (Exchange, Stream, Passage, Wire) for thing in gc.get_objects())
 
-    monkeypatch.setattr("outgate.audit.refusal_rate._DEFAULT", (10_000, 1))
+    monkeypatch.setattr("outgate.audit.flood_control._DEFAULT", (10_000, 1))
     with inspecting(lab) as gate, tunnel(gate, "origin.test", 80) as sock, http2_client(gate) as client:
 
         def work(rounds):

@@ -6,11 +6,12 @@ import threading
 
 import pytest
 
-from outgate.policy.guard import Guard
-from outgate.proxy import addon, dialer
-from outgate.proxy.addon import Outgate
-from outgate.proxy.certificates import Authority
-from outgate.proxy.hello import HelloReader
+from outgate.ca.leaf import Authority
+from outgate.policy.address_guard import Guard
+from outgate.proxy import dialer
+from outgate.proxy.inspect import checks
+from outgate.proxy.inspect.checks import Outgate
+from outgate.proxy.listener.client_hello import HelloReader
 from outgate.proxy.timeouts import Timeouts
 from outgate.resolver.lookup import LookupFailed, Lookups
 from outgate.sessions import session as sessions
@@ -20,7 +21,7 @@ from tests.lab.embedded import embedded_gateway
 from tests.lab.hellos import hello, sni
 from tests.lab.proxy_client import ask, connected, head, reach, read_reply, refused
 from tests.lab.waiting import DEADLINE, wait_for
-from tests.proxy.test_door import turned_away
+from tests.proxy.listener.test_server import turned_away
 from tests.proxy.ways import either_way
 
 POLICY = """
@@ -99,7 +100,7 @@ def test_a_fault_before_the_decision_is_a_denial(gate, canary, method, patches):
 
 
 def test_a_fault_after_the_decision_sends_nothing(gate, origin, monkeypatch):
-    monkeypatch.setattr(addon, "prepare", raises)
+    monkeypatch.setattr(checks, "prepare", raises)
     reply = reach(gate, "GET", "origin.test:80")
     assert (reply.status, reply.headers.get("x-outgate-reason")) == (503, "internal_error")
     assert origin.requests == []

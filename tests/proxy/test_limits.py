@@ -14,10 +14,10 @@ import dns.query
 import dns.rcode
 import pytest
 
-from outgate.caps import Caps
+from outgate.base.capacity import Caps
+from outgate.base.state_dir import StateDir
 from outgate.policy.loader import parse_policy
 from outgate.sessions.lifecycle import NewSession
-from outgate.state import StateDir
 from tests.lab.embedded import embedded_gateway
 from tests.lab.hellos import hello, sni
 from tests.lab.http1_peer import SWITCHING, UPGRADE, ask, read_exactly, read_message, read_to_end, request

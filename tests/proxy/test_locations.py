@@ -1,6 +1,6 @@
 import pytest
 
-from outgate.proxy.locations import Place, places
+from outgate.proxy.redirects import Place, places
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ deny: [canary.test, 10.77.0.9, 10.78.0.9]
 @pytest.fixture(autouse=True)
 def _every_refusal_singly(monkeypatch):
     """Many spellings lead to one address, and their refusals would be summarised."""
-    monkeypatch.setattr("outgate.audit.floods.SINGLES", 1000)
+    monkeypatch.setattr("outgate.audit.flood_control.SINGLES", 1000)
 
 
 @pytest.fixture(scope="module")

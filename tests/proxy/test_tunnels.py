@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from outgate.listening import reset_on_close
-from outgate.proxy import carriers, poller
+from outgate.base.net import reset_on_close
+from outgate.proxy import tunnel as tunnel_module
 from outgate.proxy.timeouts import Timeouts
+from outgate.proxy.transport import poller
 from tests.lab import addresses as at
 from tests.lab.embedded import embedded_gateway
 from tests.lab.hellos import hello, sni
@@ -163,7 +164,7 @@ def pipes(monkeypatch):
     """The pipes that are made from now on and have not been closed."""
     made = set()
 
-    class Counted(carriers.Pipe):
+    class Counted(tunnel_module.Pipe):
         def __init__(self):
             super().__init__()
             made.add(self)
@@ -172,7 +173,7 @@ def pipes(monkeypatch):
             super().close()
             made.remove(self)
 
-    monkeypatch.setattr(carriers, "Pipe", Counted)
+    monkeypatch.setattr(tunnel_module, "Pipe", Counted)
     return made
 
 
@@ -203,7 +204,7 @@ def test_bytes_left_by_a_broken_tunnel_never_reach_another(lab, ends, pipes):
 
 
 def test_tunnels_copy_when_stalled_ones_hold_every_pipe(lab, ends, pipes, monkeypatch):
-    monkeypatch.setattr(carriers, "_MAX_PIPES", 1)
+    monkeypatch.setattr(tunnel_module, "_MAX_PIPES", 1)
     with embedded_gateway(lab, POLICY) as gate:
         stall(ends(gate)[1], bytes(1 << 16))
         client, server = ends(gate)

@@ -14,8 +14,8 @@ import outgate
 from tests.lab import addresses
 from tests.lab.gateway import OUTGATE
 from tests.lab.waiting import wait_for
+from tests.mitmproxy_addon.running import Stock
 from tests.release.generate import DATA
-from tests.stock.running import Stock
 
 pytestmark = pytest.mark.needs("curl")
 

@@ -9,10 +9,10 @@ import dns.message
 import pytest
 import uvloop
 
-from outgate.audit.journal import Journal
+from outgate.audit.journal.writer import Journal
 from outgate.audit.recorder import Recorder
-from outgate.listening import Endpoint
-from outgate.policy.guard import Guard
+from outgate.base.net import Endpoint
+from outgate.policy.address_guard import Guard
 from outgate.policy.loader import parse_policy
 from outgate.resolver.lookup import LookupLimits, Lookups
 from outgate.resolver.server import Resolver

@@ -10,8 +10,8 @@ import dns.rcode
 import dns.rdatatype
 import dns.rrset
 
-from outgate.errors import OutgateError
-from outgate.listening import Endpoint, bind
+from outgate.base.errors import OutgateError
+from outgate.base.net import Endpoint, bind
 
 
 class Clock:

@@ -5,7 +5,7 @@ import dns.flags
 import dns.message
 import pytest
 
-from outgate.resolver.tcp import TcpLimits
+from outgate.resolver.server import TcpLimits
 from tests.resolver.recording import summary, until
 
 GOOD = ["NOERROR", "203.0.113.1"]

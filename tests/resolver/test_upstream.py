@@ -6,8 +6,8 @@ import dns.name
 import pytest
 from dns.rdatatype import RdataType
 
-from outgate.errors import OutgateError
-from outgate.listening import Endpoint, bind
+from outgate.base.errors import OutgateError
+from outgate.base.net import Endpoint, bind
 from outgate.resolver.upstream import UpstreamFailed, Upstreams, system_upstreams
 from tests.resolver.recording import response, summary, until
 

@@ -9,10 +9,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from outgate.base.state_dir import StateDir
 from outgate.runtime.cgroups import Cgroups
-from outgate.runtime.folders import RunFolder
+from outgate.runtime.run_dir import RunFolder
 from outgate.runtime.spec import Resources
-from outgate.state import StateDir
 
 pytestmark = pytest.mark.needs(root=True)
 BACKEND = SimpleNamespace(own_processes=2)

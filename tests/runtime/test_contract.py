@@ -4,7 +4,7 @@ from pathlib import PurePosixPath as P
 
 import pytest
 
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
 from outgate.runtime.contract import Contract, NetworkMode, load_contract
 from outgate.runtime.spec import Copies, Resources, User
 

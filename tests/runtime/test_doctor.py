@@ -1,10 +1,11 @@
-from outgate.runtime import doctor, porch
+from outgate.runtime import doctor
 from outgate.runtime.backends import landlock
 from outgate.runtime.backends.namespace import Namespace
+from outgate.runtime.network import namespace
 
 
 def test_what_a_runtime_must_do_without_is_said(tmp_path, monkeypatch):
-    monkeypatch.setattr(porch, "unfit", lambda: None)
+    monkeypatch.setattr(namespace, "unfit", lambda: None)
     monkeypatch.setattr(Namespace, "unfit", lambda _: None)
     monkeypatch.setattr(doctor, "_start_cell", lambda *_: None)
     monkeypatch.setattr(landlock, "guards_sockets", lambda: False)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from outgate.runtime import cgroups, hierarchies
+from outgate.runtime import cgroups
 from outgate.runtime.cgroups import Cgroups, Usage
 from outgate.runtime.spec import CannotStart, Resources
 
@@ -39,7 +39,7 @@ def host(tmp_path, monkeypatch):
         (path / "cgroup.controllers").write_text("cpu memory pids")
 
     monkeypatch.setattr(Path, "mkdir", mkdir)
-    monkeypatch.setattr(hierarchies, "PROC", proc)
+    monkeypatch.setattr(cgroups, "PROC", proc)
     monkeypatch.setattr(cgroups, "remove_cgroup", lambda group: None)
     for group in (top, host.slice, host.own):
         group.mkdir()
@@ -70,7 +70,7 @@ def test_limits_are_written_and_figures_read(host):
 def test_a_run_that_is_alone_steps_aside(host):
     (host.own / "cgroup.procs").write_text(f"{os.getpid()}\n")
     with Cgroups.make(RUN, LIMITS, BACKEND):
-        assert hierarchies.members(host.own / "outgate-run-1-supervisor") == [os.getpid()]
+        assert cgroups.members(host.own / "outgate-run-1-supervisor") == [os.getpid()]
         assert (host.own / "cgroup.subtree_control").read_text() == ALL
         assert (host.own / "outgate-run-1/cell/pids.max").read_text() == "13"
 

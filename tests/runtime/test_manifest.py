@@ -2,9 +2,9 @@
 
 import pytest
 
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
 from outgate.runtime.contract import load_contract
-from outgate.runtime.network_policy import Granted, cell_policy
+from outgate.runtime.network.policy import Granted, cell_policy
 
 MANIFEST = """version: 1
 agent_id: notes

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from outgate.errors import OutgateError
-from outgate.runtime.result_file import ResultFile
+from outgate.base.errors import OutgateError
+from outgate.runtime.result import ResultFile
 
 
 def test_a_folder_swapped_for_a_link_is_made_anew(tmp_path):

@@ -1,7 +1,7 @@
 import pytest
 
-from outgate.cell_protocol import Denial
-from outgate.policy.guard import Guard
+from outgate.base.cell_protocol import Denial
+from outgate.policy.address_guard import Guard
 from outgate.policy.loader import parse_policy
 from outgate.runtime.result import RunResult
 from outgate.runtime.summary import Permits, missed_workspace, summarise

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from outgate.base.errors import OutgateError
 from outgate.config import load_config
-from outgate.errors import OutgateError
 from outgate.policy.hosts import parse_host
 from outgate.secrets.definitions import Basic, Header, SigV4
 from outgate.secrets.placeholders import placeholder, placeholder_env, placeholder_in

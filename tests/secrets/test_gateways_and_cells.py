@@ -161,7 +161,7 @@ def test_a_minted_token_is_attached_and_the_courier_inherits_no_secret(
 
 SNOOP = """
 import sys
-from outgate.capabilities import drop_capabilities
+from outgate.base.linux import drop_capabilities
 drop_capabilities()
 print(open(f"/proc/{sys.argv[1]}/environ").read())
 """

@@ -13,7 +13,7 @@ import dns.rcode
 import pytest
 
 from outgate.audit.events import Kind
-from outgate.audit.journal import Journal
+from outgate.audit.journal.writer import Journal
 from outgate.audit.recorder import Recorder
 from outgate.secrets.leaks.guard import LeakGuard
 from outgate.secrets.leaks.redaction import Redactor, redacted_log

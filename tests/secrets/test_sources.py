@@ -11,7 +11,7 @@ import uvloop
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from outgate.config import load_config
-from outgate.secrets.keeper import Keeper, SecretUnavailable
+from outgate.secrets.cache import Keeper, SecretUnavailable
 from tests.lab.issuers import GitHubService, OAuthService, Service, Vault, pem_of
 from tests.lab.waiting import wait_for
 

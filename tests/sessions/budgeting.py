@@ -1,7 +1,7 @@
 """Budgets for tests of other parts. With no ledger, any trip to the store is a fault."""
 
-from outgate.caps import Caps
-from outgate.sessions.budgets import Budgets
+from outgate.base.capacity import Caps
+from outgate.sessions.limits.limiter import Budgets
 
 
 def default_budgets():

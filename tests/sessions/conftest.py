@@ -2,9 +2,9 @@
 
 import pytest
 
+from outgate.base.state_dir import StateDir
 from outgate.sessions.sqlite.store import SqliteStore
 from outgate.sessions.valkey.store import ValkeyStore
-from outgate.state import StateDir
 from tests.lab.valkey import Valkey
 from tests.lab.waiting import DEADLINE
 

@@ -8,17 +8,17 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from outgate.policy.duties import Need
-from outgate.policy.guard import Guard
+from outgate.policy.address_guard import Guard
 from outgate.policy.loader import parse_policy
-from outgate.sessions.approvals import Approvals, NotApproved, Question, holding, records, rules
+from outgate.policy.obligations import Need
+from outgate.sessions.approvals import Approvals, NotApproved, Question, records, service, voting
 from outgate.sessions.approvals.records import Scope
-from outgate.sessions.approvals.rules import Approver, NoSuchApproval, NotEntitled, NotOpen
 from outgate.sessions.approvals.store import PendingCaps
+from outgate.sessions.approvals.voting import Approver, NoSuchApproval, NotEntitled, NotOpen
 from outgate.sessions.errors import SessionError, StoreUnavailable
 from outgate.sessions.identity import Sessions
 from outgate.sessions.lifecycle import Lifecycle, NewSession
-from outgate.sessions.roster import Roster
+from outgate.sessions.registry import Roster
 from outgate.sessions.session import Session
 from outgate.sessions.sqlite import approvals as sqlite_approvals
 from outgate.sessions.valkey import approvals as valkey_approvals
@@ -105,7 +105,7 @@ class Node:
 
 @pytest.fixture
 def pair(open_store, monkeypatch):
-    monkeypatch.setattr(holding, "POLL_SECONDS", 0.005)
+    monkeypatch.setattr(service, "POLL_SECONDS", 0.005)
 
     @asynccontextmanager
     async def pair():
@@ -300,7 +300,7 @@ async def test_a_failing_store_is_a_denial(pair, monkeypatch, method):
         if method == "replace":
             approval = await two.desk.get(id)
             vote = records.Vote("ann", True, time.time())
-            assert await two.store.approvals.replace(rules.cast(approval, vote, admin=False))
+            assert await two.store.approvals.replace(voting.cast(approval, vote, admin=False))
         assert await refusal(asking) == "store_unavailable"
 
 

@@ -7,12 +7,12 @@ from contextlib import closing
 
 import pytest
 
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
+from outgate.base.state_dir import StateDir
 from outgate.sessions.errors import LostPlace, StoreUnavailable
 from outgate.sessions.records import Ending, SessionRecord
 from outgate.sessions.sqlite import database
 from outgate.sessions.sqlite.store import SqliteStore
-from outgate.state import StateDir
 
 RECORD = SessionRecord("a", "hash", "p", 1.0, 100.0, "admin")
 

@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
 from outgate.policy.limits import Limit, Measure
 from outgate.sessions.errors import LostPlace, StoreUnavailable
-from outgate.sessions.ledger import SHARE_SECONDS, Draw, Key
+from outgate.sessions.limits.ledger import SHARE_SECONDS, Draw, Key
 from outgate.sessions.records import Ending, SessionRecord
 from outgate.sessions.valkey import changes
 from outgate.sessions.valkey.peers import Peers

@@ -1,7 +1,7 @@
 """An event as one line for a person. Every stored value passes through `printable`."""
 
 from outgate.audit.events import DECISION_KINDS, Event, Kind
-from outgate.audit.terminal import destination, printable
+from outgate.base.text import destination, printable
 from outgate.policy.limits import SIZES
 
 _GREEN, _RED, _YELLOW, _CYAN, _DIM = "32", "1;31", "33", "36", "2"

@@ -9,9 +9,9 @@ from enum import StrEnum
 import idna
 
 from outgate.audit.events import Event, Kind
-from outgate.errors import OutgateError
-from outgate.policy.verdicts import Reason, Verdict
-from outgate.units import parse_duration
+from outgate.base.errors import OutgateError
+from outgate.base.units import parse_duration
+from outgate.policy.model import Reason, Verdict
 
 
 class Filter:

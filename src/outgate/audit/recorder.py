@@ -16,24 +16,21 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from outgate.audit.denials import DenialTally
-from outgate.audit.dry_run import DryRunTally
 from outgate.audit.events import Event, Kind, Summary
 from outgate.audit.findings.watcher import Watcher
-from outgate.audit.floods import Floods
-from outgate.audit.journal import AuditUnavailable, Journal
-from outgate.audit.lines import MAX_FIELD
-from outgate.audit.quota import Quota
+from outgate.audit.flood_control import OTHER_SOURCES, Floods, Quota, RefusalRates
+from outgate.audit.journal.chain import line_ending
+from outgate.audit.journal.encoding import MAX_FIELD
+from outgate.audit.journal.writer import AuditUnavailable, Journal
 from outgate.audit.redaction import Redact, redacted
-from outgate.audit.refusal_rate import OTHER_SOURCES, RefusalRates
-from outgate.audit.stream import line_ending
-from outgate.errors import OutgateError
+from outgate.audit.summaries import DenialTally, DryRunTally
+from outgate.base.errors import OutgateError
+from outgate.base.state_dir import StateDir
+from outgate.base.telemetry import Telemetry
 from outgate.policy.decision import Decision
-from outgate.policy.verdicts import Reason, Verdict
+from outgate.policy.model import Reason, Verdict
 from outgate.sessions.records import SessionRecord
 from outgate.sessions.session import Session
-from outgate.state import StateDir
-from outgate.telemetry import Telemetry
 
 if TYPE_CHECKING:
     from outgate.audit.shadow import Shadow

@@ -9,14 +9,13 @@ from ipaddress import ip_address, ip_network
 from typing import NamedTuple
 
 from outgate.audit.events import DECISION_KINDS, Event, Kind
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
+from outgate.policy.address_guard import Guard
 from outgate.policy.decision import Decision
-from outgate.policy.destinations import Connection, Destination, Query, Request
-from outgate.policy.guard import Guard
 from outgate.policy.hosts import InvalidHost, IPAddress, parse_host
 from outgate.policy.layers import Layer, decide, stack, vet
+from outgate.policy.model import Connection, Destination, Handling, Mode, Query, Reason, Request, Verdict
 from outgate.policy.rules import Policy
-from outgate.policy.verdicts import Handling, Mode, Reason, Verdict
 
 # No policy would have changed these. The last two follow a decision that has its own event.
 _BEYOND_POLICY = (

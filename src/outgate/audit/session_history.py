@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from outgate.audit import layout
-from outgate.audit.lines import decode
+from outgate.audit.journal import files
+from outgate.audit.journal.encoding import decode
 
 _SESSION_KIND = re.compile(rb'"kind":"session"')
 _CLOCK_SKEW_SECONDS = 3600  # a fleet's times are the store's, and a file's are this machine's
@@ -14,15 +14,15 @@ _CLOCK_SKEW_SECONDS = 3600  # a fleet's times are the store's, and a file's are 
 
 def session_history(folder: Path, since: float) -> Iterator[tuple[str, str]]:
     """Give the session and action of each `session` event, skipping segments last written before `since`."""
-    for stream, first_seqs in layout.list_segments(folder).segments.items():
-        for path in (layout.segment_path(folder, stream, first_seq) for first_seq in first_seqs):
+    for stream, first_seqs in files.list_segments(folder).segments.items():
+        for path in (files.segment_path(folder, stream, first_seq) for first_seq in first_seqs):
             with suppress(FileNotFoundError):  # retention has just removed it
                 if path.stat().st_mtime >= since - _CLOCK_SKEW_SECONDS:
                     yield from _session_events(path)
 
 
 def _session_events(path: Path) -> Iterator[tuple[str, str]]:
-    for block in layout.read_blocks(path):
+    for block in files.read_blocks(path):
         for found in _SESSION_KIND.finditer(block):
             line = block[block.rfind(b"\n", 0, found.start()) + 1 : block.find(b"\n", found.end()) + 1]
             if (event := decode(line)) and event["kind"] == "session":

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from outgate.audit.events import Event, Kind
 from outgate.audit.replay import enforcing, judge, outcome, replayable, traffic_of
-from outgate.policy.guard import Guard
+from outgate.policy.address_guard import Guard
 from outgate.policy.layers import Layer
 from outgate.policy.loader import load_policy
+from outgate.policy.model import Reason, Verdict
 from outgate.policy.rules import Policy
-from outgate.policy.verdicts import Reason, Verdict
 
 log = logging.getLogger(__name__)
 

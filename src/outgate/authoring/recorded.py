@@ -5,8 +5,8 @@ from pathlib import Path
 
 from outgate.audit.events import Event
 from outgate.audit.filters import Filter
-from outgate.audit.reader import Reader, has_journal
-from outgate.errors import OutgateError
+from outgate.audit.journal.reader import Reader, has_journal
+from outgate.base.errors import OutgateError
 
 NO_TRAFFIC = (
     "The journal holds no traffic of that session or period; see `outgate audit tail`, "

@@ -6,13 +6,13 @@ It describes the form. The loader also checks meaning, and forgives any letter c
 from collections.abc import Iterable
 from typing import Any
 
-from outgate.policy.duties import Credentials, ModelApi, Unlisted
 from outgate.policy.leaks import LeakAction
 from outgate.policy.limits import SESSION_ONLY, Measure
+from outgate.policy.model import Handling, Mode, Reason
+from outgate.policy.obligations import Credentials, ModelApi, Unlisted
 from outgate.policy.presets import presets
 from outgate.policy.probes import METHOD, Expectation
-from outgate.policy.rubric import MAX_SCORE, Impact
-from outgate.policy.verdicts import Handling, Mode, Reason
+from outgate.policy.risk_score import MAX_SCORE, Impact
 
 type Schema = dict[str, Any]
 

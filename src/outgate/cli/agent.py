@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from outgate.audit.terminal import printable
+from outgate.base.errors import OutgateError
+from outgate.base.text import printable
 from outgate.cli.options import JsonOption
-from outgate.errors import OutgateError
 
 if TYPE_CHECKING:
     from outgate.runtime.agents.profiles import Profile
@@ -43,7 +43,7 @@ def show(
 
 
 def _data(profile: "Profile") -> dict[str, Any]:
-    from outgate.runtime.agents.finding import find
+    from outgate.runtime.agents.installation import find
 
     try:
         found = find(profile, None)

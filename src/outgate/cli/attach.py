@@ -17,10 +17,10 @@ from outgate.cli.options import (
     UpstreamDnsOption,
     refuse_upstream_flags,
 )
-from outgate.cli.run import option
+from outgate.cli.run.main import option
 
 if TYPE_CHECKING:
-    from outgate.cell_protocol import OpenCell
+    from outgate.base.cell_protocol import OpenCell
 
 EXAMPLE = "Example: outgate attach --pid 4242 --allow api.example.com"
 
@@ -71,9 +71,9 @@ def attach(
         from outgate.runtime.spec import CannotStart
 
         raise CannotStart("`outgate attach` needs Linux; on this system use `outgate serve` as a proxy.")
-    from outgate.cli.run_plan import Flags, make_plan, time_limit
-    from outgate.runtime.attached.attachment import Attachment
-    from outgate.runtime.streams import open_missing
+    from outgate.cli.run.plan import Flags, make_plan, time_limit
+    from outgate.runtime.attach.attachment import Attachment
+    from outgate.runtime.stdio import open_missing
     from outgate.runtime.summary import faults, summarise
     from outgate.runtime.watch import Signals
 
@@ -108,7 +108,7 @@ def attach(
 
 
 def _variables(cell: "OpenCell") -> dict[str, str]:
-    from outgate.ca_variables import BUNDLE_VARIABLES
+    from outgate.base.ca_variables import BUNDLE_VARIABLES
 
     return {**dict.fromkeys(BUNDLE_VARIABLES, _BUNDLE_INSIDE), **cell.env}
 

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from outgate.base.errors import OutgateError
 from outgate.cli.options import AssumePublicOption, JsonOption
-from outgate.errors import OutgateError
 
 if TYPE_CHECKING:
     from outgate.policy.baselines import Baseline
-    from outgate.policy.duties import Duties
     from outgate.policy.hosts import IPNetwork
-    from outgate.policy.offline import Outcome, Part
+    from outgate.policy.obligations import Duties
     from outgate.policy.rules import Policy
+    from outgate.policy.simulation import Outcome, Part
 
 type _Above = list[tuple[Baseline, list[Part] | None]]  # each baseline, and its rules under --explain
 
@@ -45,11 +45,11 @@ def check(
     as_json: JsonOption = False,
 ) -> None:
     """Say what the gateway would decide, offline. Exits 0 for a pass, 1 for a denial, 3 for an ask."""
+    from outgate.policy.address_guard import Guard, parse_networks
     from outgate.policy.baselines import judge_under
-    from outgate.policy.guard import Guard, parse_networks
     from outgate.policy.loader import load_policy
-    from outgate.policy.offline import explain
     from outgate.policy.probes import Probe
+    from outgate.policy.simulation import explain
 
     try:
         probe = Probe.parse(url, method, address)
@@ -73,12 +73,12 @@ def _in_force(
     config_file: Path | None, public: "tuple[IPNetwork, ...]"
 ) -> "tuple[tuple[Baseline, ...], tuple[IPNetwork, ...]]":
     """The baselines, and the ranges taken as public, that a gateway with this config would have."""
-    from outgate.state import has_system_folder
+    from outgate.base.state_dir import has_system_folder
 
     if config_file is None and not has_system_folder():
         return (), public
     from outgate.config.baselines import load_baselines
-    from outgate.config.locks import DECIDING, joined_config, refuse_departures
+    from outgate.config.system import DECIDING, joined_config, refuse_departures
 
     config = joined_config(config_file, DECIDING)
     refuse_departures(config, {"assume_public": public})

@@ -18,9 +18,9 @@ from urllib.parse import unquote_to_bytes, urlsplit
 
 import typer
 
+from outgate.base.errors import OutgateError
+from outgate.base.state_dir import StateDir
 from outgate.cli.options import StateDirOption
-from outgate.errors import OutgateError
-from outgate.state import StateDir
 
 EXAMPLE = "Example: ssh -o ProxyCommand='outgate connect %h %p' git@git.example.com"
 _VARIABLES = ("HTTPS_PROXY", "https_proxy", "ALL_PROXY", "all_proxy")
@@ -69,7 +69,7 @@ def _find_proxy(flag: str | None, state_dir: Path | None) -> _Proxy:
     for name in _VARIABLES:
         if url := os.environ.get(name):
             return _parse_proxy(url, name)
-    from outgate.registry import running_gateways
+    from outgate.base.gateway_registry import running_gateways
 
     gateways = running_gateways(StateDir.locate(state_dir))
     if not gateways:

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from outgate.base.errors import OutgateError
 from outgate.cli.options import JsonOption, StateDirOption
-from outgate.errors import OutgateError
 
 EXAMPLE = "Example: outgate console --open"
 
@@ -22,7 +22,7 @@ def console(
     """
     import webbrowser
 
-    from outgate.control.client import Client, console_link
+    from outgate.client.client import Client, console_link
 
     with Client(state_dir=state_dir) as client:
         link = console_link(client)

@@ -9,9 +9,9 @@ from typing import Annotated
 
 import typer
 
+from outgate.base.errors import OutgateError
+from outgate.base.state_dir import StateDir
 from outgate.cli.options import JsonOption, StateDirOption
-from outgate.errors import OutgateError
-from outgate.state import StateDir
 
 EXAMPLE = 'Example: eval "$(outgate env)"'
 _DEFAULT_PROXY = "http://127.0.0.1:8080"
@@ -39,7 +39,7 @@ def env(
     as_json: JsonOption = False,
 ) -> None:
     """Print a client's settings for the proxy, the CA bundle and the placeholders of secrets."""
-    from outgate.proxy.environment import ca_file, client_environment, keep_java_options
+    from outgate.ca.client_env import ca_file, client_environment, keep_java_options
 
     chosen = ("json" if as_json else "shell") if format is None else format.lower()
     if chosen not in _FORMATS:
@@ -55,7 +55,7 @@ def env(
         state, proxy if "://" in proxy else f"http://{proxy}"
     )
     if chosen == "playwright":
-        from outgate.proxy.playwright import launch_options
+        from outgate.ca.client_env import launch_options
 
         options = launch_options(variables["HTTPS_PROXY"], Path(variables["SSL_CERT_FILE"]))
         if "env" not in options:
@@ -89,8 +89,8 @@ def _dotenv_line(name: str, value: str) -> str:
 
 
 def _running_proxy(state: StateDir) -> str:
-    from outgate.proxy.environment import local_proxy_url
-    from outgate.registry import running_gateways
+    from outgate.base.gateway_registry import running_gateways
+    from outgate.ca.client_env import local_proxy_url
 
     gateways = running_gateways(state)
     if not gateways:
@@ -103,7 +103,7 @@ def _running_proxy(state: StateDir) -> str:
 
 
 def _tls_proxy(state: StateDir) -> str:
-    from outgate.registry import running_gateways
+    from outgate.base.gateway_registry import running_gateways
 
     for gateway in running_gateways(state):
         if gateway.tls_proxy_url:
@@ -113,9 +113,9 @@ def _tls_proxy(state: StateDir) -> str:
 
 def _placeholders(state: StateDir, proxy: str) -> dict[str, str]:
     """Those of the gateway that `proxy` names. A lone one may be reached under any name."""
-    from outgate.proxy.environment import local_proxy_url
-    from outgate.registry import running_gateways
-    from outgate.secrets.outlines import notices
+    from outgate.base.gateway_registry import running_gateways
+    from outgate.ca.client_env import local_proxy_url
+    from outgate.secrets.catalog import notices
 
     found = list(zip(running_gateways(state), notices(state), strict=False))
     wanted = proxy.removeprefix("http://").removesuffix("/")

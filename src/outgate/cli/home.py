@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from outgate.audit.terminal import printable
+from outgate.base.state_dir import StateDir
+from outgate.base.text import printable
 from outgate.cli.options import JsonOption, StateDirOption
-from outgate.state import StateDir
 
 home = typer.Typer(
     help="The homes that `run --home` keeps.", epilog="Example: outgate home list", no_args_is_help=True

@@ -13,8 +13,8 @@ from typing import Annotated, Any
 
 import typer
 
+from outgate.base.state_dir import StateDir
 from outgate.cli.options import JsonOption, StateDirOption
-from outgate.state import StateDir
 
 image = typer.Typer(
     help="Make what microVM cells boot.", epilog="Example: outgate image build", no_args_is_help=True
@@ -63,7 +63,7 @@ def build(
     Each part is cached in the state directory, and built again only when its inputs change.
     """
     from outgate.runtime.vm.image.build import build_image
-    from outgate.runtime.vm.image.folder import default_image
+    from outgate.runtime.vm.image.directory import default_image
     from outgate.runtime.vm.image.recipe import Recipe
 
     for number in (signal.SIGTERM, signal.SIGHUP):  # clean up as for Ctrl-C

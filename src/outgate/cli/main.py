@@ -9,13 +9,14 @@ from typing import Annotated
 import typer
 
 from outgate import __version__
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
 
 # Each is a module here, with a function or a group of commands of the same name.
 _COMMANDS = (
     *("run", "serve", "session", "approvals", "console", "audit", "check", "policy"),
     *("attach", "agent", "home", "connect", "addon", "demo", "env", "image", "verify", "doctor"),
 )
+_PACKAGES = ("run", "approvals", "audit", "policy", "doctor")  # for these, that module is `main`
 
 
 def _print_version(asked: bool) -> None:
@@ -42,7 +43,7 @@ def application(commands: Iterable[str] = _COMMANDS) -> typer.Typer:
     )
     app.callback(epilog="Example: outgate demo")(outgate)
     for name in commands:
-        module = import_module(f"outgate.cli.{name}")
+        module = import_module(f"outgate.cli.{name}.main" if name in _PACKAGES else f"outgate.cli.{name}")
         if isinstance(command := getattr(module, name), typer.Typer):
             app.add_typer(command, name=name, short_help=_first_sentence(command.info.help))
             for each in command.registered_commands:

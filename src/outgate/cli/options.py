@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
 
 StateDirOption = Annotated[
     Path | None,

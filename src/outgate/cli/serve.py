@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from outgate.caps import MOST_WORKERS
+from outgate.base.capacity import MOST_WORKERS
+from outgate.base.errors import OutgateError
 from outgate.cli.options import AssumePublicOption, StateDirOption, UpstreamCaOption, UpstreamDnsOption
-from outgate.errors import OutgateError
 
 EXAMPLE = "Example: outgate serve --policy policy.yaml --listen 127.0.0.1:8080"
 
@@ -101,14 +101,14 @@ def serve(
     state_dir: StateDirOption = None,
 ) -> None:
     """Run the proxy, the resolver and the control API. SIGHUP, or saving the policy, reloads it."""
-    from outgate.cli.running import run_gateway
+    from outgate.base.net import Endpoint, parse_endpoint
+    from outgate.base.state_dir import StateDir
+    from outgate.cli.gateway_process import run_gateway
     from outgate.config import Config, gateway_config, load_config
     from outgate.config.store import with_store_variable
-    from outgate.listening import Endpoint, parse_endpoint
-    from outgate.policy.guard import parse_networks
-    from outgate.resolver.servers import parse_name_servers
-    from outgate.settings import Settings
-    from outgate.state import StateDir
+    from outgate.gateway.settings import Settings
+    from outgate.policy.address_guard import parse_networks
+    from outgate.resolver.upstream import parse_name_servers
 
     def unless_off(text: str, flag: str) -> Endpoint | None:
         return None if text.lower() == "off" else parse_endpoint(text, flag)

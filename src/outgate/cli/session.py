@@ -14,15 +14,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from outgate.audit.terminal import printable
+from outgate.base.errors import OutgateError
+from outgate.base.state_dir import StateDir
+from outgate.base.text import printable
 from outgate.cli.options import JsonOption, StateDirOption
-from outgate.errors import OutgateError
-from outgate.state import StateDir
 
 if TYPE_CHECKING:
-    from outgate.control.client import Client
-    from outgate.control.client_types import SessionInfo, Usage
-    from outgate.runtime.whereabouts import Whereabouts
+    from outgate.client.client import Client
+    from outgate.client.models import SessionInfo, Usage
+    from outgate.runtime.run_dir import Whereabouts
 
 _ID = "s-0123456789abcdef"
 _BYTE_MEASURES = ("upload", "download", "bandwidth", "journal")
@@ -54,7 +54,7 @@ def create(
     as_json: JsonOption = False,
 ) -> None:
     """Make a session, and print shell exports that use it."""
-    from outgate.proxy.environment import keep_java_options
+    from outgate.ca.client_env import keep_java_options
 
     labels = _labels(label)
     with _client(state_dir, runs_too=False) as client:
@@ -234,10 +234,10 @@ def release(id: Id, state_dir: StateDirOption = None, as_json: JsonOption = Fals
 @contextmanager
 def _client(state_dir: Path | None, id: str | None = None, *, runs_too: bool = True) -> Iterator["Client"]:
     """Of the run that holds the session `id`; else of a `serve`; else of any run, as all share one store."""
-    from outgate.control.client import Client
-    from outgate.control.client_types import ApiError
-    from outgate.control.run_client import run_client
-    from outgate.registry import running_gateways
+    from outgate.base.gateway_registry import running_gateways
+    from outgate.client.client import Client
+    from outgate.client.models import ApiError
+    from outgate.client.run_socket import run_client
 
     state, runs = StateDir.locate(state_dir), _runs(state_dir) if runs_too else {}
     asked = [runs[id]] if id in runs else []
@@ -255,7 +255,7 @@ def _client(state_dir: Path | None, id: str | None = None, *, runs_too: bool = T
 
 
 def _runs(state_dir: Path | None) -> "dict[str, Whereabouts]":
-    from outgate.runtime.whereabouts import runs
+    from outgate.runtime.run_dir import runs
 
     remote = os.environ.get("OUTGATE_URL") or "OUTGATE_TOKEN" in os.environ
     return {} if remote else runs(StateDir.locate(state_dir))

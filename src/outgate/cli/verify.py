@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from outgate.cli.doctor import VmImageOption, image_folder
+from outgate.base.errors import OutgateError
+from outgate.cli.doctor.main import VmImageOption, image_folder
 from outgate.cli.options import JsonOption, StateDirOption
-from outgate.errors import OutgateError
 
 EXAMPLE = "Example: outgate verify --runtime gvisor"
 _MARKS = {"ok": ("ok", "green"), "failed": ("FAILED", "red"), "unenforceable": ("n/a", "yellow")}
@@ -30,8 +30,8 @@ def verify(
     """
     if sys.platform != "linux":
         raise OutgateError("Cells need Linux, so there is nothing to verify here; see `outgate doctor`.")
-    from outgate.verify.findings import Status
-    from outgate.verify.verification import verify_cells
+    from outgate.selftest.results import Status
+    from outgate.selftest.suite import verify_cells
 
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinding removes the stage
     report = verify_cells(runtime, image_folder(vm_image, state_dir))

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from pathlib import Path
 
+from outgate.base.state_dir import has_system_folder
 from outgate.config.loader import Config, load_config
-from outgate.state import has_system_folder
 
 __all__ = ["Config", "gateway_config", "load_config"]
 
@@ -13,6 +13,6 @@ def gateway_config(path: Path | None, only: Collection[str] | None = None) -> Co
     """What is in force with `--config path`, the system config included. With `only`, just those keys."""
     if path is None and not has_system_folder():
         return Config()
-    from outgate.config.locks import joined_config
+    from outgate.config.system import joined_config
 
     return joined_config(path, only)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 
 from outgate.audit.sinks.settings import SinkSettings, SinkType, Tls
+from outgate.base.errors import OutgateError
+from outgate.base.yaml import Node
 from outgate.config import values
-from outgate.config.sink_urls import read_url
-from outgate.errors import OutgateError
+from outgate.config.sinks import read_url
 from outgate.sessions.approvals.store import PendingCaps
-from outgate.yamlfile import Node
 
 _CAPS = {"max_pending": "total", "max_pending_per_session": "session"}
 _MOST_PENDING = 1000

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from outgate.base.yaml import Node
 from outgate.config import values
-from outgate.yamlfile import Node
 
 
 @dataclass(frozen=True)

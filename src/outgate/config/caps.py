@@ -1,10 +1,9 @@
 """The `caps` section."""
 
-from outgate.caps import HELD_SHARES, Caps
+from outgate.base.capacity import HELD_SHARES, Caps
+from outgate.base.units import parse_size, size_text
+from outgate.base.yaml import Node, shown
 from outgate.config import values
-from outgate.units import parse_size, size_text
-from outgate.yamlfile import Node
-from outgate.yamltext import shown
 
 LEAST_HELD = 64 << 20  # a session's share must hold the window of one Brotli response
 

@@ -7,11 +7,10 @@ from typing import Any
 
 from outgate.audit.findings.finding import FindingType
 from outgate.audit.findings.settings import FindingSettings, Response
+from outgate.base.units import parse_duration, parse_size
+from outgate.base.yaml import Node, shown
 from outgate.config import values
 from outgate.policy.hosts import InvalidHost, parse_host
-from outgate.units import parse_duration, parse_size
-from outgate.yamlfile import Node
-from outgate.yamltext import shown
 
 _MAX_THRESHOLD = 100_000  # a detector's memory grows with these
 _FACTOR = re.compile(r"[0-9]{1,6}(?:\.[0-9]{1,6})?")

@@ -13,25 +13,23 @@ from typing import TYPE_CHECKING, Any
 
 from outgate.audit.findings.settings import FindingSettings
 from outgate.audit.retention.settings import JournalSettings, read_journal
-from outgate.caps import MOST_WORKERS, Caps
+from outgate.base.capacity import MOST_WORKERS, Caps
+from outgate.base.errors import OutgateError
+from outgate.base.net import Endpoint
+from outgate.base.units import parse_duration
+from outgate.base.yaml import Node, parse_yaml, read_file, shown
 from outgate.config import values
 from outgate.config.caps import read_caps
 from outgate.config.findings import read_findings
 from outgate.config.tokens import Actor, read_tokens
-from outgate.errors import OutgateError
-from outgate.listening import Endpoint
 from outgate.policy.hosts import InvalidHost, IPNetwork, authority, parse_authority
-from outgate.resolver.servers import name_servers
-from outgate.units import parse_duration
-from outgate.yamlfile import Node
-from outgate.yamlparser import parse_yaml
-from outgate.yamltext import read_file, shown
+from outgate.resolver.upstream import name_servers
 
 if TYPE_CHECKING:
     from outgate.audit.sinks.settings import SinkSettings
     from outgate.config.approvals import ApprovalSettings
     from outgate.config.ca import CaFiles
-    from outgate.proxy.listener_tls import TlsListener
+    from outgate.proxy.listener.tls import TlsListener
     from outgate.proxy.parent.settings import ParentSettings
     from outgate.secrets.definitions import Definition
     from outgate.sessions.valkey.settings import StoreSettings

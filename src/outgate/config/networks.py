@@ -2,12 +2,11 @@
 
 from dataclasses import replace
 
+from outgate.base.yaml import Node, shown
 from outgate.config import values
 from outgate.policy.hosts import InvalidHost, IPNetwork, authority, parse_authority, parse_host, parse_network
-from outgate.proxy.listener_tls import TlsListener
+from outgate.proxy.listener.tls import TlsListener
 from outgate.proxy.parent.settings import ParentSettings, Scheme
-from outgate.yamlfile import Node
-from outgate.yamltext import shown
 
 _PORTS = {Scheme.HTTP: 80, Scheme.HTTPS: 443, Scheme.SOCKS5: 1080}
 _EXAMPLE = "write one like http://proxy.example.com:3128"

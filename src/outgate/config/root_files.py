@@ -6,7 +6,7 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
 
 _MOST_LINKS = 40
 _ALL_USERS = ["0", "0", "4294967295"]

@@ -1,15 +1,199 @@
-"""The config's `secrets`. Nothing is fetched here, and no error quotes what could be a value."""
+"""The config's `secrets`. Nothing is fetched here, and no error quotes what could be a value.
 
+A secret's source in the config. No error quotes a value, as a secret is easily pasted in its place.
+"""
+
+import os
 import re
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Collection
 from importlib.util import find_spec
+from pathlib import Path
+from urllib.parse import urlsplit
 
-from outgate.config.secret_sources import MINTED, STORED, Fields, fields_of, line, read_input, read_source
+from outgate.base.units import parse_duration
+from outgate.base.yaml import Node, suggest
+from outgate.config import values
+from outgate.policy.hosts import parse_authority
 from outgate.secrets.definitions import NAME, Basic, Definition, Form, Header, Place, SigV4
 from outgate.secrets.sources import Source
 from outgate.secrets.sources.aws import AwsDocument, AwsKeys
-from outgate.units import parse_duration
-from outgate.yamlfile import Node
+from outgate.secrets.sources.command import Command
+from outgate.secrets.sources.github_app import API, GitHubApp
+from outgate.secrets.sources.local import File, Variable
+from outgate.secrets.sources.oauth2 import ClientAuth, OAuth2
+from outgate.secrets.sources.vault import Vault
+
+STORED = ("env", "file", "command", "vault")
+MINTED = ("oauth2", "github_app")
+
+type Fields = dict[str, Node]
+
+_REPOSITORY = re.compile(r"[A-Za-z0-9._-]{1,100}")
+
+
+def fields_of(node: Node, what: str, known: Collection[str], required: Collection[str] = ()) -> Fields:
+    """As `Node.fields`, but an unknown key is not repeated: `{hunter2}` is a key to YAML."""
+    if not isinstance(node.value, dict):
+        raise node.error(f"{what} takes keys, never the value itself; use {', '.join(known)}")
+    for key, entry in node.value.items():
+        if key not in known:
+            raise entry.error(f"{what} has a key that is not known; {suggest(key, known)}")
+    if missing := [f"`{key}`" for key in required if key not in node.value]:
+        raise node.error(f"{what} is incomplete; add {' and '.join(missing)}")
+    return node.value
+
+
+def read_source(node: Node, fields: Fields, what: str, kinds: Collection[str] = STORED) -> Source:
+    """The one source among `fields`, which are those of `node`."""
+    given = [kind for kind in (*STORED, *MINTED) if kind in fields]
+    if len(given) != 1 or given[0] not in kinds:
+        raise node.error(f"{what} needs one source; give it one of {', '.join(kinds)}")
+    if given == ["command"]:
+        passed = fields["pass_env"].items() if "pass_env" in fields else []
+        return Command(_argv(fields["command"]), tuple(_variable(each, "`pass_env`") for each in passed))
+    if "pass_env" in fields:
+        raise fields["pass_env"].error("`pass_env` is for a `command`; remove it")
+    return _READERS[given[0]](fields[given[0]])
+
+
+def read_input(fields: Fields, key: str) -> Source:
+    """A source's own credential, such as `token: {env: VAULT_TOKEN}`."""
+    return read_source(fields[key], fields_of(fields[key], f"`{key}`", (*STORED, "pass_env")), f"`{key}`")
+
+
+def line(fields: Fields, key: str) -> str:
+    """Empty if it is left out."""
+    text = fields[key].text(f"`{key}`") if key in fields else ""
+    if not text.isprintable():
+        raise fields[key].error(f"`{key}` has a control or invisible character; remove it")
+    return text
+
+
+def _variable(node: Node, what: str) -> str:
+    if not NAME.fullmatch(name := node.text(what)):
+        raise node.error(f"{what} takes a variable's name, without $; write one like GH_TOKEN")
+    return name
+
+
+def _argv(node: Node) -> tuple[str, ...]:
+    words = [each.value if each.quoted else each.text("a word of `command`") for each in node.items()]
+    argv = [word for word in words if isinstance(word, str) and "\0" not in word]
+    if not argv or len(argv) < len(words) or (isinstance(node.value, str) and " " in argv[0]):
+        raise node.error("`command` takes a list of words, as no shell reads it; write [gh, auth, token]")
+    folder = Path(node.file).absolute().parent
+    argv = [
+        str(folder / os.path.expanduser(word)) if word.startswith(("./", "../", "~/")) else word
+        for word in argv
+    ]
+    # Found now, so that a cell cannot put another of that name on the PATH.
+    found = str(folder / argv[0]) if "/" in argv[0] else shutil.which(argv[0])
+    if found is None:
+        raise node.error("the program of `command` is not on the PATH; install it, or write its path")
+    return os.path.abspath(found), *argv[1:]
+
+
+def _url(fields: Fields, key: str) -> str:
+    node, text = fields[key], line(fields, key)
+    try:
+        url = urlsplit(text)
+        if "@" in url.netloc:
+            raise node.error(f"`{key}` cannot hold credentials; give them a source")
+        host, _ = parse_authority(url.netloc, 443)
+    except ValueError:
+        host = None
+    if host is None or url.scheme not in ("http", "https") or " " in text or url.fragment:
+        raise node.error(f"`{key}` is not a web address; write one like https://auth.example.com")
+    if url.query and key == "url":
+        raise node.error("`url` takes no query; write the server's address alone")
+    loopback = host.address.is_loopback if host.address else host.text == "localhost"
+    if url.scheme == "http" and not loopback:
+        raise node.error(f"`{key}` would send credentials unencrypted; use https://, or a loopback address")
+    return text
+
+
+def _ca(fields: Fields) -> Path | None:
+    return values.path(fields["ca"], "`ca`") if "ca" in fields else None
+
+
+def _vault(node: Node) -> Vault:
+    required = ("url", "path", "field", "token")
+    fields = fields_of(node, "`vault`", (*required, "mount", "kv", "namespace", "ca"), required)
+    mount, path = (line(fields, key).strip("/") for key in ("mount", "path"))
+    if not mount:
+        mount, _, path = path.partition("/")
+    if not {"", ".", ".."}.isdisjoint(f"{mount}/{path}".split("/")):
+        raise fields["path"].error(
+            "`path` names no entry; write it as `vault kv get` takes it: secret/ci/github"
+        )
+    if (version := line(fields, "kv").lower().removeprefix("v") or "2") not in ("1", "2"):
+        raise fields["kv"].error("`kv` is the engine's version; write 1 or 2")
+    url, token = _url(fields, "url"), read_input(fields, "token")
+    namespace = line(fields, "namespace") or None
+    return Vault(url, mount, path, line(fields, "field"), token, int(version), namespace, _ca(fields))
+
+
+def _oauth2(node: Node) -> OAuth2:
+    required = ("token_url", "client_id", "client_secret")
+    fields = fields_of(
+        node, "`oauth2`", (*required, "scopes", "audience", "resource", "auth", "ca"), required
+    )
+    return OAuth2(
+        _url(fields, "token_url"),
+        line(fields, "client_id"),
+        read_input(fields, "client_secret"),
+        _narrowing(fields, "scopes"),
+        line(fields, "audience") or None,
+        line(fields, "resource") or None,
+        fields["auth"].choice("`auth`", ClientAuth) if "auth" in fields else ClientAuth.BASIC,
+        _ca(fields),
+    )
+
+
+def _github_app(node: Node) -> GitHubApp:
+    required = ("app_id", "installation_id", "private_key")
+    fields = fields_of(
+        node, "`github_app`", (*required, "repositories", "permissions", "url", "ca"), required
+    )
+    if not re.fullmatch("[0-9]{1,18}", installation := line(fields, "installation_id")):
+        raise fields["installation_id"].error("`installation_id` takes a number; copy it from the app's URL")
+    if not all(map(_REPOSITORY.fullmatch, repositories := _narrowing(fields, "repositories"))):
+        raise fields["repositories"].error("`repositories` takes names without the owner; write [api, web]")
+    return GitHubApp(
+        line(fields, "app_id"),
+        int(installation),
+        read_input(fields, "private_key"),
+        repositories,
+        _permissions(fields["permissions"]) if "permissions" in fields else (),
+        _url(fields, "url") if "url" in fields else API,
+        _ca(fields),
+    )
+
+
+def _narrowing(fields: Fields, key: str) -> tuple[str, ...]:
+    if key not in fields:
+        return ()
+    if not (entries := fields[key].items()):
+        raise fields[key].error(f"`{key}` is empty, which would narrow nothing; name some, or remove it")
+    return tuple(word for entry in entries for word in entry.text(f"`{key}`").split())
+
+
+def _permissions(node: Node) -> tuple[tuple[str, str], ...]:
+    given = node.value if isinstance(node.value, dict) else {}
+    levels = {name.replace("-", "_"): entry.text("a permission").lower() for name, entry in given.items()}
+    if not levels or not {"read", "write", "admin"}.issuperset(levels.values()):
+        raise node.error("`permissions` takes read, write or admin for each; write {contents: read}")
+    return tuple(levels.items())
+
+
+_READERS: dict[str, Callable[[Node], Source]] = {
+    "env": lambda node: Variable(_variable(node, "`env`")),
+    "file": lambda node: File(values.path(node, "`file`")),
+    "vault": _vault,
+    "oauth2": _oauth2,
+    "github_app": _github_app,
+}
+
 
 _FORMS = ("header", "basic", "sigv4")
 _KEYS = (*STORED, *MINTED, "pass_env", "hosts", *_FORMS, "ttl")

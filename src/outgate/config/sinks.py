@@ -2,6 +2,8 @@
 
 A sink's name is the key to its cursor. The default depends only on where its events go, so that reordering
 the list, or changing a token, a format or a filter, moves no cursor.
+
+A sink's `url`, completed with its port and its API's path. No error quotes it, as it may hold a secret.
 """
 
 import dataclasses
@@ -10,18 +12,60 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit, urlunsplit
 
 from outgate.audit.filters import Filter
 from outgate.audit.formats import Format
 from outgate.audit.sinks.connection import TLS_SCHEMES, tls_context
 from outgate.audit.sinks.settings import SinkFilter, SinkSettings, SinkType, Tls
+from outgate.base.errors import OutgateError
+from outgate.base.units import parse_duration, parse_size
+from outgate.base.yaml import Node, shown, suggest
 from outgate.config import values
-from outgate.config.sink_urls import read_url
-from outgate.errors import OutgateError
-from outgate.units import parse_duration, parse_size
-from outgate.yamlfile import Node, suggest
-from outgate.yamltext import shown
+from outgate.policy.hosts import InvalidHost, authority, parse_authority
+
+_SYSLOG_PORTS = {"udp": 514, "tcp": 514, "tls": 6514}
+_WEB_PORTS = {"http": 80, "https": 443}
+_API_PATHS = {
+    SinkType.SPLUNK: "/services/collector/event",
+    SinkType.ELASTICSEARCH: "/_bulk",
+    SinkType.OTLP: "/v1/logs",
+}
+_URL_MARKS = "%/?:@!$&'()*+,;=[]"
+
+
+def read_url(node: Node, type: SinkType) -> str:
+    syslog = type is SinkType.SYSLOG
+    ports = _SYSLOG_PORTS if syslog else _WEB_PORTS
+    example = "tls://logs.example.com:6514" if syslog else "https://logs.example.com:8088"
+    text = node.text("`url`")
+    try:
+        url = urlsplit(text)
+        if "@" in url.netloc:
+            raise node.error("`url` cannot hold credentials; use `token`, or `username` and `password`")
+        if url.scheme not in ports:
+            schemes = " or ".join(f"{scheme}://" for scheme in ports)
+            raise node.error(f"the `url` of a {type} sink starts with {schemes}; write one like {example}")
+        host, port = parse_authority(url.netloc, ports[url.scheme])
+    except (InvalidHost, ValueError):
+        raise node.error(f"`url` has no valid host and port; write one like {example}") from None
+    if " " in text or not text.isprintable():
+        raise node.error("`url` holds a space or a control character; remove it")
+    if syslog and (url.path.strip("/") or url.query):
+        raise node.error(f"the `url` of a syslog sink has no path; write one like {example}")
+    path = "" if syslog else quote(_full_path(url.path, type), _URL_MARKS)
+    return urlunsplit((url.scheme, authority(host, port), path, quote(url.query, _URL_MARKS), ""))
+
+
+def _full_path(path: str, type: SinkType) -> str:
+    if type not in _API_PATHS:
+        return path or "/"
+    base = path.rstrip("/")
+    if type is SinkType.SPLUNK:
+        base = base.removesuffix("/1.0").removesuffix("/event").removesuffix("/raw")
+        base = base.removesuffix("/services/collector")
+    return base.removesuffix(_API_PATHS[type]) + _API_PATHS[type]
+
 
 _COMMON = ("type", "name", "format", "filter")
 _TLS = ("ca", "certificate", "key")

@@ -6,12 +6,12 @@ import re
 from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
+from outgate.base.errors import OutgateError
+from outgate.base.units import parse_duration
+from outgate.base.yaml import Node, suggest
 from outgate.config import values
-from outgate.errors import OutgateError
 from outgate.policy.hosts import InvalidHost, parse_authority
 from outgate.sessions.valkey.settings import StoreSettings
-from outgate.units import parse_duration
-from outgate.yamlfile import Node, suggest
 
 if TYPE_CHECKING:
     from outgate.config import Config

@@ -5,13 +5,12 @@ import re
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from outgate.base.errors import OutgateError
+from outgate.base.yaml import Node, shown
 from outgate.config import values
-from outgate.errors import OutgateError
 from outgate.policy.hosts import IPNetwork
 from outgate.policy.loader import load_policy
 from outgate.policy.rules import Policy
-from outgate.yamlfile import Node
-from outgate.yamltext import shown
 
 BUILT_IN_NAME = "admin"
 

@@ -4,10 +4,9 @@ import os
 import re
 from pathlib import Path
 
-from outgate.listening import Endpoint
+from outgate.base.net import Endpoint
+from outgate.base.yaml import Node, shown
 from outgate.policy.hosts import IPNetwork, parse_network
-from outgate.yamlfile import Node
-from outgate.yamltext import shown
 
 SECRET_SOURCES = ("env", "file")
 

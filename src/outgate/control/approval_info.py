@@ -2,8 +2,8 @@
 
 from datetime import UTC, datetime
 
-from outgate.control.client_types import Approval, Vote
-from outgate.sessions.approvals import drafting, records
+from outgate.client.models import Approval, Vote
+from outgate.sessions.approvals import records, voting
 
 
 def describe(record: records.Approval) -> Approval:
@@ -47,7 +47,7 @@ def _covers(record: records.Approval) -> str | None:
         return None
     if record.method is None:
         return "every connection to this host and port"
-    if drafting.only_unlisted(record.causes):
+    if voting.only_unlisted(record.causes):
         return "this method on this host and port, with any path and body"
     return "this method and URL" + "".join(f" and {name}" for name in record.facts) + ", with any body"
 

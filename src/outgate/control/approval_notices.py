@@ -10,12 +10,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from outgate import cell_protocol
-from outgate.audit.terminal import destination, printable
+from outgate.base import cell_protocol
+from outgate.base.state_dir import StateDir
+from outgate.base.text import destination, printable
 from outgate.sessions.approvals import Approvals
 from outgate.sessions.approvals.records import Approval
 from outgate.sessions.session import Session
-from outgate.state import StateDir
 
 log = logging.getLogger(__name__)
 

@@ -5,26 +5,26 @@ import dataclasses
 from aiohttp import web
 
 from outgate.config.tokens import Role
-from outgate.control import bodies, views
+from outgate.control import requests, responses
 from outgate.control.approval_info import describe
 from outgate.control.calls import Call, reply
 from outgate.control.problems import Problem
 from outgate.sessions.approvals.records import Approval, Scope
-from outgate.sessions.approvals.rules import Approver, NoSuchApproval, NotEntitled
+from outgate.sessions.approvals.voting import Approver, NoSuchApproval, NotEntitled
 
 
-async def list_approvals(call: Call, query: bodies.ApprovalQuery) -> web.Response:
+async def list_approvals(call: Call, query: requests.ApprovalQuery) -> web.Response:
     waiting = await call.parts.desk.waiting()
     chosen = [one for one in waiting if _sees(call, one) and query.session in (None, one.session)]
-    return reply(views.Approvals(approvals=list(map(_view, chosen))))
+    return reply(responses.Approvals(approvals=list(map(_view, chosen))))
 
 
 async def get_approval(call: Call) -> web.Response:
     return reply(_view(await _find(call)))
 
 
-async def approve(call: Call, body: bodies.Approve) -> web.Response:
-    seconds = bodies.ttl_seconds(body.ttl)
+async def approve(call: Call, body: requests.Approve) -> web.Response:
+    seconds = requests.ttl_seconds(body.ttl)
     scope = body.scope or (Scope.TIME if seconds else Scope.ONCE)
     if (scope is Scope.TIME) != (seconds is not None):
         raise Problem(
@@ -33,7 +33,7 @@ async def approve(call: Call, body: bodies.Approve) -> web.Response:
     return await _vote(call, body.reason, scope, seconds, approve=True)
 
 
-async def deny(call: Call, body: bodies.Deny) -> web.Response:
+async def deny(call: Call, body: requests.Deny) -> web.Response:
     return await _vote(call, body.reason, Scope.ONCE, None, approve=False)
 
 
@@ -61,5 +61,5 @@ def _sees(call: Call, approval: Approval) -> bool:
     return not call.confined or approval.creators[:1] == (call.actor.name,)
 
 
-def _view(approval: Approval) -> views.Approval:
-    return views.Approval(**dataclasses.asdict(describe(approval)))
+def _view(approval: Approval) -> responses.Approval:
+    return responses.Approval(**dataclasses.asdict(describe(approval)))

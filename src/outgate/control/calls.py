@@ -10,22 +10,22 @@ from aiohttp import web
 from pydantic import BaseModel
 
 from outgate.audit.events import Kind
-from outgate.audit.journal import Journal
+from outgate.audit.journal.writer import Journal
+from outgate.base.errors import OutgateError
+from outgate.base.net import source_text
 from outgate.config.tokens import Actor, Role
-from outgate.control.bodies import PolicyText
-from outgate.control.invitation import Invitations
 from outgate.control.problems import Problem
-from outgate.errors import OutgateError
-from outgate.listening import source_text
-from outgate.policy.guard import Guard
+from outgate.control.requests import PolicyText
+from outgate.control.session_env import Invitations
+from outgate.policy.address_guard import Guard
 from outgate.policy.loader import parse_policy
 from outgate.policy.rules import Policy
-from outgate.sessions.approvals.desk import Desk
-from outgate.sessions.budgets import Budgets
+from outgate.sessions.approvals.voting import Desk
 from outgate.sessions.errors import NoSuchSession
 from outgate.sessions.lifecycle import Lifecycle
+from outgate.sessions.limits.limiter import Budgets
 from outgate.sessions.records import SessionRecord
-from outgate.sessions.roster import Roster
+from outgate.sessions.registry import Roster
 from outgate.sessions.session import Session
 
 

@@ -2,21 +2,21 @@
 
 from aiohttp import web
 
-from outgate.control import bodies, views
+from outgate.control import requests, responses
 from outgate.control.calls import Call, reply
 from outgate.control.problems import Problem
-from outgate.policy.offline import judge_layers
 from outgate.policy.probes import Probe
+from outgate.policy.simulation import judge_layers
 from outgate.sessions.session import Session
 
 
-async def check(call: Call, body: bodies.Check) -> web.Response:
+async def check(call: Call, body: requests.Check) -> web.Response:
     _probe("url", body.url)
     _probe("method", body.url, body.method)
     probe = _probe("address", body.url, body.method, body.address)
     session, guard = await _subject(call, body), call.parts.guard
     decision = session.barred or judge_layers(session.layers, probe, guard).decision
-    view = views.Decision.model_validate(decision, from_attributes=True)
+    view = responses.Decision.model_validate(decision, from_attributes=True)
     if duties := decision.duties:
         view.secret, view.score = duties.secret, duties.score
         if duties.need:
@@ -31,7 +31,7 @@ def _probe(field: str, url: str, method: str | None = None, address: str | None 
         raise Problem(400, f"Cannot check that: {error}.", field) from None
 
 
-async def _subject(call: Call, body: bodies.Check) -> Session:
+async def _subject(call: Call, body: requests.Check) -> Session:
     parts, ceiling = call.parts, call.actor.ceiling
     if body.policy is not None:
         if body.session is not None:

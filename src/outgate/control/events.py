@@ -2,27 +2,88 @@
 
 The files are read on one thread of their own, a short turn at a time, so readers delay neither traffic nor
 each other for long. A follower that stops reading is cut, and resumes from its last `id`.
+
+A place in the journal, as text short enough for a URL however many streams have come and gone.
+
+Streams are named by when they began, and are read merged by time. So those that are old and were read to
+their end need no entry: every stream up to `floor` that has none is finished.
 """
 
 import asyncio
+import base64
 import json
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 from aiohttp import web
 
-from outgate.audit.events import Event
+from outgate.audit.events import Action, Event, reports, time_text
 from outgate.audit.filters import Filter
-from outgate.audit.reader import Reader
-from outgate.control import bodies
+from outgate.audit.journal import files
+from outgate.audit.journal.reader import Reader, latest
+from outgate.base.errors import OutgateError
+from outgate.control import requests
 from outgate.control.calls import Call
-from outgate.control.cursor import Cursor
 from outgate.control.problems import RETRY, Problem
-from outgate.errors import OutgateError
 from outgate.sessions.errors import StoreUnavailable
+
+_FINISHED = 2**53
+_SETTLED_SECONDS = 60  # a stream's file appears well within this of the time in its name
+
+
+@dataclass
+class Cursor:
+    floor: str = ""
+    seqs: dict[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Raises ValueError."""
+        try:
+            floor, seqs = json.loads(base64.urlsafe_b64decode(text + "=="))
+            if isinstance(floor, str) and all(type(seq) is int and seq >= 0 for seq in seqs.values()):
+                return cls(floor, seqs)
+        except (TypeError, AttributeError, RecursionError):
+            pass
+        raise ValueError(text)
+
+    @classmethod
+    def at_end(cls, folder: Path) -> Self:
+        _, seqs = latest(folder, lambda _: None, 0, bool)
+        unclosed = {name for name in seqs if os.path.lexists(files.lock_path(folder, name))}
+        cursor = cls("", {name: seq if name in unclosed else _FINISHED for name, seq in seqs.items()})
+        cursor._fold("~")
+        return cursor
+
+    def position(self, folder: Path) -> dict[str, int]:
+        finished = (name for name in files.list_segments(folder).segments if name <= self.floor)
+        return dict.fromkeys(finished, _FINISHED) | self.seqs
+
+    def advance(self, event: Event) -> None:
+        name = event["stream"]
+        if name not in self.seqs:
+            self._fold(name)
+        self.seqs[name] = _FINISHED if reports(event, Action.CLOSED) else event["seq"]
+
+    def __str__(self) -> str:
+        packed = json.dumps([self.floor, self.seqs], separators=(",", ":")).encode()
+        return base64.urlsafe_b64encode(packed).decode().rstrip("=")
+
+    def _fold(self, reached: str) -> None:
+        """Drop the finished streams that began in a second before the stream `reached` did."""
+        settled = time_text(int((time.time() - _SETTLED_SECONDS) * 1000))
+        before = min(settled, files.stream_start(reached))
+        for name, seq in list(self.seqs.items()):
+            if seq == _FINISHED and files.stream_start(name) < before:
+                self.floor = max(self.floor, name)
+                del self.seqs[name]
+
 
 MAX_FOLLOWERS = 32
 MAX_FOLLOWERS_EACH = 8  # so that one token cannot take every place
@@ -83,7 +144,7 @@ class _Reading:
         return found
 
 
-async def read_events(call: Call, query: bodies.EventQuery) -> web.StreamResponse:
+async def read_events(call: Call, query: requests.EventQuery) -> web.StreamResponse:
     wanted, cursor = _filter(query), _cursor(call.request, query)
     if query.follow:
         return await _follow(call, cursor, wanted)
@@ -122,7 +183,7 @@ async def _stream(call: Call, response: web.StreamResponse, reading: _Reading) -
         text = "".join(f"id: {id}\ndata: {json.dumps(event)}\n\n" for event, id in await reading.take(200))
 
 
-def _cursor(request: web.Request, query: bodies.EventQuery) -> Cursor | None:
+def _cursor(request: web.Request, query: requests.EventQuery) -> Cursor | None:
     resumed = request.headers.get("Last-Event-ID") if query.follow else None
     field, text = ("Last-Event-ID", resumed) if resumed else ("after", query.after)
     try:
@@ -131,7 +192,7 @@ def _cursor(request: web.Request, query: bodies.EventQuery) -> Cursor | None:
         raise Problem(400, f"`{field}` is not a cursor; give one that this API sent.", field) from None
 
 
-def _filter(query: bodies.EventQuery) -> Filter:
+def _filter(query: requests.EventQuery) -> Filter:
     try:
         return Filter(
             sessions=query.session,

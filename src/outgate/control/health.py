@@ -1,23 +1,42 @@
-"""What a supervisor or a scraper asks, without a token. Nothing here names a session, a host or a path."""
+"""What a supervisor or a scraper asks, without a token. Nothing here names a session, a host or a path.
+
+What clients must trust, and which CA signs now: how an operator follows a rotation.
+"""
 
 from aiohttp import web
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
 
-from outgate.control import views
-from outgate.control.calls import Parts, reply
+from outgate.control import responses
+from outgate.control.calls import Call, Parts, reply
 from outgate.control.problems import Problem
 
 
 async def healthz(_: Parts) -> web.Response:
     """It is answered on the loop that carries the traffic, so a stuck gateway does not answer."""
-    return reply(views.Health(status="alive"))
+    return reply(responses.Health(status="alive"))
 
 
 async def readyz(parts: Parts) -> web.Response:
     if causes := parts.faults():
         raise Problem(503, " ".join(causes))
-    return reply(views.Health(status="ready"))
+    return reply(responses.Health(status="ready"))
 
 
 async def metrics(parts: Parts) -> web.Response:
     media = "text/plain; version=0.0.4; charset=utf-8"
     return web.Response(body=await parts.metrics(), headers={"Content-Type": media})
+
+
+async def get_ca(call: Call) -> web.Response:
+    root = call.parts.invitations.authority.root
+    trusted = list(map(_view, root.trusted))
+    return reply(responses.Ca(ca_pem=root.trusted_pem, signer=_view(root.certificate), trusted=trusted))
+
+
+def _view(certificate: x509.Certificate) -> responses.Certificate:
+    return responses.Certificate(
+        subject=certificate.subject.rfc4514_string(),
+        sha256=certificate.fingerprint(hashes.SHA256()).hex(),
+        expires_at=certificate.not_valid_after_utc,
+    )

@@ -10,21 +10,21 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
+from outgate.base.net import Acceptor, Endpoint, server_context
+from outgate.base.state_dir import StateDir
 from outgate.config import Config
 from outgate.config.tokens import Actor
-from outgate.control import bodies
+from outgate.control import requests
+from outgate.control.auth import Keyring, RefusalLog
 from outgate.control.calls import Call, Parts, source_of
 from outgate.control.connections import Connections
-from outgate.control.console.following import DIGESTS, Digests
+from outgate.control.console.digest_cache import DIGESTS, Digests
 from outgate.control.console.pages import page
 from outgate.control.console.passes import PASSES, Passes
 from outgate.control.events import READERS, Readers
-from outgate.control.keyring import Keyring, RefusalLog
 from outgate.control.openapi import Route
 from outgate.control.problems import Problem, reply_for
 from outgate.control.routes import ROUTES
-from outgate.listening import Acceptor, Endpoint, server_context
-from outgate.state import StateDir
 
 log = logging.getLogger(__name__)
 
@@ -122,9 +122,9 @@ class AdminListener:
     async def _call(self, route: Route, request: web.Request, actor: Actor) -> web.StreamResponse:
         call = Call(self._parts, request, actor, route.operation, lambda: self._connections.renew(request))
         call.renew()
-        query = bodies.read_query(route.query, request.query.items())
+        query = requests.read_query(route.query, request.query.items())
         if route.body is not None:
-            body = await asyncio.to_thread(bodies.read_body, route.body, await _content(request))
+            body = await asyncio.to_thread(requests.read_body, route.body, await _content(request))
             return await route.handler(call, body)
         return await (route.handler(call, query) if route.query.model_fields else route.handler(call))
 

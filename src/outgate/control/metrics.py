@@ -15,13 +15,12 @@ from prometheus_client.utils import floatToGoString
 from outgate import __version__
 from outgate.audit.events import DECISION_KINDS, ApprovalAction, Kind, SecretAction, Summary
 from outgate.audit.findings.finding import FindingType
-from outgate.audit.journal import Journal
+from outgate.audit.journal.writer import Journal, Space
 from outgate.audit.shadow import FAILED, SKIPPED
-from outgate.audit.sinks.orders import Numbers
-from outgate.audit.space import Space
-from outgate.policy.verdicts import Handling, Reason, Verdict
-from outgate.sessions.roster import Roster
-from outgate.telemetry import Histogram, Telemetry
+from outgate.audit.sinks.exporter import Numbers
+from outgate.base.telemetry import Histogram, Telemetry
+from outgate.policy.model import Handling, Reason, Verdict
+from outgate.sessions.registry import Roster
 
 _RELAXED = (
     Reason.HOST_NOT_ALLOWED,

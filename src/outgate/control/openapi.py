@@ -12,7 +12,7 @@ from pydantic.json_schema import models_json_schema
 
 from outgate import __version__
 from outgate.config.tokens import Role
-from outgate.control import bodies, problems, views
+from outgate.control import problems, requests, responses
 from outgate.control.console.passes import Credential
 
 JSON = "application/json"
@@ -30,8 +30,8 @@ class Route:
     roles: frozenset[Role] | None  # None: it needs no token
     summary: str
     gives: type[BaseModel] | None = None
-    body: type[bodies.Body] | None = None
-    query: type[bodies.Query] = bodies.Query
+    body: type[requests.Body] | None = None
+    query: type[requests.Query] = requests.Query
     headers: tuple[str, ...] = ()
     status: int = 200
     media: tuple[str, ...] = (JSON,)
@@ -47,7 +47,7 @@ def document(routes: tuple[Route, ...]) -> dict[str, Any]:
     used: list[type[BaseModel]] = [
         model for route in routes for model in (route.body, route.gives, route.query) if model
     ]
-    used.append(views.Problem)
+    used.append(responses.Problem)
     _, found = models_json_schema(
         [(model, "validation") for model in dict.fromkeys(used)], ref_template=_REFERENCE
     )
@@ -81,7 +81,7 @@ def _operation(route: Route, query: dict[str, dict[str, Any]]) -> dict[str, obje
         success["content"] = {media: {"schema": shape if media == JSON else _TEXT} for media in route.media}
     failure = {
         "description": "Why the call failed.",
-        "content": {problems.MEDIA_TYPE: {"schema": _reference(views.Problem)}},
+        "content": {problems.MEDIA_TYPE: {"schema": _reference(responses.Problem)}},
     }
     operation: dict[str, object] = {
         "operationId": route.operation,

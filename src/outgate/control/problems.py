@@ -7,10 +7,10 @@ from http import HTTPStatus
 
 from aiohttp import web
 
-from outgate.audit.journal import AuditUnavailable
-from outgate.errors import OutgateError
+from outgate.audit.journal.writer import AuditUnavailable
+from outgate.base.errors import OutgateError
 from outgate.sessions import errors
-from outgate.sessions.approvals import rules
+from outgate.sessions.approvals import voting
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +22,8 @@ _SESSION_STATUSES = {
     errors.SourceTaken: 409,
     errors.StaleRevision: 412,
     errors.TooMany: 429,
-    rules.NoSuchApproval: 404,
-    rules.NotOpen: 409,
+    voting.NoSuchApproval: 404,
+    voting.NotOpen: 409,
 }
 
 

@@ -11,9 +11,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 
-from outgate import unix
-from outgate.cell_protocol import API_SOCKET
-from outgate.listening import first_ready
+from outgate.base import net
+from outgate.base.cell_protocol import API_SOCKET
+from outgate.base.net import first_ready
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ def on_demand(run_folder: Path, serve: Serve) -> Iterator[None]:
     """`serve` takes the listener over."""
     with ExitStack() as held:
         with suppress(OSError):  # such a file system has no sockets; the cell needs none
-            listener = unix.listen(run_folder / API_SOCKET)
+            listener = net.listen(run_folder / API_SOCKET)
             held.callback(asyncio.create_task(_await_caller(listener, serve)).cancel)
         yield
 

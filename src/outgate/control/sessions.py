@@ -7,20 +7,20 @@ import re
 
 from aiohttp import web
 
-from outgate.control import bodies, views
+from outgate.base.errors import OutgateError
+from outgate.base.yaml import shown
+from outgate.control import requests, responses
 from outgate.control.calls import Call, reply
 from outgate.control.problems import Problem
-from outgate.errors import OutgateError
 from outgate.policy.hosts import IPNetwork, parse_network
 from outgate.policy.loader import parse_stored_policy
+from outgate.policy.model import Mode
 from outgate.policy.rules import Policy
-from outgate.policy.verdicts import Mode
 from outgate.sessions.errors import StoreUnavailable
 from outgate.sessions.lifecycle import NewSession
 from outgate.sessions.records import Ending, SessionRecord
-from outgate.sessions.roster import Live
+from outgate.sessions.registry import Live
 from outgate.sessions.session import Session
-from outgate.yamltext import shown
 
 DEFAULT_TTL = 3600
 
@@ -28,9 +28,9 @@ _REVISION = re.compile(r'"([0-9]{1,18})"|([0-9]{1,18})')
 _CURSOR = re.compile(r"([0-9]{1,12}\.[0-9]{1,20})_(\S+)")
 
 
-async def create_session(call: Call, body: bodies.NewSession) -> web.Response:
+async def create_session(call: Call, body: requests.NewSession) -> web.Response:
     ttl, sources, ceiling = (
-        bodies.ttl_seconds(body.ttl) or DEFAULT_TTL,
+        requests.ttl_seconds(body.ttl) or DEFAULT_TTL,
         _sources(body.sources),
         call.actor.ceiling,
     )
@@ -47,12 +47,12 @@ async def create_session(call: Call, body: bodies.NewSession) -> web.Response:
     record = live.record
     placeholders = call.parts.invitations.secrets.env(policy)
     created = {**dict(_live_view(call, live)), **invitation.for_session(record.id, token, placeholders)}
-    response = reply(views.CreatedSession.model_validate(created), 201, record.revision)
+    response = reply(responses.CreatedSession.model_validate(created), 201, record.revision)
     response.headers["Location"] = f"/v1/sessions/{record.id}"
     return response
 
 
-async def list_sessions(call: Call, query: bodies.SessionQuery) -> web.Response:
+async def list_sessions(call: Call, query: requests.SessionQuery) -> web.Response:
     labels = [_label(text) for text in query.label]
     if query.after is not None and not (cursor := _CURSOR.fullmatch(query.after)):
         raise Problem(400, "`after` is not a cursor; give the `next` of the page before.", "after")
@@ -78,7 +78,7 @@ async def list_sessions(call: Call, query: bodies.SessionQuery) -> web.Response:
     )
     page = found[: query.limit]
     following = "{!r}_{}".format(*_order(page[-1].record)) if len(found) > len(page) else None
-    return reply(views.SessionPage(sessions=[_live_view(call, live) for live in page], next=following))
+    return reply(responses.SessionPage(sessions=[_live_view(call, live) for live in page], next=following))
 
 
 async def get_session(call: Call) -> web.Response:
@@ -90,7 +90,7 @@ async def get_session(call: Call) -> web.Response:
         text = await call.parts.roster.store.snapshot(record.policy)
         policy = await asyncio.to_thread(parse_stored_policy, text)
         view, usage = _view(call, record, policy, None), []
-    return reply(views.SessionWithUsage(**dict(view), usage=usage), revision=view.revision)
+    return reply(responses.SessionWithUsage(**dict(view), usage=usage), revision=view.revision)
 
 
 async def revoke_session(call: Call) -> web.Response:
@@ -106,33 +106,33 @@ async def get_policy(call: Call) -> web.Response:
     return response
 
 
-async def replace_policy(call: Call, body: bodies.NewPolicy) -> web.Response:
+async def replace_policy(call: Call, body: requests.NewPolicy) -> web.Response:
     record, revision = await _changeable(call), _if_match(call.request)
     policy = await _compiled(call, body.policy, under_ceiling=record.ceiling is not None)
     call.journal_intent(record.id)
     live, changes = await call.parts.lifecycle.replace_policy(record.id, policy, call.actor.name, revision)
-    updated = views.UpdatedSession(
-        session=_live_view(call, live), changes=views.Changes(**dataclasses.asdict(changes))
+    updated = responses.UpdatedSession(
+        session=_live_view(call, live), changes=responses.Changes(**dataclasses.asdict(changes))
     )
     return reply(updated, revision=live.record.revision)
 
 
-async def add_grant(call: Call, body: bodies.NewGrant) -> web.Response:
-    record, ttl = await _changeable(call), bodies.ttl_seconds(body.ttl)
+async def add_grant(call: Call, body: requests.NewGrant) -> web.Response:
+    record, ttl = await _changeable(call), requests.ttl_seconds(body.ttl)
     call.journal_intent(record.id)
     live = await call.parts.lifecycle.allow(record.id, body.host, ttl, call.actor.name)
     return reply(_live_view(call, live), revision=live.record.revision)
 
 
-async def reset_usage(call: Call, body: bodies.Reset) -> web.Response:
+async def reset_usage(call: Call, body: requests.Reset) -> web.Response:
     live = await call.parts.lifecycle.find((await _changeable(call)).id)
     call.journal_intent(live.record.id)
     # A ceiling's budget would bind nothing if the token that it confines could reset it.
     await call.parts.budgets.reset(live.session, body.measure, call.actor.name, ceiling=not call.confined)
-    return reply(views.Usages(usage=await usage_of(call, live.session)))
+    return reply(responses.Usages(usage=await usage_of(call, live.session)))
 
 
-async def _compiled(call: Call, given: bodies.PolicyText, *, under_ceiling: bool) -> Policy:
+async def _compiled(call: Call, given: requests.PolicyText, *, under_ceiling: bool) -> Policy:
     policy = await call.compile(given, under_ceiling=under_ceiling)
     try:
         call.parts.invitations.secrets.check(policy)
@@ -148,28 +148,28 @@ async def _changeable(call: Call) -> SessionRecord:
     return record
 
 
-async def usage_of(call: Call, session: Session) -> list[views.Usage]:
+async def usage_of(call: Call, session: Session) -> list[responses.Usage]:
     return [
-        views.Usage(
+        responses.Usage(
             measure=usage.measure,
             limit=usage.limit,
             rule=usage.rule,
             amount=usage.amount,
             spent=usage.spent,
-            resets_at=None if usage.resets_at is None else views.moment(usage.resets_at),
+            resets_at=None if usage.resets_at is None else responses.moment(usage.resets_at),
         )
         for usage in await call.parts.budgets.usage(session)
     ]
 
 
-def _live_view(call: Call, live: Live) -> views.Session:
+def _live_view(call: Call, live: Live) -> responses.Session:
     return _view(call, live.record, live.session.policy, live)
 
 
-def _view(call: Call, record: SessionRecord, policy: Policy, live: Live | None) -> views.Session:
+def _view(call: Call, record: SessionRecord, policy: Policy, live: Live | None) -> responses.Session:
     now = call.parts.roster.clock()
     grants = [grant for grant in record.grants if live and grant.expires_at > now]
-    return views.Session(
+    return responses.Session(
         id=record.id,
         # An expiry binds at once, and reaches the store a moment later.
         state="live" if live else (record.ending or Ending.EXPIRED).value,
@@ -177,13 +177,16 @@ def _view(call: Call, record: SessionRecord, policy: Policy, live: Live | None) 
         policy_name=policy.name,
         mode=Mode.DRY_RUN if call.parts.dry_run else policy.mode,
         revision=record.revision,
-        created_at=views.moment(record.created_at),
-        expires_at=views.moment(record.expires_at),
+        created_at=responses.moment(record.created_at),
+        expires_at=responses.moment(record.expires_at),
         created_by=record.created_by,
         parent=record.parent,
         sources=list(map(str, record.sources)),
         labels=dict(record.labels),
-        grants=[views.Grant(host=grant.host, expires_at=views.moment(grant.expires_at)) for grant in grants],
+        grants=[
+            responses.Grant(host=grant.host, expires_at=responses.moment(grant.expires_at))
+            for grant in grants
+        ],
         connections=call.parts.connections(live.session) if live else 0,
     )
 

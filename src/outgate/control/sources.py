@@ -5,19 +5,19 @@ import heapq
 
 from aiohttp import web
 
-from outgate.control import bodies, views
+from outgate.control import requests, responses
 from outgate.control.calls import Call, reply
 from outgate.sessions.records import SessionRecord
 
 
-async def list_blocked_sources(call: Call, query: bodies.BlockedQuery) -> web.Response:
+async def list_blocked_sources(call: Call, query: requests.BlockedQuery) -> web.Response:
     await call.parts.roster.sync()
     blocking = list(call.parts.roster.sessions.blocking.values())
     visible = (record for record in blocking if record.id > (query.after or "") and call.sees(record))
     found = await asyncio.to_thread(lambda: heapq.nsmallest(query.limit + 1, visible, key=lambda one: one.id))
     page = found[: query.limit]
     following = page[-1].id if len(found) > len(page) else None
-    return reply(views.BlockedPage(blocked=list(map(_view, page)), next=following))
+    return reply(responses.BlockedPage(blocked=list(map(_view, page)), next=following))
 
 
 async def release_sources(call: Call) -> web.Response:
@@ -27,10 +27,10 @@ async def release_sources(call: Call) -> web.Response:
     return web.Response(status=204)
 
 
-def _view(record: SessionRecord) -> views.BlockedSources:
-    return views.BlockedSources(
+def _view(record: SessionRecord) -> responses.BlockedSources:
+    return responses.BlockedSources(
         session=record.id,
         sources=list(map(str, record.sources)),
-        ended_at=views.moment(record.ended_at or record.expires_at),
+        ended_at=responses.moment(record.ended_at or record.expires_at),
         labels=dict(record.labels),
     )

@@ -14,7 +14,7 @@ import dns.query
 import dns.rcode
 from cryptography import x509
 
-from outgate.listening import Endpoint
+from outgate.base.net import Endpoint
 
 HUNG_UP = "the gateway hung up"
 _PATIENCE_SECONDS = 30

@@ -10,10 +10,10 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import IO, NoReturn
 
-from outgate.errors import OutgateError
-from outgate.registry import RunningGateway, running_gateways
-from outgate.runtime.rehearsal import OUTGATE, REHEARSED, unsteered_environment
-from outgate.state import StateDir
+from outgate.base.errors import OutgateError
+from outgate.base.gateway_registry import RunningGateway, running_gateways
+from outgate.base.state_dir import StateDir
+from outgate.runtime.trial_run import OUTGATE, REHEARSED, unsteered_environment
 
 _PATIENCE_SECONDS = 90
 

@@ -12,15 +12,15 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
-from outgate.control.client import Client, console_link
+from outgate.base.net import Endpoint
+from outgate.base.state_dir import StateDir
+from outgate.ca.leaf import Authority
+from outgate.ca.root import CERTIFICATE_FILE
+from outgate.client.client import Client, console_link
 from outgate.demo.agents import SMUGGLING, Runner, agents
 from outgate.demo.commands import DemoFailed, Serve, serving
 from outgate.demo.world import ANY_PORT, ORIGIN_NAME, Nameserver, running
-from outgate.listening import Endpoint
 from outgate.policy.hosts import parse_host
-from outgate.proxy.authority import CERTIFICATE_FILE
-from outgate.proxy.certificates import Authority
-from outgate.state import StateDir
 
 _SMUGGLED_NAMES = 8
 

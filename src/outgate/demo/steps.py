@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from outgate.base.net import Endpoint
 from outgate.demo.client import HUNG_UP, Reply, fetch, greet_ssh, look_up
 from outgate.demo.world import GREETING, ORIGIN_NAME, REDIRECTING_PATH, SSH_BANNER, World
-from outgate.listening import Endpoint
-from outgate.policy.verdicts import Reason
+from outgate.policy.model import Reason
 
 _UNLISTED_NAME = "paste.example.test"
 _SMUGGLING_NAME = "c2vjcmv0.evil.test"

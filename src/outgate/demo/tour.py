@@ -6,12 +6,12 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from outgate.audit.terminal import destination
+from outgate.base.state_dir import StateDir
+from outgate.base.text import destination
+from outgate.ca.root import CERTIFICATE_FILE
 from outgate.demo.commands import DemoFailed, output_of, serving
 from outgate.demo.steps import Agent, Step
 from outgate.demo.world import ORIGIN_NAME, World, open_world
-from outgate.proxy.authority import CERTIFICATE_FILE
-from outgate.state import StateDir
 
 _POLICY = """\
 version: 1

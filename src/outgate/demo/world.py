@@ -15,11 +15,11 @@ from pathlib import Path
 
 from dnslib import QTYPE, RR, A, DNSRecord
 
-from outgate.listening import Endpoint
+from outgate.base.net import Endpoint
+from outgate.base.state_dir import StateDir
+from outgate.ca.leaf import Authority
+from outgate.ca.root import CERTIFICATE_FILE
 from outgate.policy.hosts import parse_host
-from outgate.proxy.authority import CERTIFICATE_FILE
-from outgate.proxy.certificates import Authority
-from outgate.state import StateDir
 
 ORIGIN_NAME = "api.example.test"
 REDIRECTING_PATH = "/download"

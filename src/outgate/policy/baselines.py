@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 
-from outgate.errors import OutgateError
-from outgate.policy.duties import Unlisted
-from outgate.policy.guard import Guard
+from outgate.base.errors import OutgateError
+from outgate.policy.address_guard import Guard
 from outgate.policy.layers import stack
 from outgate.policy.loader import load_policy
-from outgate.policy.offline import Outcome, judge_layers
+from outgate.policy.model import Mode
+from outgate.policy.obligations import Unlisted
 from outgate.policy.probes import Probe
 from outgate.policy.rules import Policy
-from outgate.policy.verdicts import Mode
+from outgate.policy.simulation import Outcome, judge_layers
 
 
 class Origin(StrEnum):

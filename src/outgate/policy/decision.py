@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from outgate.policy.duties import Duties
 from outgate.policy.hosts import IPNetwork
+from outgate.policy.model import Handling, Reason, Verdict
+from outgate.policy.obligations import Duties
 from outgate.policy.rules import Rule
-from outgate.policy.verdicts import Handling, Reason, Verdict
 
 _APPROVED = "A person approved it."
 _CAUSES = {

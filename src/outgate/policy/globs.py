@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from urllib.parse import quote
 
-from outgate.policy.readings import lenient_forms, path_readings
+from outgate.policy.normalization import lenient_forms, path_readings
 from outgate.policy.regex_paths import LITERAL_DOT
 
 _TOKENS = re.compile(rb"(?<=/)\*\*/|\*\*?|[^*]+")

@@ -18,7 +18,7 @@ from outgate.policy.patterns import ALL_PORTS, HostPattern
 
 if TYPE_CHECKING:
     from outgate.policy.decision import Decision
-    from outgate.policy.readings import Readings
+    from outgate.policy.normalization import Readings
     from outgate.policy.rules import Rule
 
 _FEW = 4

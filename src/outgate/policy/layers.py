@@ -8,14 +8,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from outgate.policy import deciding
+from outgate.policy import engine
+from outgate.policy.address_guard import Guard
 from outgate.policy.decision import Decision, approved, with_duties
-from outgate.policy.destinations import Connection, Destination
-from outgate.policy.duties import joined
-from outgate.policy.guard import Guard
 from outgate.policy.hosts import IPAddress
+from outgate.policy.model import Connection, Destination, Handling, Mode, Reason, Verdict
+from outgate.policy.obligations import joined
 from outgate.policy.rules import Policy
-from outgate.policy.verdicts import Handling, Mode, Reason, Verdict
 
 if TYPE_CHECKING:
     from outgate.policy.baselines import Baseline
@@ -64,8 +63,8 @@ def stack(
 def decide(layers: Sequence[Layer], destination: Destination, guard: Guard) -> Decision:
     """With several layers, `parts` holds the decision of each, unless one of them denies."""
     if len(layers) == 1:
-        return deciding.decide(layers[0].policy, destination, guard, dry_run=layers[0].dry_run)
-    parts = [deciding.decide(one.policy, destination, guard, dry_run=one.dry_run) for one in layers]
+        return engine.decide(layers[0].policy, destination, guard, dry_run=layers[0].dry_run)
+    parts = [engine.decide(one.policy, destination, guard, dry_run=one.dry_run) for one in layers]
     if refused := _refusal(layers, parts):
         return refused
     handling = min((part.handling for part in parts), key=_STRICTEST_FIRST.index)
@@ -74,7 +73,7 @@ def decide(layers: Sequence[Layer], destination: Destination, guard: Guard) -> D
         parts = [
             part
             if part.handling is Handling.INSPECT
-            else deciding.decide(one.policy, destination, guard, dry_run=one.dry_run, inspected=True)
+            else engine.decide(one.policy, destination, guard, dry_run=one.dry_run, inspected=True)
             for one, part in zip(layers, parts, strict=True)
         ]
     parts = [
@@ -91,10 +90,10 @@ def vet(
 ) -> Decision | None:
     """The refusal of an address that a name resolved to, or None if every layer lets `decision` use it."""
     if len(layers) == 1 and not decision.parts:
-        return deciding.vet(layers[0].policy, decision, address, port, guard)
+        return engine.vet(layers[0].policy, decision, address, port, guard)
     # A refusal has no parts, and opens nothing in any layer.
     for layer, part in zip(layers, decision.parts or (decision,) * len(layers), strict=True):
-        if refused := deciding.vet(layer.policy, part, address, port, guard):
+        if refused := engine.vet(layer.policy, part, address, port, guard):
             return _by_baseline(refused, layer.baseline) if layer.baseline else refused
     return None
 

@@ -7,7 +7,7 @@ how many are open at once.
 from dataclasses import dataclass
 from enum import StrEnum
 
-from outgate.units import parse_count, parse_duration, parse_size, size_text
+from outgate.base.units import parse_count, parse_duration, parse_size, size_text
 
 MAX_PERIOD = 366 * 86400
 

@@ -8,21 +8,18 @@ import re
 from functools import partial
 from pathlib import Path
 
-from outgate.errors import OutgateError
-from outgate.policy.duties import Asking
-from outgate.policy.duty_entries import read_asking
-from outgate.policy.entries import read_leaks, read_limits, read_rule, read_test
+from outgate.base.errors import OutgateError
+from outgate.base.yaml import MAX_BYTES, Node, parse_yaml, read_file, shown
+from outgate.policy.conflicts import check_overlaps
 from outgate.policy.leaks import DEFAULT_LEAKS
 from outgate.policy.limits import Limit
-from outgate.policy.overlap import check_overlaps
+from outgate.policy.model import Handling, Mode
+from outgate.policy.obligations import Asking
 from outgate.policy.presets import read_preset
 from outgate.policy.probes import PolicyTest
+from outgate.policy.rule_parser import read_asking, read_leaks, read_limits, read_rule, read_test
 from outgate.policy.rules import Policy, Rule
 from outgate.policy.snapshots import upgraded
-from outgate.policy.verdicts import Handling, Mode
-from outgate.yamlfile import Node
-from outgate.yamlparser import parse_yaml
-from outgate.yamltext import MAX_BYTES, read_file, shown
 
 MAX_INCLUDE_DEPTH = 8
 MAX_FILES = 256

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from outgate.policy.duties import ModelApi, ModelApiRule
+from outgate.policy.model import Handling
+from outgate.policy.obligations import ModelApi, ModelApiRule
 from outgate.policy.rules import Rule
-from outgate.policy.verdicts import Handling
 
 MODEL_HOSTS = {
     "api.anthropic.com": ModelApi.ANTHROPIC,

@@ -7,7 +7,7 @@ from typing import Self
 
 from outgate.policy.globs import percent_encoded
 from outgate.policy.hosts import InvalidHost, IPAddress, parse_host
-from outgate.policy.verdicts import Reason
+from outgate.policy.model import Reason
 
 METHOD = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
 

@@ -7,19 +7,18 @@ from dataclasses import dataclass, field
 from ipaddress import IPv4Address
 from pathlib import Path
 
-from outgate.policy.destinations import Request
-from outgate.policy.duties import Asking, Credentials, ModelApiRule, PushRule, ToolRule
 from outgate.policy.globs import PathSet
 from outgate.policy.hosts import IPNetwork
 from outgate.policy.index import RuleIndex
 from outgate.policy.leaks import DEFAULT_LEAKS, Leaks
 from outgate.policy.limits import Limit, spelled
+from outgate.policy.model import Handling, Mode, Request
+from outgate.policy.normalization import Readings
+from outgate.policy.obligations import Asking, Credentials, ModelApiRule, PushRule, ToolRule
 from outgate.policy.patterns import ALL_PORTS, WEB_PORTS, HostPattern, Ports
 from outgate.policy.probes import PolicyTest
-from outgate.policy.readings import Readings
 from outgate.policy.regex_paths import globs_for, reads_as_regex
-from outgate.policy.rubric import Impact
-from outgate.policy.verdicts import Handling, Mode
+from outgate.policy.risk_score import Impact
 
 LOOPBACK = IPv4Address("127.0.0.1")  # where the name of a rule with `loopback` leads
 

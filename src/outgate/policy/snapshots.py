@@ -5,15 +5,15 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from outgate.policy.duties import ModelApi, ModelApiRule
-from outgate.policy.entries import read_rule
+from outgate.base.yaml import Node
+from outgate.policy.conflicts import check_overlaps
 from outgate.policy.limits import spelled
+from outgate.policy.model import Handling
 from outgate.policy.model_hosts import with_model_apis
-from outgate.policy.overlap import check_overlaps
+from outgate.policy.obligations import ModelApi, ModelApiRule
 from outgate.policy.patterns import ALL_PORTS, WEB_PORTS
+from outgate.policy.rule_parser import read_rule
 from outgate.policy.rules import Policy, Rule
-from outgate.policy.verdicts import Handling
-from outgate.yamlfile import Node
 
 # The reader drops or refuses some of these unless they are escaped. YAML has no escape for a surrogate pair.
 _ESCAPED = re.compile("[^\x00-\x7e\U00010000-\U0010ffff]")  # as a range from \x7f it is slow to compile

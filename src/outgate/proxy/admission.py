@@ -2,38 +2,206 @@
 
 A name is looked up only once it has been allowed and approved, and only after that lookup is in the journal.
 Every way out of here is a `Passage` or a `Refusal`.
+
+Traffic that has met its limits and is not yet a passage. Its policy may change at every wait.
+
+Puts the proxy's decisions in the journal. One that cannot be written becomes a refusal.
 """
 
 import asyncio
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Protocol
 
 from outgate.audit.events import Kind
+from outgate.audit.journal.writer import AuditUnavailable
 from outgate.audit.recorder import Recorder
-from outgate.policy.decision import Decision
-from outgate.policy.destinations import Connection, Destination, Query, Request
+from outgate.audit.redaction import redacted
+from outgate.policy.decision import Decision, approved, most_telling, refusal, without_secret
 from outgate.policy.hosts import Host, IPAddress, address_text
+from outgate.policy.model import Connection, Destination, Handling, Query, Reason, Request
+from outgate.policy.obligations import Duties, Need
 from outgate.policy.rules import LOOPBACK
-from outgate.policy.verdicts import Handling, Reason
-from outgate.proxy.claim import Claim, Clerk, standing
-from outgate.proxy.keepalive import KeepAlive
-from outgate.proxy.logbook import CHALLENGE, Logbook
-from outgate.proxy.passage import Passage
-from outgate.proxy.refusal import Fields, Refusal
+from outgate.proxy.admitted import Passage
+from outgate.proxy.denial import Answer, Fields, Refusal
+from outgate.proxy.listener.slots import KeepAlive
 from outgate.proxy.timeouts import Timeouts
 from outgate.resolver.lookup import LookupFailed, Lookups
 from outgate.resolver.screening import NameScreen
-from outgate.sessions.bills import Use
-from outgate.sessions.budgets import LEASE_TRIES, Budgets, NeedsLease
 from outgate.sessions.identity import Sessions
-from outgate.sessions.leases import NO_LEASE
-from outgate.sessions.loopback import names_loopback
-from outgate.sessions.session import Session
-from outgate.sessions.tolls import excusing
+from outgate.sessions.limits.leases import NO_LEASE
+from outgate.sessions.limits.limiter import LEASE_TRIES, Budgets, NeedsLease
+from outgate.sessions.limits.meters import OverLimit
+from outgate.sessions.limits.permit import Toll, excusing
+from outgate.sessions.limits.selection import Use
+from outgate.sessions.session import Session, names_loopback
 
 if TYPE_CHECKING:
     from outgate.proxy.parent.route import Parent
+
+
+_NO_DUTIES = Duties()
+_CHANGED = refusal(Reason.REQUEST_NOT_ALLOWED, "The policy changed while this was being judged; try again.")
+_OUTDATED = refusal(Reason.APPROVAL_DENIED, "The policy changed after approval was asked for; try again.")
+_RETRY = Answer(503, "http_request_denied", retry=True, retry_after=1)
+
+
+class Clerk(Protocol):
+    """Does a claim's duties. Both steps raise Refusal."""
+
+    async def clear(self, claim: "Claim") -> None:
+        """Before any lookup. A claim that still asks afterwards is refused."""
+
+    async def equip(self, claim: "Claim") -> None:
+        """The last step before the journal."""
+
+
+class Claim:
+    __slots__ = ("_terms", "approved", "asked", "decision", "destination", "session", "subject", "toll")
+
+    def __init__(
+        self,
+        session: Session,
+        destination: Connection | Request,
+        subject: Fields,
+        decision: Decision,
+        toll: Toll,
+    ) -> None:
+        self.session = session
+        self.destination = destination
+        self.subject = subject
+        self.decision = decision if toll.excused is None else without_secret(decision)
+        self.toll = toll
+        self.asked: Need | None = None  # what a person was shown
+        self.approved = False
+        self._terms = session.layers, session.barred
+
+    @property
+    def duties(self) -> Duties:
+        return self.decision.duties or _NO_DUTIES
+
+    @property
+    def deferred(self) -> bool:
+        """A connection that leaves the asking to its requests, which say what it is for."""
+        decision = self.decision
+        inspected = isinstance(self.destination, Connection) and decision.handling is Handling.INSPECT
+        return inspected and decision.asks
+
+    def approve(self) -> None:
+        self.refresh()
+        self.approved, self.decision = True, approved(self.decision)
+
+    def refresh(self) -> None:
+        """Decide again if the policy has changed. Raises unless what was checked and asked still holds."""
+        session = self.session
+        if (terms := (session.layers, session.barred)) == self._terms:
+            return
+        decision = standing(session.decide(self.destination))
+        if self.toll.excused is not None:
+            decision = without_secret(decision)
+        if not self._covers(self.duties, decision.duties or _NO_DUTIES):
+            raise Refusal(_OUTDATED) if self.asked else Refusal(_CHANGED, _RETRY)
+        tunnel = isinstance(self.destination, Connection) and decision.handling is not Handling.INSPECT
+        (self.toll.become_tunnel if tunnel else self.toll.rebind)(decision)
+        self.decision, self._terms = approved(decision) if self.approved else decision, terms
+
+    def confirm(self) -> None:
+        """The same, when it is too late to ask."""
+        self.refresh()
+        if not self.decision.passes and not self.deferred:
+            raise Refusal(_CHANGED, _RETRY)
+
+    def vetted(self, found: tuple[IPAddress, ...]) -> tuple[IPAddress, ...]:
+        refusals = [self.session.vet(self.decision, address, self.destination.port) for address in found]
+        if not any(refusals):
+            return found
+        if vetted := tuple(one for one, refused in zip(found, refusals, strict=True) if refused is None):
+            return vetted
+        guarded = Refusal(most_telling(filter(None, refusals)))
+        guarded.address = str(found[refusals.index(guarded.decision)])
+        raise guarded
+
+    def _covers(self, earlier: Duties, now: Duties) -> bool:
+        if isinstance(self.destination, Request) and _checks(earlier) != _checks(now):
+            return False
+        if (asked := self.asked) is None:
+            return True
+        causes = set(now.need.causes if now.need else ())
+        return now.approvers <= asked.approvers and now.score <= asked.score and causes <= set(asked.causes)
+
+
+def standing(decision: Decision) -> Decision:
+    """Raises unless it passes or asks."""
+    if not (decision.passes or decision.asks):
+        raise Refusal(decision)
+    return decision
+
+
+def _checks(duties: Duties) -> tuple[object, ...]:
+    content_rules = frozenset((*duties.tools, *duties.push, *duties.apis))
+    return duties.secret, duties.injected_only, duties.forward_headers, content_rules
+
+
+CHALLENGE = refusal(Reason.NO_SESSION, "This client needs proxy credentials.")
+_UNRECORDED = refusal(Reason.AUDIT_UNAVAILABLE, "The gateway cannot write its journal, so nothing may pass.")
+_TOO_MANY = refusal(Reason.RATE_LIMITED, "This was refused, and so were too many other requests; slow down.")
+
+
+def kind_of(destination: Connection | Request) -> Kind:
+    return Kind.REQUEST if isinstance(destination, Request) else Kind.CONNECT
+
+
+class Logbook:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.redact = recorder.redact
+
+    def write(self, kind: Kind, session: Session | None, decision: Decision, fields: Fields) -> str:
+        try:
+            return self._recorder.decision(kind, session, decision, fields)
+        except AuditUnavailable:
+            raise Refusal(_UNRECORDED) from None
+
+    def record(self, kind: Kind, session: Session | None, refusal: Refusal, subject: Fields) -> Refusal:
+        """Put a refusal in the journal, and return the one to tell the client."""
+        if refusal.decision.reason is not Reason.AUDIT_UNAVAILABLE:
+            try:
+                fields = subject | {"status": refusal.status, "address": refusal.address}
+                event, wait = self._recorder.refusal(kind, session, refusal.decision, fields)
+                if wait is not None and _may_become_429(refusal):
+                    refusal = Refusal.of(OverLimit(_TOO_MANY, wait))
+                refusal.event = event
+            except AuditUnavailable:
+                refusal = Refusal(_UNRECORDED)
+        return self._for_client(refusal, subject)
+
+    def withdraw(self, passage: Passage, refusal: Refusal) -> Refusal:
+        """End a passage that went wrong after it was allowed, and return the refusal to tell the client.
+
+        A fault upstream is noted on its `end`. Anything else is a denial, with a decision event of its own.
+        """
+        cause = refusal
+        if refusal.decision.reason is Reason.UPSTREAM_ERROR:
+            refusal.event = passage.id
+            self._for_client(refusal, passage.subject)
+        else:
+            refusal = self.record(kind_of(passage.destination), passage.session, refusal, passage.subject)
+        passage.status = passage.status or refusal.status
+        passage.end(cause if refusal.decision is _TOO_MANY else refusal)
+        return refusal
+
+    def _for_client(self, refusal: Refusal, subject: Fields) -> Refusal:
+        """A refusal's text ends up in an agent's transcript and in CI logs, so it is redacted too."""
+        refusal.subject = redacted(subject, self.redact)
+        if (detail := self.redact(refusal.decision.detail)) != refusal.decision.detail:
+            refusal.decision = replace(refusal.decision, detail=detail)
+        return refusal
+
+
+def _may_become_429(refused: Refusal) -> bool:
+    """Allowed traffic meets faults and the challenge too: many clients send credentials only after a 407."""
+    return not refused.answer.retry and refused.answer.status < 500 and refused.decision is not CHALLENGE
 
 
 class Admission:

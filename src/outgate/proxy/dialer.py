@@ -13,10 +13,10 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from itertools import chain, zip_longest
 
-from outgate.listening import first_ready, probe_when_idle
+from outgate.base.net import first_ready, probe_when_idle
 from outgate.policy.hosts import IPAddress, address_text, authority
-from outgate.proxy.passage import Passage
-from outgate.proxy.refusal import Refusal
+from outgate.proxy.admitted import Passage
+from outgate.proxy.denial import Refusal
 
 _NEXT_ADDRESS_AFTER = 0.25
 _NO_ROUTE = {errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL}

@@ -16,12 +16,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from outgate.listening import Endpoint
+from outgate.base.net import Endpoint
+from outgate.base.telemetry import Telemetry
 from outgate.policy.hosts import IPAddress
 from outgate.resolver.answers import AAAA, A, Answer, Outcome, resolve
 from outgate.resolver.hosts_file import HostsFile
 from outgate.resolver.upstream import UpstreamFailed, Upstreams, system_upstreams
-from outgate.telemetry import Telemetry
 
 __all__ = ["LookupFailed", "LookupLimits", "Lookups", "system_upstreams"]
 

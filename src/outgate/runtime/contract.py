@@ -14,14 +14,12 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path, PurePosixPath
 
+from outgate.base.units import MAX_AMOUNT, MAX_SECONDS, parse_count
+from outgate.base.yaml import Node, parse_yaml, read_file, shown
 from outgate.policy.patterns import parse_host_pattern
-from outgate.runtime.references import parse_reference
+from outgate.runtime.oci import parse_reference
 from outgate.runtime.spec import Copies, Resources, User
 from outgate.secrets.definitions import NAME
-from outgate.units import MAX_AMOUNT, MAX_SECONDS, parse_count
-from outgate.yamlfile import Node
-from outgate.yamlparser import parse_yaml
-from outgate.yamltext import read_file, shown
 
 _MIB = 1 << 20
 _MAX_ID = 2**31 - 1

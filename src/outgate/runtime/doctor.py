@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from outgate.registry import running_gateways
+from outgate.base.gateway_registry import running_gateways
+from outgate.base.state_dir import StateDir
 from outgate.runtime import namespaces
-from outgate.runtime.backend import Backend, Unfit
-from outgate.runtime.rehearsal import REHEARSED, complaint, contract_flag, rehearse, unsteered_environment
-from outgate.state import StateDir
+from outgate.runtime.backends.base import Backend, Unfit
+from outgate.runtime.trial_run import REHEARSED, complaint, contract_flag, rehearse, unsteered_environment
 
 _PATIENCE_SECONDS = 60
 _NO_DNS = "--upstream-dns=127.0.0.1:9"  # nothing is allowed, so nothing is looked up
@@ -63,7 +63,7 @@ def diagnose(vm_image: Path, state: Path | None = None) -> Diagnosis:
         serve = pool.submit(_serve, folder)
         if kvm is None:
             return Diagnosis(serve.result(), (Ability("cells", False, "cells need Linux"),))
-        from outgate.runtime.backends import backends
+        from outgate.runtime.backends.choice import backends
 
         known = backends(vm_image, cells, may_emulate=True)
         runtimes = tuple(pool.map(lambda backend: _runtime(folder, backend, vm_image, state), known))
@@ -109,10 +109,10 @@ def _serve(folder: Path) -> Ability:
 
 
 def _runtime(folder: Path, backend: Backend, vm_image: Path, state: Path | None = None) -> Ability:
-    from outgate.runtime import porch
     from outgate.runtime.backends.microvm import MicroVm
+    from outgate.runtime.network import namespace
 
-    if unfit := [reason for reason in (porch.unfit(), backend.unfit()) if reason]:
+    if unfit := [reason for reason in (namespace.unfit(), backend.unfit()) if reason]:
         fixes = dict.fromkeys(reason.fix for reason in unfit if reason.fix)
         causes = dict.fromkeys(reason.cause for reason in unfit)
         return Ability(backend.name, False, "; ".join(causes), " && ".join(fixes) or None)
@@ -127,7 +127,7 @@ def _start_cell(
 ) -> str | None:
     """Why it failed, if it did."""
     from outgate.runtime.backends.microvm import LAUNCHERS
-    from outgate.runtime.vm.steward import BOOT_SECONDS
+    from outgate.runtime.vm.host_agent import BOOT_SECONDS
 
     own = Path(tempfile.mkdtemp(dir=folder))
     flags = [f"--runtime={runtime}", f"--state-dir={state or folder / 'cells'}"]
@@ -156,11 +156,11 @@ def _kvm(vm_image: Path, state: Path) -> Ability:
 
 
 def _advice() -> list[Ability]:
-    from outgate.runtime.vm import host_advice, kvm
+    from outgate.runtime.vm import firecracker, kvm
 
     if not kvm.DEVICE.exists():
         return []
-    found = "; ".join(host_advice.departures())
+    found = "; ".join(firecracker.departures())
     return [
         Ability(
             "microVM host", not found, found or "no SMT, page merging, swap or unmitigated processor flaw"
@@ -181,7 +181,7 @@ def _user_namespaces() -> Ability:
 
 
 def _cgroups() -> Ability:
-    from outgate.runtime.hierarchies import find_hierarchies
+    from outgate.runtime.cgroups import find_hierarchies
 
     parts = []
     trees = find_hierarchies()
@@ -193,8 +193,8 @@ def _cgroups() -> Ability:
 
 
 def _tools(purpose: str) -> Ability:
-    from outgate.runtime.backends import needs
+    from outgate.runtime.backends import requirements
 
-    if unfit := needs.programs(*_TOOLS[purpose]):
+    if unfit := requirements.programs(*_TOOLS[purpose]):
         return Ability(purpose, False, unfit.cause, unfit.fix)
     return Ability(purpose, True, f"found {' and '.join(_TOOLS[purpose])}")

@@ -12,13 +12,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
+from outgate.base.state_dir import StateDir
 from outgate.runtime.files import mounts, owners
 from outgate.runtime.files.system import HOME
 from outgate.runtime.files.tree import Tree
 from outgate.runtime.namespaces import is_host_root
 from outgate.runtime.spec import CannotStart, CellSpec, User
-from outgate.state import StateDir
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")  # one letter case, as some file systems know no other
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -91,7 +91,7 @@ def furnish(home: Path, files: Mapping[PurePosixPath, bytes], owner: User) -> No
 
 
 def remove(state: StateDir, name: str) -> None:
-    from outgate.runtime.folders import remove_tree
+    from outgate.runtime.run_dir import remove_tree
 
     if not os.path.lexists(home := locate(state, name)):
         raise OutgateError(f"There is no home called {name}; see `outgate home list`.")

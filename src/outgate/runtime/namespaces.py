@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from outgate.runtime.backend import Unfit
+from outgate.runtime.backends.base import Unfit
 from outgate.runtime.spec import CannotStart
 
 _MS_REC, _MS_PRIVATE = 1 << 14, 1 << 18

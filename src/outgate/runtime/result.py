@@ -1,12 +1,22 @@
-"""What became of a run: the JSON of `--result`, and the value of `outgate.run`."""
+"""What became of a run: the JSON of `--result`, and the value of `outgate.run`.
 
+Where `--result` or `--learn` writes. In the workspace, the cell can plant links and move folders.
+
+So its path is settled before the cell starts, and afterwards no link on that path is followed.
+"""
+
+import contextlib
 import json
+import os
+import re
+import stat
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any, Literal, Self
 
-from outgate.cell_protocol import Denial
-from outgate.errors import OutgateError
-from outgate.runtime.outputs import MISSING
+from outgate.base.cell_protocol import Denial
+from outgate.base.errors import OutgateError
+from outgate.runtime.workspace.outputs import MISSING
 
 VERSION = 1
 
@@ -89,3 +99,112 @@ class RunResult:
             fields[key] = tuple(kind(**each) for each in fields[key])
         fields["usage"] = Use(**fields["usage"])
         return cls(**fields)
+
+
+_STREAMS = {"/dev/stdout": "/dev/fd/1", "/dev/stderr": "/dev/fd/2"}
+_DESCRIPTOR = re.compile(r"/(?:dev|proc/self)/fd/([0-9]{1,9})")
+
+
+class ResultFile:
+    def __init__(
+        self,
+        path: Path,
+        workspace: Path | None,
+        *,
+        what: str = "result",
+        flag: str = "--result",
+        new: bool = False,
+    ) -> None:
+        """A `new` file must not be there yet."""
+        self._given, self._what, self._flag = path, what, flag
+        self._descriptor: int | None = None
+        try:
+            if found := _DESCRIPTOR.fullmatch(_STREAMS.get(str(path), str(path))):
+                self._descriptor = os.dup(int(found[1]))
+                os.write(self._descriptor, b"")
+                return
+            self._path = self._settled(path.absolute(), workspace and Path(os.path.realpath(workspace)))
+            os.stat(self._path.parent)
+            if new and os.path.lexists(self._path):
+                raise self._error("it exists, and would be lost")
+            with contextlib.suppress(FileNotFoundError):
+                if stat.S_IFMT(self._path.lstat().st_mode) not in (stat.S_IFREG, stat.S_IFLNK):
+                    raise self._error("it is not a plain file")
+                self._path.unlink()  # or a killed run would seem to have had the last one's result
+            if not os.access(self._path.parent, os.W_OK):
+                raise self._error("its folder is read-only")
+        except OSError as error:
+            raise self._error(error.strerror) from None
+
+    def write(self, content: bytes) -> None:
+        try:
+            if self._descriptor is None:
+                self._replace(content)
+            else:
+                with open(self._descriptor, "wb") as file:
+                    file.write(content)
+        except OSError as error:
+            raise self._error(error.strerror) from None
+
+    def discard(self) -> None:
+        """Leave no file, not even one that the cell has put there."""
+        try:
+            if self._descriptor is None:
+                self._replace(b"", keep=False)
+        except OSError as error:
+            raise self._error(error.strerror) from None
+
+    def _settled(self, path: Path, workspace: Path | None) -> Path:
+        folder = Path("/")
+        for part in path.parent.parts:
+            if workspace and folder.is_relative_to(workspace) and (folder / part).is_symlink():
+                raise self._error(f"{part} is a link in the workspace, which a cell may have made")
+            folder = Path(os.path.realpath(folder / part))
+        return folder / path.name
+
+    def _replace(self, content: bytes, *, keep: bool = True) -> None:
+        folder = os.open("/", os.O_PATH)
+        for part in self._path.parent.parts[1:]:
+            folder = _descend(folder, part)
+        name, scratch = self._path.name, f".outgate-{os.urandom(8).hex()}"
+        try:
+            with open(
+                os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder), "wb"
+            ) as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            try:
+                os.rename(scratch, name, src_dir_fd=folder, dst_dir_fd=folder)
+            except IsADirectoryError:
+                _move_aside(folder, name)
+                os.rename(scratch, name, src_dir_fd=folder, dst_dir_fd=folder)
+            if not keep:
+                os.unlink(name, dir_fd=folder)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(scratch, dir_fd=folder)
+            os.close(folder)
+
+    def _error(self, cause: str | None) -> OutgateError:
+        return OutgateError(
+            f"The {self._what} cannot be written to {self._given} ({cause}); choose another {self._flag}."
+        )
+
+
+def _descend(folder: int, name: str) -> int:
+    """Open a folder, made anew if the cell has put a link to a forged result, or nothing, in its place."""
+    flags = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+    try:
+        return os.open(name, flags, dir_fd=folder)
+    except (NotADirectoryError, FileNotFoundError):
+        _move_aside(folder, name)
+        os.mkdir(name, dir_fd=folder)
+        return os.open(name, flags, dir_fd=folder)
+    finally:
+        os.close(folder)
+
+
+def _move_aside(folder: int, name: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.rename(name, f"{name}.from-cell-{os.urandom(4).hex()}", src_dir_fd=folder, dst_dir_fd=folder)

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from types import MappingProxyType
 from typing import NamedTuple
 
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
 
 
 class CannotStart(OutgateError):

@@ -10,17 +10,16 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from outgate.audit.terminal import destination, printable
-from outgate.cell_protocol import Denial
-from outgate.errors import OutgateError
-from outgate.policy.deciding import decide
-from outgate.policy.destinations import Connection
-from outgate.policy.guard import Guard
+from outgate.base.cell_protocol import Denial
+from outgate.base.errors import OutgateError
+from outgate.base.text import destination, printable
+from outgate.policy.address_guard import Guard
+from outgate.policy.engine import decide
 from outgate.policy.hosts import InvalidHost, parse_host
+from outgate.policy.model import Connection, Verdict
 from outgate.policy.patterns import RAW_PORTS, WEB_PORTS
 from outgate.policy.rules import Policy
 from outgate.policy.snapshots import with_grants
-from outgate.policy.verdicts import Verdict
 from outgate.runtime.result import RunResult
 
 _MOST_LINES = 10

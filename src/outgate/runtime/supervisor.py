@@ -15,27 +15,28 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 
 from outgate.policy.rules import Policy
 from outgate.policy.snapshots import dump_policy
-from outgate.runtime import porch, whereabouts
-from outgate.runtime.backend import Boots, Launch, Report, Running, View
-from outgate.runtime.backends import choose
+from outgate.runtime import run_dir
+from outgate.runtime.backends.base import Boots, Launch, Report, Running, View
+from outgate.runtime.backends.choice import choose
 from outgate.runtime.backends.forks import CountsProcesses
 from outgate.runtime.backends.microvm import MicroVm
 from outgate.runtime.cgroups import Cgroups
-from outgate.runtime.folders import RunFolder
-from outgate.runtime.link import CellRequest, GatewayLink, GatewayLost, GatewayOptions
-from outgate.runtime.missing import diagnose
+from outgate.runtime.files.host_programs import diagnose
+from outgate.runtime.files.rootfs import build_view
 from outgate.runtime.namespaces import enter_namespaces
-from outgate.runtime.outputs import TOO_LARGE
+from outgate.runtime.network import namespace
+from outgate.runtime.network.gateway_link import CellRequest, GatewayLink, GatewayLost, GatewayOptions
 from outgate.runtime.result import Limit, Output, RejectedOutput, RunResult, Use
+from outgate.runtime.run_dir import RunFolder
 from outgate.runtime.spec import CannotStart, CellSpec
-from outgate.runtime.staging import collect, disk_full
-from outgate.runtime.streams import Streams
-from outgate.runtime.view import build_view
-from outgate.runtime.vm.image.folder import default_image
+from outgate.runtime.stdio import Streams
+from outgate.runtime.vm.image.directory import default_image
 from outgate.runtime.watch import Signals, watch
+from outgate.runtime.workspace.inputs import collect, disk_full
+from outgate.runtime.workspace.outputs import TOO_LARGE
 
 if TYPE_CHECKING:
-    from outgate.runtime.publishing import Publisher
+    from outgate.runtime.network.port_forward import Publisher
 
 
 class Plan(NamedTuple):
@@ -76,7 +77,7 @@ class Supervisor:
 
     def _run(self, undo: ExitStack) -> None:
         plan, result, spec = self._plan, self._result, self._plan.spec
-        porch.require_fit()
+        namespace.require_fit()
         state = plan.gateway.state
         self.link = link = undo.enter_context(
             GatewayLink.attach(state) if plan.attach else GatewayLink.start(plan.gateway)
@@ -99,18 +100,18 @@ class Supervisor:
             self._say(f"outgate: {backend.name}: {remark}")
         image_variables: dict[str, str] = {}
         if plan.image:
-            from outgate.runtime.images import image_env, unpack_image
+            from outgate.runtime.oci import image_env, unpack_image
 
             root = unpack_image(plan.image, state)
             spec, image_variables = spec._replace(files=spec.files._replace(root=root)), image_env(root)
         limits = undo.enter_context(Cgroups.make(run, on_host, backend))
         publisher = None
         if spec.published:
-            from outgate.runtime.publishing import Publisher  # asyncio is slow to import
+            from outgate.runtime.network.port_forward import Publisher  # asyncio is slow to import
 
             publisher = undo.enter_context(Publisher(spec.published))
         enter_namespaces()
-        network = undo.enter_context(porch.Porch.build(plan.pool, tap=is_vm))
+        network = undo.enter_context(namespace.Porch.build(plan.pool, tap=is_vm))
         request = CellRequest(
             dump_policy(plan.policy),
             run.id,
@@ -130,7 +131,7 @@ class Supervisor:
         )
         ended.callback(self._take_report, link)
         undo.callback(self._end, link, publisher)
-        whereabouts.note(run.path, str(result.session), spec.command[0], spec.files.workspace)
+        run_dir.note(run.path, str(result.session), spec.command[0], spec.files.workspace)
         if os.isatty(2):
             self._say(f"outgate: session {result.session}")
         for each in request.published:

@@ -12,9 +12,8 @@ import signal
 import time
 from typing import NamedTuple
 
-from outgate.runtime.backend import Boots, Running
-from outgate.runtime.streams import Streams
-from outgate.runtime.terminal import TICK
+from outgate.runtime.backends.base import Boots, Running
+from outgate.runtime.stdio import TICK, Streams
 
 GRACE_SECONDS = 10
 

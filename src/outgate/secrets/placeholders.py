@@ -1,7 +1,12 @@
-"""What a session holds in a secret's place. It is no secret, and no URL or header encoding changes it."""
+"""What a session holds in a secret's place. It is no secret, and no URL or header encoding changes it.
 
+Finds placeholders, and credentials that a client brought itself, in a request's target and headers.
+"""
+
+import base64
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from urllib.parse import unquote_to_bytes
 
 from outgate.secrets.definitions import NAME, Definition, SigV4
 
@@ -26,3 +31,89 @@ def placeholder_env(names: Iterable[str], definitions: Mapping[str, Definition])
     env = {name: placeholder(name) for name in sorted(names) if name in definitions}
     signer = next((name for name in env if isinstance(definitions[name].form, SigV4)), None)
     return env | dict.fromkeys(_AWS_VARIABLES, placeholder(signer)) if signer else env
+
+
+_MARKER = MARKER.encode()
+_BASIC = re.compile(rb"basic[ \t]+([A-Za-z0-9+/]+)", re.IGNORECASE)
+_ESCAPE_DEPTH = 2  # a URL inside a URL
+
+# Names are compared without case and punctuation: X-Api-Key, x_api_key and xApiKey are the same to someone.
+_PUNCTUATION = bytes(byte for byte in range(256) if not bytes((byte,)).isalnum())
+_ENDINGS = tuple(
+    b"""authorization authentication apikey apitoken apisecret accesskey accesskeyid accesstoken authkey
+    authtoken authemail appkey applicationkey secretkey clientsecret privatetoken privatekey jobtoken
+    deploytoken securitytoken sessiontoken subscriptionkey licensekey functionskey refreshtoken
+    password""".split()
+)
+_HEADERS = frozenset(
+    b"""cookie cookie2 token xtoken xauth xkey xvaulttoken xconsultoken xnomadtoken xgithubtoken xgitlabtoken
+    xfigmatoken xjfrogartapi xhoneycombteam xsentryauth xpostmarkservertoken circletoken fastlykey npmotp
+    xinsertkey""".split()
+)
+# Many APIs page with a `...token`, so these count only as whole names.
+_PARAMETERS = frozenset(
+    b"""key token auth secret jwt idtoken oauthtoken oauthconsumerkey sig xamzcredential xgoogcredential
+    googleaccessid keypairid sentrykey jsessionid phpsessid""".split()
+)
+_PARAMETER = re.compile(rb"[?&;]([^?&;=]+)=(?=[^&;])")
+_PLACEHOLDER_VALUE = re.compile(re.escape(_MARKER) + rb"\w+(?:/\d{8}/[\w-]+/[\w-]+/aws4_request)?")
+_SUBPROTOCOL_KEY = re.compile(rb"api-?key|bearer|token|authorization", re.IGNORECASE)
+
+
+def placeholder_names(texts: Iterable[bytes]) -> Iterator[str]:
+    """The name in each placeholder, with whatever letters the client put right after it."""
+    data = b"\n".join(texts)
+    for _ in range(_ESCAPE_DEPTH):
+        if b"%" in data:
+            data = unquote_to_bytes(data)
+    if b"basic" in data.lower():
+        data = b"\n".join((data, *basic_credentials(data)))
+    for rest in data.split(_MARKER)[1:]:
+        if name := placeholder_in(_MARKER + rest):
+            yield name
+
+
+def basic_credentials(data: bytes) -> Iterator[bytes]:
+    """The `user:password` of each Basic credential."""
+    return map(_decoded, _BASIC.findall(data))
+
+
+def holds_placeholder(value: bytes) -> bool:
+    return any(placeholder_names((value,)))
+
+
+def is_credential_header(name: bytes, value: bytes) -> bool:
+    bare = _bare(name)
+    if bare == b"secwebsocketprotocol":  # where browsers, which can set no header, put a key
+        return bool(_SUBPROTOCOL_KEY.search(value))
+    return bare != b"proxyauthorization" and (bare in _HEADERS or bare.endswith(_ENDINGS))
+
+
+def has_credential_parameter(target: bytes) -> bool:
+    """Whether its query, or a `;name=value` of its path, holds a credential."""
+    return any(map(_is_credential_parameter, _PARAMETER.findall(target)))
+
+
+def without_placeholders(target: bytes) -> bytes:
+    """Less the credentials in its query that are placeholders, which anybody may take as a password."""
+    path, mark, query = target.partition(b"?")
+    kept = []
+    for parameter in query.split(b"&"):
+        name, _, value = parameter.partition(b"=")
+        if not (_PLACEHOLDER_VALUE.fullmatch(unquote_to_bytes(value)) and _is_credential_parameter(name)):
+            kept.append(parameter)
+    return path + mark + b"&".join(kept) if kept else path
+
+
+def _is_credential_parameter(name: bytes) -> bool:
+    name = unquote_to_bytes(name).partition(b"\0")[0]
+    readings = _bare(name), _bare(name.partition(b"[")[0])  # user[password] and token[]
+    return any(bare in _PARAMETERS or bare.endswith(_ENDINGS) for bare in readings)
+
+
+def _bare(name: bytes) -> bytes:
+    return name.lower().translate(None, _PUNCTUATION)
+
+
+def _decoded(encoded: bytes) -> bytes:
+    return base64.b64decode(encoded[: len(encoded) - (len(encoded) % 4 == 1)] + b"==")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple, Self
 
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
 from outgate.secrets.definitions import NAME, Basic, Definition, Form, Header, Place
 from outgate.secrets.sources.local import Variable
 

@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from ipaddress import IPv6Network
 from weakref import WeakValueDictionary
 
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
 from outgate.policy.hosts import IPNetwork
 from outgate.policy.rules import Policy
 from outgate.policy.snapshots import Changes, compare, dump_policy, with_grants
 from outgate.sessions.errors import NoSuchSession, SessionError, StaleRevision, StoreUnavailable, TooMany
 from outgate.sessions.records import Grant, SessionRecord, fingerprint
-from outgate.sessions.roster import Live, Roster
+from outgate.sessions.registry import Live, Roster
 
 MAX_DEPTH = 8
 MAX_GRANTS = 100

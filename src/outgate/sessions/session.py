@@ -1,19 +1,42 @@
-"""A live session: the policies that its traffic must pass, and the traffic that depends on them."""
+"""A live session: the policies that its traffic must pass, and the traffic that depends on them.
+
+The baselines in force in one gateway, and the sessions that must meet a new one.
+
+The names that a rule's `loopback` gives to a service of the gateway's host.
+
+Such a name is never looked up, on any port. Its address is vetted like any other, so each policy over the
+session must open it, and the gateway's own listeners stay closed.
+"""
 
 import logging
-from collections.abc import Mapping
-from typing import Protocol
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Protocol
 
+from outgate.base.watchdog import essential
+from outgate.policy.address_guard import Guard
 from outgate.policy.decision import Decision, refusal
-from outgate.policy.destinations import Destination
-from outgate.policy.guard import Guard
-from outgate.policy.hosts import IPAddress
+from outgate.policy.hosts import Host, IPAddress
 from outgate.policy.layers import Layer, decide, stack, vet
 from outgate.policy.leaks import DEFAULT_LEAKS, strictest
+from outgate.policy.model import Destination, Reason
 from outgate.policy.rules import Policy
-from outgate.policy.verdicts import Reason
-from outgate.sessions.baselines import Baselines
-from outgate.watchdog import essential
+
+if TYPE_CHECKING:
+    from outgate.policy.baselines import Baseline
+
+
+class Baselines:
+    def __init__(self, baselines: "Sequence[Baseline]") -> None:
+        self.by_origin = {baseline.origin: baseline for baseline in baselines}
+        self.roots: weakref.WeakSet[Session] = weakref.WeakSet()  # children get them through their root
+
+    def replace(self, baseline: "Baseline") -> None:
+        """All traffic meets it at once, and what it refuses is cut."""
+        self.by_origin[baseline.origin] = baseline
+        for session in list(self.roots):
+            session.replace_policy(session.policy)
+
 
 log = logging.getLogger(__name__)
 
@@ -136,3 +159,10 @@ class Session:
                 log.exception("Open traffic could not be checked again, so it is cut.")
                 with essential("Cutting a connection"):
                     traffic.abort(self.barred or _UNDECIDED)
+
+
+def names_loopback(session: Session, host: Host) -> bool:
+    for layer in session.layers:  # noqa: SIM110 - a generator would cost every request more
+        if host.text in layer.policy.loopback_names:
+            return True
+    return False

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from outgate.sessions.approvals.store import ApprovalStore
-from outgate.sessions.ledger import Ledger
+from outgate.sessions.limits.ledger import Ledger
 from outgate.sessions.records import Ending, SessionRecord
 
 

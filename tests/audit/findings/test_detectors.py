@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import pytest
 
 from outgate.audit.events import Kind
-from outgate.audit.findings.baseline import Usual
 from outgate.audit.findings.settings import (
     BurstSettings,
     DriftSettings,
@@ -17,13 +16,13 @@ from outgate.audit.findings.settings import (
     TunnellingSettings,
     UploadSettings,
 )
+from outgate.audit.findings.traffic_profile import Usual
 from outgate.audit.findings.tunnelling import Tunnelling
 from outgate.policy.decision import refusal
-from outgate.policy.destinations import Connection, Query
 from outgate.policy.hosts import parse_host
-from outgate.policy.verdicts import Reason
+from outgate.policy.model import Connection, Query, Reason
+from outgate.proxy.denial import Refusal
 from outgate.proxy.redirects import Redirects
-from outgate.proxy.refusal import Refusal
 from tests.audit.findings.watching import encoded_names
 
 METADATA = "169.254.169.254"  # only ever judged here; no test in this file has a socket

@@ -2,7 +2,7 @@ import pytest
 
 from outgate.audit.events import time_text
 from outgate.audit.findings import learning
-from outgate.audit.findings.baseline import BaselineFile, Usual, write_baseline
+from outgate.audit.findings.traffic_profile import BaselineFile, Usual, write_baseline
 
 
 def event(second, session, kind, **fields):

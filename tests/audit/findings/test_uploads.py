@@ -4,9 +4,9 @@ import pytest
 
 from outgate.audit.findings.settings import Response, UploadSettings
 from outgate.audit.findings.uploads import MAX_HOSTS
+from tests.gateway.workers.processes import echo
 from tests.lab.hellos import real_hello
 from tests.lab.proxy_client import head, read_reply
-from tests.workers.crew import echo
 
 MB = 1_000_000
 

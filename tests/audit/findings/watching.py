@@ -4,14 +4,14 @@ import base64
 import random
 
 from outgate.audit.events import Kind
-from outgate.audit.findings.baseline import BaselineFile
 from outgate.audit.findings.settings import FindingSettings
+from outgate.audit.findings.traffic_profile import BaselineFile
 from outgate.audit.findings.watcher import Watcher
 from outgate.audit.recorder import Recorder
-from outgate.policy.destinations import Connection, Query, Request
-from outgate.policy.guard import Guard
+from outgate.policy.address_guard import Guard
 from outgate.policy.hosts import parse_host
 from outgate.policy.loader import parse_policy
+from outgate.policy.model import Connection, Query, Request
 from outgate.sessions.session import Session
 
 POLICY = parse_policy('{version: 1, name: ci, allow: ["*.example.com", "*.example.co.uk"]}', "test")

@@ -1,6 +1,6 @@
 """Made events of every kind, as a reader of the journal gives them."""
 
-from outgate.audit.lines import decode, encode
+from outgate.audit.journal.encoding import decode, encode
 
 TIME, MILLISECONDS = "2026-01-01T12:00:00.123Z", 1_767_268_800_123
 STREAM = "20260101T120000Z-3597c13a"

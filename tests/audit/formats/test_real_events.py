@@ -8,13 +8,12 @@ from datetime import datetime
 
 import pytest
 
-from outgate.audit.checkpoints import MAX_UNSIGNED, Checkpoint
 from outgate.audit.events import Kind
 from outgate.audit.formats import Format
-from outgate.audit.journal import Journal
-from outgate.audit.signing_key import open_signing_key
-from outgate.audit.verifying.witnesses import read_witnesses
-from outgate.state import StateDir
+from outgate.audit.journal.checkpoints import MAX_UNSIGNED, Checkpoint, open_signing_key
+from outgate.audit.journal.writer import Journal
+from outgate.audit.verify.external_checkpoints import read_witnesses
+from outgate.base.state_dir import StateDir
 from tests.audit.formats.standards import leaves, read
 from tests.audit.journals import DENY, having, whole_events
 from tests.control.calling import POLICY, create

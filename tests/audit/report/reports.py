@@ -3,11 +3,11 @@
 from collections import defaultdict
 from html.parser import HTMLParser
 
-from outgate.audit.journal import Journal
-from outgate.audit.report.building import build_report
+from outgate.audit.journal.checkpoints import open_signing_key
+from outgate.audit.journal.writer import Journal
+from outgate.audit.report.builder import build_report
 from outgate.audit.report.scope import Scope
-from outgate.audit.signing_key import open_signing_key
-from outgate.state import StateDir
+from outgate.base.state_dir import StateDir
 from tests.audit.journals import NOON
 
 

@@ -3,7 +3,7 @@ import hashlib
 import json
 
 from outgate.audit.report.page import render_page
-from outgate.audit.terminal import printable
+from outgate.base.text import printable
 from tests.audit.report.reports import Page
 
 HOSTILE = (

@@ -11,15 +11,15 @@ import time
 
 import pytest
 
-from outgate.audit import layout
 from outgate.audit.events import Kind
 from outgate.audit.filters import Filter
-from outgate.audit.sinks import dead_letters, delivery
+from outgate.audit.journal import files
+from outgate.audit.sinks import cursor, delivery
 from outgate.audit.sinks.cursor import SinkFolder
 from outgate.audit.sinks.feed import Feed
 from outgate.audit.sinks.settings import SinkFilter, SinkSettings, SinkType
 from outgate.audit.sinks.states import sink_states
-from outgate.state import StateDir
+from outgate.base.state_dir import StateDir
 from tests.audit.journals import DENY, NOON, segments, ticking, whole_events
 from tests.audit.sinks.collector import Collector, keys
 from tests.lab.waiting import DEADLINE, wait_for
@@ -113,7 +113,7 @@ def test_a_stream_from_a_clock_that_stepped_back_is_delivered(open_journal, fold
 
 
 def test_only_what_was_synced_is_given(open_journal, folder, monkeypatch):
-    monkeypatch.setattr("outgate.audit.journal.SYNC_SECONDS", 3600)
+    monkeypatch.setattr("outgate.audit.journal.writer.SYNC_SECONDS", 3600)
     journal, synced, fsync = fill(open_journal(), 5), [], os.fsync
     monkeypatch.setattr(os, "fsync", lambda fd: (synced.append(os.fstat(fd).st_ino), fsync(fd)))
     steps = Feed(folder, {}, (), pytest.fail).round()
@@ -172,7 +172,7 @@ def test_pauses_grow_vary_and_are_bounded():
 
 
 def test_rejected_events_go_to_bounded_dead_letters(open_journal, state, deliver, monkeypatch):
-    monkeypatch.setattr(dead_letters, "FILE_BYTES", 1)
+    monkeypatch.setattr(cursor, "FILE_BYTES", 1)
     for number in range(3):
         fill(open_journal(), 1, host=f"poison{number}.test").close()
         deliver()
@@ -284,7 +284,7 @@ def test_what_a_syslog_server_died_without_reading_comes_again(
 
 def test_a_segment_that_fails_in_mid_read_is_not_skipped(open_journal, folder, monkeypatch):
     fill(open_journal(segment_bytes=2000), 30).close()
-    feed, read = Feed(folder, {}, (), pytest.fail), layout._read
+    feed, read = Feed(folder, {}, (), pytest.fail), files._read
 
     def failing(path, offset, size):
         if path == segments(folder)[1]:
@@ -292,7 +292,7 @@ def test_a_segment_that_fails_in_mid_read_is_not_skipped(open_journal, folder, m
         return read(path, offset, size)
 
     with monkeypatch.context() as patch:
-        patch.setattr(layout, "_read", failing)
+        patch.setattr(files, "_read", failing)
         steps = [*feed.round(), *feed.round()]
     assert "Input/output error" in feed.blocked
     steps += feed.round()

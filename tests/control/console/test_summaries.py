@@ -4,7 +4,7 @@ import time
 import pytest
 
 from outgate.audit.events import time_text
-from outgate.control.console import digest, following, summaries
+from outgate.control.console import digest, digest_cache, summaries
 from outgate.control.console.digest import Digest
 from outgate.control.console.periods import STEPS, Period, Series
 from tests.control.calling import TOKENS, api_gateway, create, fault
@@ -81,8 +81,8 @@ def test_an_orchestrator_learns_nothing_of_other_sessions(gate):
 
 
 def test_a_call_reads_one_turn_and_what_is_not_listed_is_counted(gate, monkeypatch):
-    monkeypatch.setattr(following, "_CALL_SECONDS", 0)
-    monkeypatch.setattr(following, "TURN_EVENTS", 300)
+    monkeypatch.setattr(digest_cache, "_CALL_SECONDS", 0)
+    monkeypatch.setattr(digest_cache, "TURN_EVENTS", 300)
     write(gate, [{"host": f"h{number}.test"} for number in range(700)])
     assert not gate.api("GET", "/v1/recent/denials").json()["caught_up"]
     denials = recent(gate, "denials")
@@ -94,9 +94,9 @@ def test_only_the_end_of_a_large_journal_is_read(tmp_path):
     for number in range(1, 7):
         path = tmp_path / f"20260101T000000Z-00000000-{number:012}.jsonl"
         with path.open("wb") as file:
-            file.truncate(following.LOOK_BACK_BYTES // 4)
+            file.truncate(digest_cache.LOOK_BACK_BYTES // 4)
         os.utime(path, (now - 100 * number,) * 2)
-    assert int(following._horizon(tmp_path)) == now - 500
+    assert int(digest_cache._horizon(tmp_path)) == now - 500
 
 
 def test_invented_names_fill_no_memory_and_allowed_traffic_hides_no_denial():

@@ -12,13 +12,13 @@ import brotli
 from mitmproxy import http
 from wsproto.frame_protocol import FrameProtocol, ParseFailed
 
-from outgate.proxy.codings import decoder_for
-from outgate.proxy.field_names import MORE, field_names
-from outgate.proxy.filters import ResponseFilter
-from outgate.proxy.frames import Frames
-from outgate.proxy.git.commands import read_push
-from outgate.proxy.messages import BadMessage
-from outgate.proxy.staged import PIECE
+from outgate.proxy.content.git.commands import read_push
+from outgate.proxy.http.body_relay import PIECE
+from outgate.proxy.http.decoding import decoder_for
+from outgate.proxy.http.filters import ResponseFilter
+from outgate.proxy.http.messages import BadMessage
+from outgate.proxy.http.websocket import Frames
+from outgate.proxy.inspect.field_names import MORE, field_names
 from tests.fuzz.target import completed, however_split, target
 
 if sys.version_info >= (3, 14):

@@ -10,11 +10,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
-from outgate import cell_protocol
-from outgate.control.attach_wire import read_exit_fields, read_request
-from outgate.errors import OutgateError
+from outgate.base import cell_protocol
+from outgate.base.errors import OutgateError
+from outgate.gateway.cell_server import read_exit_fields, read_request
+from outgate.runtime.vm.apply_changes import Intake
 from outgate.runtime.vm.guest import wire
-from outgate.runtime.vm.intake import Intake
 from outgate.runtime.vm.packing import Stamp
 from tests.fuzz.target import however_split, target
 

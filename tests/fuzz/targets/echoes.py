@@ -6,9 +6,7 @@ import json
 from functools import cache
 from urllib.parse import quote, quote_plus
 
-from outgate.secrets.echoes import Echo
-from outgate.secrets.ranges import Range
-from outgate.secrets.scrubbing import Scrubber
+from outgate.secrets.redaction import Echo, Range, Scrubber
 from tests.fuzz.target import however_split, splittings, target
 
 _SECRETS = ["sk-Ab12_cd34", "a+b/c=d/e+f=", 'p@ss "w\'d" <&>\\', "abababab", "pässwörd€"]

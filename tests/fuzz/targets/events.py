@@ -3,11 +3,11 @@
 import json
 import re
 
-from outgate.audit import lines
 from outgate.audit.formats import Format, render
+from outgate.audit.journal import encoding
 from outgate.audit.sinks.settings import SinkSettings, SinkType
-from outgate.audit.sinks.syslog_message import message
-from outgate.errors import OutgateError
+from outgate.audit.sinks.syslog import message
+from outgate.base.errors import OutgateError
 from tests.audit.formats.samples import SAMPLES, stored
 from tests.audit.formats.standards import read
 from tests.fuzz.target import target
@@ -25,18 +25,18 @@ def _check_formats(event):
 
 
 @target(
-    *map(lines.encode, SAMPLES.values()),
+    *map(encoding.encode, SAMPLES.values()),
     words=b'null true [] {} [[1]] -1 1e308 99999999999999999999 \\u2028 "cut":1, "count":2, "verdict":[1],',
 )
 def journal_line(data):
     try:
-        event = lines.decode(data)
+        event = encoding.decode(data)
     except OutgateError:  # of a later release
         return False
     if event is None:
         return False
-    line = lines.encode(event)
-    assert line.isascii() and line[:-1].decode().isprintable() and len(line) <= lines.MAX_LINE
+    line = encoding.encode(event)
+    assert line.isascii() and line[:-1].decode().isprintable() and len(line) <= encoding.MAX_LINE
     again = json.loads(line)
     assert again == event or "cut" in again or max(map(len, event)) > 64  # no name of ours is so long
     _check_formats(event)
@@ -51,7 +51,9 @@ def journal_line(data):
 def event_text(data):
     """A cell's text in an event's fields stays in those fields."""
     texts = dict(zip(_TEXTS, data.decode(errors="surrogateescape").split("\0"), strict=False))
-    event = lines.decode(lines.encode(stored("request", verdict="deny", reason="host_not_allowed", **texts)))
+    event = encoding.decode(
+        encoding.encode(stored("request", verdict="deny", reason="host_not_allowed", **texts))
+    )
     _check_formats(event)
     assert read(render(event, Format.JSON), "json") == event
     read(render(event, Format.ECS), "ecs")

@@ -10,14 +10,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
-from outgate.authoring.importing.formats import import_file
+from outgate.authoring.importers.formats import import_file
+from outgate.base.errors import OutgateError
+from outgate.base.yaml import parse_yaml
 from outgate.config import values
 from outgate.config.loader import load_config
-from outgate.errors import OutgateError
 from outgate.policy.loader import parse_policy
 from outgate.policy.snapshots import dump_policy, with_grants
 from outgate.runtime.contract import read_contract
-from outgate.yamlparser import parse_yaml
 from tests.fuzz.target import target
 
 _IMPORTS = {

@@ -6,11 +6,11 @@ from unittest.mock import patch
 import h11
 
 from outgate.policy.hosts import Host
-from outgate.proxy.messages import BadMessage
-from outgate.proxy.mitm import Http1Parser
-from outgate.proxy.parent import asking
+from outgate.proxy.denial import Refusal
+from outgate.proxy.http.messages import BadMessage
+from outgate.proxy.http.mitmproxy_compat import Http1Parser
+from outgate.proxy.parent import handshake
 from outgate.proxy.parent.settings import ParentSettings, Scheme
-from outgate.proxy.refusal import Refusal
 from tests.fuzz.target import completed, however_split, target
 
 
@@ -89,13 +89,15 @@ def parent_reply(data):
     def left_for_the_tunnel(pieces):
         parent = _Parent(pieces)
         try:
-            completed((asking.ask_socks if socks else asking.ask_http)(parent, settings, Host("a.test"), 443))
-        except (Refusal, asking.Unreached, ConnectionResetError) as error:
+            completed(
+                (handshake.ask_socks if socks else handshake.ask_http)(parent, settings, Host("a.test"), 443)
+            )
+        except (Refusal, handshake.Unreached, ConnectionResetError) as error:
             assert str(error).isascii() and str(error).isprintable()
             return None
         return b"".join(parent.pieces)
 
-    with patch.object(asking, "_send", _unsent):
+    with patch.object(handshake, "_send", _unsent):
         rest = however_split(left_for_the_tunnel, data)
     if rest is None:
         return False

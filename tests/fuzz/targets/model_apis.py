@@ -10,18 +10,18 @@ from wsproto.frame_protocol import FrameProtocol, ParseFailed
 
 from outgate.policy.decision import Decision
 from outgate.policy.hosts import parse_host
-from outgate.policy.verdicts import Reason, Verdict
-from outgate.proxy import strict_json
-from outgate.proxy.filters import ResponseFilter
-from outgate.proxy.frames import JudgedFrames
-from outgate.proxy.messages import BadMessage
-from outgate.proxy.model_api.fetches import why_refused
-from outgate.proxy.model_api.scanning import Fetch, ProviderTool, scan_body
-from outgate.proxy.model_api.step import APIS
-from outgate.proxy.refusal import Refusal
-from outgate.proxy.spool import HeldBody
+from outgate.policy.model import Reason, Verdict
+from outgate.proxy.content import strict_json
+from outgate.proxy.content.model_api.fetches import why_refused
+from outgate.proxy.content.model_api.scanning import Fetch, ProviderTool, scan_body
+from outgate.proxy.content.model_api.step import APIS
+from outgate.proxy.denial import Refusal
+from outgate.proxy.http.body_buffer import HeldBody
+from outgate.proxy.http.filters import ResponseFilter
+from outgate.proxy.http.messages import BadMessage
+from outgate.proxy.http.websocket import JudgedFrames
 from tests.fuzz.target import however_split, target, text_of
-from tests.proxy.model_api.requests_of import FETCHES, HONEST, PROVIDER_TOOLS, URL, said, typed
+from tests.proxy.content.model_api.requests_of import FETCHES, HONEST, PROVIDER_TOOLS, URL, said, typed
 
 _BODIES = [json.dumps(row[1]).encode() for row in (*PROVIDER_TOOLS, *FETCHES, *HONEST)]
 _WORDS = b'"tools": "type": "Type": "url": "content": "definition": "documents": "result": null {} [] \\u017f'

@@ -8,12 +8,12 @@ from urllib.parse import unquote_to_bytes, urljoin, urlsplit
 
 from urllib3.util import parse_url
 
+from outgate.base.units import MAX_AMOUNT, MAX_SECONDS, parse_count, parse_duration, parse_size, size_text
 from outgate.policy.globs import Glob, PathSet, parse_path_pattern
 from outgate.policy.hosts import InvalidHost, authority, parse_authority, parse_host
+from outgate.policy.normalization import MAX_READING_BYTES, MAX_READINGS, path_readings
 from outgate.policy.patterns import parse_host_pattern
-from outgate.policy.readings import MAX_READING_BYTES, MAX_READINGS, path_readings
-from outgate.proxy.locations import places
-from outgate.units import MAX_AMOUNT, MAX_SECONDS, parse_count, parse_duration, parse_size, size_text
+from outgate.proxy.redirects import places
 from tests.fuzz.target import target, text_of
 
 _HOST_WORDS = "xn-- 0x :: ::ffff: 64:ff9b:: [ ] % . 。 ß １ ： \u00ad \u200d *. /24 :443 https://".encode()

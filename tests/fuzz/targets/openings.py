@@ -8,12 +8,11 @@ from ipaddress import ip_address
 import h11
 from mitmproxy.proxy.layers.tls import parse_client_hello
 
-from outgate.proxy.dialects import HttpConnect
-from outgate.proxy.opening import ClientLeft, Opening, Speech
-from outgate.proxy.proxy_protocol import read_source
-from outgate.proxy.refusal import Refusal
-from outgate.proxy.socks import Socks5
-from outgate.proxy.tokens import token_of
+from outgate.proxy.denial import Refusal
+from outgate.proxy.listener.client import ClientLeft, Opening, Speech
+from outgate.proxy.listener.connect import HttpConnect, token_of
+from outgate.proxy.listener.preamble import read_source
+from outgate.proxy.listener.socks import Socks5
 from tests.fuzz.target import completed, however_split, target
 from tests.lab import hellos
 

@@ -8,11 +8,10 @@ import dns.message
 import dns.rdata
 import dns.rrset
 
-from outgate.policy.verdicts import Reason
-from outgate.proxy.nflog import Unreadable, read_attempt
+from outgate.policy.model import Reason
+from outgate.proxy.listener.nflog import Unreadable, read_attempt
 from outgate.resolver import answers, upstream
-from outgate.resolver.questions import HEADER_SIZE, read_question
-from outgate.resolver.replies import empty_reply, records_reply
+from outgate.resolver.wire import HEADER_SIZE, empty_reply, read_question, records_reply
 from tests.fuzz.target import completed, target
 
 

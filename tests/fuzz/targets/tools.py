@@ -5,11 +5,11 @@ import re
 
 import orjson
 
-from outgate.proxy import strict_json
-from outgate.proxy.mcp.events import EventStream
-from outgate.proxy.mcp.listing import Listing
-from outgate.proxy.mcp.requests import CALL, id_of, read_message
-from outgate.proxy.messages import BadMessage
+from outgate.proxy.content import strict_json
+from outgate.proxy.content.mcp.events import EventStream
+from outgate.proxy.content.mcp.listing import Listing
+from outgate.proxy.content.mcp.requests import CALL, id_of, read_message
+from outgate.proxy.http.messages import BadMessage
 from tests.fuzz.target import however_split, target
 
 _WORDS = b'"name": "tools": "result": "method": "Method": "params": \\u006e \\ud800 \\" null 1e9 {} [] "no"'

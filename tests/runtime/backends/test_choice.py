@@ -1,8 +1,9 @@
 import pytest
 
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
 from outgate.runtime import namespaces
-from outgate.runtime.backends import choose, gvisor, needs
+from outgate.runtime.backends import gvisor, requirements
+from outgate.runtime.backends.choice import choose
 from outgate.runtime.backends.runsc import examine
 from outgate.runtime.spec import CannotStart
 
@@ -11,7 +12,7 @@ FIFOS = b"controls permission to access host FIFOs"
 
 @pytest.fixture
 def install(tmp_path, monkeypatch):
-    monkeypatch.setattr(needs, "_SYSTEM_FOLDERS", str(tmp_path))
+    monkeypatch.setattr(requirements, "_SYSTEM_FOLDERS", str(tmp_path))
     monkeypatch.setattr(gvisor, "is_host_root", lambda: True)
 
     def install(*names, content=FIFOS):
@@ -52,7 +53,7 @@ def test_a_runsc_without_the_flags_is_unfit(install):
 def test_path_supplies_no_runtime(install, tmp_path, monkeypatch):
     install("runsc", "bwrap", "catatonit")
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(needs, "_SYSTEM_FOLDERS", str(tmp_path / "empty"))
+    monkeypatch.setattr(requirements, "_SYSTEM_FOLDERS", str(tmp_path / "empty"))
     with pytest.raises(CannotStart, match=r"install runsc catatonit.*install bubblewrap catatonit"):
         choose("auto")
 

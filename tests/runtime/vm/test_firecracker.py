@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from outgate.runtime.backend import Unfit
-from outgate.runtime.rehearsal import unsteered_environment
+from outgate.runtime.backends.base import Unfit
 from outgate.runtime.spec import CannotStart, User
-from outgate.runtime.vm import firecracker, firecracker_config, firecracker_programs, host_advice
+from outgate.runtime.trial_run import unsteered_environment
+from outgate.runtime.vm import firecracker
 from outgate.runtime.vm.launcher import Boot, Disk, Machine
 
 as_root = pytest.mark.needs(root=True)
@@ -30,7 +30,7 @@ def machine(tmp_path):
 
 
 def test_the_machine_has_one_interface_no_metadata_service_and_one_writable_disk(machine):
-    config = firecracker_config.whole(machine, Path("/vsock"))
+    config = firecracker.whole(machine, Path("/vsock"))
     assert set(config) == {
         *("boot-source", "machine-config", "cpu-config", "drives", "network-interfaces", "vsock", "entropy")
     }
@@ -86,9 +86,9 @@ def programs(monkeypatch):
     """A folder on PATH with both, on a host that has them nowhere else."""
     with tempfile.TemporaryDirectory() as name:
         (folder := Path(name).resolve() / "bin").mkdir(0o755)
-        for program in firecracker_programs.VARIABLES:
+        for program in firecracker.VARIABLES:
             (folder / program).touch(0o755)
-        monkeypatch.setattr(firecracker_programs, "_SYSTEM_FOLDERS", ())
+        monkeypatch.setattr(firecracker, "_SYSTEM_FOLDERS", ())
         monkeypatch.setenv("PATH", str(folder))
         monkeypatch.chdir("/")
         yield folder
@@ -97,10 +97,10 @@ def programs(monkeypatch):
 @as_root
 def test_a_variable_wins_over_path_and_reaches_the_runs_of_doctor_and_verify(programs, monkeypatch):
     assert firecracker.Firecracker().unfit() is None
-    assert firecracker_programs.find("jailer") == programs / "jailer"
+    assert firecracker.find("jailer") == programs / "jailer"
     (other := programs / "jailer-v1.16.1-x86_64").touch(0o755)
     monkeypatch.setenv("OUTGATE_JAILER", str(other))
-    assert firecracker_programs.find("jailer") == other
+    assert firecracker.find("jailer") == other
     assert unsteered_environment()["OUTGATE_JAILER"] == str(other)
 
 
@@ -128,9 +128,9 @@ def test_one_that_a_cell_could_have_left_is_taken_only_by_name(programs, monkeyp
         monkeypatch.setenv("PATH", str(programs.relative_to("/")))
     else:
         monkeypatch.chdir(programs.parent)
-    assert "name it in OUTGATE_JAILER" in firecracker_programs.find("jailer").cause
+    assert "name it in OUTGATE_JAILER" in firecracker.find("jailer").cause
     monkeypatch.setenv("OUTGATE_JAILER", str(programs / "jailer"))
-    assert firecracker_programs.find("jailer") == programs / "jailer"
+    assert firecracker.find("jailer") == programs / "jailer"
 
 
 @as_root
@@ -139,9 +139,9 @@ def test_one_that_a_cell_could_have_left_is_taken_only_by_name(programs, monkeyp
 def test_one_that_another_user_can_change_is_never_taken(programs, monkeypatch, part, uid, gid, mode):
     os.chown(programs / part, uid, gid)
     (programs / part).chmod(mode)
-    assert f"another user can change '{programs / part}'" in firecracker_programs.find("jailer").cause
+    assert f"another user can change '{programs / part}'" in firecracker.find("jailer").cause
     monkeypatch.setenv("OUTGATE_JAILER", str(programs / "jailer"))
-    assert isinstance(firecracker_programs.find("jailer"), Unfit)
+    assert isinstance(firecracker.find("jailer"), Unfit)
 
 
 @pytest.mark.parametrize(
@@ -161,7 +161,7 @@ def test_one_that_another_user_can_change_is_never_taken(programs, monkeypatch, 
 def test_departures_from_the_host_advice_are_named(tmp_path, path, advised, other, said):
     (tmp_path / path).parent.mkdir(parents=True)
     (tmp_path / path).write_text(f"{advised}\n")
-    assert host_advice.departures(tmp_path) == []
+    assert firecracker.departures(tmp_path) == []
     (tmp_path / path).write_text(f"{other}\n")
-    [found] = host_advice.departures(tmp_path)
+    [found] = firecracker.departures(tmp_path)
     assert said in found

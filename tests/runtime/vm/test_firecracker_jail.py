@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from outgate.runtime.vm import firecracker_programs
+from outgate.runtime.vm import firecracker as firecracker_programs
 from tests.lab import firecracker
 from tests.lab.cells import Runtime
 from tests.lab.waiting import wait_for

@@ -16,7 +16,7 @@ import json, os, sys
 from types import SimpleNamespace
 from outgate.runtime.spec import User
 from outgate.runtime.vm.guest import wire
-from outgate.runtime.vm.intake import Intake
+from outgate.runtime.vm.apply_changes import Intake
 from outgate.runtime.vm.jail import enter_jail
 from outgate.runtime.vm.packing import pack
 

@@ -5,7 +5,7 @@ import subprocess
 
 import psutil
 
-from outgate.runtime.porch_rules import CELL_ADDRESS, CELL_ADDRESS_V6, GATEWAY_ADDRESS, PORCH_MAC
+from outgate.runtime.network.rules import CELL_ADDRESS, CELL_ADDRESS_V6, GATEWAY_ADDRESS, PORCH_MAC
 from tests.lab import addresses
 from tests.lab.guests import root_guests
 from tests.lab.waiting import wait_for

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from outgate.audit.events import Event
 from outgate.audit.findings.finding import MAX_HOST, SAMPLES, Clock, Evidence, Finding, FindingType, Severity
 from outgate.audit.findings.settings import BurstSettings
-from outgate.policy.verdicts import Reason
+from outgate.policy.model import Reason
 
 _BLAMELESS = frozenset(
     {

@@ -6,10 +6,10 @@ begin with the session's traffic.
 
 from collections.abc import Iterator
 
-from outgate.audit.findings.baseline import RATE_SECONDS, UPLOAD_SECONDS, Usual
 from outgate.audit.findings.finding import Clock, Evidence, Finding, FindingType, Severity
 from outgate.audit.findings.settings import DriftSettings, under
-from outgate.audit.terminal import destination
+from outgate.audit.findings.traffic_profile import RATE_SECONDS, UPLOAD_SECONDS, Usual
+from outgate.base.text import destination
 
 _NEVER = float("-inf")
 

@@ -12,9 +12,9 @@ from enum import StrEnum
 from itertools import accumulate
 
 from outgate.audit.events import Event, Kind, awaits_end
-from outgate.audit.findings.baseline import RATE_SECONDS, UPLOAD_SECONDS, Usual, carries
 from outgate.audit.findings.finding import FindingType
-from outgate.audit.terminal import destination
+from outgate.audit.findings.traffic_profile import RATE_SECONDS, UPLOAD_SECONDS, Usual, carries
+from outgate.base.text import destination
 from outgate.sessions.records import Ending
 
 MAX_OPEN = 100_000  # sessions, and apart from those their destinations, held at once

@@ -7,8 +7,8 @@ from contextlib import suppress
 from outgate.audit.events import Event
 from outgate.audit.findings.finding import MAX_HOST, Clock, Evidence, Finding, FindingType, Severity
 from outgate.audit.findings.settings import MetadataSettings
-from outgate.policy.guard import METADATA_ADDRESSES
-from outgate.policy.verdicts import Reason
+from outgate.policy.address_guard import METADATA_ADDRESSES
+from outgate.policy.model import Reason
 
 _ADDRESSES = frozenset(map(str, METADATA_ADDRESSES))
 _REDIRECT = re.compile(rf"The origin redirected to (\S+) \({Reason.METADATA_ADDRESS}\)\.")

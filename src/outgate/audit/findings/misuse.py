@@ -3,7 +3,7 @@
 from outgate.audit.events import Event
 from outgate.audit.findings.finding import MAX_HOST, Clock, Evidence, Finding, FindingType, Severity
 from outgate.audit.findings.settings import MisuseSettings
-from outgate.policy.verdicts import Reason
+from outgate.policy.model import Reason
 
 
 class SecretMisuse:

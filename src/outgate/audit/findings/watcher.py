@@ -11,7 +11,6 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from outgate.audit.events import Event, Kind
-from outgate.audit.findings.baseline import BaselineFile, Usual, carries
 from outgate.audit.findings.bursts import DenialBursts
 from outgate.audit.findings.drift import Drift
 from outgate.audit.findings.finding import Clock, Finding
@@ -19,6 +18,7 @@ from outgate.audit.findings.leaks import SecretLeaks, Sighted
 from outgate.audit.findings.metadata import MetadataAttempts
 from outgate.audit.findings.misuse import SecretMisuse
 from outgate.audit.findings.settings import FindingSettings, Response
+from outgate.audit.findings.traffic_profile import BaselineFile, Usual, carries
 from outgate.audit.findings.tunnelling import Tunnelling
 from outgate.audit.findings.uploads import LargeUploads, Upload, UploadMeter
 from outgate.sessions.session import Session

@@ -14,7 +14,7 @@ from typing import Any
 import orjson
 
 from outgate.audit.events import Event
-from outgate.audit.terminal import destination, printable
+from outgate.base.text import destination, printable
 
 PRODUCT = "Outgate"
 MAX_INT = 2**31 - 1

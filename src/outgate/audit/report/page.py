@@ -2,18 +2,52 @@
 
 Every value is escaped, and passes through `printable`, so that a cell's text can neither become markup nor
 reorder what is beside it. No value goes into a link or a style. The page's policy allows its one style sheet.
+
+Where the timeline's bars and labels go, in the units of the page's SVG.
 """
 
 import base64
 import hashlib
+import math
 from importlib.resources import files
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from outgate.audit.report.chart import chart
+from outgate.audit.report.sections import VERDICTS
 from outgate.audit.report.tables import Data
-from outgate.audit.terminal import destination, printable
+from outgate.base.text import destination, printable
+
+_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 990, 24, 190
+_FEWEST_SLOTS = 12
+_MOST_LABELS = 6
+
+
+def chart(intervals: list[Data]) -> Data:
+    peak = max((sum(interval[verdict] for verdict in VERDICTS) for interval in intervals), default=0)
+    top, slot = _round_up(peak), (_RIGHT - _LEFT) / max(len(intervals), _FEWEST_SLOTS)
+    label_every = math.ceil(max(len(intervals), _FEWEST_SLOTS) / _MOST_LABELS)
+    columns = []
+    for index, interval in enumerate(intervals):
+        x, y, bars = _LEFT + index * slot, float(_BOTTOM), []
+        for verdict in VERDICTS:
+            if interval[verdict]:
+                height = max((_BOTTOM - _TOP) * interval[verdict] / top, 2)  # one refusal must still show
+                y -= height
+                bars.append({"verdict": verdict, "y": round(y, 1), "height": round(height, 1)})
+        labelled = index % label_every == 0 and x < _RIGHT - 80
+        place = {"x": round(x, 1), "middle": round(x + slot * 0.425, 1), "labelled": labelled}
+        columns.append(interval | place | {"bars": bars})
+    grid = [{"y": _BOTTOM - (_BOTTOM - _TOP) * half // 2, "value": top * half // 2} for half in range(3)]
+    frame = {"left": _LEFT, "right": _RIGHT, "bottom": _BOTTOM, "bar_width": round(slot * 0.85, 1)}
+    return frame | {"columns": columns, "grid": grid}
+
+
+def _round_up(peak: int) -> int:
+    """A round number with a whole half."""
+    unit: int = 10 ** (len(str(peak)) - 1)
+    return next(top for step in (1, 2, 4, 6, 8, 10) if (top := step * unit) >= peak and top % 2 == 0)
+
 
 _PACKAGE = "outgate.audit.report"
 _SIZES = (("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10))

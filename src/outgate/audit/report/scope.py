@@ -2,9 +2,8 @@
 
 from outgate.audit.events import Event, Kind
 from outgate.audit.filters import Filter
-from outgate.audit.report.tables import Data
-from outgate.audit.report.values import text
-from outgate.errors import OutgateError
+from outgate.audit.report.tables import Data, text
+from outgate.base.errors import OutgateError
 
 MAX_FAMILY = 100_000
 

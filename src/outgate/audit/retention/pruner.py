@@ -10,19 +10,26 @@ import math
 import time
 from collections.abc import Callable, Collection
 
-from outgate.audit import layout
 from outgate.audit.events import time_text
-from outgate.audit.journal import AuditUnavailable, Journal
-from outgate.audit.locks import is_live
-from outgate.audit.retention.plan import Plan, Positions, choose, unreceived
+from outgate.audit.journal import files
+from outgate.audit.journal.files import is_live
+from outgate.audit.journal.writer import AuditUnavailable, Bound, Journal
+from outgate.audit.retention.plan import (
+    Plan,
+    Positions,
+    Stock,
+    Stocktaker,
+    Stored,
+    choose,
+    size_of,
+    unreceived,
+)
 from outgate.audit.retention.removal import remove, turn
 from outgate.audit.retention.settings import JournalSettings, WhenFull
-from outgate.audit.retention.stock import Stock, Stocktaker, Stored, size_of
 from outgate.audit.sinks.cursor import SinkFolder, sink_names
-from outgate.audit.space import Bound
-from outgate.errors import OutgateError
-from outgate.state import StateDir
-from outgate.watchdog import essential_thread
+from outgate.base.errors import OutgateError
+from outgate.base.state_dir import StateDir
+from outgate.base.watchdog import essential_thread
 
 log = logging.getLogger(__name__)
 
@@ -164,7 +171,7 @@ class Pruner:
         folder = self._state.audit
         if dead := {segment.stream for segment in held if not is_live(folder, segment.stream)}:
             self._journal.recover_others()
-            freed = freed or not dead <= set(layout.unclosed_streams(folder))
+            freed = freed or not dead <= set(files.unclosed_streams(folder))
         return freed
 
     def _obstacle(self, wanted: Plan, positions: Positions) -> str | None:

@@ -15,15 +15,13 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from outgate.audit.checkpoints import Checkpoint
 from outgate.audit.events import Action, Kind
-from outgate.audit.journal import Journal
-from outgate.audit.layout import read_lines
-from outgate.audit.lines import decode, line_hash
-from outgate.audit.pruning import Account, account_in, accounts_in
-from outgate.audit.retention.plan import Positions, unreceived
-from outgate.audit.retention.stock import Stock, Stored
-from outgate.errors import OutgateError
+from outgate.audit.journal.checkpoints import Checkpoint
+from outgate.audit.journal.encoding import decode, line_hash
+from outgate.audit.journal.files import Account, account_in, accounts_in, read_lines
+from outgate.audit.journal.writer import Journal
+from outgate.audit.retention.plan import Positions, Stock, Stored, unreceived
+from outgate.base.errors import OutgateError
 
 _TURN_SECONDS = 3
 _TURN_POLL_SECONDS = 0.01

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 
-from outgate.audit.layout import SEGMENT_BYTES
-from outgate.units import parse_duration, parse_size
-from outgate.yamlfile import Node
-from outgate.yamltext import shown
+from outgate.audit.journal.files import SEGMENT_BYTES
+from outgate.base.units import parse_duration, parse_size
+from outgate.base.yaml import Node, shown
 
 _SEGMENTS = 16  # in `max_size`, at least
 

@@ -7,16 +7,16 @@ from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
-from outgate.audit import layout
 from outgate.audit.events import Event
-from outgate.audit.lines import decode
-from outgate.errors import OutgateError
+from outgate.audit.journal import files
+from outgate.audit.journal.encoding import decode
+from outgate.base.errors import OutgateError
 
 
 def last_of_stream(folder: Path, stream: str, first_seqs: Sequence[int]) -> Event | None:
     """The last event that can be read."""
     for first_seq in reversed(first_seqs):
-        event = layout.last_event(layout.segment_path(folder, stream, first_seq))
+        event = files.last_event(files.segment_path(folder, stream, first_seq))
         if event and event["stream"] == stream:
             return event
     return None
@@ -27,7 +27,7 @@ class Backlog:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._segments = layout.list_segments(folder).segments
+        self._segments = files.list_segments(folder).segments
         self._ends: dict[str, int] = {}
 
     def behind(self, position: Mapping[str, int], finished: Collection[str]) -> dict[str, int]:
@@ -45,7 +45,7 @@ class Backlog:
         now = oldest = time.time()
         for stream in sorted(streams):
             with suppress(OSError, ValueError, OverflowError, OutgateError):
-                if datetime.fromisoformat(layout.stream_start(stream) + "Z").timestamp() > oldest:
+                if datetime.fromisoformat(files.stream_start(stream) + "Z").timestamp() > oldest:
                     break
                 if event := self._following(stream, position.get(stream, 0)):
                     oldest = min(oldest, datetime.fromisoformat(event["time"]).timestamp())
@@ -62,10 +62,10 @@ class Backlog:
     def _following(self, stream: str, seq: int) -> Event | None:
         first_seqs = self._segments[stream]
         first_seq = first_seqs[max(bisect_right(first_seqs, seq + 1) - 1, 0)]
-        path = layout.segment_path(self._folder, stream, first_seq)
+        path = files.segment_path(self._folder, stream, first_seq)
 
         def at(offset: int) -> Event | None:
-            return next(filter(None, map(decode, layout.read_lines(path, offset))), None)
+            return next(filter(None, map(decode, files.read_lines(path, offset))), None)
 
         def follows(offset: int) -> bool:
             return (event := at(offset)) is None or event["seq"] > seq

@@ -15,15 +15,13 @@ from contextlib import closing
 import orjson
 
 from outgate.audit.events import Event, time_text
-from outgate.audit.sinks.cursor import SinkFolder
-from outgate.audit.sinks.dead_letters import keep_dead_letters
+from outgate.audit.sinks.cursor import Batch, Progress, SinkFolder, keep_dead_letters
 from outgate.audit.sinks.feed import Feed
-from outgate.audit.sinks.progress import Batch, Progress
 from outgate.audit.sinks.settings import SinkSettings
 from outgate.audit.sinks.states import unsent_events
 from outgate.audit.sinks.transport import Transport, TryLater, open_transport
-from outgate.errors import OutgateError
-from outgate.state import StateDir
+from outgate.base.errors import OutgateError
+from outgate.base.state_dir import StateDir
 
 POLL_SECONDS = 0.25
 QUIET_SECONDS = 5  # after which what is in doubt has arrived, if the connection still stands

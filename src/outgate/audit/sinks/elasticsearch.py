@@ -11,9 +11,8 @@ import orjson
 
 from outgate.audit.events import Event
 from outgate.audit.formats import Format, render
-from outgate.audit.sinks.posting import PostingTransport, Refused
+from outgate.audit.sinks.http import PostingTransport, Refused, Reply
 from outgate.audit.sinks.transport import Rejected
-from outgate.audit.sinks.web import Reply
 
 _STORED = (200, 201, 409)
 # A closed index, a bad index name and a cluster out of shards are 400 as well.

@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from outgate.audit import layout
 from outgate.audit.events import Action, Event, reports
+from outgate.audit.journal import files
+from outgate.audit.journal.reader import StreamReader
 from outgate.audit.sinks.backlog import last_of_stream
-from outgate.audit.stream_reader import StreamReader
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
 
 _SETTLED_SECONDS = 2  # a folder's time is coarse: a change just after another may not show in it
 
@@ -66,7 +66,7 @@ class Feed:
         if changed == self._listed:
             return
         settled = time.time() - changed / 1e9 > _SETTLED_SECONDS
-        self.streams = layout.list_segments(self._folder).segments
+        self.streams = files.list_segments(self._folder).segments
         self._listed = changed if settled else None
         self._finished.intersection_update(self.streams)
         for stream in self._position.keys() - self.streams.keys():
@@ -81,7 +81,7 @@ class Feed:
         end, seq = last["seq"], self._start(stream, first_seqs, last["seq"])
         if seq != end:
             for first_seq in first_seqs[max(bisect_right(first_seqs, seq + 1) - 1, 0) :]:
-                _sync(layout.segment_path(self._folder, stream, first_seq))
+                _sync(files.segment_path(self._folder, stream, first_seq))
             _sync(self._folder)
             if stream not in self._readers:
                 self._readers[stream] = StreamReader(self._folder, stream, self._damaged, seq, patient=True)

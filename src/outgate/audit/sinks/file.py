@@ -17,7 +17,7 @@ from outgate.audit.events import Event
 from outgate.audit.formats import render
 from outgate.audit.sinks.settings import SinkSettings
 from outgate.audit.sinks.transport import Rejected, TryLater
-from outgate.audit.terminal import printable
+from outgate.base.text import printable
 
 _LONGEST_LINE = 1 << 20
 

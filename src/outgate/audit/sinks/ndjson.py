@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from outgate.audit.events import Event
 from outgate.audit.formats import Format, render
-from outgate.audit.sinks.posting import PostingTransport
+from outgate.audit.sinks.http import PostingTransport
 from outgate.audit.sinks.transport import Rejected
 
 

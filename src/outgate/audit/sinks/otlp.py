@@ -14,7 +14,7 @@ import orjson
 
 from outgate.audit.events import Event
 from outgate.audit.formats import render, severity
-from outgate.audit.sinks.posting import PostingTransport, Refused
+from outgate.audit.sinks.http import PostingTransport, Refused
 from outgate.audit.sinks.transport import Rejected
 
 # By syslog's severity, from 0 to 7.

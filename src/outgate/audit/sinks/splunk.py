@@ -11,7 +11,7 @@ import orjson
 
 from outgate.audit.events import Event
 from outgate.audit.formats import Format, render
-from outgate.audit.sinks.posting import PostingTransport, Refused
+from outgate.audit.sinks.http import PostingTransport, Refused
 from outgate.audit.sinks.settings import SinkSettings
 from outgate.audit.sinks.transport import Rejected
 

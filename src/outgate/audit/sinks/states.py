@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from outgate.audit.sinks.backlog import Backlog
 from outgate.audit.sinks.cursor import Cursor, SinkFolder, sink_names
-from outgate.errors import OutgateError
-from outgate.state import StateDir
+from outgate.base.errors import OutgateError
+from outgate.base.state_dir import StateDir
 
 
 @dataclass(frozen=True)

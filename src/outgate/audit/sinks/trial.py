@@ -6,12 +6,12 @@ import time
 from contextlib import closing
 
 from outgate.audit.events import FORMAT_VERSION, Event, Kind, time_text
-from outgate.audit.layout import new_stream_name
-from outgate.audit.lines import NO_PREVIOUS_LINE
+from outgate.audit.journal.encoding import NO_PREVIOUS_LINE
+from outgate.audit.journal.files import new_stream_name
 from outgate.audit.sinks.delivery import cause_of
 from outgate.audit.sinks.settings import SinkSettings
 from outgate.audit.sinks.transport import TryLater, open_transport
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
 
 
 def trial_event() -> Event:

@@ -7,14 +7,13 @@ from outgate.audit.replay import Traffic, guard_then, judge
 from outgate.authoring.learning.paths import plain
 from outgate.authoring.learning.rules import METHODS, Keys
 from outgate.authoring.recorded import counted
-from outgate.authoring.writing import Draft, Entry, flow
-from outgate.errors import OutgateError
-from outgate.policy.deciding import decide
-from outgate.policy.destinations import Connection, Request
-from outgate.policy.guard import Guard
+from outgate.authoring.writer import Draft, Entry, flow
+from outgate.base.errors import OutgateError
+from outgate.policy.address_guard import Guard
+from outgate.policy.engine import decide
 from outgate.policy.loader import parse_policy
+from outgate.policy.model import Connection, Handling, Request
 from outgate.policy.rules import Policy
-from outgate.policy.verdicts import Handling
 
 _MOST_NARROW = 16  # for one allow rule's host, which beyond that is denied whole
 

@@ -8,10 +8,9 @@ from typing import NamedTuple
 from outgate.audit.replay import Traffic
 from outgate.authoring.learning.paths import Patterns, plain
 from outgate.authoring.recorded import counted
-from outgate.authoring.writing import Value
-from outgate.policy.destinations import Connection, Request
+from outgate.authoring.writer import Value
+from outgate.policy.model import Connection, Handling, Request
 from outgate.policy.patterns import WEB_PORTS
-from outgate.policy.verdicts import Handling
 
 READS = ("GET", "HEAD", "OPTIONS")
 _WRITES = (

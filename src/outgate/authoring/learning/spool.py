@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from typing import IO
 
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
 
 BATCH = 5000
 

@@ -15,10 +15,9 @@ from outgate.audit.replay import Traffic, count_of, guard_then, replayable, traf
 from outgate.authoring.hazards import parents, relay
 from outgate.authoring.learning.protocols import recognise
 from outgate.authoring.learning.spool import Spool
-from outgate.policy.destinations import Connection, Query, Request
-from outgate.policy.guard import Guard
+from outgate.policy.address_guard import Guard
 from outgate.policy.hosts import Host, IPAddress
-from outgate.policy.verdicts import Handling, Reason
+from outgate.policy.model import Connection, Handling, Query, Reason, Request
 
 MAX_HOSTS = 5000
 MAX_ODD_HOSTS = 100  # of addresses and of encoded names, each

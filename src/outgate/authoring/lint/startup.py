@@ -5,11 +5,11 @@ from functools import cache
 from itertools import islice
 from pathlib import Path
 
-from outgate.audit.terminal import printable
-from outgate.authoring.lint.accepting import acceptances
 from outgate.authoring.lint.exposure import default_handling, exposed
 from outgate.authoring.lint.findings import Finding
-from outgate.errors import OutgateError
+from outgate.authoring.lint.suppressions import acceptances
+from outgate.base.errors import OutgateError
+from outgate.base.text import printable
 from outgate.policy.rules import Policy
 
 MAX_SHOWN = 5
@@ -42,7 +42,7 @@ def exposure_warnings(policy: Policy, path: Path | None, granted_by: str = "--al
 
 def _text_of(file: str) -> str:
     """Empty for a pipe, which the loader has drained, and for a file that has gone since."""
-    from outgate.yamltext import decode, read_file
+    from outgate.base.yaml import decode, read_file
 
     try:
         return decode(read_file(Path(file)), file) if os.path.isfile(file) else ""

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from outgate.policy.presets.places import Place, parse_place
+from outgate.policy.presets.locations import Place, parse_place
 
 TIME_LIMIT = 20.0  # seconds for each question
 _MAX_ANSWER = 4 * 2**20

@@ -7,11 +7,11 @@ from datetime import datetime
 
 from outgate.audit.events import DECISION_KINDS, Event, Kind
 from outgate.audit.findings.finding import Severity
-from outgate.audit.report.traffic import BYTES, is_own_lookup
-from outgate.audit.report.values import number, text, weight
-from outgate.audit.terminal import destination
+from outgate.audit.report.sections import BYTES, is_own_lookup
+from outgate.audit.report.tables import number, text, weight
+from outgate.base.text import destination
 from outgate.control.console.periods import Series
-from outgate.policy.verdicts import Handling, Verdict
+from outgate.policy.model import Handling, Verdict
 
 DECISIONS_EACH = 500  # of a verdict, so that allowed traffic pushes out no denial
 FINDINGS_EACH = 100  # of a severity

@@ -6,65 +6,67 @@ from collections.abc import Callable
 from aiohttp import web
 
 from outgate.control.calls import Call
-from outgate.control.console import shapes
+from outgate.control.console import schemas
 from outgate.control.console.digest import CauseKey, Digest
-from outgate.control.console.following import DIGESTS
+from outgate.control.console.digest_cache import DIGESTS
 from outgate.control.console.periods import STEP_SECONDS, Period
-from outgate.control.console.remedies import remedy
-from outgate.control.views import moment
-from outgate.policy.guard import Guard
-from outgate.policy.verdicts import Reason, Verdict
+from outgate.control.console.suggested_rules import remedy
+from outgate.control.responses import moment
+from outgate.policy.address_guard import Guard
+from outgate.policy.model import Reason, Verdict
 
 MOST_DENIED_HOSTS = 50
 MOST_CAUSES = 6  # of one host
 _BUSIEST_HOSTS = 10
 
 
-async def recent_decisions(call: Call, query: shapes.DecisionQuery) -> web.Response:
-    def question(digest: Digest, summary: shapes.Summary) -> shapes.Decisions:
-        found = digest.decisions(query.verdict, query.kind, query.text.lower().split(), shapes.MOST_ROWS)
-        return shapes.Decisions(**dict(summary), decisions=found)
+async def recent_decisions(call: Call, query: schemas.DecisionQuery) -> web.Response:
+    def question(digest: Digest, summary: schemas.Summary) -> schemas.Decisions:
+        found = digest.decisions(query.verdict, query.kind, query.text.lower().split(), schemas.MOST_ROWS)
+        return schemas.Decisions(**dict(summary), decisions=found)
 
     return await _answer(call, question)
 
 
 async def recent_findings(call: Call) -> web.Response:
-    return await _answer(call, lambda digest, read: shapes.Findings(**dict(read), findings=digest.findings()))
+    return await _answer(
+        call, lambda digest, read: schemas.Findings(**dict(read), findings=digest.findings())
+    )
 
 
-async def recent_traffic(call: Call, query: shapes.PeriodQuery) -> web.Response:
+async def recent_traffic(call: Call, query: schemas.PeriodQuery) -> web.Response:
     return await _answer(call, lambda digest, summary: _traffic(digest, summary, query.period))
 
 
-async def recent_denials(call: Call, query: shapes.PeriodQuery) -> web.Response:
+async def recent_denials(call: Call, query: schemas.PeriodQuery) -> web.Response:
     return await _answer(call, lambda digest, read: _denials(digest, read, query.period, call.parts.guard))
 
 
-async def _answer(call: Call, question: Callable[[Digest, shapes.Summary], shapes.Summary]) -> web.Response:
+async def _answer(call: Call, question: Callable[[Digest, schemas.Summary], schemas.Summary]) -> web.Response:
     text = await call.request.app[DIGESTS].ask(call, lambda *given: question(*given).model_dump_json())
     return web.json_response(text=text)
 
 
-def _traffic(digest: Digest, summary: shapes.Summary, period: Period) -> shapes.Traffic:
+def _traffic(digest: Digest, summary: schemas.Summary, period: Period) -> schemas.Traffic:
     now = time.time()
-    steps = [shapes.Step(start=moment(at), **counts) for at, counts in digest.all.steps(period, now).items()]
+    steps = [schemas.Step(start=moment(at), **counts) for at, counts in digest.all.steps(period, now).items()]
     totals = {host: total for host, series in digest.hosts.items() if (total := series.total(period, now))}
     busiest = sorted(totals, key=lambda host: -sum(totals[host][one] for one in Verdict))[:_BUSIEST_HOSTS]
-    hosts = [shapes.HostCounts(host=host, **totals[host]) for host in busiest]
-    return shapes.Traffic(**dict(summary), step_seconds=STEP_SECONDS[period], steps=steps, hosts=hosts)
+    hosts = [schemas.HostCounts(host=host, **totals[host]) for host in busiest]
+    return schemas.Traffic(**dict(summary), step_seconds=STEP_SECONDS[period], steps=steps, hosts=hosts)
 
 
-def _denials(digest: Digest, summary: shapes.Summary, period: Period, guard: Guard) -> shapes.Denials:
+def _denials(digest: Digest, summary: schemas.Summary, period: Period, guard: Guard) -> schemas.Denials:
     now = time.time()
     by_host: dict[str | None, dict[CauseKey, int]] = {}
     for key, cause in digest.causes.items():
         if count := cause.series.total(period, now).total():
             by_host.setdefault(key[0], {})[key] = count
 
-    def described(key: CauseKey, count: int) -> shapes.Cause:
+    def described(key: CauseKey, count: int) -> schemas.Cause:
         (_, port, reason, verdict), cause = key, digest.causes[key]
         rule, advice = remedy(cause.last, cause.requests, guard)
-        return shapes.Cause(
+        return schemas.Cause(
             port=port, reason=reason, verdict=verdict, count=count, last=cause.last, rule=rule, advice=advice
         )
 
@@ -75,10 +77,10 @@ def _denials(digest: Digest, summary: shapes.Summary, period: Period, guard: Gua
         telling = [key for key in counts if key[1] is not None or key[2:] not in dialled]
         telling.sort(key=lambda key: _rank({key: counts[key]}))
         causes = [described(key, counts[key]) for key in telling[:MOST_CAUSES]]
-        hosts.append(shapes.DeniedHost(host=host, count=sum(counts.values()), causes=causes))
+        hosts.append(schemas.DeniedHost(host=host, count=sum(counts.values()), causes=causes))
     total = digest.all.total(period, now)
     unlisted = total[Verdict.DENY] + total[Verdict.WOULD_DENY] - sum(host.count for host in hosts)
-    return shapes.Denials(**dict(summary), hosts=hosts, unlisted=unlisted)
+    return schemas.Denials(**dict(summary), hosts=hosts, unlisted=unlisted)
 
 
 def _rank(counts: dict[CauseKey, int]) -> tuple[bool, int]:

@@ -9,15 +9,13 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-from outgate.errors import OutgateError
-from outgate.policy.entries import read_rule, read_test
-from outgate.policy.presets.places import Place, parse_place
+from outgate.base.errors import OutgateError
+from outgate.base.yaml import Node, parse_yaml, shown, suggest
+from outgate.policy.model import Handling
+from outgate.policy.presets.locations import Place, parse_place
 from outgate.policy.probes import PolicyTest
+from outgate.policy.rule_parser import read_rule, read_test
 from outgate.policy.rules import Rule
-from outgate.policy.verdicts import Handling
-from outgate.yamlfile import Node, suggest
-from outgate.yamlparser import parse_yaml
-from outgate.yamltext import shown
 
 ENTRY_KEYS = ("preset", "hosts", "private", "secret", "credentials", "provider_tools", "forward_headers")
 MAX_HOSTS = 256

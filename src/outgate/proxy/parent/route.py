@@ -1,29 +1,76 @@
 """The way through a parent proxy. It is asked for vetted addresses, and for a name only by an opt-in.
 
 Traffic that belongs to the parent never goes another way, whatever becomes of the parent.
+
+Plain HTTP sent to a parent as whole URLs, for one that refuses CONNECT to port 80.
 """
 
 import asyncio
 import errno
 import os
+import re
 import socket
 import ssl
 import time
 
-from outgate.policy.destinations import Request
-from outgate.policy.guard import Guard
+from mitmproxy import http
+
+from outgate.policy.address_guard import Guard
 from outgate.policy.hosts import Host, IPAddress, authority, unwrap
-from outgate.policy.verdicts import Reason
-from outgate.proxy.bridge import Bridge
+from outgate.policy.model import Reason, Request
+from outgate.proxy.admitted import Passage
+from outgate.proxy.denial import Refusal
 from outgate.proxy.dialer import alternating, race
-from outgate.proxy.parent.asking import Unreached, ask_http, ask_socks
-from outgate.proxy.parent.forwarding import Forwarder
+from outgate.proxy.http.http1 import Http1Client
+from outgate.proxy.http.messages import Field
+from outgate.proxy.http.mitmproxy_compat import Http1Parser
+from outgate.proxy.parent.handshake import Unreached, ask_http, ask_socks, authorization, wrong_credentials
 from outgate.proxy.parent.settings import ParentSettings, Scheme
-from outgate.proxy.passage import Passage
-from outgate.proxy.refusal import Refusal
 from outgate.proxy.timeouts import Timeouts
-from outgate.proxy.wire import Tls, Wire
+from outgate.proxy.transport.socket import Tls, Wire
+from outgate.proxy.transport.tls_bridge import Bridge
 from outgate.resolver.lookup import LookupFailed, Lookups
+
+_ERROR_NAME = re.compile(r"ERR_[A-Z_]{1,40}")
+
+
+class _Parser(Http1Parser):
+    """Keeps the parent's own answers from the client: an error page may repeat the request's credentials."""
+
+    def response(self, request: http.Request) -> tuple[http.Response, int | None] | None:
+        if (head := super().response(request)) is None:
+            return None
+        status, error = head[0].status_code, head[0].headers.get("x-squid-error")
+        if status == 407:
+            raise wrong_credentials()
+        if error is not None:
+            cause = name[0] if (name := _ERROR_NAME.match(error)) else "an error"
+            detail = f"The parent proxy answered with {cause} (status {status})."
+            raise Refusal.upstream(detail, "destination_unavailable")
+        return head
+
+
+class Forwarder(Http1Client):
+    def __init__(self, wire: Wire, settings: ParentSettings, origin: str) -> None:
+        super().__init__(wire)
+        self._parser = _Parser()
+        self._origin = origin.encode()
+        credentials = authorization(settings)
+        self._credentials = [(b"Proxy-Authorization", credentials)] if credentials else []
+
+    def _send_head(self, first: bytes, message: http.Message, extra: list[Field]) -> None:
+        first = first.replace(b" ", b" http://" + self._origin, 1)
+        super()._send_head(first, message, [*extra, *self._credentials])
+
+    def _read_head(self) -> bool:
+        try:
+            return super()._read_head()
+        except Refusal as refusal:
+            self._last = True
+            self._fail(refusal)
+            self._wire.close(whole=False)
+            return False
+
 
 _ITSELF = "the parent proxy"
 _MOST_TRIES = 4

@@ -6,14 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from outgate.errors import OutgateError
-from outgate.policy.entries import read_rule
+from outgate.base.errors import OutgateError
+from outgate.base.yaml import Node, decode, parse_yaml, read_file, shown, suggest
+from outgate.policy.model import Handling
+from outgate.policy.rule_parser import read_rule
 from outgate.policy.rules import Rule
-from outgate.policy.verdicts import Handling
 from outgate.secrets.definitions import NAME, Header
-from outgate.yamlfile import Node, suggest
-from outgate.yamlparser import parse_yaml
-from outgate.yamltext import decode, read_file, shown
 
 _FOLDER = Path(__file__).parent
 _MOST_FILES = 8

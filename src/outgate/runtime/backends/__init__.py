@@ -1,5 +1,1 @@
 """The runtimes that can hold a cell."""
-
-from outgate.runtime.backends.choice import BACKENDS, backends, choose
-
-__all__ = ["BACKENDS", "backends", "choose"]

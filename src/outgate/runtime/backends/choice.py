@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from outgate.errors import OutgateError
-from outgate.runtime.backend import Backend, Unfit
+from outgate.base.errors import OutgateError
+from outgate.runtime.backends.base import Backend, Unfit
 from outgate.runtime.backends.gvisor import Gvisor
 from outgate.runtime.backends.microvm import LAUNCHERS, MicroVm
 from outgate.runtime.backends.namespace import Namespace

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol, runtime_checkable
 
-from outgate.runtime.backends.warden import STAGE
+from outgate.runtime.backends.reaper import STAGE
 
 _TRACE = STAGE / "forks"
 _CALLS = "clone,fork,vfork" if os.uname().machine == "x86_64" else "clone"

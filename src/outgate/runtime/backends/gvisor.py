@@ -15,12 +15,12 @@ import subprocess
 from collections.abc import Iterator
 from functools import partial
 
-from outgate.descriptors import pidfd_open
-from outgate.runtime.backend import Launch, Running, Unfit
-from outgate.runtime.backends import bundle, command, kernel, needs, warden
+from outgate.base.linux import pidfd_open
+from outgate.runtime.backends import bundle, command, kernel, reaper, requirements
+from outgate.runtime.backends.base import Launch, Running, Unfit
 from outgate.runtime.backends.forks import Forks
+from outgate.runtime.backends.reaper import INIT, ROOT, STAGE, Line, Warded, status_of
 from outgate.runtime.backends.runsc import Runsc, examine
-from outgate.runtime.backends.warden import INIT, ROOT, STAGE, Line, Warded, status_of
 from outgate.runtime.namespaces import is_host_root
 from outgate.runtime.spec import CannotStart
 
@@ -37,28 +37,30 @@ class Gvisor:
 
     @property
     def remark(self) -> str | None:
-        if not examine(needs.path("runsc")).hides_hangups:
+        if not examine(requirements.path("runsc")).hides_hangups:
             return None
         return "Codex can hang in this runsc of 2022; install a newer one, such as that of bookworm-backports"
 
     def unfit(self) -> Unfit | None:
-        if unfit := needs.machine() or needs.programs("runsc", "catatonit"):
+        if unfit := requirements.machine() or requirements.programs("runsc", "catatonit"):
             return unfit
         if not is_host_root():
             fix = 'sudo "$(command -v outgate)" run ...'  # sudo's own PATH lacks ~/.local/bin
             return Unfit("runsc needs root to start its own network stack", fix)
-        if examine(needs.path("runsc")).too_old:
+        if examine(requirements.path("runsc")).too_old:
             return Unfit("runsc is older than December 2022", "sudo apt-get install --only-upgrade runsc")
         return None
 
     def start(self, launch: Launch) -> Running:
-        return _Sandbox(launch, examine(needs.path("runsc")))
+        return _Sandbox(launch, examine(requirements.path("runsc")))
 
 
 class _Sandbox(Warded):
     def __init__(self, launch: Launch, runsc: Runsc) -> None:
         self._forks = Forks()
-        super().__init__(launch, {INIT: needs.path("catatonit")}, partial(_hold, launch, runsc, self._forks))
+        super().__init__(
+            launch, {INIT: requirements.path("catatonit")}, partial(_hold, launch, runsc, self._forks)
+        )
 
     def refused_a_fork(self) -> bool:
         return self._forks.refused()
@@ -73,7 +75,7 @@ def _hold(launch: Launch, runsc: Runsc, forks: Forks, line: Line) -> int:
     bundle.write(launch, runsc)
     if launch.terminal:  # the sandbox has a session of its own, so the terminal's signals come through us
         line.overhear(_FROM_TERMINAL)
-        warden.take_terminal(launch)
+        reaper.take_terminal(launch)
     if launch.spec.resources.processes is None:
         return _run(launch, runsc, (), line)
     with forks.traced() as flags:
@@ -93,11 +95,11 @@ def _run(launch: Launch, runsc: Runsc, flags: tuple[str, ...], line: Line) -> in
         process_group=0,
     )
     for number, from_terminal in line.signals(runtime.pid):
-        if (from_terminal or number in warden.PAUSES) and _SANDBOX_PID.exists():
+        if (from_terminal or number in reaper.PAUSES) and _SANDBOX_PID.exists():
             # The sandbox passes a terminal's signal on to the foreground job.
             with contextlib.suppress(ProcessLookupError, ValueError):
                 os.kill(int(_SANDBOX_PID.read_text()), number)
-        elif number not in warden.PAUSES:
+        elif number not in reaper.PAUSES:
             _insist([*base, "kill", name, str(number)], runtime.pid)
     status = status_of(runtime.pid)
     if status == _FAILED and (cause := _logged_error()):

@@ -6,12 +6,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from outgate.runtime.backend import Launch, Running, Unfit
-from outgate.runtime.backends import needs
+from outgate.runtime.backends import requirements
+from outgate.runtime.backends.base import Launch, Running, Unfit
 from outgate.runtime.spec import CannotStart
 
 if TYPE_CHECKING:
-    from outgate.runtime.vm.image.folder import VmImage
+    from outgate.runtime.vm.image.directory import VmImage
     from outgate.runtime.vm.launcher import Launcher
 
 # A runtime's name -> "module:class", strongest first.
@@ -60,7 +60,7 @@ class MicroVm:
             return Unfit(f"there is no microVM image{where}", "outgate image build")
         if (machine := os.uname().machine) != "x86_64":
             return Unfit(f"microVM cells are not made for {machine}")
-        if unfit := self._launcher.unfit() or needs.programs("mksquashfs", "mke2fs"):
+        if unfit := self._launcher.unfit() or requirements.programs("mksquashfs", "mke2fs"):
             return unfit
         if not os.access(_TUN, os.R_OK | os.W_OK):
             return Unfit(f"this user cannot open {_TUN}", f"sudo modprobe tun && sudo chmod 666 {_TUN}")
@@ -83,7 +83,7 @@ class MicroVm:
 
     @cached_property
     def _image(self) -> "VmImage":
-        from outgate.runtime.vm.image.folder import open_image
+        from outgate.runtime.vm.image.directory import open_image
 
         assert self._folder
         return open_image(self._folder)

@@ -15,13 +15,13 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from outgate.descriptors import memfd_create
-from outgate.runtime.backend import Launch, Running, Unfit
-from outgate.runtime.backends import command, kernel, landlock, needs, seccomp, syscalls, warden
-from outgate.runtime.backends.warden import INIT, INIT_IN_CELL, ROOT, Line, Warded, status_of
+from outgate.base.linux import memfd_create
+from outgate.runtime.backends import command, kernel, landlock, reaper, requirements, seccomp, syscalls
+from outgate.runtime.backends.base import Launch, Running, Unfit
+from outgate.runtime.backends.reaper import INIT, INIT_IN_CELL, ROOT, Line, Warded, status_of
+from outgate.runtime.files.rootfs import scratch_bytes
 from outgate.runtime.namespaces import user_namespaces_off
 from outgate.runtime.spec import CannotStart
-from outgate.runtime.view import scratch_bytes
 
 _NAMESPACES = ("ipc", "uts", "cgroup", "mnt", "user")  # the user's last: it ends our power over the others
 
@@ -38,10 +38,12 @@ class Namespace:
         return "programs in a cell cannot use Unix sockets, since this kernel lacks Landlock ABI 9"
 
     def unfit(self) -> Unfit | None:
-        return needs.machine() or needs.programs("bwrap", "catatonit") or user_namespaces_off()
+        return requirements.machine() or requirements.programs("bwrap", "catatonit") or user_namespaces_off()
 
     def start(self, launch: Launch) -> Running:
-        return Warded(launch, {INIT: needs.path("catatonit")}, partial(_hold, launch, needs.path("bwrap")))
+        return Warded(
+            launch, {INIT: requirements.path("catatonit")}, partial(_hold, launch, requirements.path("bwrap"))
+        )
 
 
 def _hold(launch: Launch, bwrap: Path, line: Line) -> int:
@@ -55,13 +57,13 @@ def _hold(launch: Launch, bwrap: Path, line: Line) -> int:
     if child == 0:
         _enter(launch, entrances)
         os.setsid()
-        warden.take_terminal(launch)
+        reaper.take_terminal(launch)
         if guarded:
             landlock.restrict()
         seccomp.load(program)
         _become_command(launch)
     for number, _ in line.signals(child):
-        os.kill(-1 if number in warden.PAUSES else child, number)  # -1 is all that lives under the warden
+        os.kill(-1 if number in reaper.PAUSES else child, number)  # -1 is all that lives under the warden
     return status_of(child)
 
 
@@ -101,7 +103,7 @@ def _options(launch: Launch) -> list[str]:
         *("--bind", str(ROOT), "/", "--proc", "/proc", "--dev", "/dev"),
         *("--ro-bind", str(INIT), INIT_IN_CELL, "--chdir", "/"),
     ]
-    if (terminal := warden.terminal_of(launch)) is not None:  # gives the terminal a name in the cell
+    if (terminal := reaper.terminal_of(launch)) is not None:  # gives the terminal a name in the cell
         options += ["--dev-bind-try", os.ttyname(terminal), "/dev/console"]
     return [
         *options,

@@ -7,7 +7,7 @@ Ctrl-C spares them.
 from collections.abc import Sequence
 from pathlib import Path
 
-from outgate.runtime.backends import command, needs
+from outgate.runtime.backends import command, requirements
 from outgate.runtime.spec import CannotStart, Published
 
 IN_CELL = "/dev/busybox"  # it knows itself by this name
@@ -15,11 +15,11 @@ _LISTEN = "-" + "l" * 64  # the number of l's is its backlog
 
 
 def program() -> Path:
-    if needs.programs("busybox") or command.interpreter_of(str(needs.path("busybox"))):
+    if requirements.programs("busybox") or command.interpreter_of(str(requirements.path("busybox"))):
         raise CannotStart(
             "--publish under gVisor needs a static busybox; run `sudo apt-get install busybox-static`."
         )
-    return needs.path("busybox")
+    return requirements.path("busybox")
 
 
 def prefix(published: Sequence[Published]) -> tuple[str, ...]:

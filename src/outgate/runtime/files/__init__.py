@@ -1,1 +1,1 @@
-"""Internal. The parts from which `outgate.runtime.view` builds the files that a cell sees."""
+"""Internal. The parts from which `outgate.runtime.files.rootfs` builds the files that a cell sees."""

@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from outgate.runtime.files import mounts
-from outgate.runtime.files.walking import hard_links
-from outgate.runtime.mount_table import Mount, read_mounts
+from outgate.runtime.files.mount_table import Mount, read_mounts
+from outgate.runtime.files.safe_paths import hard_links
 
 
 def aliases(path: Path, table: Sequence[Mount], but: Collection[Path] = ()) -> set[Path]:

@@ -17,21 +17,21 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from outgate.descriptors import memfd_create
-from outgate.runtime import porch_rules
-from outgate.runtime.backend import Launch, Report
-from outgate.runtime.backends import kernel, warden
-from outgate.runtime.backends.warden import ROOT, STAGE, Line, Warded, status_of
+from outgate.base.linux import memfd_create
+from outgate.runtime.backends import kernel, reaper
+from outgate.runtime.backends.base import Launch, Report
+from outgate.runtime.backends.reaper import ROOT, STAGE, Line, Warded, status_of
 from outgate.runtime.files import mounts
+from outgate.runtime.network import rules
 from outgate.runtime.spec import CannotStart, User
 from outgate.runtime.vm import disks, initrd, sizes
-from outgate.runtime.vm.image.folder import VmImage
+from outgate.runtime.vm.host_agent import BEFORE_START_IGNORED, HAND_OVER_SECONDS, KILLED, Steward
+from outgate.runtime.vm.image.directory import VmImage
 from outgate.runtime.vm.jail import enter_jail
 from outgate.runtime.vm.launcher import Boot, Disk, Launcher, Machine
 from outgate.runtime.vm.layout import Layout
 from outgate.runtime.vm.packing import pack
 from outgate.runtime.vm.planning import make_plan
-from outgate.runtime.vm.steward import BEFORE_START_IGNORED, HAND_OVER_SECONDS, KILLED, Steward
 
 _KERNEL, _INITRD, _IMAGE, _VIEW = (STAGE / name for name in ("kernel", "initrd", "image", "view"))
 _FOLDER = STAGE / "machine"
@@ -109,7 +109,7 @@ class VmCell(Warded):
             if number == signal.SIGKILL:
                 _cut_network()
             with suppress(OSError):
-                if number in warden.PAUSES:
+                if number in reaper.PAUSES:
                     os.kill(monitor.pid, number)
                 else:
                     orders.send(bytes([number]), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
@@ -158,8 +158,8 @@ class VmCell(Warded):
             (*(Disk(self._offer(path), writable=False) for path in read_only), Disk(scratch, writable=True)),
             _FOLDER,
             self._user,
-            porch_rules.DEVICE,
-            porch_rules.CELL_MAC,
+            rules.DEVICE,
+            rules.CELL_MAC,
             self._launch.network,
             console,
             self._kvm,
@@ -184,4 +184,4 @@ def _has_data(descriptor: int, seconds: float) -> bool:
 
 def _cut_network() -> None:
     with socket.socket() as sock:
-        fcntl.ioctl(sock, _SIOCSIFFLAGS, struct.pack("16sH22x", porch_rules.DEVICE.encode(), 0))
+        fcntl.ioctl(sock, _SIOCSIFFLAGS, struct.pack("16sH22x", rules.DEVICE.encode(), 0))

@@ -4,7 +4,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from outgate.runtime.backends import needs
+from outgate.runtime.backends import requirements
 from outgate.runtime.spec import CannotStart, CellSpec, User
 from outgate.runtime.vm import sizes
 
@@ -21,7 +21,7 @@ def start_view_disk(path: Path, archive: int, user: User) -> subprocess.Popen[by
     os.chown(path, *user)
     may_drop_groups = Path("/proc/self/setgroups").read_text().strip() == "allow"
     return subprocess.Popen(
-        [needs.path("mksquashfs"), "-", path, "-tar", *_UNCOMPRESSED, *_ROOT_FOLDER, *_QUIETLY],
+        [requirements.path("mksquashfs"), "-", path, "-tar", *_UNCOMPRESSED, *_ROOT_FOLDER, *_QUIETLY],
         env={},
         stdin=archive,
         stdout=subprocess.DEVNULL,
@@ -40,7 +40,7 @@ def make_scratch_disk(path: Path, spec: CellSpec, user: User) -> None:
     shape = ("-b", "4096", "-I", "256", "-m", "0", "-N", str(sizes.scratch_files(spec)))
     lazily = ("-O", f"{_FEATURES},sparse_super2", "-E", "lazy_itable_init=1,nodiscard,num_backup_sb=0")
     done = subprocess.run(
-        [needs.path("mke2fs"), "-qF", *shape, *lazily, path],
+        [requirements.path("mke2fs"), "-qF", *shape, *lazily, path],
         env={},
         stdin=subprocess.DEVNULL,
         capture_output=True,

@@ -2,6 +2,17 @@
 
 The warden already has the cell's cgroups and a PID namespace, so the jailer is asked for neither. The jail is
 in memory and in the warden's mounts alone: however the run ends, nothing of it is left to remove.
+
+What Firecracker is told: one configuration file, and no API through which it could be told more.
+
+There is no `mmds-config`, so no interface answers for the metadata service.
+
+Finds Firecracker and its jailer, which no distribution packages: by variable, else on PATH.
+
+Root runs the jailer, and the jailer trusts what it is given. So neither may be a file that another user could
+replace, or that a cell could have left in its workspace for the next run.
+
+Where this host departs from Firecracker's advice for production, as far as a file can tell.
 """
 
 import fcntl
@@ -10,21 +21,120 @@ import os
 import re
 import resource
 import select
+import shutil
 import socket
+import stat
 import struct
 import subprocess
 import time
 from pathlib import Path
 from typing import Literal
 
-from outgate.runtime.backend import Unfit
 from outgate.runtime.backends import kernel
+from outgate.runtime.backends.base import Unfit
 from outgate.runtime.files import mounts
 from outgate.runtime.namespaces import is_host_root
 from outgate.runtime.spec import CannotStart, User
-from outgate.runtime.vm import firecracker_config, firecracker_programs
 from outgate.runtime.vm.guest.wire import VSOCK_PORT
 from outgate.runtime.vm.launcher import Boot, Machine, Monitor
+
+# The keyboard controller is there only to reset the machine, which is how Firecracker ends cleanly.
+_ARGUMENTS = "reboot=k i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd swiotlb=noforce"
+_GUEST_CID = 3  # private to each Firecracker
+_VIRTUALIZATION_BITS = {"0x1": 5, "0x80000001": 2}  # VMX and SVM, in ECX of these CPUID leaves
+
+
+def options(config: Path) -> list[str]:
+    """The built-in seccomp filter is on unless an option says otherwise.
+
+    Only the log tells of a panic or a forbidden call. It goes to the console, of which little is kept.
+    """
+    return ["--no-api", "--config-file", str(config), "--level", "Error"]
+
+
+def bare(boot: Boot) -> dict[str, object]:
+    """A machine with no device but its console."""
+    return {
+        "boot-source": {
+            "kernel_image_path": str(boot.kernel),
+            "initrd_path": str(boot.initrd),
+            "boot_args": f"{boot.arguments} {_ARGUMENTS}",
+        },
+        "machine-config": {"vcpu_count": boot.cpus, "mem_size_mib": boot.memory_mib, "smt": False},
+        # The guest gets no virtual machines of its own.
+        "cpu-config": {"cpuid_modifiers": [_without(*each) for each in _VIRTUALIZATION_BITS.items()]},
+        "drives": [],
+    }
+
+
+def whole(machine: Machine, vsock: Path) -> dict[str, object]:
+    return bare(machine.boot) | {
+        "drives": [
+            {
+                "drive_id": f"disk{number}",
+                "path_on_host": str(disk.path),
+                "is_root_device": False,
+                "is_read_only": not disk.writable,
+            }
+            for number, disk in enumerate(machine.disks)
+        ],
+        "network-interfaces": [{"iface_id": "porch", "host_dev_name": machine.tap, "guest_mac": machine.mac}],
+        "vsock": {"guest_cid": _GUEST_CID, "uds_path": str(vsock)},
+        "entropy": {},
+    }
+
+
+def _without(leaf: str, bit: int) -> dict[str, object]:
+    bitmap = "0b" + "x" * (31 - bit) + "0" + "x" * bit
+    return {"leaf": leaf, "subleaf": "0x0", "flags": 0, "modifiers": [{"register": "ecx", "bitmap": bitmap}]}
+
+
+VARIABLES = {"firecracker": "OUTGATE_FIRECRACKER", "jailer": "OUTGATE_JAILER"}
+
+_SYSTEM_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
+
+
+def find(name: str) -> Path | Unfit:
+    variable = VARIABLES[name]
+    if stated := os.environ.get(variable):
+        if not os.path.isabs(stated) or not shutil.which(stated):
+            return Unfit(f"{variable} is {stated!r}, which is not the absolute path of a program")
+        return _guarded(Path(stated).resolve())
+    folders = (*_SYSTEM_FOLDERS, *filter(os.path.isabs, os.get_exec_path()))
+    found = [Path(one) for folder in folders if (one := shutil.which(name, path=folder))]
+    for path in found:
+        if str(path.parent) in _SYSTEM_FOLDERS or not _may_be_in_workspace(path):
+            return _guarded(path.resolve())
+    if found:
+        return Unfit(
+            f"{str(found[0])!r} is in a project's folder, where a cell could have left it; "
+            f"if it is yours, name it in {variable}"
+        )
+    return Unfit(f"{name} is not on PATH; install it from a Firecracker release, or name it in {variable}")
+
+
+def _may_be_in_workspace(path: Path) -> bool:
+    """The link, if it is one, counts as much as its target."""
+    above = {*path.parents, *path.parent.resolve().joinpath(path.name).parents, *path.resolve().parents}
+    here = os.stat(".")
+    return any(
+        os.path.samestat(folder.stat(), here) or os.path.lexists(folder / ".git")
+        for folder in above - {Path("/")}
+    )
+
+
+def _guarded(path: Path) -> Path | Unfit:
+    for part in (path, *path.parents):
+        status = part.stat()
+        others = stat.S_IWOTH | (stat.S_IWGRP if status.st_gid else 0)
+        sticky = part != path and status.st_mode & stat.S_ISVTX
+        if status.st_uid or (status.st_mode & others and not sticky):
+            return Unfit(
+                f"root would run {str(path)!r}, but another user can change {str(part)!r}; "
+                "install it where only root can write"
+            )
+    return path
+
 
 _CONFIG, _VSOCK = Path("/config.json"), Path("/vsock")  # in the jail
 _DESCRIPTORS = 256
@@ -40,7 +150,7 @@ class Firecracker:
 
     def __init__(self) -> None:
         # Now, since the warden has another current folder.
-        self._found = {name: firecracker_programs.find(name) for name in firecracker_programs.VARIABLES}
+        self._found = {name: find(name) for name in VARIABLES}
 
     def unfit(self) -> Unfit | None:
         if lacking := [each for each in self._found.values() if isinstance(each, Unfit)]:
@@ -48,8 +158,8 @@ class Firecracker:
         return None if is_host_root() else Unfit("its jailer needs root")
 
     def trial(self, boot: Boot, folder: Path) -> list[str]:
-        (config := folder / _CONFIG.name).write_text(json.dumps(firecracker_config.bare(boot)))
-        return [str(self._path("firecracker")), *firecracker_config.options(config)]
+        (config := folder / _CONFIG.name).write_text(json.dumps(bare(boot)))
+        return [str(self._path("firecracker")), *options(config)]
 
     def start(self, machine: Machine) -> Monitor:
         program, base = self._path("firecracker"), machine.folder.with_name("jail")
@@ -81,7 +191,7 @@ def jailer_command(jailer: Path, program: Path, base: Path, machine: Machine) ->
         *("--id", _jail_id(machine), "--exec-file", str(program), "--chroot-base-dir", str(base)),
         *("--uid", str(machine.user.uid), "--gid", str(machine.user.gid)),
         *("--resource-limit", f"fsize={largest}", "--resource-limit", f"no-file={_DESCRIPTORS}"),
-        *("--", *firecracker_config.options(_CONFIG)),
+        *("--", *options(_CONFIG)),
     ]
 
 
@@ -119,7 +229,7 @@ def _furnish(base: Path, program: Path, machine: Machine) -> Path:
     root = base / program.name / _jail_id(machine) / "root"
     (place := root / machine.folder.relative_to("/")).mkdir(parents=True)
     mounts.bind(machine.folder, place, writable=True)
-    (root / _CONFIG.name).write_text(json.dumps(firecracker_config.whole(machine, _VSOCK)))
+    (root / _CONFIG.name).write_text(json.dumps(whole(machine, _VSOCK)))
     return root
 
 
@@ -144,3 +254,28 @@ def _give_tap(name: str, user: User) -> None:
 def _restrict() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core would hold the guest's memory
     kernel.prctl(kernel.PR_SET_NO_NEW_PRIVS, 1)
+
+
+_CPU = "sys/devices/system/cpu"
+
+
+def departures(root: Path = Path("/")) -> list[str]:
+    """None of them stops a cell. Each is a way for one guest to learn about another, or about the host."""
+    found = []
+    if _read(root / _CPU / "smt/active") == "1":
+        found.append("SMT is on, so guests can share a core (boot with nosmt)")
+    if _read(root / "sys/kernel/mm/ksm/run") == "1":
+        found.append("the kernel merges equal pages (write 2 to /sys/kernel/mm/ksm/run)")
+    if any(not line.startswith("/dev/zram") for line in _read(root / "proc/swaps").splitlines()[1:]):
+        found.append("swap is on, so a guest's memory can reach a disk (turn it off, or encrypt it)")
+    flaws = sorted((root / _CPU).glob("vulnerabilities/*"))
+    if names := [path.name for path in flaws if _read(path).removeprefix("KVM: ").startswith("Vulnerable")]:
+        found.append(f"the processor is open to {', '.join(names)} (update the kernel and the microcode)")
+    return found
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""

@@ -17,11 +17,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
-from outgate.runtime.backend import Unfit
 from outgate.runtime.backends import kernel
+from outgate.runtime.backends.base import Unfit
 from outgate.runtime.namespaces import is_host_root
 from outgate.runtime.vm.guest.pumps import wait
-from outgate.runtime.vm.image.folder import VmImage
+from outgate.runtime.vm.image.directory import VmImage
 from outgate.runtime.vm.initrd import ARGUMENTS, PYTHON, write_initrd
 from outgate.runtime.vm.launcher import Boot, Launcher, last_complaint
 

@@ -3,9 +3,9 @@
 import os
 from pathlib import Path, PurePosixPath
 
-from outgate.runtime.backend import View
+from outgate.runtime.backends.base import View
+from outgate.runtime.files.mount_table import read_mounts
 from outgate.runtime.files.mounts import opened
-from outgate.runtime.mount_table import read_mounts
 
 
 class Layout:

@@ -13,8 +13,7 @@ from io import BufferedWriter
 from pathlib import Path
 from typing import NamedTuple
 
-from outgate.runtime.beneath import FILE
-from outgate.runtime.files.walking import walk
+from outgate.runtime.files.safe_paths import FILE, walk
 from outgate.runtime.spec import CannotStart, User
 
 _KINDS = {stat.S_IFREG: tarfile.REGTYPE, stat.S_IFDIR: tarfile.DIRTYPE, stat.S_IFLNK: tarfile.SYMTYPE}

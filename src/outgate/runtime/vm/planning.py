@@ -2,17 +2,17 @@
 
 import resource
 
-from outgate.runtime import porch_rules
-from outgate.runtime.backend import Launch
 from outgate.runtime.backends import seccomp
+from outgate.runtime.backends.base import Launch
 from outgate.runtime.backends.syscalls import PRIVILEGES
+from outgate.runtime.files.rootfs import scratch_bytes
 from outgate.runtime.files.variables import STANDARD_PATH
-from outgate.runtime.view import scratch_bytes
+from outgate.runtime.network import rules
 from outgate.runtime.vm import sizes
 from outgate.runtime.vm.guest.plan import Plan
-from outgate.runtime.vm.image.folder import VmImage
+from outgate.runtime.vm.host_agent import hand_over_terminal, stream_numbers
+from outgate.runtime.vm.image.directory import VmImage
 from outgate.runtime.vm.layout import Layout
-from outgate.runtime.vm.relay import hand_over_terminal, stream_numbers
 
 _MOST_DESCRIPTORS = 1 << 20
 
@@ -24,11 +24,11 @@ def make_plan(launch: Launch, image: VmImage, layout: Layout, channel: str) -> P
     return {
         "channel": channel,
         "network": {
-            "address": porch_rules.CELL_ADDRESS.packed,
-            "gateway": porch_rules.GATEWAY_ADDRESS.packed,
-            "gateway_mac": bytes.fromhex(porch_rules.PORCH_MAC.replace(":", "")),
-            "address_v6": porch_rules.CELL_ADDRESS_V6.packed,
-            "gateway_v6": porch_rules.GATEWAY_ADDRESS_V6.packed,
+            "address": rules.CELL_ADDRESS.packed,
+            "gateway": rules.GATEWAY_ADDRESS.packed,
+            "gateway_mac": bytes.fromhex(rules.PORCH_MAC.replace(":", "")),
+            "address_v6": rules.CELL_ADDRESS_V6.packed,
+            "gateway_v6": rules.GATEWAY_ADDRESS_V6.packed,
             "relays": [(each.relay, each.cell) for each in spec.published],
         },
         "files": {

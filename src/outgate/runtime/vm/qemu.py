@@ -15,8 +15,8 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from outgate.runtime.backend import Unfit
-from outgate.runtime.backends import kernel, needs
+from outgate.runtime.backends import kernel, requirements
+from outgate.runtime.backends.base import Unfit
 from outgate.runtime.files import mounts
 from outgate.runtime.namespaces import is_host_root
 from outgate.runtime.vm.jail import enter_jail
@@ -36,7 +36,7 @@ class Qemu:
     channel: Literal["port", "vsock"] = "port"  # vsock would need /dev/vhost-vsock, and a host-wide address
 
     def unfit(self) -> Unfit | None:
-        return needs.programs(_PROGRAM)
+        return requirements.programs(_PROGRAM)
 
     def trial(self, boot: Boot, folder: Path) -> list[str]:
         return _command(boot, kvm=True)
@@ -62,7 +62,7 @@ class Qemu:
 
 def _command(boot: Boot, *, kvm: bool) -> list[str]:
     return [
-        str(needs.path(_PROGRAM)),
+        str(requirements.path(_PROGRAM)),
         *("-nodefaults", "-no-user-config", "-display", "none", "-no-reboot", "-sandbox", _SANDBOX),
         *("-machine", "microvm,pcie=off,usb=off,rtc=on,mem-merge=off,dump-guest-core=off"),
         # The guest gets no virtual machines of its own.
@@ -104,7 +104,7 @@ def _emulated_clock() -> str:
 
 
 def _furnish(machine: Machine) -> Path:
-    root, program = machine.folder.with_name("qemu"), needs.path(_PROGRAM)
+    root, program = machine.folder.with_name("qemu"), requirements.path(_PROGRAM)
     root.mkdir()
     mounts.mount_memory(root)
     shown = [

@@ -2,8 +2,8 @@
 
 import os
 
+from outgate.runtime.files.rootfs import scratch_bytes
 from outgate.runtime.spec import CellSpec, Resources
-from outgate.runtime.view import scratch_bytes
 
 _MIB = 1 << 20
 _DEFAULT_MEMORY = 2048 * _MIB

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from string import ascii_lowercase, ascii_uppercase, digits
 from typing import NamedTuple
 
-from outgate.secrets.echoes import aligned_base64
 from outgate.secrets.leaks.escapes import outcomes
+from outgate.secrets.redaction import aligned_base64
 
 SHORTEST = 8  # anything shorter is in honest text
 

@@ -10,7 +10,7 @@ from outgate.audit.findings.leaks import UNREADABLE, Sighted
 from outgate.policy.decision import Decision, refusal
 from outgate.policy.hosts import Host
 from outgate.policy.leaks import DEFAULT_LEAKS, LeakAction, Leaks
-from outgate.policy.verdicts import Reason
+from outgate.policy.model import Reason
 from outgate.secrets.definitions import Place
 from outgate.secrets.leaks.matcher import Leak, TokenMatcher, TokenStream, ValueMatcher, ValueStream
 from outgate.sessions.session import Session

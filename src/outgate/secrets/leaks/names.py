@@ -1,8 +1,8 @@
 """The leak guard for host names. A lookup shows a name to its domain's servers (DNS exfiltration)."""
 
 from outgate.policy.decision import Decision
-from outgate.secrets.leaks.following import SecretFollower
 from outgate.secrets.leaks.guard import LeakGuard
+from outgate.secrets.leaks.loader import SecretFollower
 from outgate.sessions.session import Session
 
 _CACHED = 4096

@@ -4,7 +4,7 @@ The gateway that holds a request stores it. Approvers, in any process, add votes
 reads them, journals them and only then closes the record, so nothing passes on a vote that is not on record.
 """
 
-from outgate.sessions.approvals.holding import Approvals
-from outgate.sessions.approvals.questions import Answer, NotApproved, Question
+from outgate.sessions.approvals.records import Answer, NotApproved, Question
+from outgate.sessions.approvals.service import Approvals
 
 __all__ = ["Answer", "Approvals", "NotApproved", "Question"]

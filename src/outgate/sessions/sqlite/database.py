@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
 from outgate.sessions.errors import StoreUnavailable
 from outgate.sessions.sqlite.schema import MIGRATIONS
 

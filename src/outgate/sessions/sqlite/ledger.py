@@ -7,7 +7,7 @@ from sqlite3 import Connection
 import orjson
 
 from outgate.policy.limits import Measure
-from outgate.sessions.ledger import Account, Draw, Key, Lease, aged, renewed, settle
+from outgate.sessions.limits.ledger import Account, Draw, Key, Lease, aged, renewed, settle
 from outgate.sessions.sqlite.database import Database
 
 _COLUMNS = "since, spent, epoch, warned, shares"

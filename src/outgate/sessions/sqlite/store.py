@@ -2,11 +2,11 @@
 
 import time
 
+from outgate.base.state_dir import StateDir
 from outgate.sessions.sqlite.approvals import SqliteApprovals
 from outgate.sessions.sqlite.database import Database
 from outgate.sessions.sqlite.ledger import SqliteLedger
 from outgate.sessions.sqlite.sessions import SqliteSessions
-from outgate.state import StateDir
 
 _FILE = "sessions.db"
 

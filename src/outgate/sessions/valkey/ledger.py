@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 
 from outgate.policy.limits import Measure
-from outgate.sessions.ledger import Account, Draw, Key, Lease, aged, renewed, settle
+from outgate.sessions.limits.ledger import Account, Draw, Key, Lease, aged, renewed, settle
 from outgate.sessions.valkey.server import PREFIX, Command, Server
 from outgate.sessions.valkey.transactions import Transaction, Tries, commit, decoding, transact
 

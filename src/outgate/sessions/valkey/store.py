@@ -3,7 +3,7 @@
 import logging
 from contextlib import suppress
 
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
 from outgate.sessions.errors import StoreUnavailable
 from outgate.sessions.valkey.approvals import ValkeyApprovals
 from outgate.sessions.valkey.changes import read_changes

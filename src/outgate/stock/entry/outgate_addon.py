@@ -1,5 +1,6 @@
 """The script for mitmproxy's `-s`; `outgate addon` prints its path.
 
+Users keep that path in their service files, so the script must stay where it is.
 It has a folder to itself because mitmproxy puts a script's folder first on `sys.path`.
 """
 
@@ -7,7 +8,7 @@ import os
 import sys
 
 try:
-    from outgate.stock.installing import install
+    from outgate.mitmproxy_addon.installing import install
 
     install()
 except Exception as error:  # mitmproxy would log it, and might go on as an open proxy

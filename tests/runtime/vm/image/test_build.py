@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from outgate.runtime.vm.image.folder import default_image, open_image
-from outgate.state import StateDir
+from outgate.base.state_dir import StateDir
+from outgate.runtime.vm.image.directory import default_image, open_image
 from tests.lab.cells import Cells
 from tests.lab.gateway import OUTGATE
 from tests.lab.stand_in import stand_in

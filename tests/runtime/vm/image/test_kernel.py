@@ -4,7 +4,7 @@ import lzma
 
 import pytest
 
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
 from outgate.runtime.vm.image.kernel import choose_modules, unpack_kernel, zstd
 from tests.runtime.vm.image.mirror import bz_image, elf, run, write_modules
 

@@ -1,6 +1,6 @@
 import pytest
 
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
 from outgate.runtime.vm.image.publishing import publish
 
 

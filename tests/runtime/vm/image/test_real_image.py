@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from outgate.runtime.vm.image.folder import open_image
+from outgate.runtime.vm.image.directory import open_image
 from outgate.runtime.vm.image.initrd import STDLIB
 from tests.lab.vm_image import image_path
 from tests.runtime.vm.image.mirror import run

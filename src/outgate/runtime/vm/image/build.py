@@ -7,19 +7,19 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from outgate.errors import OutgateError
-from outgate.runtime.images import image_env, unpack_image
+from outgate.base.errors import OutgateError
+from outgate.base.state_dir import StateDir
+from outgate.runtime.oci import image_env, unpack_image
 from outgate.runtime.spec import CannotStart
 from outgate.runtime.vm.image import debian_root, initrd, kernel, roots
 from outgate.runtime.vm.image.cache import Cache, fingerprint, locked
-from outgate.runtime.vm.image.folder import FILES, VERSION, VmImage, open_image
+from outgate.runtime.vm.image.directory import FILES, VERSION, VmImage, open_image
 from outgate.runtime.vm.image.packages import Apt
 from outgate.runtime.vm.image.programs import find
 from outgate.runtime.vm.image.publishing import check_replaceable, publish
 from outgate.runtime.vm.image.recipe import Recipe
 from outgate.runtime.vm.image.sources import Source, choose_sources
 from outgate.runtime.vm.initrd import init_sources
-from outgate.state import StateDir
 
 _KERNEL = "linux-image-cloud-amd64"
 _KERNEL_FILES = re.compile(r"linux-(image|binary|modules)-[0-9]")

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from outgate.runtime.beneath import opened
+from outgate.runtime.files.safe_paths import opened
 
 _FORMAT = 2  # raise it when the same inputs would give another part
 _KEPT = 4  # of each kind

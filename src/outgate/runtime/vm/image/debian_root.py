@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
 from outgate.runtime.vm.image.packages import Apt, Package
 from outgate.runtime.vm.image.programs import PATH, call, find
 from outgate.runtime.vm.image.roots import can_unshare

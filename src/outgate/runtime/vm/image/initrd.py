@@ -12,7 +12,7 @@ import stat
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
 from outgate.runtime.vm import cpio
 from outgate.runtime.vm.image.programs import call
 from outgate.runtime.vm.initrd import init_sources

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
 from outgate.runtime.vm.image.programs import call
 
 if sys.version_info >= (3, 14):

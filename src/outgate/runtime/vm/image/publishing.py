@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from outgate.errors import OutgateError
+from outgate.base.errors import OutgateError
 from outgate.runtime.vm.image.cache import flush, locked
-from outgate.runtime.vm.image.folder import FILES, MANIFEST, MAX_MANIFEST
+from outgate.runtime.vm.image.directory import FILES, MANIFEST, MAX_MANIFEST
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 

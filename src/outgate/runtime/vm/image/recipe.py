@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from outgate.errors import OutgateError
-from outgate.yamltext import shown
+from outgate.base.errors import OutgateError
+from outgate.base.yaml import shown
 
 _PACKAGE = re.compile(r"[a-z0-9][a-z0-9+.-]*[a-z0-9+]")  # apt takes a last "-" as "remove"
 

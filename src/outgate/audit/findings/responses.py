@@ -1,0 +1,118 @@
+"""What becomes of a finding: a count, an event, and the end of its session if the operator asked for that.
+
+All of it happens in a task, after the decision that caused it. `revoked` is written only once it is true.
+"""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from outgate.audit.events import Kind
+from outgate.audit.findings.finding import Finding, FindingType, Severity
+from outgate.audit.findings.settings import FindingSettings, Response
+from outgate.audit.findings.traffic_profile import BaselineFile, baseline_path
+from outgate.audit.findings.watcher import Watcher
+from outgate.audit.recorder import Recorder
+from outgate.base.state_dir import StateDir
+from outgate.policy.decision import refusal
+from outgate.policy.model import Reason
+from outgate.sessions.errors import NoSuchSession, StoreUnavailable
+from outgate.sessions.lifecycle import Lifecycle
+from outgate.sessions.session import Session
+
+SWEEP_SECONDS = 0.5
+BASELINE_SECONDS = 2
+_RETRY_SECONDS = 1
+_CLOSING_SECONDS = 2
+_REVOKED = refusal(Reason.NO_SESSION, "The session was revoked.")
+
+
+class Alarms:
+    def __init__(
+        self, settings: FindingSettings, state: StateDir, recorder: Recorder, lifecycle: Lifecycle
+    ) -> None:
+        self.watcher = Watcher(settings, BaselineFile(baseline_path(state)), self._raise)
+        self.watcher.baseline.refresh()
+        self._settings = settings
+        self._recorder = recorder
+        self._lifecycle = lifecycle
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._publish()
+
+    async def follow(self) -> None:
+        """Until cancelled."""
+        looked = time.monotonic()
+        while True:
+            await asyncio.sleep(SWEEP_SECONDS)
+            if time.monotonic() - looked >= BASELINE_SECONDS:
+                await asyncio.to_thread(self.watcher.baseline.refresh)
+                looked = time.monotonic()
+            self.watcher.sweep()
+            self._publish()
+
+    async def close(self) -> None:
+        """Judge the last traffic, which for a short run is all of it."""
+        self.watcher.sweep()
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=_CLOSING_SECONDS)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _publish(self) -> None:
+        telemetry, baseline = self._recorder.telemetry, self.watcher.baseline
+        telemetry.detector_faults = self.watcher.faults
+        telemetry.baseline_policies, telemetry.baseline_usable = len(baseline.policies), baseline.usable
+
+    def _raise(self, session: Session, finding: Finding) -> None:
+        task = asyncio.create_task(self._answer(session, finding))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _answer(self, session: Session, finding: Finding) -> None:
+        if self._settings.response(finding.type) is not Response.REVOKE or not finding.revocable:
+            self._record(session, finding)
+        elif session.id == "default":
+            self._record(session, finding, not_revoked="The default session cannot be revoked.")
+        else:
+            await self._revoke(session, finding)
+
+    async def _revoke(self, session: Session, finding: Finding) -> None:
+        outcome: dict[str, object] = {"not_revoked": "The session store did not take it; it is tried again."}
+        try:
+            ended = await self._end(session, finding)
+            outcome = {"revoked": True} if ended else {"not_revoked": "The session had already ended."}
+            return
+        except StoreUnavailable:
+            pass
+        finally:
+            self._record(session, finding, **outcome)
+        while True:
+            await asyncio.sleep(_RETRY_SECONDS)
+            with suppress(StoreUnavailable):
+                await self._end(session, finding)
+                return
+
+    async def _end(self, session: Session, finding: Finding) -> bool:
+        session.bar(_REVOKED)  # at once: an upload must not go on while the store is slow or down
+        try:
+            await self._lifecycle.revoke(session.id, f"finding:{finding.type}")
+        except NoSuchSession:
+            return False
+        return True
+
+    def _record(self, session: Session, finding: Finding, **outcome: object) -> None:
+        self._recorder.telemetry.findings[finding.type] += 1
+        if finding.type is FindingType.SECRET_LEAK and finding.severity is Severity.HIGH:
+            self._recorder.telemetry.known_secret_leaks += 1
+        fields: dict[str, object] = {
+            "finding": finding.type,
+            "severity": finding.severity,
+            "detail": finding.detail,
+            "host": finding.host or None,
+            "evidence": finding.evidence,
+            "policy": session.policy.digest,
+            "policy_name": session.policy.name,
+            "labels": dict(session.labels) or None,
+        }
+        self._recorder.note(Kind.FINDING, session, fields | outcome)

@@ -1,0 +1,110 @@
+"""The baseline: what is usual for each policy, its file, and the measures that learning and judging share."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import orjson
+
+from outgate.audit.events import Event
+from outgate.base.errors import OutgateError
+from outgate.base.state_dir import StateDir, write_atomically
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+RATE_SECONDS = 60
+UPLOAD_SECONDS = 3600
+_NUMBERS = ("sessions", "requests_per_minute", "upload_bytes_per_hour")
+
+
+@dataclass(frozen=True, slots=True)
+class Usual:
+    sessions: int
+    requests_per_minute: int
+    upload_bytes_per_hour: int
+    destinations: frozenset[str] | None  # HOST:PORT; None if there were too many to call any new
+
+    def as_json(self) -> dict[str, object]:
+        destinations = None if self.destinations is None else sorted(self.destinations)
+        return {name: getattr(self, name) for name in _NUMBERS} | {"destinations": destinations}
+
+
+type Baseline = Mapping[str, Usual]  # by the policy's name
+
+
+def carries(event: Event) -> bool:
+    """Whether a decision or an end is a request's or a tunnel's. An inspected connection only holds some."""
+    return "method" in event or event.get("handling", "inspect") != "inspect"
+
+
+def baseline_path(state: StateDir) -> Path:
+    return state.path / "baseline.json"
+
+
+def write_baseline(path: Path, baseline: Baseline) -> None:
+    document = {"version": VERSION, "policies": {name: usual.as_json() for name, usual in baseline.items()}}
+    try:
+        write_atomically(path, orjson.dumps(document, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
+    except OSError as error:
+        raise OutgateError(
+            f"The baseline {path} cannot be written ({error.strerror}); run this as the gateway's user."
+        ) from error
+
+
+class BaselineFile:
+    """The baseline in force. A file that cannot be used is reported once, and changes nothing."""
+
+    def __init__(self, path: Path) -> None:
+        self.policies: Baseline = {}
+        self.usable = True
+        self._path = path
+        self._stamp: object = None
+
+    def refresh(self) -> None:
+        """Safe on another thread: `policies` is replaced, never changed."""
+        try:
+            status = self._path.stat()
+            stamp = status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size
+            if stamp != self._stamp:
+                self._stamp, self.usable = stamp, True
+                self.policies = _parse(self._path.read_bytes())
+        except FileNotFoundError:
+            self.policies, self._stamp, self.usable = {}, None, True
+        except OSError as error:
+            self._stamp = None  # so it is tried again
+            self._ignore(f"cannot be read ({error.strerror})")
+        except _OtherVersion:
+            self._ignore(f"is not of version {VERSION}")
+        except (ValueError, TypeError, KeyError, AttributeError):
+            self._ignore("is damaged")
+
+    def _ignore(self, cause: str) -> None:
+        if self.usable:
+            log.warning(
+                "The baseline %s %s, so it is ignored; run `outgate audit baseline`.", self._path, cause
+            )
+        self.usable = False
+
+
+class _OtherVersion(Exception):
+    pass
+
+
+def _parse(content: bytes) -> Baseline:
+    document = orjson.loads(content)
+    if document["version"] != VERSION:
+        raise _OtherVersion
+    return {name: _usual(entry) for name, entry in document["policies"].items()}
+
+
+def _usual(entry: Event) -> Usual:
+    sessions, requests, upload = numbers = [entry[name] for name in _NUMBERS]
+    if not all(type(number) is int and number >= 0 for number in numbers):
+        raise ValueError
+    if (listed := entry["destinations"]) is None:
+        return Usual(sessions, requests, upload, None)
+    if type(listed) is not list or not all(type(one) is str for one in listed):
+        raise ValueError
+    return Usual(sessions, requests, upload, frozenset(listed))

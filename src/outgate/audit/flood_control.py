@@ -1,0 +1,244 @@
+"""Keeps refusals from filling the disk. Each one is either an event of its own or counted in a summary.
+
+A client's first refusal opens a window, and its summaries are written when that ends. A summary has its id
+from the start, so that every client is told an id that will be in the journal.
+
+How often a session, or a client of none, may be refused. Each gateway counts for itself.
+
+A limit of N a period allows a burst of N, and comes back evenly over the period.
+
+Who pays for the journal's bytes: each session from its `journal` budget, and clients of none from one
+allowance that they share.
+"""
+
+import logging
+import secrets
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+from outgate.audit.events import Event, Kind, Summary, time_text
+from outgate.audit.journal.encoding import MAX_FIELD
+from outgate.audit.journal.writer import AuditUnavailable
+from outgate.policy.limits import Measure
+from outgate.policy.model import Reason
+from outgate.policy.rules import Policy
+from outgate.sessions.limits.limiter import Budgets
+from outgate.sessions.session import Session
+
+MAX_SOURCES = 256
+OTHER_SOURCES = "*"
+
+type _Rate = tuple[int, int]  # an amount, and its period in seconds
+
+_DEFAULT: _Rate = (600, 60)
+
+
+class RefusalRates:
+    def __init__(self) -> None:
+        # When each will have its whole burst again.
+        self._sessions: dict[str, float] = {}
+        self._sources: dict[str, float] = {}
+        self.untold: Counter[tuple[str, _Rate]] | None = None  # a worker's, by session
+
+    def client(self, session: Session | None, source: str) -> str:
+        """Whose refusal it is. Forged UDP sources have no end, so beyond a few they all count as one."""
+        if session is not None:
+            return session.id
+        return source if source in self._sources or len(self._sources) < MAX_SOURCES else OTHER_SOURCES
+
+    def take(self, session: Session | None, client: str, now: float) -> float | None:
+        """Count a refusal; or, beyond the limit, return the seconds until there is room for one."""
+        if session is None:
+            rested, (amount, period) = self._sources, _DEFAULT
+        else:
+            rested = self._sessions
+            amount, period = min((_rate(layer.policy) for layer in session.layers), key=_per_second)
+        owed = min(max(rested.get(client, now) - now, 0), period) + period / amount
+        if owed > period + 1e-6:  # rounding must not cost the last of a burst
+            rested[client] = now + owed - period / amount
+            return owed - period
+        rested[client] = now + owed
+        if self.untold is not None and session is not None:
+            self.untold[client, (amount, period)] += 1
+        return None
+
+    def tell(self) -> dict[tuple[str, _Rate], int]:
+        """The sessions' refusals since the last call, for the other workers to `hear`."""
+        told, self.untold = self.untold or Counter(), Counter()
+        return told
+
+    def hear(self, told: dict[tuple[str, _Rate], int], now: float) -> None:
+        for (id, (amount, period)), count in told.items():
+            self._sessions[id] = max(self._sessions.get(id, now), now) + count * period / amount
+
+    def forget_rested(self, now: float) -> None:
+        self._sessions = {id: at for id, at in self._sessions.items() if at > now}
+        self._sources = {source: at for source, at in self._sources.items() if at > now}
+
+
+def _rate(policy: Policy) -> _Rate:
+    stated = _stated(policy, Measure.REFUSALS) or [_DEFAULT, *_stated(policy, Measure.REQUESTS)]
+    return min(stated, key=_per_second)
+
+
+def _stated(policy: Policy, measure: Measure) -> list[_Rate]:
+    return [(one.amount, one.period) for one in policy.limits if one.measure is measure and one.period]
+
+
+def _per_second(rate: _Rate) -> float:
+    return rate[0] / rate[1]
+
+
+log = logging.getLogger(__name__)
+
+WINDOW_SECONDS = 10
+SINGLES = 10  # of identical refusals in a window
+MAX_HOSTS = 8  # told apart in a window; each grave reason has as many again
+MAX_GROUPS = 10_000  # of all clients together
+
+_IDENTITY = ("host", "port", "method", "path", "record_type", "protocol", "reason")
+_SUBJECT = ("rpc", "tool", "secret", "approval")
+_GRAVE = (Reason.METADATA_ADDRESS, Reason.SECRET_MISUSE, Reason.SECRET_LEAK)
+_KEPT_WHEN_VARIED = ("count", "verdict", "reason", "policy", "labels")
+
+type Write = Callable[[Kind, Session | None, Event, str], object]  # raises AuditUnavailable
+
+
+@dataclass(slots=True)
+class _Tally:
+    kind: Kind
+    fields: Event
+    first: float
+    last: float
+    count: int = 0
+    id: str = field(default_factory=lambda: secrets.token_hex(10))
+
+
+@dataclass(slots=True)
+class _Window:
+    session: Session | None
+    ends: float
+    seen: Counter[int] = field(default_factory=Counter)  # by hash, since a path can be long
+    tallies: dict[Hashable, _Tally] = field(default_factory=dict)
+    hosts: Counter[Reason | None] = field(default_factory=Counter)  # by grave reason
+
+
+class Floods:
+    def __init__(self, write: Write, clock: Callable[[], float]) -> None:
+        self._write = write
+        self._clock = clock
+        self._windows: OrderedDict[str, _Window] = OrderedDict()  # by client, oldest first
+        self._groups = 0
+
+    def count_repeat(self, client: str, session: Session | None, kind: Kind, event: Event) -> str | None:
+        """The id of the summary that counts this refusal, or None if it is to be written singly."""
+        window = self._window(client, session)
+        source = client == OTHER_SOURCES and event.get("source")
+        # Only the detail says where a blocked redirect led, and that may be a metadata address.
+        target = event["reason"] is Reason.REDIRECT_BLOCKED and event.get("detail")
+        key = hash((kind, source, target, *map(event.get, _IDENTITY + _SUBJECT), *event.get("refs", ())))
+        if window.seen[key] < SINGLES:
+            self._groups += key not in window.seen
+            window.seen[key] += 1
+            return None
+        return self._count(window, key, kind, {**event, "summary": Summary.IDENTICAL})
+
+    def count_excess(
+        self, client: str, session: Session | None, kind: Kind, event: Event, cause: Summary
+    ) -> str:
+        """Count a refusal that may not be written singly, and return the id of its summary."""
+        window, reason = self._window(client, session), event["reason"]
+        fields = {name: event[name] for name in _KEPT_WHEN_VARIED if name in event} | {"summary": cause}
+        if session is None:
+            fields["source"] = client
+        key: tuple[object, ...] = (cause, kind, reason)
+        # Noise must not hide an attempt on credentials, so those do not compete with other hosts.
+        grave = reason if reason in _GRAVE else None
+        if grave and "secret" in event:
+            key, fields["secret"] = (*key, event["secret"]), event["secret"]
+        if "host" in event and (grave or cause is not Summary.OVER_QUOTA):
+            named = (*key, hash(event["host"]))
+            if named in window.tallies or window.hosts[grave] < MAX_HOSTS:
+                window.hosts[grave] += named not in window.tallies
+                key, fields["host"] = named, event["host"]
+        return self._count(window, key, kind, fields)
+
+    def write_due(self) -> None:
+        """Raises AuditUnavailable, and keeps what was not written."""
+        now = self._clock()
+        while self._windows and next(iter(self._windows.values())).ends <= now:
+            self._end_oldest()
+
+    def write_all(self) -> None:
+        try:
+            while self._windows:
+                self._end_oldest()
+        except AuditUnavailable:
+            lost = sum(tally.count for window in self._windows.values() for tally in window.tallies.values())
+            log.error("The summaries of %d refusals could not be written to the journal.", lost)
+
+    def _window(self, client: str, session: Session | None) -> _Window:
+        while self._groups >= MAX_GROUPS:
+            self._end_oldest()
+        if (window := self._windows.get(client)) is None:
+            window = self._windows[client] = _Window(session, self._clock() + WINDOW_SECONDS)
+        return window
+
+    def _count(self, window: _Window, key: Hashable, kind: Kind, fields: Event) -> str:
+        now = time.time()
+        if (tally := window.tallies.get(key)) is None:
+            short = {name: _short(one) for name, one in fields.items()}
+            tally = window.tallies[key] = _Tally(kind, short, now, now)
+            self._groups += 1
+        tally.count += fields.get("count", 1)
+        tally.last = now
+        return tally.id
+
+    def _end_oldest(self) -> None:
+        client, window = next(iter(self._windows.items()))
+        for key, tally in list(window.tallies.items()):
+            times = {"first": time_text(int(tally.first * 1000)), "last": time_text(int(tally.last * 1000))}
+            self._write(tally.kind, window.session, {**tally.fields, "count": tally.count, **times}, tally.id)
+            del window.tallies[key]
+            self._groups -= 1
+        self._groups -= len(window.seen)
+        del self._windows[client]
+
+
+def _short(value: object) -> object:
+    """One character more than a line keeps, so that it is still marked as cut."""
+    if type(value) is not list:
+        return value[: MAX_FIELD + 1] if type(value) is str else value
+    kept, room = [], MAX_FIELD + 1
+    for item in map(str, value):
+        if room > 0:
+            kept.append(item[:room])
+        room -= len(item)
+    return kept
+
+
+SHARED_BYTES = 16 << 20
+SHARED_SECONDS = 3600
+
+
+class Quota:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.budgets: Budgets | None = None  # set once the store is open, before any client comes
+        self._clock = clock
+        self._shared_spent = 0
+        self._shared_until = clock() + SHARED_SECONDS
+
+    def charge(self, session: Session | None, size: int) -> None:
+        if session is None:
+            self._shared_spent += size
+        elif self.budgets is not None:
+            self.budgets.charge(session, Measure.JOURNAL, size)
+
+    def used_up(self, session: Session | None) -> bool:
+        if session is not None:
+            return self.budgets is not None and self.budgets.exhausted(session, Measure.JOURNAL) is not None
+        if (now := self._clock()) >= self._shared_until:
+            self._shared_spent, self._shared_until = 0, now + SHARED_SECONDS
+        return self._shared_spent >= SHARED_BYTES

@@ -1,0 +1,1 @@
+"""The journal's files: writing, the hash chain, checkpoints, recovery and reading."""

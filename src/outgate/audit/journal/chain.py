@@ -1,0 +1,314 @@
+"""Writing one stream: numbering, the hash chain, checkpoints and rotation.
+
+`seq` and `prev` move on only after a line is whole in its file, so a failed write (OSError) leaves no gap.
+The caller holds the stream's lock, and lets one thread at a time write. With a key, a checkpoint follows
+the first line of each segment, each `pruned` event and every MAX_UNSIGNED lines.
+
+One segment file, open for writing.
+
+It gets its name only once its first line is in it. A line is appended whole or not at all.
+"""
+
+import errno
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from random import Random
+from typing import NamedTuple
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from outgate.audit.events import FORMAT_VERSION, Action, Event, Kind, awaits_end, reports
+from outgate.audit.journal.checkpoints import CHECKPOINT_SECONDS, MAX_UNSIGNED, Checkpoint
+from outgate.audit.journal.encoding import NO_PREVIOUS_LINE, encode, line_hash
+from outgate.audit.journal.files import SEGMENT_BYTES, scratch_path, segment_path
+
+_FLAGS = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
+
+
+class Segment:
+    def __init__(self, path: Path, scratch: Path, first_line: bytes) -> None:
+        self.path = path
+        self._scratch = scratch
+        self._name_synced = False
+        self._descriptor = self._install([first_line], synced=False)
+        self.size = len(first_line)
+        self._synced_size = 0
+
+    def append(self, line: bytes) -> None:
+        try:
+            written = os.write(self._descriptor, line)
+            if written < len(line):
+                _write_all(self._descriptor, line[written:])
+        except OSError:
+            with suppress(OSError):  # then the size on disk differs, and the stream leaves this segment
+                if os.fstat(self._descriptor).st_size > self.size:
+                    os.ftruncate(self._descriptor, self.size)
+            raise
+        self.size += len(line)
+
+    def size_on_disk(self) -> int | None:
+        """None if its name is gone, or leads to another file."""
+        try:
+            status = os.stat(self.path)
+        except FileNotFoundError:
+            return None
+        return status.st_size if status.st_ino == self._inode else None
+
+    def rewrite(self) -> None:
+        """Copy what the descriptor still holds to a new, synced file under the segment's name."""
+        copy = self._install(self._content(), synced=True)
+        os.dup2(copy, self._descriptor, inheritable=False)  # the number stays valid for a sync under way
+        os.close(copy)
+
+    def free_if_deleted(self) -> bool:
+        """Give a deleted file's space back."""
+        deleted = os.fstat(self._descriptor).st_nlink == 0
+        if deleted:
+            os.ftruncate(self._descriptor, 0)
+        return deleted
+
+    def sync(self) -> None:
+        """May run while another thread appends."""
+        size = self.size
+        if size != self._synced_size:
+            os.fsync(self._descriptor)
+            self._synced_size = size
+        if not self._name_synced:
+            try:
+                folder = os.open(self.path.parent, os.O_RDONLY | os.O_DIRECTORY)
+            except OSError:  # out of descriptors, or the folder is gone: the next sync tries again
+                return
+            try:
+                os.fsync(folder)
+                self._name_synced = True
+            finally:
+                os.close(folder)
+
+    def close(self) -> None:
+        with suppress(OSError):  # sync has reported whatever this could
+            os.close(self._descriptor)
+
+    def _install(self, content: Iterable[bytes], *, synced: bool) -> int:
+        descriptor = os.open(self._scratch, _FLAGS, 0o600)
+        try:
+            for chunk in content:
+                _write_all(descriptor, chunk)
+            if synced:
+                os.fsync(descriptor)
+            os.rename(self._scratch, self.path)
+        except OSError:
+            os.close(descriptor)
+            self._scratch.unlink(missing_ok=True)
+            raise
+        self._inode = os.fstat(descriptor).st_ino
+        self._name_synced = False
+        return descriptor
+
+    def _content(self) -> Iterator[bytes]:
+        offset = 0
+        while chunk := os.pread(self._descriptor, 1 << 20, offset):
+            yield chunk
+            offset += len(chunk)
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]
+
+
+_OWN_FIELDS = frozenset({"v", "stream", "seq", "time", "kind", "id", "session", "prev"})
+_ID_BYTES = 10
+
+type Written = tuple[str, int]  # an event's id, and the bytes of its line
+
+
+@dataclass
+class Chain:
+    """Where a stream stands."""
+
+    seq: int = 0
+    prev: str = NO_PREVIOUS_LINE
+    unended: dict[str, Event] = field(default_factory=dict)  # passing decisions by id, oldest first
+
+    def track(self, event: Event) -> None:
+        if event["kind"] == Kind.END:
+            self.unended.pop(event["id"], None)
+        elif awaits_end(event["kind"], event):
+            self.unended[event["id"]] = event
+        elif "decision" in event and reports(event, Action.CARRIED):  # it stands in for the decision
+            self.unended.pop(id := str(event["decision"]), None)
+            self.unended[id] = event
+
+
+def line_ending(session: str | None, fields: dict[str, object]) -> str:
+    """What follows the id in an event's line, for `write_queries`."""
+    return encode({"session": session, **_foreign(fields)})[1:].decode()
+
+
+def _foreign(fields: dict[str, object]) -> dict[str, object]:
+    if _OWN_FIELDS.isdisjoint(fields):
+        return fields
+    return {name: value for name, value in fields.items() if name not in _OWN_FIELDS}
+
+
+class Mishap(NamedTuple):
+    detail: str
+    lost: int = 0
+
+
+class Stream:
+    def __init__(
+        self,
+        folder: Path,
+        name: str,
+        machine: str,
+        chain: Chain,
+        segment_bytes: int = SEGMENT_BYTES,
+        key: Ed25519PrivateKey | None = None,
+    ) -> None:
+        self.chain = chain
+        self.segments: list[Segment] = []  # the open ones, oldest first
+        self._current: Segment | None = None
+        self._first_seq = 0
+        self._folder = folder
+        self._name = name
+        self._machine = machine
+        self._segment_bytes = segment_bytes
+        self._key = key
+        self._signed_seq = self._sign_at = 0  # the last checkpoint's, and the last that may go without one
+        self._signed_milliseconds: int | None = None
+        # Clients see ids, and a counter would tell one session how busy the others are.
+        self._random_bits = Random().getrandbits
+
+    def begin_segment(self, now: str, action: Action, fields: dict[str, object]) -> Segment:
+        header = {"action": action, "machine": self._machine, "pid": os.getpid(), **fields}
+        if oldest := next(iter(self.chain.unended.values()), None):
+            header["unended_from"] = oldest["seq"]  # recovery need not read further back
+        seq = self.chain.seq + 1
+        line = encode(self._event(now, Kind.JOURNAL, None, header, None))
+        path = segment_path(self._folder, self._name, seq)
+        self._current = Segment(path, scratch_path(self._folder, self._name), line)
+        self.segments.append(self._current)
+        self._first_seq = self.chain.seq = seq
+        self.chain.prev = line_hash(line)
+        self._sign_at = seq
+        self._sign(self._current, now)
+        return self._current
+
+    def write(
+        self, now: str, kind: Kind, session: str | None, fields: dict[str, object], id: str | None = None
+    ) -> Written:
+        segment, chain = self._writable(now), self.chain
+        if chain.seq >= self._sign_at:
+            self._sign(segment, now)
+        if id is not None and (decision := chain.unended.get(id)):
+            fields = {name: decision[name] for name in ("host", "port") if name in decision} | fields
+        event = self._event(now, kind, session, fields, id)
+        line = encode(event)
+        segment.append(line)
+        chain.seq += 1
+        chain.prev = line_hash(line)
+        chain.track(event)
+        if kind is Kind.JOURNAL and fields.get("action") == Action.PRUNED:
+            self._sign(segment, now)  # before anything is deleted on its word
+        return event["id"], len(line)
+
+    def write_queries(self, now: str, endings: Sequence[str]) -> list[Written]:
+        """A few `dns` events in one write, all or none. Their lines are those that `write` would make."""
+        segment, chain = self._writable(now), self.chain
+        if chain.seq + len(endings) > self._sign_at:
+            self._sign(segment, now)
+        start = f'{{"v":{FORMAT_VERSION},"stream":"{self._name}","seq":'
+        middle = f'","time":"{now}","kind":"{Kind.DNS}","id":"'
+        seq, prev = chain.seq, chain.prev
+        lines, written = [], []
+        for ending in endings:
+            seq += 1
+            id = self._random_bits(8 * _ID_BYTES).to_bytes(_ID_BYTES).hex()
+            line = f'{start}{seq},"prev":"{prev}{middle}{id}",{ending}'.encode()
+            prev = line_hash(line)
+            lines.append(line)
+            written.append((id, len(line)))
+        segment.append(b"".join(lines))
+        chain.seq, chain.prev = seq, prev
+        return written
+
+    def sign_if_due(self, now: str, milliseconds: int) -> None:
+        """Write a checkpoint if there are new lines, and this has written none for a few seconds."""
+        last = self._signed_milliseconds
+        if last is None:
+            self._signed_milliseconds = milliseconds
+        elif (
+            self._key
+            and self.chain.seq > self._signed_seq
+            and not 0 <= milliseconds - last < CHECKPOINT_SECONDS * 1000
+        ):
+            self._sign(self._current or self._writable(now), now)
+            self._signed_milliseconds = milliseconds
+
+    def finish(self, now: str) -> None:
+        """End what is still open, write the last line, and sync."""
+        for id, decision in list(self.chain.unended.items()):
+            self.write(now, Kind.END, decision["session"], {"interrupted": True}, id)
+        if self._key:
+            self._sign(self._writable(now), now, final=True)
+        else:
+            self.write(now, Kind.JOURNAL, None, {"action": Action.CLOSED})
+        for segment in self.segments:
+            segment.sync()
+
+    def close(self) -> None:
+        while self.segments:
+            self.segments.pop().close()
+
+    def mend(self) -> Mishap | None:
+        """Make sure that the next line lands where readers look, and say what was wrong."""
+        segment = self._current
+        if segment is None or (size := segment.size_on_disk()) == segment.size:
+            return None
+        name = segment.path.name
+        if size is not None:
+            self._current = None
+            return Mishap(f"{name} had {size} bytes instead of {segment.size}, so a new segment was begun.")
+        try:
+            segment.rewrite()
+        except OSError as error:
+            # Someone deleted it to make room. Holding on to it would keep the disk full for good.
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not segment.free_if_deleted():
+                raise
+            self._current = None
+            lost = self.chain.seq - self._first_seq + 1
+            return Mishap(f"{name} was deleted, and there was no room to put it back.", lost)
+        return Mishap(f"{name} was removed or replaced, and has been put back.")
+
+    def _writable(self, now: str) -> Segment:
+        if self._current is None or self._current.size >= self._segment_bytes:
+            return self.begin_segment(now, Action.CONTINUED, {})
+        return self._current
+
+    def _sign(self, segment: Segment, now: str, *, final: bool = False) -> None:
+        chain = self.chain
+        if self._key:
+            lines = Checkpoint(self._name, chain.seq, chain.prev, now, final).sign(self._key)
+            segment.append(b"".join(lines))
+            chain.seq += len(lines)
+            chain.prev = line_hash(lines[-1])
+        self._signed_seq, self._sign_at = chain.seq, chain.seq + MAX_UNSIGNED
+
+    def _event(
+        self, now: str, kind: Kind, session: str | None, fields: dict[str, object], id: str | None
+    ) -> Event:
+        return {
+            "v": FORMAT_VERSION,
+            "stream": self._name,
+            "seq": self.chain.seq + 1,
+            "prev": self.chain.prev,
+            "time": now,
+            "kind": kind,
+            "id": id or self._random_bits(8 * _ID_BYTES).to_bytes(_ID_BYTES).hex(),
+            "session": session,
+            **_foreign(fields),
+        }

@@ -1,0 +1,191 @@
+"""A checkpoint: a signature over one line's hash, and so over the whole chain up to that line.
+
+It is the line right after the one that it covers. Every byte of it follows from what is signed, and so does
+every byte of the `closed` line after a final one. A closed stream therefore has no line that can be altered.
+
+The Ed25519 key that signs checkpoints: `audit.key` and `audit.pub` in the state directory.
+
+A key is made only where there is neither half. One that the config names is linked as `audit.key`, so that
+processes which read no config sign with it too.
+"""
+
+import fcntl
+import logging
+import os
+from hashlib import sha256
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+from outgate.audit.events import FORMAT_VERSION, Action, Event, Kind
+from outgate.audit.journal.encoding import encode, line_hash
+from outgate.audit.journal.files import list_segments
+from outgate.base.errors import OutgateError
+from outgate.base.state_dir import StateDir, write_atomically
+
+MAX_UNSIGNED = 1000  # lines in a row; verifiers hold writers to it, so it cannot grow within a format version
+CHECKPOINT_SECONDS = 5
+
+_DOMAIN = "outgate journal checkpoint v1"  # so that nothing else signed with the key passes for one
+
+
+def key_id(key: Ed25519PublicKey) -> str:
+    return sha256(key.public_bytes_raw()).hexdigest()[:16]
+
+
+class Checkpoint(NamedTuple):
+    """What is signed."""
+
+    stream: str
+    covers: int
+    hash: str
+    time: str
+    final: bool = False  # signed too, or anyone could close a stream after cutting it at a checkpoint
+
+    @classmethod
+    def signed_in(cls, event: Event, key: Ed25519PublicKey) -> Self | None:
+        """What a `checkpoint` event states, if the key signed that."""
+        covers, hash, signature = event.get("covers"), event.get("hash"), event.get("signature")
+        if type(covers) is not int or type(hash) is not str or type(signature) is not str:
+            return None
+        checkpoint = cls(event["stream"], covers, hash, event["time"], "final" in event)
+        return checkpoint if checkpoint.is_signed(signature, key) else None
+
+    @property
+    def message(self) -> bytes:
+        state = "final" if self.final else "open"
+        return f"{_DOMAIN}\n{self.stream}\n{self.covers}\n{self.hash}\n{self.time}\n{state}\n".encode()
+
+    @property
+    def id(self) -> str:
+        return sha256(self.message).hexdigest()[:20]
+
+    def is_signed(self, signature: str, key: Ed25519PublicKey) -> bool:
+        try:
+            key.verify(bytes.fromhex(signature), self.message)
+        except (InvalidSignature, ValueError):
+            return False
+        return True
+
+    def sign(self, key: Ed25519PrivateKey) -> list[bytes]:
+        return self.lines(key.sign(self.message).hex(), key.public_key())
+
+    def lines(self, signature: str, key: Ed25519PublicKey) -> list[bytes]:
+        """Its own line, and after a final one the stream's last."""
+        fields = {"covers": self.covers, "hash": self.hash, "key": key_id(key), "signature": signature}
+        own = self._event(1, self.hash, Kind.CHECKPOINT, self.id) | fields
+        if not self.final:
+            return [encode(own)]
+        line = encode(own | {"final": True})
+        last = self._event(2, line_hash(line), Kind.JOURNAL, sha256(self.id.encode()).hexdigest()[:20])
+        return [line, encode(last | {"action": Action.CLOSED})]
+
+    def _event(self, after: int, prev: str, kind: Kind, id: str) -> Event:
+        return {
+            "v": FORMAT_VERSION,
+            "stream": self.stream,
+            "seq": self.covers + after,
+            "prev": prev,
+            "time": self.time,
+            "kind": kind,
+            "id": id,
+            "session": None,
+        }
+
+
+log = logging.getLogger(__name__)
+
+_PRIVATE, _PUBLIC, _PENDING = "audit.key", "audit.pub", "audit.key.new"
+_MAX_PEM = 16 << 10
+_START_ANEW = f"or move {_PRIVATE}, {_PUBLIC} and the journal away to start with a new key"
+
+
+def open_signing_key(state: StateDir, configured: Path | None = None) -> Ed25519PrivateKey:
+    private, public = state.path / _PRIVATE, state.path / _PUBLIC
+    try:
+        folder = os.open(state.path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX)  # gateways that start together must end up with one key
+            if not os.path.lexists(private):
+                _install(state, configured)
+                os.fsync(folder)
+        finally:
+            os.close(folder)
+    except OSError as error:
+        raise OutgateError(
+            f"The journal's key cannot be kept in {state.path} ({error.strerror}); "
+            "make room there, or choose another place with --state-dir."
+        ) from error
+    key = _read_private(configured or private)
+    if not public.exists():
+        raise OutgateError(
+            f"{public} is missing; restore it with `openssl pkey -in {private} -pubout -out {public}`."
+        )
+    _require_pair(key, configured or private, public)
+    return key
+
+
+def load_public_key(state: StateDir) -> Ed25519PublicKey:
+    return read_public_key(state.path / _PUBLIC)
+
+
+def read_public_key(path: Path) -> Ed25519PublicKey:
+    fix = f"use a copy of the gateway's {_PUBLIC}"
+    try:
+        with path.open("rb") as file:
+            key = serialization.load_pem_public_key(file.read(_MAX_PEM))
+    except OSError as error:
+        raise OutgateError(f"The public key {path} cannot be read ({error.strerror}); {fix}.") from None
+    except (ValueError, UnsupportedAlgorithm):
+        key = None
+    if not isinstance(key, Ed25519PublicKey):
+        raise OutgateError(f"{path} is not an Ed25519 public key in PEM; {fix}.")
+    return key
+
+
+def _install(state: StateDir, configured: Path | None) -> None:
+    """The private half gets its name last, so that the next start finishes one that was killed."""
+    private, public, pending = (state.path / name for name in (_PRIVATE, _PUBLIC, _PENDING))
+    if not public.exists():
+        key = _read_private(configured) if configured else Ed25519PrivateKey.generate()
+        pem = serialization.Encoding.PEM
+        if not configured:
+            plain = serialization.NoEncryption()
+            write_atomically(pending, key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain))
+        info = serialization.PublicFormat.SubjectPublicKeyInfo
+        write_atomically(public, key.public_key().public_bytes(pem, info), 0o644)
+        if state.audit.is_dir() and list_segments(state.audit).segments:
+            log.warning("The journal has a new key, %s, which does not verify its earlier streams.", public)
+    if configured:
+        _require_pair(_read_private(configured), configured, public)
+        private.symlink_to(configured.absolute())
+    elif pending.exists():
+        pending.rename(private)
+    else:
+        raise OutgateError(f"{private} is missing, although {_PUBLIC} is there; restore it, {_START_ANEW}.")
+
+
+def _read_private(path: Path) -> Ed25519PrivateKey:
+    try:
+        with path.open("rb") as file:
+            mode = os.fstat(file.fileno()).st_mode
+            key = serialization.load_pem_private_key(file.read(_MAX_PEM), None)
+    except OSError as error:
+        raise OutgateError(
+            f"The journal's key {path} cannot be read ({error.strerror}); put it there for this user."
+        ) from None
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        key = None
+    if not isinstance(key, Ed25519PrivateKey):
+        raise OutgateError(f"{path} is not an unencrypted Ed25519 key in PEM; restore it, {_START_ANEW}.")
+    if mode & 0o006:
+        raise OutgateError(f"The journal's key {path} is open to every user; run `chmod 600 {path}`.")
+    return key
+
+
+def _require_pair(key: Ed25519PrivateKey, private: Path, public: Path) -> None:
+    if key.public_key() != read_public_key(public):
+        raise OutgateError(f"{private} does not match {public}; restore the right one, {_START_ANEW}.")

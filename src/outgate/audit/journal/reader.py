@@ -1,0 +1,305 @@
+"""Reading the whole journal, its streams merged by time.
+
+Readers write nothing and never make a gateway wait. Memory grows with the number of segments and of streams
+that overlap in time, never with the number of events. Every event is given the name of its `machine`.
+
+Reading one stream in order, checking its chain on the way.
+
+Whatever is wrong is reported and reading goes on. A partial last line is no damage while its writer lives,
+nor is a gap that a `pruned` event accounts for.
+"""
+
+import heapq
+import os
+import time
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from outgate.audit.events import Action, Event, reports
+from outgate.audit.journal import files
+from outgate.audit.journal.encoding import NO_PREVIOUS_LINE, decode, line_hash
+from outgate.audit.journal.files import account_of, is_live
+from outgate.base.errors import OutgateError
+
+
+@dataclass(frozen=True)
+class Damage:
+    path: Path
+    line: int | None
+    problem: str
+
+    def __str__(self) -> str:
+        return f"{self.path}{f', line {self.line}' if self.line else ''}: {self.problem}."
+
+
+type Report = Callable[[Damage], None]
+
+
+class StreamReader:
+    def __init__(
+        self, folder: Path, name: str, report: Report, after: int = 0, *, patient: bool = False
+    ) -> None:
+        """Gives the events whose seq is beyond `after`.
+
+        If a segment is there but cannot be read, a `patient` reader raises OSError and keeps its place.
+        """
+        self.closed = False  # the stream's last event has been read
+        self._folder = folder
+        self._name = name
+        self._report = report
+        self._after = after
+        self._patient = patient
+        self._machine: object = None
+        self._seq = after  # of the line before the next
+        self._prev: str | None = None if after else NO_PREVIOUS_LINE  # None: not known
+        self._first_seq: int | None = None  # of the segment being read
+        self._offset = self._line = 0
+        self._reported: Damage | None = None
+        self._pruned = 0  # the seq through which the stream is known to be pruned
+
+    def read(self, first_seqs: Sequence[int]) -> Iterator[Event]:
+        """What these segments hold that has not been given yet. Call it again for more."""
+        if self._first_seq is None:
+            start = first_seqs[max(bisect_right(first_seqs, self._after + 1) - 1, 0)]
+            self._enter(start)
+            self._seq = min(self._after, start - 1)
+        while self._first_seq is not None:
+            # Listed before the reading, so a segment that has a successor is read to its true end.
+            later = bisect_right(first_seqs, self._first_seq)
+            yield from self._read_segment(self._path(self._first_seq), is_last=later == len(first_seqs))
+            if later == len(first_seqs):
+                return
+            # A listing can miss a file that was made while it ran.
+            unlisted = (
+                self._first_seq < self._seq + 1 < first_seqs[later] and self._path(self._seq + 1).exists()
+            )
+            self._enter(self._seq + 1 if unlisted else first_seqs[later])
+
+    def _path(self, first_seq: int) -> Path:
+        return files.segment_path(self._folder, self._name, first_seq)
+
+    def _enter(self, first_seq: int) -> None:
+        self._first_seq, self._offset, self._line = first_seq, 0, 0
+
+    def _read_segment(self, path: Path, *, is_last: bool) -> Iterator[Event]:
+        try:
+            for line in files.read_lines(path, self._offset):
+                if files.is_partial(line):
+                    if not is_last or self._is_abandoned(path, line):
+                        self._damage(path, self._line + 1, "the last line is torn")
+                    return
+                self._offset += len(line)
+                self._line += 1
+                if (event := self._check(path, line)) and (event["seq"] > self._after):
+                    yield event
+        except OSError as error:
+            gone = isinstance(error, FileNotFoundError)
+            if self._patient and not gone:
+                raise
+            if not (gone and self._is_pruned(self._first_seq or 0)):
+                self._damage(path, None, f"it cannot be read ({error.strerror})")
+
+    def _is_pruned(self, seq: int) -> bool:
+        if seq > self._pruned and (account := account_of(self._folder, self._name, seq)):
+            self._pruned = account.through
+        return seq <= self._pruned
+
+    def _skip_pruned(self, seq: int) -> None:
+        """Go on from where retention left the stream, as far as the segment that starts at `seq`."""
+        account = account_of(self._folder, self._name, seq - 1)
+        if account and account.through > self._seq:
+            self._seq = min(account.through, seq - 1)
+            self._prev = account.hash if account.through == self._seq else None
+
+    def _is_abandoned(self, path: Path, partial: bytes) -> bool:
+        # The writer may have finished the line and left since it was read.
+        return not is_live(self._folder, self._name) and partial in files.read_lines(path, self._offset)
+
+    def _check(self, path: Path, line: bytes) -> Event | None:
+        event, expected = decode(line), self._seq + 1
+        if event is None or event["stream"] != self._name:
+            self._seq, self._prev = expected, None
+            self._damage(path, self._line, "this is not an event of this stream, so it was skipped")
+            return None
+        seq = event["seq"]
+        if seq > expected and self._line == 1:
+            self._skip_pruned(seq)
+        expected, prev = self._seq + 1, self._prev
+        self._seq, self._prev = seq, line_hash(line)
+        if seq > expected:
+            missing = f"event {expected} is" if seq == expected + 1 else f"events {expected} to {seq - 1} are"
+            self._damage(path, self._line, f"{missing} missing before this line")
+        elif prev is not None and seq < expected:
+            self._damage(path, self._line, f"event {seq} is out of order or repeated")
+        elif prev is not None and prev != event["prev"]:
+            self._damage(
+                path, self._line, "the hash chain breaks here; this line or the one before was changed"
+            )
+        self._machine = event.setdefault("machine", self._machine)
+        self.closed = reports(event, Action.CLOSED)
+        return event
+
+    def _damage(self, path: Path, line: int | None, problem: str) -> None:
+        damage = Damage(path, line, problem)
+        if damage != self._reported and (line is None or self._seq >= self._after):
+            self._reported = damage  # a follower meets the same fault at every look
+            self._report(damage)
+
+
+type Position = Mapping[str, int]  # for each stream, the seq of the last event seen; storable as JSON
+
+_POLL_SECONDS = 0.2
+_UNKNOWN_TIME = "?"  # sorts after every time, so a segment without a readable event is looked at
+
+
+class Reader:
+    def __init__(
+        self, folder: Path, report: Report, position: Position | None = None, *, since: str | None = None
+    ) -> None:
+        """Reads on from `position`. `since` only saves work: segments that end before it are passed over."""
+        self.position = dict(position or {})
+        self._folder = folder
+        self._report = report
+        self._since = since
+        self._streams: dict[str, StreamReader] = {}
+        self._closed: set[str] = set()
+        self._strays: set[str] = set()
+        self._cut: set[str] = set()
+
+    def read(self) -> Iterator[Event]:
+        """The events that are there now and were not given before. Call it again for more."""
+        listing = _list(self._folder)
+        for name in sorted(set(listing.strays) - self._strays):
+            self._report(_stray(self._folder / name))
+        self._strays = set(listing.strays)
+        for name in (self._closed | self._streams.keys()) - listing.segments.keys():  # pruned whole
+            self._closed.discard(name)
+            self._streams.pop(name, None)
+        # A stream is opened only when the merge reaches its start; there may be thousands of short ones.
+        heap: list[tuple[str, str, Event | None, Iterator[Event]]] = [
+            (files.stream_start(name), name, None, self._read_stream(name, first_seqs))
+            for name, first_seqs in listing.segments.items()
+            if name not in self._closed
+        ]
+        heapq.heapify(heap)
+        try:
+            while heap:
+                _, name, event, events = heap[0]
+                if event is not None:
+                    self.position[name] = event["seq"]
+                    heap[0] = ("", name, None, events)
+                    yield event
+                if following := next(events, None):
+                    heapq.heapreplace(heap, (following["time"], name, following, events))
+                else:
+                    heapq.heappop(heap)
+        finally:
+            for _, name, event, _ in heap:
+                if event is not None:  # read ahead but not given, as the caller stopped: read it again
+                    del self._streams[name]
+
+    def follow(self, idle: Callable[[], object]) -> Iterator[Event]:
+        """Read for ever, new segments and streams included. Calls `idle` whenever it has caught up."""
+        while True:
+            yield from self.read()
+            idle()
+            time.sleep(_POLL_SECONDS)
+
+    def _read_stream(self, name: str, first_seqs: list[int]) -> Iterator[Event]:
+        stream = self._streams.get(name) or self._open_stream(name, first_seqs)
+        if stream is not None:
+            self._streams[name] = stream
+            yield from stream.read(first_seqs)
+        if stream is None or stream.closed:
+            self._closed.add(name)
+            self._streams.pop(name, None)
+        elif name not in self._cut and (damage := _missing_end(self._folder, name)):
+            self._cut.add(name)
+            self._report(damage)
+
+    def _open_stream(self, name: str, first_seqs: list[int]) -> StreamReader | None:
+        after = self.position.get(name, 0)
+        if self._since is not None:
+            for first_seq in first_seqs:
+                last = _last_event(self._folder, name, first_seq)
+                if last is None or last["time"] >= self._since:
+                    break
+                after = max(after, last["seq"])
+        last = _last_event(self._folder, name, first_seqs[-1]) if after else None
+        if last and last["seq"] <= after and _is_closing(last):
+            return None
+        return StreamReader(self._folder, name, self._report, after)
+
+
+def latest(
+    folder: Path, report: Report, count: int, wanted: Callable[[Event], bool], *, since: str | None = None
+) -> tuple[list[Event], Position]:
+    """The last `count` wanted events, and the position of the journal's end. Reads from the newest back."""
+    listing = _list(folder)
+    for name in listing.strays:
+        report(_stray(folder / name))
+    end: dict[str, int] = {}
+    segments = []
+    for name, first_seqs in listing.segments.items():
+        for first_seq in first_seqs:
+            last = _last_event(folder, name, first_seq)
+            after = min(end.get(name, 0), first_seq - 1)
+            segments.append((last["time"] if last else _UNKNOWN_TIME, name, first_seq, after))
+            end[name] = last["seq"] if last else first_seq - 1
+        if not _is_closing(last) and (damage := _missing_end(folder, name)):
+            report(damage)
+
+    newest: list[tuple[str, str, int, int, Event]] = []  # a heap
+    for last_time, name, first_seq, after in sorted(segments, reverse=True):
+        if count == 0 or last_time < (since or "") or (len(newest) == count and last_time < newest[0][0]):
+            break
+        for line, event in enumerate(StreamReader(folder, name, report, after).read([first_seq])):
+            if event["seq"] <= end[name] and wanted(event):
+                push = heapq.heappush if len(newest) < count else heapq.heappushpop
+                push(newest, (event["time"], name, first_seq, line, event))
+    return [entry[-1] for entry in sorted(newest)], end
+
+
+def has_journal(folder: Path) -> bool:
+    listing = _list(folder)
+    return bool(listing.segments or listing.strays)
+
+
+def _list(folder: Path) -> files.Listing:
+    try:
+        return files.list_segments(folder)
+    except OSError as error:
+        raise OutgateError(
+            f"The journal in {folder} cannot be read ({error.strerror}); "
+            "run this as the gateway's user, or name another place with --state-dir."
+        ) from error
+
+
+def _last_event(folder: Path, stream: str, first_seq: int) -> Event | None:
+    with suppress(OSError):  # reading the segment will report it
+        return files.last_event(files.segment_path(folder, stream, first_seq))
+    return None
+
+
+def _is_closing(event: Event | None) -> bool:
+    return event is not None and reports(event, Action.CLOSED)
+
+
+def _missing_end(folder: Path, stream: str) -> Damage | None:
+    """A lock file outlives the writing of `closed`, so a stream with neither has lost its end."""
+    if os.path.lexists(files.lock_path(folder, stream)):
+        return None
+    first_seqs = _list(folder).segments.get(stream)  # afresh: it may have been closed a moment ago
+    if not first_seqs or _is_closing(_last_event(folder, stream, first_seqs[-1])):
+        return None
+    path = files.segment_path(folder, stream, first_seqs[-1])
+    if not os.path.lexists(path):  # pruned a moment ago
+        return None
+    return Damage(path, None, "the stream stops here without being closed, so later events may be missing")
+
+
+def _stray(path: Path) -> Damage:
+    return Damage(path, None, "this file is not named as a segment is, so it was skipped")

@@ -1,0 +1,369 @@
+"""Decisions and bytes: in all, by destination, by reason and by policy.
+
+A summary counts as its `count`. The `end` of an inspected connection repeats the bytes of its requests, so
+only the requests' are added.
+
+Decisions over time, in intervals that widen as the span grows, so that there are never many.
+
+The sessions and cells that were alive in the period, with who began and ended each.
+
+It takes the events before the period too, and forgets whatever ended before it. A row is held open until its
+end; when too many are, the oldest is listed as it stands.
+
+Which policy was in force for which session, and when.
+
+It takes the events before the period too, since what was set then may still hold. Each gateway has its own
+`default` session, whose policy ends with the gateway's stream.
+
+Which secret went to which host, and how often one was echoed, unavailable or misused.
+
+The state of the whole journal, whatever the report's scope: an edit anywhere could hide an event of it.
+
+The chain is `intact` only if it was verified and neither the verifier nor the reader found a fault.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from pathlib import Path
+
+from outgate.audit.events import Action, Event, Kind, SecretAction, time_text
+from outgate.audit.journal.checkpoints import load_public_key
+from outgate.audit.journal.reader import Damage
+from outgate.audit.report.scope import Scope
+from outgate.audit.report.tables import SHOWN, TRACKED, Data, Groups, Key, Listing, flat, number, text, weight
+from outgate.audit.verify import verify_journal
+from outgate.base.errors import OutgateError
+from outgate.base.state_dir import StateDir
+from outgate.policy.model import Handling, Reason
+
+VERDICTS = ("allow", "would_deny", "deny")
+MAX_INTERVALS = 96
+_WIDTHS = (1, 2, 10, 30, 60, 300, 900, 1800, 3600, 7200, 21600, 43200, 86400)  # each divides the next
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self._width = _WIDTHS[0]
+        self._intervals: defaultdict[int, Counter[str]] = defaultdict(Counter)
+
+    def add(self, time: str, what: str, count: int = 1, first: str | None = None) -> None:
+        """`what` is a verdict, or `notable`. With `first`, the count is spread evenly from then to `time`."""
+        try:
+            end = int(datetime.fromisoformat(time).timestamp())
+            start = int(datetime.fromisoformat(first).timestamp()) if first else end
+        except (ValueError, OverflowError):  # an edited line, which the chain's state reports
+            return
+        steps = min(max(end - start + 1, 1), count, MAX_INTERVALS)
+        for step in range(steps):
+            share = count * (step + 1) // steps - count * step // steps
+            self._count(start + (end - start) * step // max(steps - 1, 1), what, share)
+
+    def data(self) -> Data:
+        indexes = range(min(self._intervals, default=0), max(self._intervals, default=-1) + 1)
+        return {
+            "interval_seconds": self._width,
+            "intervals": [
+                {"start": time_text(index * self._width * 1000)}
+                | {what: self._intervals[index][what] for what in (*VERDICTS, "notable")}
+                for index in indexes
+            ],
+        }
+
+    def _count(self, seconds: int, what: str, count: int) -> None:
+        is_new = seconds // self._width not in self._intervals
+        self._intervals[seconds // self._width][what] += count
+        while is_new and max(self._intervals) - min(self._intervals) >= MAX_INTERVALS:
+            self._widen()
+
+    def _widen(self) -> None:
+        width = next((width for width in _WIDTHS if width > self._width), self._width * 2)
+        merged: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        for index, counts in self._intervals.items():
+            merged[index * self._width // width].update(counts)
+        self._width, self._intervals = width, merged
+
+
+BYTES = ("bytes_up", "bytes_down")
+_KINDS = ("dns", "connect", "request")
+_BYTES_WORTH_A_DECISION = 4096
+_AHEAD_OF_ALL = 2**53
+
+
+class Traffic:
+    def __init__(self) -> None:
+        self._decisions: Counter[tuple[str, str]] = Counter()
+        self._bytes: Counter[str] = Counter()
+        self._destinations = Groups(("host", "port"), (*_KINDS, "would_deny", "failed", *BYTES), _by_volume)
+        self._denials = Groups(("host", "port", "reason", "verdict"), ("count", *_KINDS), _by_count)
+        self._reasons = Groups(("reason", "verdict"), ("count",), _by_count)
+        self._handlings = Groups(("handling",), ("count", *BYTES), _by_count)
+
+    def decision(self, event: Event, verdict: str) -> None:
+        kind, count = event["kind"], weight(event)
+        where = text(event, "host"), number(event, "port")
+        self._decisions[verdict, kind] += count
+        if verdict != "deny":
+            counts = self._destinations[where]
+            counts[kind] += count
+            counts["would_deny"] += count if verdict == "would_deny" else 0
+        if verdict != "allow":
+            why = text(event, "reason"), verdict
+            self._denials[*where, *why].update({"count": count, kind: count})
+            self._reasons[why]["count"] += count
+
+    def end(self, event: Event) -> dict[str, int]:
+        """Returns the bytes that it counted."""
+        if event.get("interrupted"):
+            self._bytes["interrupted"] += 1
+            return {}
+        if event.get("handling") == Handling.INSPECT and "method" not in event:
+            return {}
+        moved = {way: number(event, way) or 0 for way in BYTES}
+        self._bytes.update(moved)
+        where = text(event, "host"), number(event, "port")
+        self._destinations[where].update(moved, failed=int("reason" in event))
+        self._handlings[text(event, "handling"),].update(moved, count=1)
+        return moved
+
+    def data(self) -> Data:
+        decisions = {
+            verdict: {kind: self._decisions[verdict, kind] for kind in _KINDS} for verdict in VERDICTS
+        }
+        return {
+            "decisions": {
+                verdict: kinds | {"total": sum(kinds.values())} for verdict, kinds in decisions.items()
+            },
+            "destinations": self._destinations.data(),
+            "denials": self._denials.data(),
+            "denial_reasons": self._reasons.data(),
+            "bytes": {name: self._bytes[name] for name in (*BYTES, "interrupted")}
+            | {"by_handling": self._handlings.data()},
+        }
+
+
+def is_own_lookup(event: Event) -> bool:
+    """The dialer's lookup serves a connection or request that has a decision of its own."""
+    return bool(event["kind"] == Kind.DNS and event.get("by") == "dialer")
+
+
+def _by_volume(_: Key, counts: Counter[str]) -> float:
+    moved = counts["bytes_up"] + counts["bytes_down"]
+    return sum(counts[kind] for kind in _KINDS) + moved / _BYTES_WORTH_A_DECISION
+
+
+def _by_count(key: Key, counts: Counter[str]) -> float:
+    # The reason comes last but one, so a host that is named like it gains nothing.
+    is_metadata = key[-2:-1] == (Reason.METADATA_ADDRESS,)
+    return counts["count"] + is_metadata * _AHEAD_OF_ALL
+
+
+ENDINGS = ("revoked", "expired", "parent_ended")
+_CHANGES = ("loaded", "reloaded", "created", "updated", "granted", "grant_lapsed")
+
+type _Holder = tuple[Kind, str | None]  # a stream for a policy file, or else a session
+
+
+class Policies:
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._open: dict[_Holder, Data] = {}
+        self._periods = Listing()
+        self._versions = Groups(("policy",), VERDICTS, lambda _, counts: counts.total())
+
+    def change(self, event: Event) -> None:
+        """Takes a `policy` or a `session` event."""
+        kind, action = Kind(event["kind"]), event.get("action")
+        holder = kind, text(event, "stream" if kind is Kind.POLICY else "session")
+        if action in ENDINGS or action in _CHANGES:
+            self._close(holder, text(event, "time"))
+        if action in _CHANGES:
+            if len(self._open) >= TRACKED:
+                self._periods.add(self._open.pop(next(iter(self._open))), priority=-1)
+            names = ("policy", "session", "action", "actor", "mode", "file", "grant")
+            self._open[holder] = {name: text(event, name) for name in names}
+            self._open[holder]["name"] = text(event, "name") or text(event, "policy_name")
+            self._open[holder] |= {"from": text(event, "time"), "until": None}
+            self._open[holder]["grant_seconds"] = text(event, "ttl") if action == "granted" else None
+
+    def gateway_stopped(self, event: Event) -> None:
+        """Takes a `closed` event, or a `recovered` one, whose `since` is the last sign of life."""
+        self._close((Kind.POLICY, text(event, "stream")), text(event, "since") or text(event, "time"))
+
+    def decision(self, event: Event, verdict: str) -> None:
+        self._versions[text(event, "policy"),][verdict] += weight(event)
+
+    def finish(self) -> Data:
+        for holder in list(self._open):
+            self._close(holder, None)
+        periods = self._periods.data()
+        periods["rows"].sort(key=lambda row: row["from"])
+        return {"periods": periods, "versions": self._versions.data()}
+
+    def _close(self, holder: _Holder, time: str | None) -> None:
+        if (period := self._open.pop(holder, None)) and not (time and self._scope.is_early(time)):
+            self._periods.add(period | {"until": time})
+
+
+_COUNTS = (*VERDICTS, *BYTES)
+_FACTS = ("parent", "created", "created_by", "ended", "ended_as", "ended_by")
+_CELL_TEXTS = ("run_id", "session", "stream", "runtime", "user", "executable", "limit", "detail")
+_DIED = "Its gateway died, and wrote its last event at this time."
+
+
+class _Lives:
+    def __init__(self, scope: Scope, priority: Callable[[Data], float]) -> None:
+        self._scope, self._priority = scope, priority
+        self._open: dict[str | None, Data] = {}
+        self._listing = Listing()
+
+    def row(self, id: str | None, new: Callable[[], Data]) -> Data:
+        if id not in self._open:
+            if len(self._open) >= TRACKED:
+                self._list(self._open.pop(next(iter(self._open))))
+            self._open[id] = new()
+        return self._open[id]
+
+    def end(self, id: str | None, time: str) -> None:
+        """The row stays open, since the ends of its connections and its summaries may follow."""
+        self._open[id]["ended"] = time
+        if self._scope.is_early(time):
+            del self._open[id]
+
+    def unended(self) -> list[Data]:
+        return [row for row in self._open.values() if row["ended"] is None]
+
+    def finish(self) -> Data:
+        for row in self._open.values():
+            self._list(row)
+        return self._listing.data()
+
+    def _list(self, row: Data) -> None:
+        self._listing.add(row, self._priority(row))
+
+
+class Sessions:
+    def __init__(self, scope: Scope) -> None:
+        self._sessions = _Lives(scope, lambda row: sum(row[verdict] for verdict in VERDICTS))
+        self._cells = _Lives(scope, lambda row: row["exit_status"] != 0)
+
+    def change(self, event: Event) -> None:
+        row, action = self._row(event), text(event, "action")
+        time, actor = str(text(event, "time")), text(event, "actor")
+        if action == "created":
+            row |= {"created": time, "created_by": actor, "parent": text(event, "parent")}
+        elif action in ENDINGS:
+            row |= {"ended_as": action, "ended_by": actor}
+            self._sessions.end(row["id"], time)
+
+    def count(self, event: Event, counts: Mapping[str, int]) -> None:
+        if event["session"] is not None:
+            row = self._row(event)
+            for name, count in counts.items():
+                row[name] += count
+
+    def cell(self, event: Event) -> None:
+        session, time = text(event, "session"), str(text(event, "time"))
+        row = self._cells.row(session, lambda: {"started": None, "ended": None})
+        row |= {name: text(event, name) for name in _CELL_TEXTS}
+        row |= {name: number(event, name) for name in ("uid", "exit_status")}
+        if event.get("action") == "ended":
+            self._cells.end(session, time)
+        else:
+            row["started"] = time
+
+    def gateway_died(self, event: Event) -> None:
+        """Takes a `recovered` event. The cells of its stream will never get an `ended`."""
+        for row in self._cells.unended():
+            if row["stream"] == text(event, "stream"):
+                row["detail"] = _DIED
+                self._cells.end(row["session"], text(event, "since") or event["time"])
+
+    def finish(self) -> Data:
+        return {"sessions": self._sessions.finish(), "cells": self._cells.finish()}
+
+    def _row(self, event: Event) -> Data:
+        id = text(event, "session")
+
+        def new() -> Data:
+            known = {"id": id, "labels": flat(event.get("labels"))}
+            return known | dict.fromkeys(_FACTS) | dict.fromkeys(_COUNTS, 0)
+
+        return self._sessions.row(id, new)
+
+
+class Secrets:
+    def __init__(self) -> None:
+        self._groups = Groups(("secret", "host"), (*map(str, SecretAction), "misused"), _rank)
+
+    def action(self, event: Event) -> None:
+        if (action := str(event.get("action"))) in SecretAction:
+            self._count(event, action)
+
+    def misuse(self, event: Event) -> None:
+        self._count(event, "misused")
+
+    def data(self) -> Data:
+        return self._groups.data()
+
+    def _count(self, event: Event, what: str) -> None:
+        self._groups[text(event, "secret"), text(event, "host")][what] += weight(event)
+
+
+def _rank(_: Key, counts: Counter[str]) -> float:
+    """A cell can invent hosts to misuse a placeholder at, and those must not hide where a secret went."""
+    return counts.total() + _AHEAD_OF_ALL * bool(counts["used"])
+
+
+_CHAIN_COUNTS = ("events", "streams", "unsigned_tail", "signed_by_recovery")
+
+
+class Chain:
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._damage, self._outages, self._pruned = Listing(), Listing(), Listing()
+
+    def damage(self, damage: Damage) -> None:
+        self._damage.add(_fault("unreadable", None, None, damage.path, damage.line, damage.problem))
+
+    def note(self, event: Event) -> None:
+        """Takes every `journal` event, since an outage or a pruning is recorded after the time it affects."""
+        action, time = event.get("action"), text(event, "time")
+        if action == Action.PRUNED:
+            row: Data = {"time": time, "stream": text(event, "pruned_stream")}
+            row |= {"through": number(event, "through"), "restated": bool(event.get("restated"))}
+            dropped = flat(event.get("dropped"))
+            self._pruned.add(row | {"dropped": dropped}, priority=bool(dropped))
+        elif action in (Action.RESUMED, Action.RECOVERED):
+            since = text(event, "since")
+            if not (self._scope.is_early(event["time"]) or self._scope.is_late(since or event["time"])):
+                counts = {name: number(event, name) or 0 for name in ("refused", "lost", "unended")}
+                outage = {"from": since, "until": time, "action": action, "detail": text(event, "detail")}
+                self._outages.add(outage | counts, priority=counts["lost"])
+
+    def verify(self, state: StateDir) -> Data:
+        data: Data = dict.fromkeys(("cause", *_CHAIN_COUNTS))
+        data |= {"state": "unverified", "faults": self._damage.data()}
+        try:
+            found = verify_journal(state.audit, load_public_key(state))
+        except OutgateError as error:
+            data["cause"] = str(error)
+        else:
+            data |= {name: getattr(found, name) for name in _CHAIN_COUNTS}
+            data["state"] = "intact" if found.intact else "damaged"
+            rows = [
+                _fault(fault.kind, fault.stream, fault.seq, fault.file, fault.line, fault.detail)
+                for fault in found.faults[:SHOWN]
+            ]
+            if rows:
+                data["faults"] = {"rows": rows, "left_out": len(found.faults) - len(rows)}
+        if self._damage.total:
+            data["state"] = "damaged"
+        return data | {"outages": self._outages.data(), "pruned": self._pruned.data()}
+
+
+def _fault(
+    kind: str, stream: str | None, seq: int | None, file: Path | str | None, line: int | None, detail: str
+) -> Data:
+    name = Path(file).name if file else None
+    return {"kind": str(kind), "stream": stream, "seq": seq, "file": name, "line": line, "detail": detail}

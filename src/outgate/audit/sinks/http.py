@@ -1,0 +1,266 @@
+"""POST to a sink. No redirect is followed, since it would take events and credentials elsewhere.
+
+A reply is bounded in size and time, and its text is shown only with our credentials struck out.
+
+What the sinks that speak HTTP share: finding the event that a receiver will not take.
+
+A refused batch is split until the refusal is down to one event. A wrong setting can look the same, and must
+not send the whole journal to the dead letters. So an event is rejected for good only if the receiver then
+takes another one, and refuses this one again.
+"""
+
+import base64
+import contextlib
+import http.client
+import random
+import re
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC
+from email.utils import parsedate_to_datetime
+from typing import Any
+from urllib.parse import parse_qsl, quote, urlsplit
+
+import orjson
+
+from outgate.audit.events import Event
+from outgate.audit.sinks.connection import connect, deadline, failure
+from outgate.audit.sinks.settings import SinkSettings, SinkType
+from outgate.audit.sinks.transport import Rejected, TryLater
+from outgate.audit.sinks.trial import trial_event
+from outgate.base.text import printable
+
+MAX_REPLY_BYTES = 4 << 20
+MAX_RETRY_AFTER = 3600
+
+_TOKEN_SCHEMES = {SinkType.SPLUNK: "Splunk", SinkType.ELASTICSEARCH: "ApiKey"}
+_QUOTED_LENGTH = 200
+_FIXES = {
+    401: "check the credentials",
+    403: "check the credentials and what they may do",
+    404: "check `url`",
+    405: "check `url`",
+    415: "check `type` and `headers`",
+}
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    body: bytes
+    retry_after: float | None
+
+    @property
+    def ok(self) -> bool:
+        return 200 <= self.status < 300
+
+    def json(self) -> dict[str, Any]:
+        """Empty unless the body is a JSON object."""
+        try:
+            value = orjson.loads(self.body)
+        except orjson.JSONDecodeError:
+            return {}
+        return value if isinstance(value, dict) else {}
+
+
+class WebClient:
+    def __init__(self, settings: SinkSettings) -> None:
+        self._settings = settings
+        self._url = urlsplit(settings.url)
+        self._target = (self._url.path or "/") + (f"?{self._url.query}" if self._url.query else "")
+        self._headers = _authorization(settings) | dict(settings.headers)
+        self._secrets = self._find_secrets()
+        self._connection: http.client.HTTPConnection | None = None
+
+    def post(self, body: bytes, headers: Mapping[str, str]) -> Reply:
+        all_headers = {"user-agent": "outgate", **headers, **self._headers}
+        try:
+            if self._connection:
+                try:
+                    return self._exchange(body, all_headers)
+                except TimeoutError:
+                    raise
+                except OSError:  # servers close idle connections
+                    self.close()
+            return self._exchange(body, all_headers)
+        except OSError as error:
+            self.close()
+            raise failure(self._settings, error) from None
+        except (http.client.HTTPException, ValueError):
+            self.close()
+            raise TryLater(f"{self._url.netloc} gave no whole HTTP reply; check `url`") from None
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+            self._connection = None
+
+    def cause(self, reply: Reply, said: object = None) -> str:
+        """The reply in a line. `said` is the part of the body that matters, where that is known."""
+        cause = f"{self._url.netloc} answered {reply.status}"
+        if 300 <= reply.status < 400:
+            return f"{cause}, a redirect; set `url` to where it leads"
+        if text := self._quoted(reply.body.decode(errors="replace") if said is None else str(said)):
+            cause += f" ({text})"
+        return f"{cause}; {_FIXES[reply.status]}" if reply.status in _FIXES else cause
+
+    def _exchange(self, body: bytes, headers: dict[str, str]) -> Reply:
+        if self._connection is None:
+            self._connection = http.client.HTTPConnection(self._url.hostname or "", self._url.port)
+            self._connection.default_port = 443 if self._url.scheme == "https" else 80
+            self._connection.auto_open = 0  # it would reconnect without TLS
+            self._connection.sock = connect(self._settings)
+        connection = self._connection
+        with deadline(connection.sock, self._settings.timeout):
+            try:
+                connection.request("POST", self._target, body, headers)
+                unsent = None
+            except OSError as error:  # a server may say 413 and close without reading the body
+                unsent = error
+            try:
+                response = connection.getresponse()
+            except (OSError, http.client.HTTPException) as error:
+                raise unsent or error from None
+            with contextlib.closing(response):
+                content = response.read(MAX_REPLY_BYTES)
+                reusable = response.isclosed() and not response.will_close and not unsent
+        if not reusable:
+            self.close()
+        if unsent and response.status < 400:
+            raise unsent
+        return Reply(response.status, content, retry_after(response.getheader("retry-after")))
+
+    def _quoted(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "[hidden]")
+        line = printable(" ".join(text[: _QUOTED_LENGTH * 4].split()))
+        return line if len(line) <= _QUOTED_LENGTH else line[:_QUOTED_LENGTH] + "..."
+
+    def _find_secrets(self) -> list[str]:
+        """Whatever a server could echo, as it is and as JSON or a URL would spell it."""
+        settings, url = self._settings, self._url
+        values = [*self._headers.values(), *(value for _, value in parse_qsl(url.query)), url.query]
+        words = [word for value in values for word in (value, *value.split()[1:]) if len(word) >= 6]
+        words += [part for part in url.path.split("/") if len(part) >= 16]
+        words += filter(None, (settings.token, settings.password, settings.hmac))
+        plain = [word.encode(errors="replace").decode() for word in words]
+        spelled = {
+            form
+            for word in plain
+            for form in (
+                word,
+                quote(word, safe=""),
+                orjson.dumps(word)[1:-1].decode(),
+                word.replace("/", "\\/"),
+            )
+        }
+        return sorted(spelled, key=len, reverse=True)
+
+
+def retry_after(header: str | None) -> float | None:
+    """Seconds to wait. Bounded, so that one odd reply cannot stop the feed for days."""
+    if header is None:
+        return None
+    try:
+        if re.fullmatch(r"[0-9]+(\.[0-9]+)?", header.strip()):
+            seconds = float(header)
+        else:
+            moment = parsedate_to_datetime(header)
+            seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - time.time()
+    except (ValueError, OverflowError):
+        return None
+    return min(max(seconds, 0), MAX_RETRY_AFTER)
+
+
+def _authorization(settings: SinkSettings) -> dict[str, str]:
+    if settings.token:
+        return {"authorization": f"{_TOKEN_SCHEMES.get(settings.type, 'Bearer')} {settings.token}"}
+    if settings.username:
+        pair = f"{settings.username}:{settings.password}".encode(errors="surrogateescape")
+        return {"authorization": f"Basic {base64.b64encode(pair).decode()}"}
+    return {}
+
+
+_CONTROLS = 8
+
+
+class Refused(Exception):
+    """The receiver objects to what the request held. `at` is the event that it blames, if it names one."""
+
+    def __init__(self, cause: str, at: int | None = None) -> None:
+        super().__init__(cause)
+        self.at = at
+
+
+class PostingTransport(ABC):
+    max_events = 500
+    max_bytes = 512 << 10
+    overlap = 0
+
+    def __init__(self, settings: SinkSettings) -> None:
+        self._settings = settings
+        self._client = WebClient(settings)
+        self._last_taken: list[Event] = []
+
+    def send(self, events: Sequence[Event]) -> list[Rejected]:
+        rejected: list[Rejected] = []
+        parts = [events]
+        while parts:
+            if not (part := parts.pop()):
+                continue
+            try:
+                rejected += self._offer(part)
+            except Refused as refusal:
+                if len(part) == 1:
+                    rejected += self._judge(part[0], events, refusal)
+                else:
+                    parts += reversed(_split(part, refusal.at))
+        return rejected
+
+    def close(self) -> None:
+        self._client.close()
+
+    @abstractmethod
+    def _post(self, events: Sequence[Event]) -> list[Rejected]:
+        """One request. Returns only if the receiver took at least one of the events."""
+
+    def _failure(self, reply: Reply, refusing: Sequence[int], said: object = None) -> Exception:
+        cause = self._client.cause(reply, said)
+        return Refused(cause) if reply.status in refusing else TryLater(cause, reply.retry_after)
+
+    def _offer(self, events: Sequence[Event]) -> list[Rejected]:
+        rejected = self._post(events)
+        if not rejected:
+            self._last_taken = [events[-1]]
+        return rejected
+
+    def _judge(self, event: Event, batch: Sequence[Event], refusal: Refused) -> list[Rejected]:
+        others = [other for other in batch if other is not event]
+        controls = [*self._last_taken, *random.sample(others, min(len(others), _CONTROLS)), _probe()]
+        if not any(map(self._takes, controls)):
+            raise TryLater(f"{refusal}; it takes no event, so check the sink's settings")
+        try:
+            return self._offer([event])
+        except Refused as again:
+            return [Rejected(event, str(again))]
+
+    def _takes(self, event: Event) -> bool:
+        try:
+            return not self._offer([event])
+        except Refused:
+            return False
+
+
+def _probe() -> Event:
+    """The last control. Without it a cell could block a sink for good with a bad first event."""
+    return trial_event() | {"detail": "This is a test event, sent because another was refused."}
+
+
+def _split(events: Sequence[Event], at: int | None) -> list[Sequence[Event]]:
+    """What precedes a blamed event is sent again too: not every receiver keeps it."""
+    if at is not None and 0 <= at < len(events):
+        return [events[:at], events[at : at + 1], events[at + 1 :]]
+    half = len(events) // 2
+    return [events[:half], events[half:]]

@@ -1,0 +1,100 @@
+"""What one session was refused, or would have been, grouped in bounded memory.
+
+A program looks a name up and then connects to it. Where both are refused for one reason, only the connection
+is listed, since it has the port.
+
+What a dry run would have refused, counted in bounded memory.
+"""
+
+from collections import Counter
+
+from outgate.audit.events import Event, Kind
+from outgate.base.cell_protocol import Denial, Report
+from outgate.base.text import destination, printable
+
+MAX_GROUPS = 200  # of lookups, and again of the rest: a client can invent names without end
+_LONGEST_HOST = 255
+
+type _Cause = tuple[str | None, str, str, str | None]  # host, reason, verdict and baseline
+
+
+class DenialTally:
+    def __init__(self) -> None:
+        self._lookups: Counter[_Cause] = Counter()
+        self._others: Counter[tuple[_Cause, str, int | None, str | None]] = Counter()
+        self._connected: set[_Cause] = set()
+        self._unlisted = 0
+
+    def add(self, kind: Kind, event: Event) -> None:
+        host = str(event["host"])[:_LONGEST_HOST] if "host" in event else None
+        cause = (host, str(event["reason"]), str(event["verdict"]), event.get("baseline"))
+        count = event.get("count", 1)
+        key = (cause, str(kind), event.get("port"), event.get("protocol"))
+        if kind is Kind.DNS and cause in self._connected:
+            return
+        if kind is Kind.DNS and (cause in self._lookups or len(self._lookups) < MAX_GROUPS):
+            self._lookups[cause] += count
+        elif kind is not Kind.DNS and (key in self._others or len(self._others) < MAX_GROUPS):
+            self._others[key] += count
+            if kind in (Kind.CONNECT, Kind.REQUEST):
+                self._connected.add(cause)
+                del self._lookups[cause]
+        else:
+            self._unlisted += count
+
+    def report(self) -> Report:
+        groups = [
+            *self._others.items(),
+            *(((cause, str(Kind.DNS), None, None), count) for cause, count in self._lookups.items()),
+        ]
+        denials = (
+            Denial(kind, host, port, reason, verdict, count, protocol, baseline)
+            for ((host, reason, verdict, baseline), kind, port, protocol), count in groups
+        )
+        return Report(tuple(sorted(denials, key=lambda denial: -denial.count)), self._unlisted)
+
+
+MAX_DRY_RUN_GROUPS = 2000
+MAX_SHOWN = 50
+_MAX_DESTINATION = 270  # the longest name, with a port
+_NOUNS = {
+    Kind.DNS: ("DNS query", "DNS queries"),
+    Kind.CONNECT: ("connection", "connections"),
+    Kind.REQUEST: ("request", "requests"),
+}
+
+
+class DryRunTally:
+    def __init__(self) -> None:
+        self._groups: dict[tuple[str, str], Counter[Kind]] = {}
+        self._all: Counter[Kind] = Counter()
+
+    def __bool__(self) -> bool:
+        return bool(self._all)
+
+    def add(self, kind: Kind, host: object, port: object, reason: str) -> None:
+        self._all[kind] += 1
+        key = (destination(host, port)[:_MAX_DESTINATION], reason)
+        if (
+            key in self._groups or len(self._groups) < MAX_DRY_RUN_GROUPS
+        ):  # a client can invent names without end
+            self._groups.setdefault(key, Counter())[kind] += 1
+
+    def summary(self) -> list[str]:
+        if not self._all:
+            return ["Dry-run: nothing would have been refused."]
+        shown = sorted(self._groups.items(), key=lambda group: (-group[1].total(), group[0]))[:MAX_SHOWN]
+        rows = [(printable(where), reason, _counted(counts)) for (where, reason), counts in shown]
+        where_width = min(max(len(where) for where, _, _ in rows), 48)
+        reason_width = max(len(reason) for _, reason, _ in rows)
+        lines = [f"Dry-run: {_counted(self._all)} would have been refused."]
+        lines += [f"  {where:{where_width}}  {reason:{reason_width}}  {text}" for where, reason, text in rows]
+        if rest := self._all - sum((counts for _, counts in shown), Counter()):
+            lines.append(f"  and {_counted(rest)} more; see `outgate audit export --verdict would_deny`.")
+        return lines
+
+
+def _counted(counts: Counter[Kind]) -> str:
+    return ", ".join(
+        f"{count} {nouns[count != 1]}" for kind, nouns in _NOUNS.items() if (count := counts[kind])
+    )

@@ -1,0 +1,100 @@
+"""Checking a folder of streams, and what only the whole shows: missing starts and streams, a wrong key."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
+from outgate.audit.journal import files
+from outgate.audit.journal.checkpoints import Checkpoint
+from outgate.audit.journal.files import Account
+from outgate.audit.verify.results import Fault, FaultKind, Verification
+from outgate.audit.verify.stored_lines import Line, stored_lines
+from outgate.audit.verify.stream import Walk
+from outgate.base.errors import OutgateError
+
+_TRIES = 5
+
+
+def verify_journal(
+    folder: Path, public_key: Ed25519PublicKey, checkpoints: Iterable[Checkpoint] = ()
+) -> Verification:
+    """`checkpoints` are those that were kept elsewhere, with their signatures already checked."""
+    witnessed: dict[str, dict[int, str]] = defaultdict(dict)
+    for checkpoint in checkpoints:
+        witnessed[checkpoint.stream][checkpoint.covers] = checkpoint.hash
+    tries = _TRIES
+    while True:
+        tries -= 1
+        try:
+            return _verify(folder, public_key, witnessed)
+        except OSError as error:
+            if not (tries and isinstance(error, FileNotFoundError)):  # retention took a segment meanwhile
+                raise OutgateError(
+                    f"{error.filename or folder} cannot be read ({error.strerror}); "
+                    "verify as the gateway's user, or verify a copy."
+                ) from error
+
+
+def _verify(folder: Path, key: Ed25519PublicKey, witnessed: Mapping[str, Mapping[int, str]]) -> Verification:
+    listing = files.list_segments(folder)
+    accounts: dict[str, Account] = {}
+    faults: dict[str, Fault] = {}
+    late_starts: dict[str, Line] = {}
+    endless = []
+    events = unsigned = by_recovery = 0
+    key_is_right = False
+    locks = set(files.unclosed_streams(folder)) if listing.segments else set()
+    for stream, first_seqs in listing.segments.items():
+        walk = Walk(stream, first_seqs[0], key, witnessed.get(stream, {}), accounts)
+        walk.run(stored_lines(folder, stream, first_seqs), locked=stream in locks)
+        events += walk.events
+        by_recovery += walk.signed_by_recovery
+        key_is_right |= walk.signed
+        if walk.fault:
+            faults[stream] = walk.fault
+        elif not walk.closed:
+            unsigned += len(walk.unsigned)
+            if stream not in locks:
+                endless.append(stream)
+        if first_seqs[0] > 1:
+            # An empty file, named past the SIEM's checkpoints, must not stand in for a deleted stream.
+            name = files.segment_path(folder, stream, first_seqs[0]).name
+            late_starts[stream] = walk.first or Line(name, 1, first_seqs[0], b"", "", None)
+
+    for stream, first in late_starts.items():
+        wrong_key = stream in faults and faults[stream].kind is FaultKind.WRONG_KEY
+        if not wrong_key and (fault := _start_fault(stream, first, accounts.get(stream), stream in faults)):
+            faults[stream] = fault
+    for stream in witnessed.keys() - listing.segments.keys():
+        through = accounts[stream].through if stream in accounts else 0
+        if (reached := max(witnessed[stream]) + 1) > through:
+            detail = (
+                f"The SIEM has its event {reached}, and no `pruned` event that is still kept covers that. "
+                "If retention removed it long ago, the SIEM has that `pruned` event."
+            )
+            faults[stream] = Fault(FaultKind.DELETED_STREAM, stream, through + 1, None, None, detail)
+    found = [_forged(fault) if key_is_right else fault for _, fault in sorted(faults.items())]
+    for name in listing.strays:
+        found.append(Fault(FaultKind.STRAY_FILE, None, None, name, None, "No gateway wrote this file."))
+    return Verification(events, len(listing.segments), unsigned, by_recovery, tuple(endless), tuple(found))
+
+
+def _start_fault(stream: str, first: Line, account: Account | None, damaged: bool) -> Fault | None:
+    through, last = account.through if account else 0, first.named_seq - 1
+    if account is None or through < last:
+        detail = f"Events {through + 1} to {last} are gone, and no signed `pruned` event accounts for them."
+        return first.fault(FaultKind.REMOVED_START, stream, through + 1, detail)
+    if through == last and first.get("prev") != account.hash and not damaged:
+        detail = "This line does not follow the last one that retention removed."
+        return first.fault(FaultKind.REWRITTEN, stream, first.named_seq, detail)
+    return None
+
+
+def _forged(fault: Fault) -> Fault:
+    if fault.kind is not FaultKind.WRONG_KEY:
+        return fault
+    detail = "It is signed by another key than the other streams are."
+    return replace(fault, kind=FaultKind.FORGED_STREAM, detail=detail)

@@ -1,7 +1,0 @@
-"""Proving, with only the public key, that a journal is as it was written."""
-
-from outgate.audit.signing_key import load_public_key
-from outgate.audit.verifying.journal import verify_journal
-from outgate.audit.verifying.results import Fault, FaultKind, Verification
-
-__all__ = ["Fault", "FaultKind", "Verification", "load_public_key", "verify_journal"]

@@ -1,0 +1,72 @@
+"""From steps, where the first match wins, to a policy, where a deny rule beats every allow rule.
+
+A denial is kept unless it provably refuses nothing that the policy would allow, and keeping it would undo an
+earlier allowance. Both that and a kept denial that undoes one are reported.
+"""
+
+from collections.abc import Iterator
+
+from outgate.authoring.hazards import parents
+from outgate.authoring.importers.steps import Effect, Imported, Step
+from outgate.policy.patterns import HostPattern
+
+
+class Hosts:
+    """Host patterns, each with a step, that can be asked what they share with another."""
+
+    def __init__(self) -> None:
+        self._at: dict[str, Step] = {}
+        self._below: dict[str, Step] = {}
+
+    def add(self, step: Step) -> None:
+        self._at.setdefault(step.host.text, step)
+        for wider in covering(step.host):
+            self._below.setdefault(wider, step)
+
+    def holding(self, host: HostPattern) -> Step | None:
+        return next(filter(None, map(self._at.get, covering(host))), None)
+
+    def meeting(self, host: HostPattern) -> Step | None:
+        return self.holding(host) or self._below.get(host.text)
+
+
+def covering(host: HostPattern) -> Iterator[str]:
+    """The patterns that match all that it does, but for address ranges."""
+    yield host.text
+    if host.network is None:
+        yield from (f"*.{parent}" for parent in parents(host.text))
+    yield "*"
+
+
+def settled(imported: Imported) -> list[Step]:
+    steps = imported.steps
+    needed = set()
+    later = Hosts()
+    for number, step in reversed(list(enumerate(steps))):
+        if not step.denies:
+            later.add(step)
+        elif imported.dry_run or step.host.network is not None or later.meeting(step.host):
+            needed.add(number)
+    alike = len({(step.ports, step.methods) for step in steps if not step.denies}) == 1
+    kept = []
+    earlier = Hosts()
+    for number, step in enumerate(steps):
+        if not step.denies:
+            if not step.withheld:
+                earlier.add(step)
+        elif allowed := earlier.meeting(step.host):
+            other = f"{allowed.host.text} ({allowed.place})"
+            if number not in needed or (alike and not imported.dry_run and _beaten(step, earlier)):
+                text = (
+                    f"the denial of {step.host.text} needs no rule: {other} beats it, and no more is allowed"
+                )
+                imported.note(step.place, Effect.NOTE, text)
+                continue
+            text = f"the denial of {step.host.text} now beats {other}, since deny rules always win"
+            imported.note(step.place, Effect.NARROWER, text)
+        kept.append(step)
+    return kept
+
+
+def _beaten(denial: Step, earlier: Hosts) -> bool:
+    return denial.host.network is None and earlier.holding(denial.host) is not None

@@ -1,0 +1,247 @@
+"""Squid's `http_access` lines as steps. The first line whose ACLs all match decides.
+
+A line is made to fit by allowing less or denying more. Where a denial has no bounds that a policy can state,
+whatever is allowed after it is withheld: written as comments, for a person to decide.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from outgate.authoring.importers.lists import DENIAL_WORDS, squid_domain
+from outgate.authoring.importers.ordering import covering
+from outgate.authoring.importers.squid_conf import Access, Acl, SquidConf
+from outgate.authoring.importers.steps import ANY_HOST, Effect, Imported, Step
+from outgate.base.errors import OutgateError
+from outgate.base.yaml import shown
+from outgate.policy.hosts import parse_network
+from outgate.policy.patterns import ALL_PORTS, HostPattern, Ports, parse_host_pattern, parse_port_span
+
+_CLIENT_KINDS = (
+    "src srcdomain srcdom_regex src_as arp eui64 ident ident_regex proxy_auth proxy_auth_regex user_cert "
+    "localip localport myip myport myportname"
+)
+_BUILT_IN = {
+    "localhost": Acl("src", ""),
+    "connect": Acl("method", "", [("", "CONNECT")]),
+    "to_localhost": Acl("guarded", ""),
+    "to_linklocal": Acl("guarded", ""),
+}
+_PLAIN_HTTP = Ports(((80, 80),))
+
+type _Hosts = dict[HostPattern, str]  # each with its place
+
+
+@dataclass
+class _Match:
+    """What a line's ACLs say together."""
+
+    hosts: _Hosts | None = None  # None is any
+    but: list[_Hosts] = field(default_factory=list)
+    ports: Ports | None = None
+    methods: set[str] | None = None
+    clients: list[str] = field(default_factory=list)
+    lost: list[str] = field(default_factory=list)  # the terms that are not in the above
+
+
+def read_squid(text: str, imported: Imported) -> None:
+    _Translation(SquidConf(text, imported), imported).run()
+
+
+class _Translation:
+    def __init__(self, conf: SquidConf, imported: Imported) -> None:
+        self._conf = conf
+        self._imported = imported
+        self._default_ports = imported.default_ports("Squid")
+        self._ports = ALL_PORTS  # what the denials so far have left
+        self._hosts: _Hosts | None = None
+        self._withheld = ""
+
+    def run(self) -> None:
+        accesses = self._conf.accesses or self._assumed()
+        if self._conf.accesses and accesses[-1].denies and accesses[-1].terms:
+            accesses = [*accesses, Access(accesses[-1].place, False, ())]  # Squid's default is the opposite
+        for access in accesses:
+            if access.denies and not access.terms:
+                self._withhold(access, "the include that was not found may refuse hosts")
+            elif "manager" not in access.terms and "!all" not in access.terms:  # Squid's own pages; nothing
+                (self._deny if access.denies else self._allow)(access, self._match(access))
+            if set(access.terms) == {"all"}:
+                break
+        used = {term.removeprefix("!") for access in accesses for term in access.terms}
+        for name, acl in self._conf.acls.items():
+            if acl.kind == "dstdomain" and name not in used:
+                self._imported.note(acl.place, Effect.NOTE, f"{shown(name)} is left out, as no line uses it")
+
+    def _assumed(self) -> list[Access]:
+        """For a fragment with no `http_access`."""
+        accesses = []
+        for name, acl in self._conf.acls.items():
+            denies = bool(DENIAL_WORDS.search(name))
+            if acl.kind == "dstdomain":
+                accesses.append(Access(acl.place, denies, (name,)))
+                text = (
+                    f"with no http_access line, {shown(name)} is taken as {'denied' if denies else 'allowed'}"
+                )
+                self._imported.note(acl.place, Effect.NOTE if denies else Effect.WIDER, text)
+        if not accesses:
+            raise OutgateError(
+                f"{self._imported.file} has no http_access line and no dstdomain ACL; add them."
+            )
+        return sorted(accesses, key=lambda access: not access.denies)
+
+    def _match(self, access: Access) -> _Match:
+        match = _Match()
+        for term in access.terms:
+            name, negated = term.removeprefix("!"), term.startswith("!")
+            acl = self._conf.acls.get(name) or _BUILT_IN.get(name) or Acl("", "")
+            # A list that is partly read matches less than it should, or more if it is negated.
+            exact = access.denies != negated
+            if name == "all" or (negated and name == "manager"):
+                continue
+            if acl.kind in _CLIENT_KINDS.split():
+                match.clients.append(term)
+            elif acl.kind == "guarded" and exact:
+                match.hosts = match.hosts if negated else {}
+            elif acl.kind == "dstdomain" or (acl.kind == "dst" and exact):
+                values = self._values(acl, squid_domain if acl.kind == "dstdomain" else _address, exact)
+                hosts = {host: place for place, found in values or () for host in found}
+                if values is None:
+                    match.lost.append(term)
+                elif negated:
+                    match.but.append(hosts)
+                elif (
+                    match.hosts is not None and any(host.network for host in (*hosts, *match.hosts)) and exact
+                ):
+                    match.lost.append(term)  # a name may resolve into a range, so they cannot be intersected
+                else:
+                    match.hosts = _shared(match.hosts, hosts)
+            elif acl.kind == "port" and (spans := self._values(acl, _port_span, exact)) is not None:
+                ports = Ports.of(span for _, span in spans)
+                match.ports = _both(match.ports or ALL_PORTS, _others(ports) if negated else ports)
+            elif acl.kind == "method" and acl.whole and not negated:
+                methods = {value.upper() for _, value in acl.values}
+                match.methods = methods if match.methods is None else methods & match.methods
+            else:
+                match.lost.append(term)
+        return match
+
+    def _values[T](self, acl: Acl, parse: Callable[[str], T], exact: bool) -> list[tuple[str, T]] | None:
+        """None if all of them are needed, and some cannot be read."""
+        values = []
+        for place, text in acl.values:
+            try:
+                values.append((place, parse(text)))
+            except ValueError as error:
+                self._imported.note(place, Effect.NARROWER, f"{shown(text)} cannot be read, as {error}")
+        return None if exact and not (acl.whole and len(values) == len(acl.values)) else values
+
+    def _allow(self, access: Access, match: _Match) -> None:
+        imported, hosts = self._imported, _shared(self._hosts, match.hosts)
+        withheld = self._withheld
+        if match.lost:
+            withheld = f"a policy cannot state {_named(match.lost)}"
+        elif match.clients and hosts is None:
+            withheld = f"only {_named(match.clients)} could reach every host"
+        if withheld != self._withheld:
+            imported.note(access.place, Effect.NARROWER, f"this line's hosts are commented out: {withheld}")
+        elif match.clients and not withheld:
+            text = (
+                f"these hosts were only for {_named(match.clients)}; now any session with the policy has them"
+            )
+            imported.note(access.place, Effect.WIDER, text)
+        elif not access.terms and hosts is None:
+            imported.note(
+                access.place, Effect.NOTE, 'after a last line that denies, Squid allows the rest: "*"'
+            )
+        for excepted in match.but:
+            imported.steps += (Step(True, place, host) for host, place in excepted.items())
+        if match.but:
+            imported.note(access.place, Effect.NARROWER, "the hosts that this line excepts are always denied")
+        ports = _both(self._ports, match.ports or self._default_ports)
+        grants: list[tuple[Ports, tuple[str, ...]]] = [(ports, ())]
+        if match.methods is not None:  # Squid sees the methods of plain HTTP; all else is CONNECT
+            plain = tuple(sorted(match.methods - {"CONNECT"}))
+            grants = [(_both(ports, _PLAIN_HTTP), plain)] if plain else []
+            grants += [(_both(ports, _others(_PLAIN_HTTP)), ())] if "CONNECT" in match.methods else []
+            imported.note(
+                access.place, Effect.NARROWER, "CONNECT is taken for all ports but 80, other methods for 80"
+            )
+        for host, place in ({ANY_HOST: access.place} if hosts is None else hosts).items():
+            imported.steps += (
+                Step(False, place, host, ports, methods, withheld, bool(withheld))
+                for ports, methods in grants
+                if ports.spans
+            )
+
+    def _deny(self, access: Access, match: _Match) -> None:
+        imported = self._imported
+        ports = match.ports or ALL_PORTS
+        methods = tuple(sorted(match.methods or ()))
+        if methods == ("CONNECT",):
+            ports = _both(ports, _others(_PLAIN_HTTP))
+        methods = () if "CONNECT" in methods else methods
+        ignored = [*match.lost, *match.clients]
+        if match.hosts is not None:
+            ignored += (term for term in access.terms if match.but and term.startswith("!"))
+            denied = match.hosts if ports.spans else {}
+            imported.steps += (Step(True, place, host, ports, methods) for host, place in denied.items())
+        elif match.but:
+            self._hosts = _shared(
+                self._hosts, {host: at for hosts in match.but for host, at in hosts.items()}
+            )
+            ignored += (term for term in access.terms if ports != ALL_PORTS or methods)
+        elif methods:
+            imported.steps += [Step(True, access.place, ANY_HOST, ports, methods)] if ports.spans else []
+        elif match.ports or match.methods:
+            self._ports = _both(self._ports, _others(ports))
+        elif match.lost:
+            return self._withhold(access, f"a policy cannot state the denial of {_named(match.lost)}")
+        elif match.clients:
+            text = (
+                f"the denial of the clients {_named(match.clients)} is left out; sessions say who may connect"
+            )
+            return imported.note(access.place, Effect.WIDER, text)
+        if ignored:
+            imported.note(
+                access.place, Effect.NARROWER, f"this denial now holds whatever {_named(ignored)} says"
+            )
+        return None
+
+    def _withhold(self, access: Access, why: str) -> None:
+        self._withheld = self._withheld or f"{why} ({access.place})"
+        self._imported.note(
+            access.place, Effect.NARROWER, f"{why}, so all that is allowed later is commented out"
+        )
+
+
+def _named(terms: list[str]) -> str:
+    return shown(" ".join(dict.fromkeys(terms)))
+
+
+def _shared(one: _Hosts | None, other: _Hosts | None) -> _Hosts | None:
+    if one is None or other is None:
+        return other if one is None else one
+    shared: _Hosts = {}
+    for narrow, wide in ((one, other), (other, one)):
+        texts = {host.text for host in wide}
+        shared |= {host: place for host, place in narrow.items() if not texts.isdisjoint(covering(host))}
+    return shared
+
+
+def _address(text: str) -> list[HostPattern]:
+    return [parse_host_pattern(str(parse_network(text)))[0]]
+
+
+def _port_span(text: str) -> tuple[int, int]:
+    return parse_port_span("1" + text[1:] if text.startswith("0-") else text)
+
+
+def _others(ports: Ports) -> Ports:
+    edges = [0, *(edge for span in ports.spans for edge in span), 65536]
+    return Ports.of(
+        (low + 1, high - 1) for low, high in zip(edges[::2], edges[1::2], strict=True) if high - low > 1
+    )
+
+
+def _both(one: Ports, other: Ports) -> Ports:
+    return _others(Ports.of((*_others(one).spans, *_others(other).spans)))

@@ -1,0 +1,105 @@
+"""What every format is read into: steps of which the first match wins, and notes on what differs."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from outgate.base.errors import OutgateError
+from outgate.base.yaml import Node, shown
+from outgate.policy.patterns import ALL_PORTS, WEB_PORTS, HostPattern, Ports, parse_host_pattern
+
+ANY_HOST = HostPattern("*")
+
+
+class Effect(StrEnum):
+    WIDER = "wider"  # the policy may allow what the source refused
+    NARROWER = "narrower"  # it may refuse what the source allowed
+    NOTE = "note"
+
+
+@dataclass(frozen=True, slots=True)
+class Note:
+    place: str
+    effect: Effect
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    denies: bool
+    place: str
+    host: HostPattern
+    ports: Ports | None = None  # None is a rule's default
+    methods: tuple[str, ...] = ()
+    comment: str = ""
+    withheld: bool = False  # written as a comment, for a person to decide
+
+
+@dataclass
+class Imported:
+    file: str
+    all_ports: bool = False
+    name: str | None = None
+    dry_run: bool = False
+    steps: list[Step] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+
+    def note(self, place: str, effect: Effect, text: str) -> None:
+        self.notes.append(Note(place, effect, text))
+
+    def default_ports(self, tool: str) -> Ports:
+        """For the hosts of a tool whose lists hold on every port."""
+        if self.all_ports:
+            return ALL_PORTS
+        text = (
+            f"{tool} ties no port to a host, and these rules take 80 and 443; add others, or use --all-ports"
+        )
+        self.note(self.file, Effect.NARROWER, text)
+        return WEB_PORTS
+
+    def allow_globs(self, hosts: Node | None, ports: Ports, comment: str = "") -> None:
+        """Names and `*.name`. What the source would not have matched must not begin to match."""
+        for node in hosts.items() if hosts else ():
+            text = node.text("a host")
+            try:
+                host, port = parse_host_pattern(text)
+                if port or "/" in text or host == ANY_HOST:
+                    raise ValueError("this format has only names and *.name; add it to the policy yourself")
+            except ValueError as error:
+                self.note(node.place, Effect.NARROWER, f"{shown(text)} is left out, as {error}")
+            else:
+                self.steps.append(Step(False, node.place, host, ports, comment=comment))
+
+    def deny_globs(self, hosts: Node | None) -> None:
+        for node in hosts.items() if hosts else ():
+            text = node.text("a host")
+            try:
+                self.steps.append(Step(True, node.place, *parse_host_pattern(text)))
+            except ValueError as error:
+                raise lost_denial(node.place, text, error) from None
+
+    def fields(self, node: Node, what: str, known: tuple[str, ...]) -> dict[str, Node]:
+        """The mapping. Its other keys are reported, since one of them may forbid something."""
+        fields = node.value if isinstance(node.value, dict) else node.fields(what, known)
+        for key, each in fields.items():
+            if key not in known and each.items():
+                text = (
+                    f"{shown(each.key or key)} is not known here, so whatever it forbids is not carried over"
+                )
+                self.note(each.place, Effect.WIDER, text)
+        return fields
+
+
+def lost_denial(place: str, text: str, why: object) -> OutgateError:
+    return OutgateError(
+        f"{place}: nothing is imported, because the denial {shown(text)} would be lost: {why}."
+    )
+
+
+def dotted(text: str) -> tuple[list[HostPattern], Ports | None]:
+    """A host, where a leading dot stands for the name and all below it. Raises ValueError."""
+    host, ports = parse_host_pattern(text.removeprefix("."))
+    if not text.startswith("."):
+        return [host], ports
+    if host.network is not None or "*" in host.text:
+        raise ValueError("only a name takes a leading dot; remove the dot")
+    return [host, HostPattern(f"*.{host.text}")], ports

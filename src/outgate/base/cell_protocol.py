@@ -1,0 +1,103 @@
+"""What a supervisor and a gateway say to each other over a Unix stream socket.
+
+A link carries one cell: `open` with its three sockets, answered by `opened`; then `close`, answered by
+`report`. An `error` may take the place of either answer, and ends the link. A message is four bytes of length
+and a JSON object with one of those keys and `version`. Both ends must have the same version.
+Between `opened` and `report` the gateway may send `notice`s.
+"""
+
+import json
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from ipaddress import IPv4Network
+from pathlib import Path
+from typing import Any
+
+from outgate.base.errors import OutgateError
+
+VERSION = 1
+HEADER = struct.Struct("!I")
+SOCKETS = 3
+ATTACHED = "attached"  # the `runtime` of a sandbox that another started
+API_SOCKET = "api.sock"  # in a run's folder: the control API of its own gateway
+_LARGEST = 64 << 20
+
+
+class BadLink(OutgateError):
+    """The other end did not keep to this protocol."""
+
+
+@dataclass(frozen=True)
+class CellRequest:
+    policy: str  # a snapshot, as `dump_policy` writes it
+    run_id: str
+    runtime: str
+    executable: str  # never the arguments, which may hold secrets
+    pool: IPv4Network
+    dry_run: bool = False
+    labels: Mapping[str, str] = field(default_factory=dict)
+    ttl: float | None = None  # None is as long as the link lasts
+    published: Sequence[str] = ()  # each as ADDRESS:HOSTPORT:PORT
+
+
+@dataclass(frozen=True)
+class OpenCell:
+    session: str
+    ca_bundle: Path
+    trust_store: Path
+    dry_run: bool  # also if the cell did not ask for it, as under `serve --dry-run`
+    env: Mapping[str, str] = field(default_factory=dict)  # the placeholders of its secrets
+
+
+@dataclass(frozen=True)
+class Denial:
+    """Refusals that are alike. `host` is the cell's own text: make it printable before showing it."""
+
+    kind: str
+    host: str | None
+    port: int | None
+    reason: str
+    verdict: str  # deny or would_deny
+    count: int
+    protocol: str | None = None  # of packets that the porch refused; `tcp` there is over IPv6
+    baseline: str | None = None  # the origin of the baseline that refused it
+
+
+@dataclass(frozen=True)
+class Report:
+    denials: tuple[Denial, ...] = ()  # the most frequent first
+    unlisted_count: int = 0  # refusals beyond those
+
+
+def encode(name: str, content: object) -> bytes:
+    body = json.dumps({"version": VERSION, name: content}, default=str).encode()
+    return HEADER.pack(_checked(len(body))) + body
+
+
+def body_size(header: bytes) -> int:
+    return _checked(HEADER.unpack(header)[0])
+
+
+def decode(body: bytes, name: str) -> dict[str, Any]:
+    """The content of the message `name`. An `error` in its place is raised."""
+    try:
+        message = json.loads(body)
+        if message["version"] != VERSION:
+            raise BadLink(
+                "The gateway and `outgate run` are of different releases; "
+                "restart `outgate serve`, or leave out --gateway."
+            )
+        if "error" in message:
+            raise OutgateError(str(message["error"]))
+        if isinstance(content := message[name], dict):
+            return content
+    except (ValueError, LookupError, TypeError, RecursionError):
+        pass
+    raise BadLink(f"The link to the gateway carried no valid `{name}` message; use one release at both ends.")
+
+
+def _checked(size: int) -> int:
+    if size > _LARGEST:
+        raise BadLink("A message on the link to the gateway is over 64 MiB; use a smaller policy.")
+    return size

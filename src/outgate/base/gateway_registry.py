@@ -1,0 +1,244 @@
+"""The register of running gateways: one JSON file each, so that client commands need no address.
+
+A gateway holds a lock on its file for as long as it runs. The kernel drops the lock however the process ends,
+so an unlocked file is stale and whoever finds it removes it. A pid would not do: pids are reused, and mean
+nothing across containers. A file gets its name only once it is locked and whole.
+
+A run's own gateway, like a worker, is listed without a proxy, and no client command is told of it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import socket
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from outgate.base import net
+from outgate.base.errors import OutgateError
+from outgate.base.state_dir import StateDir
+
+if TYPE_CHECKING:  # it brings in asyncio, which `outgate run` does without
+    from outgate.base.net import Endpoint
+
+_VERSION = 1
+_FOLDER = "gateways"
+
+
+@dataclass(frozen=True)
+class RunningGateway:
+    pid: int
+    proxy: Endpoint
+    dns: Endpoint | None
+    started: float
+    admin_listener: Endpoint | None = None
+    admin_tls: bool = False
+    tls_proxy: Endpoint | None = None
+    tls_proxy_url: str | None = None
+
+    @property
+    def admin(self) -> str | None:
+        """The control API's base URL, for a client on this host."""
+        listener = self.admin_listener
+        return admin_url(listener, tls=self.admin_tls) if listener else None
+
+    @property
+    def listeners(self) -> list[Endpoint]:
+        return [one for one in (self.proxy, self.dns, self.admin_listener, self.tls_proxy) if one]
+
+
+def admin_url(listener: Endpoint, *, tls: bool) -> str:
+    if listener.address.is_unspecified:
+        listener = listener.parse("127.0.0.1" if listener.address.version == 4 else "::1", listener.port)
+    return f"{'https' if tls else 'http'}://{listener}"
+
+
+class Registration:
+    """Lists this process as a running gateway while the `with` block lasts."""
+
+    def __init__(
+        self,
+        state: StateDir,
+        proxy: Endpoint | None,
+        dns: Endpoint | None,
+        admin: Endpoint | None = None,
+        *,
+        tls: bool = False,
+        takes_cells: bool = False,
+    ) -> None:
+        self._state = state
+        self._proxy = proxy
+        self._dns = dns
+        self._admin = admin
+        self._tls = tls
+        self.tls_proxy: Endpoint | None = None
+        self.tls_proxy_url: str | None = None
+        self.id = os.urandom(8).hex()
+        self._path = state.path / _FOLDER / f"{self.id}.json"
+        self.secrets_file = self._path.with_suffix(".secrets")  # the gateway's to write, if it has any
+        self.baselines_file = self._path.with_suffix(".baselines")  # the same
+        self.attach_socket = self._path.with_suffix(".sock") if takes_cells else None
+        self.attach_listener: socket.socket | None = None  # listens before anyone can read of it
+        self._held = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        self._state.prepare()
+        _live_entries(self._state)  # sweeps out what crashed gateways left
+        try:
+            self._publish()
+        except OSError as error:
+            self._held.close()
+            raise _unusable(self._path.parent, error) from error
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def reserve(self) -> None:
+        """Listen for cells before being listed, so that workers can inherit the socket."""
+        self._state.prepare()
+        try:
+            self._reserve()
+        except OSError as error:
+            raise _unusable(self._path.parent, error) from error
+
+    def close(self) -> None:
+        self._held.close()
+
+    def _reserve(self) -> None:
+        self._path.parent.mkdir(mode=0o700, exist_ok=True)
+        self._held.callback(_remove, self.secrets_file)
+        self._held.callback(_remove, self.baselines_file)
+        if self.attach_socket and not self.attach_listener:
+            self._held.callback(_remove, self.attach_socket)
+            self.attach_listener = self._held.enter_context(net.listen(self.attach_socket))
+
+    def _publish(self) -> None:
+        entry = {
+            "version": _VERSION,
+            "pid": os.getpid(),
+            "proxy": str(self._proxy) if self._proxy else None,
+            "dns": str(self._dns) if self._dns else None,
+            "admin": str(self._admin) if self._admin else None,
+            "admin_tls": self._tls,
+            "tls_proxy": str(self.tls_proxy) if self.tls_proxy else None,
+            "tls_proxy_url": self.tls_proxy_url,
+            "attach": self.attach_socket.name if self.attach_socket else None,
+            "secrets": self.secrets_file.name if self._proxy else None,
+            "started": time.time(),
+        }
+        self._reserve()
+        draft = self._path.with_suffix(".draft")
+        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        self._held.callback(os.close, descriptor)
+        self._held.callback(_remove, draft)
+        self._held.callback(_remove, self._path)
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        draft.write_text(json.dumps(entry) + "\n")
+        draft.rename(self._path)
+
+
+def running_gateways(state: StateDir) -> list[RunningGateway]:
+    """Each live `serve` of this state directory, newest first."""
+    return list(filter(None, map(_parse, _live_entries(state))))
+
+
+def attach_sockets(state: StateDir) -> list[Path]:
+    """Where they take cells, newest first."""
+    return _side_files(state, "attach")
+
+
+def secrets_files(state: StateDir) -> list[Path]:
+    """Where they describe their secrets, newest first."""
+    return _side_files(state, "secrets")
+
+
+def baseline_files(state: StateDir) -> list[list[Path]]:
+    """For each that takes cells, the files that its baselines are made of."""
+    found = []
+    for attach in attach_sockets(state):
+        try:
+            found.append([Path(name) for name in json.loads(attach.with_suffix(".baselines").read_bytes())])
+        except FileNotFoundError:
+            found.append([])
+        except OSError as error:
+            raise _unusable(attach.parent, error) from error
+    return found
+
+
+def _side_files(state: StateDir, key: str) -> list[Path]:
+    names = [entry.get(key) for entry in _live_entries(state)]
+    return [state.path / _FOLDER / name for name in names if isinstance(name, str)]
+
+
+def is_running(state: StateDir, id: str) -> bool:
+    """Whether the gateway that registered under `id` still runs, as a `serve` or for a run."""
+    try:
+        return _read_if_live(state.path / _FOLDER / f"{id}.json") is not None
+    except OSError as error:
+        raise _unusable(state.path / _FOLDER, error) from error
+
+
+def _live_entries(state: StateDir) -> list[dict[str, Any]]:
+    folder = state.path / _FOLDER
+    try:
+        found = [_read_if_live(path) for path in folder.iterdir() if path.suffix == ".json"]
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise _unusable(folder, error) from error
+    entries = []
+    for content in found:
+        # An entry that this release cannot read must not hide the others.
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            if content and (entry := json.loads(content))["version"] == _VERSION:
+                entries.append(entry | {"started": float(entry["started"])})
+    return sorted(entries, key=lambda entry: -entry["started"])
+
+
+def _read_if_live(path: Path) -> bytes | None:
+    # The file is gone if its gateway has just stopped, or another reader has swept it.
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        try:
+            # Shared, so that two readers never take each other for the gateway.
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return file.read()
+        _remove(path.with_suffix(".sock"))
+        _remove(path.with_suffix(".secrets"))
+        _remove(path.with_suffix(".baselines"))
+        _remove(path)
+    return None
+
+
+def _parse(entry: dict[str, Any]) -> RunningGateway | None:
+    from outgate.base.net import Endpoint
+
+    try:
+        if entry["proxy"] is None:
+            return None
+        dns = Endpoint.parse(entry["dns"]) if entry["dns"] else None
+        admin = Endpoint.parse(entry["admin"]) if entry.get("admin") else None
+        proxy, tls = Endpoint.parse(entry["proxy"]), bool(entry.get("admin_tls"))
+        secure = Endpoint.parse(entry["tls_proxy"]) if entry.get("tls_proxy") else None
+        url = entry.get("tls_proxy_url")
+        return RunningGateway(int(entry["pid"]), proxy, dns, entry["started"], admin, tls, secure, url)
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return None
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):  # left behind it is unlocked, so nobody believes it
+        path.unlink()
+
+
+def _unusable(folder: Path, error: OSError) -> OutgateError:
+    return OutgateError(
+        f"The register of gateways in {folder} cannot be used ({error.strerror}); "
+        "fix that, or choose another --state-dir."
+    )

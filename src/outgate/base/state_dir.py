@@ -1,0 +1,90 @@
+"""The state directory: where a gateway keeps its CA and its journal."""
+
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from outgate.base.errors import OutgateError
+
+SYSTEM_FOLDER = Path("/etc/outgate")  # of the system config; no flag or variable moves it
+
+
+@dataclass(frozen=True)
+class StateDir:
+    path: Path
+
+    @classmethod
+    def locate(cls, given: Path | None) -> Self:
+        """The given directory, or else the XDG state folder. Creates nothing."""
+        if given is None:
+            given = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "outgate"
+        try:
+            return cls(given.expanduser().absolute())
+        except (RuntimeError, OSError):  # no such user's home, or the working directory is gone
+            raise OutgateError(f"Cannot tell where {given} is; give --state-dir a full path.") from None
+
+    @property
+    def audit(self) -> Path:
+        return self.path / "audit"
+
+    @property
+    def in_fleet(self) -> bool:
+        """Whether the last `serve` here kept its sessions in a fleet's store."""
+        return os.path.exists(self.path / "in-fleet")
+
+    def mark_fleet(self, in_fleet: bool) -> None:
+        try:
+            if in_fleet:
+                (self.path / "in-fleet").touch(0o600)
+            else:
+                (self.path / "in-fleet").unlink(missing_ok=True)
+        except OSError as error:
+            raise OutgateError(f"Cannot write in {self.path} ({error.strerror}); fix that.") from None
+
+    def prepare(self) -> None:
+        """Create the directory, private to this user, and prove that it can be written."""
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=self.path):
+                pass
+            if self.path.stat().st_mode & 0o077:
+                self._make_private()
+        except OSError as error:
+            raise OutgateError(
+                f"The state directory {self.path} cannot be used ({error.strerror}); "
+                "choose another with --state-dir."
+            ) from error
+
+    def _make_private(self) -> None:
+        if self.path.stat().st_mode & 0o1000:  # sticky, like /tmp: closing it would lock others out
+            raise OutgateError(
+                f"The state directory {self.path} is shared with other users; "
+                f"give --state-dir a folder of its own, such as {self.path / 'outgate'}."
+            )
+        self.path.chmod(0o700)
+
+
+def has_system_folder() -> bool:
+    """True also if that cannot be told, so that the caller goes on to find the fault."""
+    try:
+        SYSTEM_FOLDER.lstat()
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+    return True
+
+
+def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
+    """Replace `path` so that a reader, or a crash, finds the old content or the new and nothing between."""
+    descriptor, scratch = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    try:
+        with open(descriptor, "wb") as file:
+            os.fchmod(descriptor, mode)
+            file.write(content)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(scratch, path)
+    except BaseException:
+        os.unlink(scratch)
+        raise

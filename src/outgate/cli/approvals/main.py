@@ -1,0 +1,136 @@
+"""`outgate approvals`: see and decide the requests that wait for a person."""
+
+import dataclasses
+import json
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from outgate.base.errors import OutgateError
+from outgate.cli.options import JsonOption, StateDirOption
+
+if TYPE_CHECKING:
+    from outgate.client.models import Approval
+
+_ID = "0123456789abcdef0123"
+
+approvals = typer.Typer(
+    help="Decide requests that wait for a person, in any gateway of the state directory. "
+    "With OUTGATE_TOKEN or OUTGATE_URL it goes through the control API, under that token's name.",
+    epilog="Example: outgate approvals watch",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+Id = Annotated[str, typer.Argument(metavar="ID", help="The request's id.")]
+ReasonOption = Annotated[str | None, typer.Option(metavar="TEXT", help="Why, for the journal.")]
+
+
+class NotReleased(OutgateError):
+    exit_status = 1
+
+
+@approvals.command("list", epilog="Example: outgate approvals list --json")
+def list_waiting(
+    session: Annotated[str | None, typer.Option(metavar="ID", help="Only this session's.")] = None,
+    state_dir: StateDirOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List the requests that wait, oldest first."""
+    from outgate.cli.approvals.backend import card_at, open_desk
+
+    with open_desk(state_dir) as desk:
+        waiting = desk.approvals(session=session)
+    if as_json:
+        _print_json([dataclasses.asdict(one) for one in waiting])
+    else:
+        print("\n\n".join(card_at(desk, one) for one in waiting) or "No request waits for approval.")
+
+
+@approvals.command(epilog=f"Example: outgate approvals show {_ID}")
+def show(id: Id, state_dir: StateDirOption = None, as_json: JsonOption = False) -> None:
+    """Show one request, waiting or lately decided."""
+    from outgate.cli.approvals.backend import card_at, open_desk
+
+    with open_desk(state_dir) as desk:
+        found = desk.approval(id)
+    if as_json:
+        _print_json(dataclasses.asdict(found))
+    else:
+        print(card_at(desk, found))
+
+
+@approvals.command(epilog="Example: outgate approvals watch")
+def watch(
+    session: Annotated[str | None, typer.Option(metavar="ID", help="Only this session's.")] = None,
+    state_dir: StateDirOption = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print each as a line of JSON, and ask nothing.")
+    ] = False,
+) -> None:
+    """Show each request as it comes, and ask what to do. Without a terminal it only shows them."""
+    from outgate.cli.approvals import watch as approval_watch
+    from outgate.cli.approvals.backend import card_at, open_desk
+
+    with open_desk(state_dir) as desk:
+        if not as_json and sys.stdin.isatty() and sys.stdout.isatty():
+            approval_watch.converse(desk, session)
+            return
+        for one in approval_watch.arrivals(desk, session):
+            print(_json(dataclasses.asdict(one), None) if as_json else card_at(desk, one) + "\n", flush=True)
+
+
+@approvals.command(epilog=f"Example: outgate approvals approve {_ID} --for 10m --reason 'release 2.4'")
+def approve(
+    id: Id,
+    reason: ReasonOption = None,
+    lasting: Annotated[
+        str | None, typer.Option("--for", metavar="TIME", help="Also approve the like for this long.")
+    ] = None,
+    session: Annotated[
+        bool, typer.Option("--session", help="Also approve the like until the session ends.")
+    ] = False,
+    state_dir: StateDirOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Approve a request. Exits 1 if the approval came but the request could not go on."""
+    from outgate.cli.approvals.backend import checked_reason, open_desk, seconds_of
+
+    if session and lasting is not None:
+        raise OutgateError("--for and --session both say how long it lasts; give one of them.")
+    ttl, reason = None if lasting is None else seconds_of(lasting, "--for"), checked_reason(reason)
+    with open_desk(state_dir) as desk:
+        voted = desk.approve(id, reason=reason, ttl=ttl, scope="session" if session else None)
+    _report(voted, as_json)
+
+
+@approvals.command(epilog=f"Example: outgate approvals deny {_ID} --reason 'not in this ticket'")
+def deny(
+    id: Id, reason: ReasonOption = None, state_dir: StateDirOption = None, as_json: JsonOption = False
+) -> None:
+    """Deny a request. The client is not told the reason."""
+    from outgate.cli.approvals.backend import checked_reason, open_desk
+
+    reason = checked_reason(reason)
+    with open_desk(state_dir) as desk:
+        _report(desk.deny(id, reason=reason), as_json)
+
+
+def _report(voted: "Approval", as_json: bool) -> None:
+    from outgate.cli.approvals.backend import result
+
+    if as_json:
+        _print_json(dataclasses.asdict(voted))
+    if voted.state in ("expired", "withdrawn") and voted.votes[-1].approve:
+        raise NotReleased(result(voted))
+    if not as_json:
+        print(result(voted))
+
+
+def _print_json(value: object) -> None:
+    print(_json(value, 2))
+
+
+def _json(value: object, indent: int | None) -> str:
+    return json.dumps(value, indent=indent, default=lambda when: when.isoformat().replace("+00:00", "Z"))

@@ -1,0 +1,1 @@
+"""The `outgate audit` commands."""

@@ -1,0 +1,84 @@
+"""`outgate doctor`: what this host can run."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from outgate.base.errors import OutgateError
+from outgate.cli.options import JsonOption, StateDirOption
+
+if TYPE_CHECKING:
+    from outgate.runtime.doctor import Ability
+
+EXAMPLE = "Example: outgate doctor"
+VmImageOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--vm-image",
+        metavar="DIR",
+        envvar="OUTGATE_VM_IMAGE",
+        help="What a microVM boots; see `outgate image`.",
+    ),
+]
+_VARIABLES = (
+    "Proxy variables alone enforce nothing: a program can ignore them, "
+    "unless a firewall or a container leaves it no other route."
+)
+
+
+def doctor(
+    vm_image: VmImageOption = None, state_dir: StateDirOption = None, as_json: JsonOption = False
+) -> None:
+    """Say what this host can run, and the command for what is missing.
+
+    Starts a gateway and a cell of each runtime, in a temporary folder. Exits 1 if no cell can run.
+    """
+    from outgate.cli.doctor.system_config import system_rows
+    from outgate.runtime.doctor import diagnose
+
+    system, locked_state = system_rows()
+    try:
+        found = diagnose(image_folder(vm_image, locked_state or state_dir), locked_state)
+    except OSError as error:
+        raise OutgateError(f"doctor needs a temporary folder and to start programs, but: {error}.") from None
+    summary = "No cell can run here. On macOS or Windows, run cells in Lima or WSL2."
+    if found.strongest:
+        summary = f"Cells can run here, at best under {found.strongest}. `outgate verify` tests their walls."
+    elif not all(row.works for row in system):
+        summary = "No gateway can start here until the system config is mended."
+    summary += f" {_VARIABLES}"
+    if as_json:
+        data = {**dataclasses.asdict(found), "system": [dataclasses.asdict(row) for row in system]}
+        print(json.dumps({**data, "strongest": found.strongest, "summary": summary}))
+    else:
+        _section("Gateway", [found.serve])
+        _section("System config", system)
+        _section("Runtimes", found.runtimes)
+        _section("Host", found.host)
+        _section(f"Limits, under {found.strongest}", found.limits)
+        print(summary)
+    raise typer.Exit(0 if found.strongest else 1)
+
+
+def image_folder(vm_image: Path | None, state_dir: Path | None) -> Path:
+    """The one that `outgate run` would boot."""
+    from outgate.base.state_dir import StateDir
+    from outgate.runtime.vm.image.directory import default_image
+
+    return vm_image.absolute() if vm_image else default_image(StateDir.locate(state_dir))
+
+
+def _section(title: str, abilities: Sequence["Ability"]) -> None:
+    if not abilities:
+        return
+    typer.secho(title, bold=True)
+    for ability in abilities:
+        mark = typer.style("yes", fg="green") if ability.works else typer.style("no ", fg="red")
+        typer.echo(f"  {mark}  {ability.name:19}{ability.detail}")
+        if ability.fix:
+            typer.echo(f"{'':26}Fix: {ability.fix}")
+    typer.echo()

@@ -1,0 +1,26 @@
+"""What `outgate doctor` says of the system config."""
+
+from pathlib import Path
+
+from outgate.base.errors import OutgateError
+from outgate.config import gateway_config
+from outgate.config.baselines import load_baselines
+from outgate.config.system import SYSTEM_CONFIG
+from outgate.runtime.doctor import Ability
+
+
+def system_rows() -> tuple[list[Ability], Path | None]:
+    """The rows, which are none on a host without one, and the state directory if it is locked."""
+    try:
+        config = gateway_config(None)
+        baselines = load_baselines(config)
+    except OutgateError as error:
+        return [Ability("system config", False, f"no gateway will start: {error}")], None
+    if not config.locks:
+        return [], None
+    rows = [Ability("system config", True, f"{SYSTEM_CONFIG} locks {', '.join(config.locks)}")]
+    for baseline in baselines:
+        policy = baseline.policy
+        rows.append(Ability("baseline", True, f"{baseline.path}, {policy.mode}, digest {policy.digest}"))
+    rows += (Ability("sink", True, f"{sink.name} is configured") for sink in config.sinks)
+    return rows, config.state_dir

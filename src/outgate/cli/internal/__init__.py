@@ -1,0 +1,1 @@
+"""Entry points of child processes that Outgate starts itself."""

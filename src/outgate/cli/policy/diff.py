@@ -1,0 +1,137 @@
+"""`outgate policy diff`: what a change of policy would have done to the traffic in the journal."""
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from outgate.base.errors import OutgateError
+from outgate.cli.audit.main import SessionOption, SinceOption, UntilOption
+from outgate.cli.options import AssumePublicOption, BaselineOption, JsonOption, StateDirOption
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from outgate.authoring.diff import Difference, Group, Key
+
+EXAMPLE = "Example: outgate policy diff policy.yaml candidate.yaml --since 7d --fail-on refused"
+
+_CHANGES = ("allowed", "refused", "asked")
+_FAULTS = (*_CHANGES, "unknown", "none")
+_MOST_SHOWN = 50
+_NOUNS = {"dns": "lookup", "connect": "connection", "request": "request"}
+_BLIND = {
+    "tunnelled": ("tunnel", "whose requests were not seen, and which NEW would judge one by one"),
+    "unsent": ("refused connection", "whose requests were never sent, and which NEW would judge one by one"),
+    "summarised": ("refusal", "counted without a destination, and not replayed"),
+    "cut": ("request", "with a path that was cut short, judged by its start"),
+    "overridden": ("request", "with a header that overrides the method or path, judged without it"),
+}
+_NEVER_KNOWN = "A replay does not judge limits, secrets, headers, bodies or queries, and looks up no name."
+
+
+def command(
+    old: Annotated[Path, typer.Argument(metavar="OLD", help="The policy as it is.", show_default=False)],
+    new: Annotated[Path, typer.Argument(metavar="NEW", help="The candidate.", show_default=False)],
+    session: SessionOption = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
+    fail_on: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="WHAT",
+            help="Exit 1 for allowed, refused, asked, unknown, or none. Default: the first three.",
+        ),
+    ] = None,
+    baseline: BaselineOption = None,
+    as_json: JsonOption = False,
+    assume_public: AssumePublicOption = None,
+    state_dir: StateDirOption = None,
+) -> None:
+    """Replay the journal through two policies, and show what would newly be allowed, refused or asked.
+
+    Exits 0 if nothing would change, 1 if something would, and 2 if there is no traffic to replay.
+    """
+    from outgate.audit.filters import Filter
+    from outgate.authoring.diff import diff
+    from outgate.authoring.recorded import NO_TRAFFIC, recorded
+    from outgate.base.state_dir import StateDir
+    from outgate.base.text import printable
+    from outgate.policy.address_guard import Guard, parse_networks
+    from outgate.policy.baselines import enforced_baselines
+    from outgate.policy.loader import load_policy
+
+    faults = [word.strip().lower() for text in fail_on or _CHANGES for word in text.split(",")]
+    for word in faults:
+        if word not in _FAULTS:
+            raise OutgateError(f"--fail-on does not know {word!r}; use {', '.join(_FAULTS)}.")
+    before, after = load_policy(old), load_policy(new)
+    events = recorded(
+        StateDir.locate(state_dir).audit,
+        Filter(sessions=session or (), since=since, until=until),
+        lambda text: print(f"outgate: {printable(text)}", file=sys.stderr),
+    )
+    guard = Guard(parse_networks(assume_public, "--assume-public"))
+    found = diff(before, after, events, guard, enforced_baselines(baseline))
+    if not found.replayed:  # in CI, an empty journal must not pass for "nothing changes"
+        raise OutgateError(NO_TRAFFIC)
+    if as_json:
+        print(json.dumps({"version": 1, "old": before.digest, "new": after.digest, **_data(found)}, indent=2))
+    else:
+        text = "".join(f"{printable(line)}\n" for line in _lines(found))
+        sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "backslashreplace"))
+    sys.stdout.flush()
+    counts: dict[str, int] = {"unknown": found.blind.total(), **{str(k): n for k, n in found.totals.items()}}
+    raise typer.Exit(int(any(counts.get(word) for word in faults)))
+
+
+def _data(found: "Difference") -> dict[str, object]:
+    def row(key: "Key", group: "Group") -> dict[str, object]:
+        sides = {"old": key.old._asdict(), "new": key.new._asdict()}
+        return {**key._asdict(), **sides, "count": group.count, "paths": group.paths}
+
+    return {
+        "replayed": found.replayed,
+        "as_enforced": found.as_enforced,
+        "counts": {change: found.totals[change] for change in found.groups},
+        **{f"newly_{change}": [row(*each) for each in found.largest(change)] for change in found.groups},
+        "unknown": dict.fromkeys(_BLIND, 0) | {str(why): count for why, count in found.blind.items()},
+        "unjudged_keys": found.unjudged,
+    }
+
+
+def _lines(found: "Difference") -> "Iterator[str]":
+    from outgate.authoring.recorded import counted
+
+    changed = f"{found.totals.total():,}" if found.totals else "none"
+    yield f"Replayed {counted(found.replayed, 'decision')}; {changed} would change."
+    if found.as_enforced:
+        yield "Both policies are dry-run, so they were compared as if enforced."
+    for change in found.groups:
+        if shown := found.largest(change)[:_MOST_SHOWN]:
+            rows = [_row(*each) for each in shown]
+            widths = [min(max(map(len, column)), 48) for column in zip(*rows, strict=True)]
+            yield from ("", f"Newly {change}: {found.totals[change]:,}")
+            yield from (f"  {'  '.join(map(str.ljust, row, widths))}".rstrip() for row in rows)
+            if rest := found.totals[change] - sum(group.count for _, group in shown):
+                yield f"  and {rest:,} more; see --json"
+    yield ""
+    if found.blind:
+        yield "Not known:"
+    for why, count in found.blind.items():
+        yield f"  {counted(count, _BLIND[why][0])} {_BLIND[why][1]}"
+    if found.unjudged:
+        keys = ", ".join(f"`{key}`" for key in found.unjudged)
+        yield f"The policies also differ in {keys}, whose effect a replay cannot show."
+    yield _NEVER_KNOWN
+
+
+def _row(key: "Key", group: "Group") -> tuple[str, ...]:
+    from outgate.authoring.recorded import counted
+    from outgate.base.text import destination
+
+    why = f"was {key.old.reason}" if key.new.verdict in ("allow", "would_deny") else key.new.reason
+    what = " ".join(filter(None, (key.method, *group.paths[:1], "..." if group.paths[1:] else None)))
+    return destination(key.host, key.port), counted(group.count, _NOUNS[key.kind]), why, what

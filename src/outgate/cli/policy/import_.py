@@ -1,0 +1,53 @@
+"""`outgate policy import`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from outgate.base.errors import OutgateError
+from outgate.cli.options import JsonOption
+
+EXAMPLE = "Example: outgate policy import acl.yaml --service builder > policy.yaml"
+
+_FORMATS = (
+    "smokescreen, squid, squid-list, sandbox-runtime, manifest, contract or hosts. Default: recognised."
+)
+
+
+def command(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The other tool's file.")],
+    kind: Annotated[str | None, typer.Option("--format", metavar="FORMAT", help=_FORMATS)] = None,
+    service: Annotated[
+        str | None, typer.Option("--service", metavar="NAME", help="The Smokescreen service, or default.")
+    ] = None,
+    all_ports: Annotated[
+        bool, typer.Option("--all-ports", help="Where the source allows any port, do so too, not 80 and 443.")
+    ] = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Print nothing and exit 1 if the policy may allow more.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Print a policy made from another tool's allowlist. What differs is reported on stderr."""
+    from outgate.authoring.importers.formats import Format, import_file
+    from outgate.authoring.importers.steps import Effect
+    from outgate.base.text import printable
+    from outgate.base.yaml import shown, suggest
+
+    if kind is not None and kind.lower() not in Format:
+        raise OutgateError(f"--format cannot be {shown(kind)}; {suggest(kind.lower(), Format)}.")
+    result = import_file(file, Format(kind.lower()) if kind else None, service=service, all_ports=all_ports)
+    for note in result.notes:
+        print(printable(f"{note.place}: {note.effect}: {note.text}."), file=sys.stderr)
+    if strict and any(note.effect is Effect.WIDER for note in result.notes):
+        print("Nothing is imported; see to what is wider, or leave out --strict.", file=sys.stderr)
+        raise typer.Exit(1)
+    print(f"Read as {result.format}: {result.allowed} allowed, {result.denied} denied.", file=sys.stderr)
+    if as_json:
+        notes = [{"place": note.place, "effect": note.effect, "text": note.text} for note in result.notes]
+        print(json.dumps({"format": result.format, "policy": result.policy, "notes": notes}))
+    else:
+        print(result.policy, end="")

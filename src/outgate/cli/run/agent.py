@@ -1,0 +1,85 @@
+"""What `--agent` adds to a run: the program, a key or a login, rules, variables and files."""
+
+import os
+import shlex
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, NamedTuple
+
+from outgate.base.errors import OutgateError
+from outgate.runtime import homes
+from outgate.runtime.agents.installation import Installation, find
+from outgate.runtime.agents.profiles import Key, Profile, Setup, load_profile
+from outgate.runtime.files.host_programs import real
+from outgate.runtime.spec import Files
+from outgate.secrets.shorthand import Wish
+
+if TYPE_CHECKING:
+    from outgate.cli.run.plan import Flags
+
+_NEED_NO_ACCOUNT = {"--help", "-h", "--version", "-V", "-v"}
+
+
+class AgentRun(NamedTuple):
+    command: tuple[str, ...]
+    installation: Installation
+    setup: Setup
+    secrets: tuple[Wish, ...]  # with those of `--secret`
+    sources: tuple[Path, ...]
+
+    def added_to(self, files: Files) -> Files:
+        sources = (each for path in self.sources for each in (path.absolute(), real(path)))
+        return files._replace(
+            read_only=(*files.read_only, *self.installation.read_only),
+            protected=(*files.protected, *sources),
+            links={**files.links, **self.installation.links},
+            written={name: text.encode() for name, text in self.setup.files.items()},
+        )
+
+
+def prepare(name: str, flags: "Flags", home: Path | None, defined: Collection[str]) -> AgentRun:
+    """`defined` has the names of the gateway's secrets. A key wins over a stored login."""
+    profile, arguments, attach = load_profile(name), flags.command, flags.attach
+    installation = find(profile, flags.workspace and real(flags.workspace.expanduser()))
+    login, setup = profile.login, profile.setup
+    wishes = [Wish.parse(each) if isinstance(each, str) else each for each in flags.secrets]
+    given = {wish.name: wish for wish in wishes}
+    keys = [
+        (key, wish) for key in profile.keys if (wish := given.get(key.secret) or _wish(key, defined, attach))
+    ]
+    if login and tuple(arguments[:1]) == login.command[:1]:
+        if home is None:
+            raise OutgateError("A login is kept in a home, and this run has none; add --home NAME.")
+        setup = login.setup.plus(setup)
+    elif keys:
+        key, wish = keys[0]
+        setup = key.setup.plus(setup)
+        wishes.append(wish)
+    elif login and home and homes.holds(home, PurePosixPath(login.stored[2:])):
+        setup = login.setup.plus(setup)
+    elif (profile.keys or login) and _NEED_NO_ACCOUNT.isdisjoint(arguments):
+        raise _no_account(profile, home, attach)
+    command = (installation.command, *setup.args, *arguments)
+    return AgentRun(command, installation, setup, tuple(wishes), profile.sources)
+
+
+def _wish(key: Key, defined: Collection[str], attach: bool) -> Wish | None:
+    if key.secret in defined:
+        return Wish(key.secret)
+    variable = next((each for each in key.variables if os.environ.get(each, "").strip()), None)
+    return Wish(key.secret, key.hosts, key.header, env=variable) if variable and not attach else None
+
+
+def _no_account(profile: Profile, home: Path | None, attach: bool) -> OutgateError:
+    fixes = []
+    if names := " or ".join(key.secret for key in profile.keys):
+        sudo = " (and give sudo --preserve-env)" if "SUDO_USER" in os.environ else ""
+        fixes.append(
+            f"define {names} in the config of `outgate serve`" if attach else f"export {names}{sudo}"
+        )
+    if profile.login:
+        flags = ["--agent", profile.name, "--home", home.name if home else "work"]
+        fixes.append(f"log in with `outgate run {shlex.join([*flags, '--', *profile.login.command])}`")
+        fixes[-1] += "" if home else " and give that --home from then on"
+    what = profile.summary or profile.program
+    return OutgateError(f"{what} has no key and no stored login; {', or '.join(fixes)}.")

@@ -1,0 +1,31 @@
+"""The baselines of one run: the files that its cell must not change, and what they keep from it."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from outgate.base.errors import OutgateError
+from outgate.base.text import printable
+from outgate.config import Config
+from outgate.config.baselines import load_baselines
+from outgate.policy.rules import Policy
+
+
+def check_baselines(
+    config: Config, policy: Policy, running: Sequence[Sequence[Path]], *, attach: bool
+) -> list[Path]:
+    """Returns their files. `running` has those of each `serve`."""
+    baselines = load_baselines(config)
+    for baseline in baselines:
+        if attach and not all(baseline.path in files for files in running):
+            raise OutgateError(
+                f"A running gateway was started without the baseline {baseline.path}; "
+                "start it again with that baseline, or leave out --gateway."
+            )
+        for name in sorted(policy.secrets - baseline.policy.secrets):
+            notice = (
+                f"outgate: the secret {name} will not be sent, "
+                f"as no rule of the baseline {baseline.path} says `secret: {name}`."
+            )
+            print(printable(notice), file=sys.stderr, flush=True)
+    return [path for baseline in baselines for path in baseline.policy.files]

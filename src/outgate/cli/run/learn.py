@@ -1,0 +1,47 @@
+"""`outgate run --learn`: the policy of one run's traffic, in a new file that the cell cannot redirect."""
+
+import os
+import shlex
+import time
+from pathlib import Path
+
+from outgate.audit.events import time_text
+from outgate.audit.filters import Filter
+from outgate.authoring.learning.draft import learn
+from outgate.authoring.recorded import recorded
+from outgate.base.errors import OutgateError
+from outgate.base.text import printable
+from outgate.policy.address_guard import Guard
+from outgate.runtime.result import ResultFile, RunResult
+
+NOTICE = "outgate: --learn is a dry run: the command can reach any public host that no deny rule covers"
+_CLOCK_SLACK_SECONDS = 3600
+
+
+class Lesson:
+    def __init__(self, path: Path, result_path: Path | None, workspace: Path | None) -> None:
+        if result_path and os.path.realpath(result_path) == os.path.realpath(path):
+            raise OutgateError("--learn and --result name the same file; give each its own.")
+        self._path = path
+        self._file = ResultFile(path, workspace, what="policy", flag="--learn", new=True)
+        self._since = time_text(int(time.time() - _CLOCK_SLACK_SECONDS) * 1000)
+
+    def finish(self, result: RunResult, journal: Path, guard: Guard) -> list[str]:
+        """What to tell the user. The file is always replaced, or one that the cell made would stay."""
+        lines: list[str] = []
+        text = "# The journal could not be read, so this allows nothing.\nversion: 1\n"
+        try:
+            wanted = Filter(sessions=[str(result.session)], since=self._since)
+            learned = learn(recorded(journal, wanted, lines.append), guard)
+            text = learned.text
+        finally:
+            self._file.write(text.encode())
+        if result.exit_status and not learned.decisions and not lines:
+            self._file.discard()  # it would only be in the way of the next try
+            name = printable(str(self._path))
+            return [f"outgate: the command failed before any traffic, so {name} was not written"]
+        lines.append(f"wrote {self._path}: {learned.summary()}")
+        if result.exit_status:
+            lines.append("the command failed, so it may need more than it got to ask for")
+        lines.append(f"read it, then enforce it with --policy {shlex.quote(str(self._path))}")
+        return [f"outgate: {printable(line)}" for line in lines]

@@ -1,0 +1,312 @@
+"""From the flags of `outgate run` and the files that they name to a plan. Each file is read once, here.
+
+Reads `--publish`.
+"""
+
+import os
+import re
+import sys
+from ipaddress import IPv4Network
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from outgate.base.errors import OutgateError
+from outgate.base.gateway_registry import baseline_files
+from outgate.base.state_dir import StateDir, has_system_folder
+from outgate.base.text import printable
+from outgate.base.units import parse_duration
+from outgate.policy.address_guard import Guard, parse_networks
+from outgate.runtime.backends.choice import BACKENDS
+from outgate.runtime.backends.microvm import LAUNCHERS
+from outgate.runtime.files.host_programs import links_to
+from outgate.runtime.network.gateway_link import GatewayOptions
+from outgate.runtime.network.namespace import DEFAULT_POOL, check_pool
+from outgate.runtime.network.policy import cell_policy
+from outgate.runtime.oci import parse_reference
+from outgate.runtime.spec import CellSpec, Files, Published, Resources, User
+from outgate.runtime.summary import Permits
+from outgate.runtime.supervisor import Plan
+from outgate.secrets.catalog import notices, require_defined
+
+if TYPE_CHECKING:
+    from outgate.cli.run.agent import AgentRun
+    from outgate.cli.run.secrets import RunSecrets
+    from outgate.config import Config
+    from outgate.runtime.contract import Contract
+    from outgate.secrets.shorthand import Wish
+
+
+_MOST = 16
+_FIRST_RELAY = 1001  # in a range that is unassigned, and below every kernel's ephemeral ports
+_FORM = re.compile(r"(?:(?:127\.0\.0\.1:)?([0-9]{1,5}):)?([0-9]{1,5})")
+
+
+def read_published(given: tuple[str, ...], network_mode: str | None) -> tuple[Published, ...]:
+    if network_mode == "deny":
+        raise OutgateError("The contract denies the cell any network; leave out --publish, or change that.")
+    if len(given) > _MOST:
+        raise OutgateError(f"A cell can publish at most {_MOST} ports; give fewer.")
+    pairs = list(map(_pair, given))
+    taken = {cell for _, cell in pairs}
+    relays = (port for port in range(_FIRST_RELAY, _FIRST_RELAY + 2 * _MOST) if port not in taken)
+    return tuple(Published(*pair, next(relays)) for pair in pairs)
+
+
+def _pair(text: str) -> tuple[int, int]:
+    if found := _FORM.fullmatch(text):
+        host, cell = int(found[1] or found[2]), int(found[2])
+        if host < 65536 and 0 < cell < 65536:
+            return host, cell
+    raise OutgateError(
+        f"--publish cannot be '{printable(text)}'; write one TCP port as PORT or HOSTPORT:PORT, "
+        "which is always opened on 127.0.0.1."
+    )
+
+
+class Flags(NamedTuple):
+    command: tuple[str, ...]
+    policy: Path | None = None
+    allow: tuple[str, ...] = ()
+    contract: Path | None = None
+    runtime: str = "auto"
+    workspace: Path | None = None
+    timeout: str | None = None
+    dry_run: bool = False
+    labels: tuple[str, ...] = ()
+    env: tuple[str, ...] = ()
+    hide: tuple[Path, ...] = ()
+    ro: tuple[Path, ...] = ()
+    rootfs: Path | None = None
+    image: str | None = None
+    vm_image: Path | None = None
+    pool: str | None = None
+    attach: bool = False
+    config: Path | None = None
+    upstream_dns: tuple[str, ...] = ()
+    upstream_ca: tuple[Path, ...] = ()
+    assume_public: tuple[str, ...] = ()
+    state_dir: Path | None = None
+    secrets: "tuple[str | Wish, ...]" = ()  # text is as `--secret` takes it
+    agent: str | None = None
+    home: str | None = None
+    publish: tuple[str, ...] = ()
+
+
+def make_plan(flags: Flags) -> tuple[Plan, Permits]:
+    if flags.agent is None and (not flags.command or not flags.command[0]):
+        raise OutgateError("There is no command to run; put it after --, as in `outgate run -- python a.py`.")
+    if flags.runtime not in (known := ("auto", *(backend.name for backend in BACKENDS))):
+        raise _bad("--runtime", flags.runtime, f"choose from {', '.join(known)}")
+    contract = None
+    if flags.contract:
+        from outgate.runtime.contract import load_contract
+
+        contract = load_contract(flags.contract)
+        if contract.copies is not None and flags.workspace is None:  # a manifest must not share this folder
+            flags = flags._replace(workspace=Path())
+        if contract.unenforced:
+            rest = ", ".join(contract.unenforced)
+            notice = f"outgate: only the domains and deadline of {flags.contract} are enforced, not {rest}."
+            print(printable(notice), file=sys.stderr, flush=True)
+    config = None
+    if flags.config or has_system_folder():
+        from outgate.config import gateway_config  # slow to import
+
+        config = gateway_config(flags.config)
+        if flags.publish:
+            config.refuse_publishing()
+    gateway, guard, roots, signing_key = _gateway(flags, config)
+    home = None if flags.home is None else _home(flags.home, flags.runtime, gateway.state)
+    agent = None if flags.agent is None else _agent(flags.agent, flags, home, config, gateway.state)
+    if agent:
+        flags = flags._replace(command=agent.command, secrets=agent.secrets)
+    secrets = _secrets(flags, config, gateway.state)
+    defined = {name: each.hosts for name, each in secrets.defined.items()} if secrets else {}
+    granted = secrets.granted if secrets else ()
+    agent_rules = agent.setup.rules if agent else ()
+    policy, policy_files = cell_policy(flags.policy, flags.allow, contract, granted, defined, agent_rules)
+    if secrets or not flags.attach:  # else the gateway says it, if there is one
+        require_defined(policy, defined)
+    trusted = (*policy_files, *roots, *filter(None, (flags.config, flags.contract, flags.vm_image)))
+    hidden = (gateway.state.path, signing_key, *flags.hide)
+    running = baseline_files(gateway.state)
+    trusted = (*trusted, *(path for each in running for path in each))
+    if config and (config.baseline or config.system_baseline):
+        from outgate.cli.run.baselines import check_baselines
+
+        trusted = (*trusted, *check_baselines(config, policy, running, attach=flags.attach))
+    if config:
+        trusted, hidden = (*trusted, *config.followed_files), (*hidden, *config.hidden_files)
+    for served in notices(gateway.state):
+        trusted, hidden = (*trusted, *map(Path, served.trusted)), (*hidden, *map(Path, served.hidden))
+    if secrets:
+        secrets.require_variables(policy)
+        secrets.refuse_passing(flags.env, flags.command, flags.labels)
+        gateway = gateway._replace(secrets=secrets.own)
+        trusted, hidden = (*trusted, *secrets.trusted, *secrets.files), (*hidden, *secrets.files)
+    named = (*flags.ro, *hidden, *filter(None, (flags.rootfs, flags.workspace)))
+    files = Files(
+        workspace=flags.workspace and _folder(flags.workspace, "--workspace"),
+        copies=contract.copies if contract else None,
+        root=flags.rootfs and _folder(flags.rootfs, "--rootfs"),
+        read_only=tuple(_existing(path, "--ro") for path in flags.ro),
+        hidden=tuple(map(_real, hidden)),
+        # As they were named, since a link to one must not be swapped either.
+        protected=tuple(dict.fromkeys(each for path in trusted for each in (path.absolute(), _real(path)))),
+        named=tuple(path.expanduser().absolute() for path in named),
+        links={at: to for path in flags.ro for at, to in links_to(path.expanduser().absolute()).items()},
+        home=home,
+    )
+    mode = contract.network_mode if contract else None
+    plan = Plan(
+        CellSpec(
+            flags.command,
+            agent.added_to(files) if agent else files,
+            {**(agent.setup.env if agent else {}), **_env(flags.env)},
+            contract.user if contract else User(),
+            _limits(flags, contract),
+            flags.vm_image and _folder(flags.vm_image, "--vm-image"),
+            published=read_published(flags.publish, mode) if flags.publish else (),
+        ),
+        policy,
+        flags.runtime,
+        gateway,
+        flags.attach,
+        _pool(flags.pool),
+        _image(flags, contract),
+        flags.dry_run and mode != "deny",
+        _labels(flags.labels),
+        on_host_tools=bool(agent or home),
+        is_agent=agent is not None,
+    )
+    if any(not rule.denies for rule in policy.rules):
+        from outgate.authoring.lint.startup import exposure_warnings
+
+        granted_by = str(flags.contract) if mode is not None and not flags.policy else "--allow"
+        for line in exposure_warnings(policy, flags.policy, granted_by):
+            print(f"outgate: {line}", file=sys.stderr, flush=True)
+    return plan, Permits(policy, guard, by_contract=mode is not None)
+
+
+def _gateway(flags: Flags, config: "Config | None") -> tuple[GatewayOptions, Guard, tuple[Path, ...], Path]:
+    """Its options, and the guard, the trusted roots and the signing key that it will have."""
+    state_dir, roots, key = flags.state_dir, flags.upstream_ca, None
+    public = parse_networks(flags.assume_public, "--assume-public")
+    if config:
+        state_dir, roots = state_dir or config.state_dir, roots or config.upstream_ca
+        public, key = public or config.assume_public, config.audit_key
+    options = GatewayOptions(
+        StateDir.locate(state_dir), flags.config, flags.upstream_dns, flags.upstream_ca, flags.assume_public
+    )
+    return options, Guard(public), roots, key or options.state.path / "audit.key"  # which may link elsewhere
+
+
+def _home(name: str, runtime: str, state: StateDir) -> Path:
+    from outgate.runtime.homes import locate
+
+    if runtime in LAUNCHERS:
+        raise OutgateError("A microVM cannot keep a home; leave out --home, or use --runtime gvisor.")
+    return locate(state, name)
+
+
+def _agent(
+    name: str, flags: Flags, home: Path | None, config: "Config | None", state: StateDir
+) -> "AgentRun":
+    from outgate.cli.run.agent import prepare
+
+    if flags.attach:
+        defined = [each.name for notice in notices(state)[:1] for each in notice.outlines]
+    else:
+        defined = [each.name for each in config.secrets] if config else []
+    return prepare(name, flags, home, defined)
+
+
+def _secrets(flags: Flags, config: "Config | None", state: StateDir) -> "RunSecrets | None":
+    """None where there are none, so that such a run loads nothing for them."""
+    configured = config.secrets if config else ()
+    running = [notice.outlines for notice in notices(state)]
+    if not (flags.secrets or configured or any(running)) or (flags.attach and not running):
+        return None
+    from outgate.cli.run.secrets import RunSecrets
+    from outgate.secrets.shorthand import Wish
+
+    wishes = [Wish.parse(each) if isinstance(each, str) else each for each in flags.secrets]
+    return RunSecrets.gather(wishes, configured, running, attach=flags.attach)
+
+
+def _limits(flags: Flags, contract: "Contract | None") -> Resources:
+    resources = contract.resources if contract else Resources()
+    if (text := flags.timeout) is None:
+        return resources
+    seconds = time_limit("--timeout", text)
+    return resources._replace(wall_seconds=min(seconds, resources.wall_seconds or seconds))
+
+
+def time_limit(flag: str, text: str) -> float:
+    try:
+        seconds = parse_duration(f"{text}s" if text.replace(".", "", 1).isdigit() else text)
+    except ValueError as error:
+        raise OutgateError(f"{flag} cannot be '{printable(text)}', as {error}.") from None
+    if not seconds:
+        raise _bad(flag, text, "leave it out for no limit")
+    return seconds
+
+
+def _image(flags: Flags, contract: "Contract | None") -> str | None:
+    image = contract.image if contract else None
+    if sum(root is not None for root in (flags.rootfs, flags.image, image)) > 1:
+        raise OutgateError("A cell has one root; keep one of --rootfs, --image and the contract's image.")
+    try:
+        return image if flags.image is None else str(parse_reference(flags.image, _real(Path())))
+    except ValueError as error:
+        raise OutgateError(f"--image cannot be '{printable(flags.image or '')}', as {error}.") from None
+
+
+def _pool(text: str | None) -> IPv4Network:
+    try:
+        pool = DEFAULT_POOL if text is None else IPv4Network(text)
+    except ValueError:
+        raise _bad("--pool", text or "", "write an IPv4 range such as 100.80.0.0/16") from None
+    check_pool(pool)
+    return pool
+
+
+def _env(given: tuple[str, ...]) -> dict[str, str]:
+    env = {}
+    for text in given:
+        key, equals, value = text.partition("=")
+        if not key:
+            raise OutgateError("--env needs a name; write KEY=VALUE, or KEY to pass the variable on.")
+        if equals or key in os.environ:
+            env[key] = value if equals else os.environ[key]
+    return env
+
+
+def _labels(given: tuple[str, ...]) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for text in given:
+        key, equals, value = text.partition("=")
+        if not (key and equals) or key in labels:
+            raise _bad("--label", text, "write KEY=VALUE, with each key once")
+        labels[key] = value
+    return labels
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def _existing(path: Path, flag: str) -> Path:
+    if not os.path.exists(real := _real(path)):
+        raise _bad(flag, str(path), "give a path that exists")
+    return real
+
+
+def _folder(path: Path, flag: str) -> Path:
+    if not os.path.isdir(real := _real(path)):
+        raise _bad(flag, str(path), "give a folder that exists")
+    return real
+
+
+def _bad(flag: str, text: str, fix: str) -> OutgateError:
+    return OutgateError(f"{flag} cannot be '{printable(text)}'; {fix}.")

@@ -1,0 +1,121 @@
+"""The secrets of one run: which exist, which rules they add, and what the cell must not be given."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from outgate.base.errors import OutgateError
+from outgate.runtime.network.policy import Granted
+from outgate.secrets.catalog import Outline
+from outgate.secrets.definitions import Definition, Place
+from outgate.secrets.placeholders import MARKER
+from outgate.secrets.shorthand import Wish, merged
+from outgate.secrets.sources.local import Variable
+
+if TYPE_CHECKING:
+    from outgate.policy.rules import Policy
+
+_SHORTEST = 8  # a shorter value is never used, and would be found everywhere
+
+
+class RunSecrets(NamedTuple):
+    defined: dict[str, Outline]  # by the gateway that the cell will use
+    others: tuple[Outline, ...]  # of the config and running gateways that it will not
+    own: tuple[Wish, ...]  # those that its own gateway must define
+    granted: tuple[Granted, ...]
+    definitions: tuple[Definition, ...]  # of its own gateway
+
+    @classmethod
+    def gather(
+        cls,
+        wishes: Sequence[Wish],
+        configured: Sequence[Definition],
+        running: Sequence[Sequence[Outline]],
+        *,
+        attach: bool,
+    ) -> "RunSecrets":
+        """`running` has the outlines of each `serve`, newest first."""
+        in_config = tuple(map(Outline.of, configured))
+        defined = {each.name: each for each in (next(iter(running), ()) if attach else in_config)}
+        own, granted = [], []
+        for wish in merged(wishes):
+            if wish.name in defined:
+                _check_against(wish, defined[wish.name])
+            elif attach:
+                raise OutgateError(
+                    f"The running gateway does not define the secret {wish.name}; "
+                    "add it to `secrets` in the config of `outgate serve`, or leave out --gateway."
+                )
+            elif not wish.hosts:  # not named, as `--secret $TOKEN` arrives here
+                raise OutgateError(
+                    "--secret names no host, and no secret of the config; write NAME=api.example.com."
+                )
+            else:
+                own.append(wish)
+                defined[wish.name] = Outline.of(wish.definition())
+            granted.append(Granted(wish.name, wish.hosts or defined[wish.name].hosts, wish.credentials))
+        others = (*in_config, *(each for outlines in running for each in outlines))
+        definitions = () if attach else (*configured, *(wish.definition() for wish in own))
+        return cls(defined, others, tuple(own), tuple(granted), definitions)
+
+    @property
+    def files(self) -> list[Path]:
+        return [Path(path) for each in self._all() for path in each.files]
+
+    @property
+    def trusted(self) -> list[Path]:
+        return [Path(path) for each in self._all() for path in each.trusted]
+
+    def require_variables(self, policy: "Policy") -> None:
+        """One that is not set now never will be."""
+        for definition in (each for each in self.definitions if each.name in policy.secrets):
+            for source in definition.source.family():
+                if isinstance(source, Variable) and not os.environ.get(source.name, "").strip():
+                    raise OutgateError(
+                        f"The variable of the secret {definition.name} is not set; "
+                        "export it, and under sudo add --preserve-env."
+                    )
+
+    def refuse_passing(self, env: Sequence[str], command: Sequence[str], labels: Sequence[str]) -> None:
+        """`env` is as `--env` gave it."""
+        given = [os.environ.get(text, "") if "=" not in text else text for text in env]
+        for outline in self._all():
+            for name in {outline.name, *outline.variables, *outline.passed}.intersection(env):
+                if name != outline.name or name in outline.variables or outline.name in self.defined:
+                    raise OutgateError(
+                        f"--env {name} would hand the cell the secret {outline.name}; "
+                        "leave it out, as the gateway adds the secret to requests."
+                    )
+            for value in self._values(outline):
+                # A run's first events are written before its gateway has read the values to redact.
+                if any(value in label for label in labels):
+                    raise OutgateError(f"--label holds the value of the secret {outline.name}; leave it out.")
+                for where, texts in (("--env", given), ("The command", command)):
+                    if any(value in text for text in texts):
+                        raise OutgateError(
+                            f"{where} holds the value of the secret {outline.name}; "
+                            "leave it out, or use single quotes so that the cell's shell expands it."
+                        )
+
+    def _values(self, outline: Outline) -> list[str]:
+        """What this process can see of it."""
+        found = (os.environ.get(name, "").strip() for name in outline.variables)
+        return [value for value in found if len(value) >= _SHORTEST and MARKER not in value]
+
+    def _all(self) -> tuple[Outline, ...]:
+        return (*self.defined.values(), *self.others)
+
+
+def _check_against(wish: Wish, outline: Outline) -> None:
+    if wish.defines:
+        raise OutgateError(
+            f"The gateway's config defines the secret {wish.name}, so --secret cannot set its header, "
+            "basic or env; leave those out, or use another name."
+        )
+    places = [Place.parse(text) for text in outline.hosts]
+    for host in wish.hosts:
+        if not any(place.holds(Place.parse(host)) for place in places):
+            raise OutgateError(
+                f"The gateway's config does not let the secret {wish.name} go to {host}; add it to `hosts`."
+            )

@@ -1,0 +1,1 @@
+"""Internal. The Python client of the control API."""

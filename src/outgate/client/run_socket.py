@@ -1,0 +1,44 @@
+"""A client of a run's own gateway. See `run_api`."""
+
+import ssl
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import httpx
+
+from outgate.base import net
+from outgate.base.cell_protocol import API_SOCKET
+from outgate.base.state_dir import StateDir
+from outgate.client.client import Client
+from outgate.client.operations import Target
+
+_URL = "http://run"
+
+
+class _RunClient(Client):
+    def __init__(self, state: StateDir, address: str) -> None:
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # never used
+
+        def connect(token: str) -> httpx.Client:
+            self._target = Target(_URL, state, token, tls)
+            return httpx.Client(**self._target.options(), transport=httpx.HTTPTransport(tls, uds=address))
+
+        with connect("none") as first:  # the first call makes the token, if there is none yet
+            first.get("/healthz")
+        self._http = connect((state.path / "admin.token").read_text(encoding="latin-1").strip())
+
+
+@contextmanager
+def run_client(state: StateDir, run_folders: Iterable[Path]) -> Iterator[Client | None]:
+    """Of the first of these runs that answers."""
+    for folder in run_folders:
+        with ExitStack() as held:
+            try:
+                address = held.enter_context(net.short_name(folder / API_SOCKET))
+                client = held.enter_context(_RunClient(state, address))
+            except (OSError, httpx.HTTPError):  # it has ended, or uses a `serve`
+                continue
+            yield client
+            return
+    yield None

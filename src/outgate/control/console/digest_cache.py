@@ -1,0 +1,114 @@
+"""Keeps digests up with the journal, only while somebody asks, on the readers' thread and a turn at a time.
+
+Tokens that see everything share one digest, so more consoles cost no more reading. A token that sees only its
+own sessions has one of its own, which no other session's event ever enters.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from aiohttp import web
+
+from outgate.audit.events import Event, time_text
+from outgate.audit.journal import files
+from outgate.audit.journal.reader import Reader
+from outgate.control.calls import Call
+from outgate.control.console.digest import Digest
+from outgate.control.console.schemas import Summary
+from outgate.control.events import READERS
+from outgate.control.responses import moment
+
+LOOK_BACK_BYTES = 64 << 20
+TURN_EVENTS = 5000
+_LOOK_BACK_SECONDS = 86400
+_TURN_SECONDS = 0.1
+_CALL_SECONDS = 0.5
+_STALE_SECONDS = 900  # after this long unasked, starting afresh costs less than catching up might
+_MOST_OWNERS = 20_000
+
+
+class _Follower:
+    def __init__(self) -> None:
+        self.lock = asyncio.Lock()
+        self.asked = time.monotonic()
+        self.digest = Digest()
+        self.since = 0.0
+        self.caught_up = False
+        self._reader: Reader | None = None
+        self._taken: list[Event] = []  # read, and not yet in the digest
+        self._own: dict[str, bool] = {}
+
+    async def turn(self, call: Call) -> None:
+        run = call.request.app[READERS].run
+        if not self._taken:  # else the store failed last time
+            await run(lambda: self._take(call.parts.journal_folder))
+        if call.confined:
+            await self._learn_owners(call)
+        await run(lambda: self._add(call.confined))
+
+    async def _learn_owners(self, call: Call) -> None:
+        if len(self._own) > _MOST_OWNERS:
+            self._own.clear()
+        ids = {id for event in self._taken if isinstance(id := event["session"], str)}
+        for id in ids - self._own.keys():
+            self._own[id] = await call.lookup(id) is not None
+
+    def _take(self, folder: Path) -> None:
+        if self._reader is None:
+            self.since = _horizon(folder)
+        since, deadline = time_text(int(self.since * 1000)), time.monotonic() + _TURN_SECONDS
+        self._reader = self._reader or Reader(folder, lambda _: None, since=since)
+        self.caught_up = False
+        for event in self._reader.read():
+            if event["time"] >= since:
+                self._taken.append(event)
+            if len(self._taken) >= TURN_EVENTS or time.monotonic() > deadline:
+                return
+        self.caught_up = True
+
+    def _add(self, confined: bool) -> None:
+        taken, self._taken = self._taken, []
+        for event in taken:
+            if not confined or self._own.get(str(event["session"])):
+                self.digest.add(event)
+
+
+class Digests:
+    def __init__(self) -> None:
+        self._followers: dict[str | None, _Follower] = {}  # at most one for each token of the config
+
+    async def ask[T](self, call: Call, question: Callable[[Digest, Summary], T]) -> T:
+        """`question` is run off the event loop."""
+        scope, now = call.actor.name if call.confined else None, time.monotonic()
+        self._followers = {
+            key: one for key, one in self._followers.items() if now - one.asked < _STALE_SECONDS
+        }
+        follower = self._followers.get(scope) or self._followers.setdefault(scope, _Follower())
+        follower.asked = now
+        async with follower.lock:
+            await follower.turn(call)
+            while not follower.caught_up and time.monotonic() < now + _CALL_SECONDS:
+                await follower.turn(call)
+            summary = Summary(since=moment(follower.since), caught_up=follower.caught_up)
+            return await call.request.app[READERS].run(lambda: question(follower.digest, summary))
+
+
+DIGESTS = web.AppKey("digests", Digests)
+
+
+def _horizon(folder: Path) -> float:
+    """A day ago, or the later time after which the journal holds no more than is worth reading."""
+    horizon, segments, size = time.time() - _LOOK_BACK_SECONDS, [], 0
+    with suppress(OSError):  # the reader will say so
+        for stream, first_seqs in files.list_segments(folder).segments.items():
+            for first_seq in first_seqs:
+                with suppress(FileNotFoundError):  # pruned a moment ago
+                    status = files.segment_path(folder, stream, first_seq).stat()
+                    segments.append((status.st_mtime, status.st_size))
+    for written, length in sorted(segments, reverse=True):
+        if (size := size + length) > LOOK_BACK_BYTES:
+            return min(max(horizon, written + 0.1), time.time())  # a file's clock ticks coarsely
+    return horizon

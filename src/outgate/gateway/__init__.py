@@ -1,0 +1,1 @@
+"""Internal. Starts the parts of a gateway, connects them, and stops them."""

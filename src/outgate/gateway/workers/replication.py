@@ -1,0 +1,78 @@
+"""Workers tell each other the values of secrets that they use, so that each scrubs what any has sent.
+
+Findings that take many events are made by the first worker, so spreading them over workers hides none.
+"""
+
+import pickle
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from outgate.audit.events import Event, Kind
+from outgate.audit.findings.settings import FindingSettings, Response
+from outgate.audit.findings.watcher import Watcher
+from outgate.secrets.cache import Recent, Told
+from outgate.sessions.session import Session
+
+
+class Confidences:
+    def __init__(self, recents: Mapping[str, Recent], send: Callable[[bytes], None]) -> None:
+        self._recents = recents
+        self._send = send
+        for name, recent in recents.items():
+            recent.tell = partial(self._tell, name)
+
+    def hear(self, content: bytes) -> None:
+        name, told = pickle.loads(content)
+        self._recents[name].hear(told)
+
+    def repeat(self) -> None:
+        """For a worker that has just started."""
+        for name, recent in self._recents.items():
+            for told in recent.told():
+                self._tell(name, told)
+
+    def _tell(self, name: str, told: Told) -> None:
+        self._send(pickle.dumps((name, told)))
+
+
+_KEPT = ("reason", "host", "count", "bytes_up")
+_MOST = 2000  # in one telling; a flood beyond that is a finding many times over
+
+
+class Sighting(NamedTuple):
+    session: str
+    kind: Kind | None  # of a refusal
+    event: Event
+    id: str | None
+
+
+class Sightings:
+    """What one of the other workers has yet to pass on."""
+
+    def __init__(self) -> None:
+        self._waiting: list[Sighting] = []
+
+    def add(self, session: Session, kind: Kind | None, event: Event, id: str | None) -> None:
+        if len(self._waiting) < _MOST or "bytes_up" in event:  # a flood must not hide an upload
+            kept: Event = {name: event[name] for name in _KEPT if name in event}
+            self._waiting.append(Sighting(session.id, kind, kept, id))
+
+    def tell(self) -> list[Sighting]:
+        waiting, self._waiting = self._waiting, []
+        return waiting
+
+
+def without_counting(settings: FindingSettings) -> FindingSettings:
+    return replace(
+        settings,
+        denial_burst=replace(settings.denial_burst, action=Response.OFF),
+        dns_tunnelling=replace(settings.dns_tunnelling, action=Response.OFF),
+    )
+
+
+def show(sightings: list[Sighting], watcher: Watcher, find: Callable[[str], Session | None]) -> None:
+    for session_id, kind, event, id in sightings:
+        if session := find(session_id):
+            watcher.seen_elsewhere(session, kind, event, id)

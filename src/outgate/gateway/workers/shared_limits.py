@@ -1,0 +1,263 @@
+"""The gateway's caps, counted in memory that all workers share. Each writes only its own cell of a row.
+
+The limits that one process would count alone, as workers count them together.
+
+A worker tells the others what it took a moment later, so no request waits for another process. The caps are
+on the board, and what a policy states is in the ledger as well; both of those hold without that delay.
+
+Meters that also count what the other workers say that they took.
+"""
+
+import mmap
+import time
+from collections.abc import Callable, Iterable
+from enum import IntEnum
+from typing import NamedTuple
+
+from outgate.base.capacity import Caps
+from outgate.policy.limits import Limit, Measure
+from outgate.sessions.limits.ledger import Key
+from outgate.sessions.limits.meters import Bucket, Cap, Gauge, Meter, OverLimit, Tally, Warn
+from outgate.sessions.limits.selection import MOST_REQUESTS
+
+_CELL_BYTES = 8
+
+
+class Row(IntEnum):
+    CONNECTIONS = 0
+    REQUESTS = 1
+    BYTES = 2  # ever carried
+
+
+class Board:
+    def __init__(self, workers: int) -> None:
+        """Make it before the fork."""
+        cells = memoryview(mmap.mmap(-1, len(Row) * workers * _CELL_BYTES)).cast("q")
+        self._rows = [cells[row * workers : (row + 1) * workers] for row in Row]
+
+    def count(self, row: Row, place: int) -> "Count":
+        return Count(self._rows[row], place)
+
+    def vacate(self, place: int) -> None:
+        """What a dead worker had open is closed."""
+        self._rows[Row.CONNECTIONS][place] = self._rows[Row.REQUESTS][place] = 0
+
+
+class Count:
+    def __init__(self, cells: memoryview, place: int) -> None:
+        self._cells = cells
+        self._place = place
+
+    def add(self, amount: int) -> None:
+        self._cells[self._place] += amount
+
+    def elsewhere(self) -> int:
+        return sum(self._cells) - self._cells[self._place]
+
+
+class RequestCap(Cap):
+    __slots__ = ("_count",)
+
+    def __init__(self, amount: int, count: Count) -> None:
+        super().__init__("", amount, MOST_REQUESTS.format(amount))
+        self._count = count
+
+    def room(self, now: float) -> int:
+        return super().room(now) - self._count.elsewhere()
+
+    def take(self, amount: int) -> None:
+        super().take(amount)
+        self._count.add(amount)
+
+
+class BandwidthCap(Bucket):
+    """Ask for its `room` often even when idle, or others' bytes would seem older than they are."""
+
+    __slots__ = ("_count", "_seen")
+
+    def __init__(self, per_second: int, count: Count) -> None:
+        super().__init__(Key("", False, "", Measure.BANDWIDTH), Limit(Measure.BANDWIDTH, per_second, 1))
+        self._count = count
+        self._seen = count.elsewhere()
+
+    def room(self, now: float) -> int:
+        seen, self._seen = self._seen, self._count.elsewhere()
+        self.spent += self._seen - seen
+        return super().room(now)
+
+    def take(self, amount: int) -> None:
+        super().take(amount)
+        self._count.add(amount)
+
+
+class Entry(NamedTuple):
+    """One meter's news."""
+
+    taken: int  # since the last entry
+    spent: float  # all that its worker knows of; of a gauge, what that worker has open
+    forgiven: float  # when an operator last reset it
+    ends: float = 0
+    warned: bool = False
+    names: tuple[bytes, ...] = ()
+
+
+class Shared(Meter):
+    def __init__(self, key: Key, limit: Limit, changed: set["Shared"]) -> None:
+        Meter.__init__(self, key, limit)
+        self._changed = changed
+        self._taken = 0
+        self._forgiven = 0.0
+
+    def take(self, amount: int) -> None:
+        self._taken += amount
+        self._changed.add(self)
+        super().take(amount)
+
+    def forgive(self) -> None:
+        self._start_afresh(time.monotonic())
+        self._changed.add(self)
+
+    def tell(self) -> Entry:
+        taken, self._taken = self._taken, 0
+        return Entry(taken, self.spent, self._forgiven)
+
+    def hear(self, place: int, entry: Entry, now: float) -> None:
+        if entry.forgiven > self._forgiven:
+            self._start_afresh(entry.forgiven)
+        if entry.forgiven == self._forgiven:
+            self._add(entry, now)
+
+    def _add(self, entry: Entry, now: float) -> None:
+        raise NotImplementedError
+
+    def _start_afresh(self, when: float) -> None:
+        self.reset()
+        self._taken, self._forgiven = 0, when
+
+
+class SharedBucket(Shared, Bucket):
+    def __init__(self, key: Key, limit: Limit, changed: set[Shared]) -> None:
+        super().__init__(key, limit, changed)
+        Bucket.__init__(self, key, limit)
+
+    def tell(self) -> Entry:
+        self.room(time.monotonic())
+        return super().tell()
+
+    def _add(self, entry: Entry, now: float) -> None:
+        if self._at:
+            self.spent += entry.taken
+            self.room(now)
+        else:  # this worker has never counted it
+            self.spent, self._at = entry.spent, now
+
+
+class SharedTally(Shared, Tally):
+    def __init__(self, key: Key, limit: Limit, changed: set[Shared]) -> None:
+        super().__init__(key, limit, changed)
+        Tally.__init__(self, key, limit, lambda *_: None)
+        self._new_names: list[bytes] = []
+
+    def take_name(self, name: bytes) -> None:
+        self._new_names.append(name)
+        super().take_name(name)
+
+    def tell(self) -> Entry:
+        names, self._new_names = tuple(self._new_names), []
+        return super().tell()._replace(ends=self.ends, warned=self.warned, names=names)
+
+    def _add(self, entry: Entry, now: float) -> None:
+        if entry.ends <= now:
+            return
+        self.room(now)
+        taken = entry.taken
+        if self.names is not None:  # a name that two workers met is one name
+            taken = len(set(entry.names) - self.names)
+            self.names.update(entry.names)
+        self.spent = max(self.spent + taken, entry.spent)
+        self.ends = min(self.ends, entry.ends)
+        self.warned |= entry.warned
+
+
+class SharedGauge(Shared, Gauge):
+    def __init__(self, key: Key, limit: Limit, changed: set[Shared]) -> None:
+        super().__init__(key, limit, changed)
+        self.elsewhere: dict[int, float] = {}  # by place
+        self.words: Meter | None = None  # the cap whose refusal it gives
+
+    def room(self, now: float) -> int:
+        return int(self.limit.amount - self.spent - sum(self.elsewhere.values()))
+
+    def lack(self, now: float) -> OverLimit:
+        return (self.words and self.words.lack(now)) or Gauge.lack(self, now)
+
+    def hear(self, place: int, entry: Entry, now: float) -> None:
+        self.elsewhere[place] = entry.spent
+
+
+type Takings = list[tuple[type[Shared], Key, Limit, Entry]]
+
+_KINDS: dict[type[Meter], type[Shared]] = {Bucket: SharedBucket, Tally: SharedTally, Gauge: SharedGauge}
+
+
+class Commons:
+    def __init__(self, caps: Caps, board: Board, place: int) -> None:
+        self.requests: Meter = RequestCap(caps.requests, board.count(Row.REQUESTS, place))
+        self.bandwidth: tuple[Bucket, ...] = ()
+        if caps.bandwidth:
+            self.bandwidth = (BandwidthCap(caps.bandwidth, board.count(Row.BYTES, place)),)
+        self._meters: dict[str, dict[tuple[Key, type[Shared]], Shared]] = {}  # by owner
+        self._changed: set[Shared] = set()
+        self._unknown: set[str] = set()
+
+    def meter(self, kind: type[Meter], key: Key, limit: Limit, warn: Warn) -> Meter:
+        meter = self._find(_KINDS[kind], key, limit)
+        if isinstance(meter, Tally):
+            meter.warn = warn
+        return meter
+
+    def share(self, name: str, cap: Meter) -> Meter:
+        meter = self._find(SharedGauge, cap.key._replace(rule=name), cap.limit)
+        assert isinstance(meter, SharedGauge)
+        meter.words = cap
+        return meter
+
+    def meters(self, owner: str) -> Iterable[Meter]:
+        return self._meters.get(owner, {}).values()
+
+    def tell(self) -> Takings:
+        for cap in self.bandwidth:
+            cap.room(time.monotonic())
+        takings = [(type(meter), meter.key, meter.limit, meter.tell()) for meter in self._changed]
+        self._changed.clear()
+        return takings
+
+    def hear(self, place: int, takings: Takings) -> None:
+        now = time.monotonic()
+        for kind, key, limit, entry in takings:
+            self._find(kind, key, limit).hear(place, entry, now)
+
+    def repeat(self) -> None:
+        """For a worker that has just started."""
+        self._changed.update(meter for meter in self._all() if meter.spent)
+
+    def vacate(self, place: int) -> None:
+        for meter in self._all():
+            if isinstance(meter, SharedGauge):
+                meter.elsewhere.pop(place, None)
+
+    def forget_ended(self, lives: Callable[[str], object]) -> None:
+        """It takes two calls, since news of a session can come before the session."""
+        unknown = {owner for owner in self._meters if not lives(owner)}
+        for owner in unknown & self._unknown:
+            del self._meters[owner]
+        self._unknown = unknown
+
+    def _all(self) -> Iterable[Shared]:
+        return (meter for owned in self._meters.values() for meter in owned.values())
+
+    def _find(self, kind: type[Shared], key: Key, limit: Limit) -> Shared:
+        owned = self._meters.setdefault(key.owner, {})
+        if (meter := owned.get((key, kind))) is None:
+            meter = owned[key, kind] = kind(key, limit, self._changed)
+        return meter

@@ -1,0 +1,37 @@
+"""The blast-radius score: how much harm one action could do, from 0 to 10. docs/policy.md has the table."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+
+from outgate.policy.normalization import Readings
+
+MAX_SCORE = 10
+
+
+class Impact(StrEnum):
+    LOW = "low"
+    MEDIUM = "medium"
+    HIGH = "high"
+
+
+_READ, _WRITE, _DESTROY = 0, 2, 3
+_METHODS = {"GET": _READ, "HEAD": _READ, "OPTIONS": _READ, "TRACE": _READ, "DELETE": _DESTROY}
+_IMPACTS = {Impact.LOW: 0, Impact.MEDIUM: 2, Impact.HIGH: 3}
+_CREDENTIAL = 2
+_IRREVERSIBLE = 2
+
+
+def score(readings: Readings | None, *, credential: bool, impacts: Iterable[Impact], reversible: bool) -> int:
+    """Without `readings` it is for a tunnelled or raw connection, which could carry any method."""
+    return (
+        (_DESTROY if readings is None else _method_points(readings))
+        + (_CREDENTIAL if credential else 0)
+        + max((_IMPACTS[impact] for impact in impacts), default=0)
+        + (0 if reversible else _IRREVERSIBLE)
+    )
+
+
+def _method_points(readings: Readings) -> int:
+    request = readings.request
+    worst = max(_METHODS.get(method, _WRITE) for method in readings.methods())
+    return max(worst, _WRITE) if request.has_body or request.upgrade is not None else worst

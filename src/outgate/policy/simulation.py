@@ -1,0 +1,121 @@
+"""What the gateway would decide for a probe: the same questions in the same order, with no socket."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from outgate.policy import risk_score
+from outgate.policy.address_guard import Guard
+from outgate.policy.decision import Decision, refusal
+from outgate.policy.hosts import InvalidHost, IPAddress, parse_authority
+from outgate.policy.layers import Layer, decide, stack, vet
+from outgate.policy.leaks import DEFAULT_LEAKS, Leaks, strictest
+from outgate.policy.model import Connection, Handling, Reason, Request
+from outgate.policy.normalization import Readings
+from outgate.policy.probes import Probe
+from outgate.policy.rules import LOOPBACK, Policy, Rule
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    decision: Decision
+    destination: Connection | Request | None = None  # what was judged last; None if the host is malformed
+    address: IPAddress | None = None  # what would be dialled, if that is known
+    leaks: Leaks = DEFAULT_LEAKS
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether it passes, at once or when it is approved."""
+        return _goes_on(self.decision)
+
+    @property
+    def score(self) -> int | None:
+        """Its blast radius, also where nothing depends on it. None for a refusal or a bare connection."""
+        decision, destination = self.decision, self.destination
+        request = Readings(destination) if isinstance(destination, Request) else None
+        if not self.goes_on or (request is None and decision.handling is Handling.INSPECT):
+            return None
+        if decision.duties is not None:
+            return decision.duties.score
+        return risk_score.score(request, credential=False, impacts=(), reversible=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """What one rule made of a probe."""
+
+    rule: Rule
+    matched: bool
+    note: str
+
+
+def judge(policy: Policy, probe: Probe, guard: Guard, *, dry_run: bool = False) -> Outcome:
+    return judge_layers(stack(policy, dry_run=dry_run), probe, guard)
+
+
+def judge_layers(layers: Sequence[Layer], probe: Probe, guard: Guard) -> Outcome:
+    leaks = strictest([layer.policy.leaks for layer in layers])
+    try:
+        host, port = parse_authority(probe.authority, probe.default_port)
+    except InvalidHost as error:
+        return Outcome(refusal(Reason.INVALID_HOST, f"The destination is malformed: {error}."), leaks=leaks)
+    address = host.address or probe.address or (LOOPBACK if host.is_localhost else None)
+    if any(host.text in layer.policy.loopback_names for layer in layers):
+        address = LOOPBACK
+
+    upgrade = "websocket" if probe.scheme in ("ws", "wss") else None
+    request = Request(host, port, probe.method, probe.target, upgrade=upgrade)
+
+    def admit(destination: Connection | Request) -> Outcome:
+        decision = decide(layers, destination, guard)
+        if probe.scheme is not None and _goes_on(decision) and decision.handling is Handling.INSPECT:
+            destination = request  # which `explain` speaks of, also if the connection's address is refused
+        if _goes_on(decision) and address is not None:
+            decision = vet(layers, decision, address, port, guard) or decision
+        return Outcome(decision, destination, address, leaks)
+
+    if probe.scheme == "http":
+        return admit(request)
+    connection = admit(Connection(host, port))
+    handling = connection.decision.handling
+    if probe.scheme is None or not connection.goes_on:
+        return connection
+    if handling is Handling.INSPECT:
+        return admit(request)
+    if handling is Handling.TUNNEL and probe.scheme == "ws":  # plain HTTP in a tunnel is inspected
+        inside = admit(request)
+        return connection if connection.decision.asks and inside.goes_on else inside
+    return connection
+
+
+def _goes_on(decision: Decision) -> bool:
+    return decision.passes or decision.asks
+
+
+def explain(policy: Policy, outcome: Outcome) -> list[Part]:
+    """Every rule for the host or its address: deny rules first, then the most specific host first."""
+    destination = outcome.destination
+    if destination is None:
+        return []
+    entries = policy.deny.for_host(destination.host)
+    if destination.host.address is None and outcome.address is not None:
+        entries += policy.deny.for_address(outcome.address)
+    entries += policy.allow.for_host(destination.host)
+    readings = Readings(destination) if isinstance(destination, Request) else None
+    return [_part(rule, destination, readings) for entry in entries for rule in entry.rules]
+
+
+def _part(rule: Rule, destination: Connection | Request, readings: Readings | None) -> Part:
+    if destination.port not in rule.ports:
+        return Part(rule, False, f"covers port {rule.ports}, not {destination.port}")
+    if rule.host.network is not None and destination.host.address is None:
+        return Part(rule, True, "matches the address")
+    if readings is None:
+        if rule.judges_requests:
+            return Part(rule, not rule.denies, "covers the host and port, and judges each request")
+    elif rule.denies:
+        if not rule.bites(readings):
+            return Part(rule, False, "covers other methods or paths")
+    elif objection := rule.objection(readings):
+        binds = (rule.binds or rule.injected_only) and rule.bites(readings)
+        return Part(rule, False, f"the request {objection}" + ("; its duties still apply" if binds else ""))
+    return Part(rule, True, "matches")

@@ -1,0 +1,103 @@
+"""Reads a push's list of refs before any of it leaves. The pack behind the list streams."""
+
+from collections.abc import Mapping
+from functools import partial
+from hashlib import sha256
+
+from outgate.audit.redaction import Redact
+from outgate.policy.model import Reason
+from outgate.policy.obligations import PushRule
+from outgate.proxy.content.git import report, routes
+from outgate.proxy.content.git.commands import MAX_LIST, Push, Update, read_push
+from outgate.proxy.denial import Refusal
+from outgate.proxy.http.messages import BadMessage, end_to_end
+from outgate.proxy.inspect.context import Case
+from outgate.sessions.approvals import Approvals
+
+_FIRST_PEEK = 4096
+_RECORDED = 20  # refs on an event
+_SHOWN = 180  # characters of refs for an approver
+
+
+class PushStep:
+    def __init__(self, approvals: Approvals, redact: Redact) -> None:
+        self._redact = redact
+        self._approvals = approvals
+
+    async def check(self, case: Case) -> None:
+        duties = case.decision.duties
+        if duties is None or not duties.push:
+            return
+        try:
+            push = await _read(case)
+        except BadMessage as fault:
+            detail = f"The request cannot be checked against the policy's `push`: {fault}."
+            raise Refusal.because(Reason.PUSH_NOT_ALLOWED, detail) from None
+        if push is None or not push.updates:
+            return
+        faults = {update.ref: why for update in push.updates if (why := _fault(update, duties.push))}
+        recorded = sorted(push.updates, key=lambda update: update.ref not in faults)[:_RECORDED]
+        case.subject |= {
+            "refs": [update.ref for update in recorded],
+            "deleted": [update.ref for update in recorded if update.deletes] or None,
+            "ref_count": len(push.updates),
+        }
+        case.reply = partial(_reply, case, push, faults)
+        if faults:
+            ref, why = next(iter(faults.items()))
+            detail = f"The push to {ref} was refused: {why}. The rule's `push` says what may be pushed."
+            raise Refusal.because(Reason.PUSH_NOT_ALLOWED, detail)
+        case.facts["refs"] = _listed(push, self._redact)
+        if any(rule.ask_new for rule in duties.push):
+            await self._ask_if_new(case)
+
+    async def _ask_if_new(self, case: Case) -> None:
+        request = case.destination
+        # All that an origin might choose the repository by, so another spelling counts as another repository.
+        key = repr(("push", request.host.text, request.port, request.target, request.path_overrides))
+        if not await self._approvals.remembers(case.session, key):
+            path = request.target.partition("?")[0].removesuffix("/git-receive-pack")
+            remember = partial(self._approvals.remember, case.session, key)
+            case.ask("new_repository", {"repository": request.host.text + path}, remember)
+
+
+async def _read(case: Case) -> Push | None:
+    fields = end_to_end(case.request.headers.fields)
+    if not routes.is_push(case.destination, fields):
+        return None
+    gzipped, size = routes.is_gzipped(fields), _FIRST_PEEK
+    while True:
+        start = await case.peek_body(size)
+        if (push := read_push(start, whole=len(start) < size, gzipped=gzipped)) is not None:
+            return push
+        size = min(4 * size, MAX_LIST)
+
+
+def _listed(push: Push, redact: Redact) -> str:
+    """For an approver. Deletions come first and are marked as in a refspec."""
+    names = sorted(":" + update.ref if update.deletes else update.ref for update in push.updates)
+    if len(text := " ".join(names)) <= _SHOWN:
+        return text
+    # The digest keeps a standing approval from covering other refs behind the same start.
+    return f"{len(names)} refs (sha256 {sha256(text.encode()).hexdigest()[:32]}): {redact(text)[:_SHOWN]}..."
+
+
+def _fault(update: Update, rules: tuple[PushRule, ...]) -> str | None:
+    if not all(rule.allows(update.ref) for rule in rules):
+        return "the policy does not allow this ref"
+    if update.deletes and not all(rule.delete for rule in rules):
+        return "the policy does not allow deleting refs"
+    return None
+
+
+def _reply(
+    case: Case, push: Push, faults: Mapping[str, str], refusal: Refusal
+) -> tuple[int, str, bytes] | None:
+    if case.passage is not None:
+        return None  # the push may have reached the host, so a report that no ref changed could be false
+    reason = refusal.decision.reason
+    otherwise = "another ref of this push was refused" if faults else reason
+    reasons = {update.ref: f"outgate: {faults.get(update.ref, otherwise)}" for update in push.updates}
+    message = f"outgate: {refusal.decision.detail} ({reason}, event {refusal.event})"
+    body = report.report(push, reasons, message)
+    return None if body is None else (200, report.CONTENT_TYPE, body)

@@ -1,0 +1,162 @@
+"""Holds a request to a model API, or a message on its WebSocket, until it has been judged.
+
+This stops exfiltration through the provider, which would otherwise run a tool or fetch a URL for the cell.
+A large body is parsed in one thread beside the event loop. Sessions take turns at it, so memory holds one
+parsed body at a time, a session waits for at most one body of each other session, and none has the thread
+for more than half of the time.
+"""
+
+import asyncio
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from weakref import WeakValueDictionary
+
+import orjson
+
+from outgate.policy.decision import refusal
+from outgate.policy.model import Reason
+from outgate.policy.obligations import ModelApi, ModelApiRule
+from outgate.proxy.content import strict_json
+from outgate.proxy.content.model_api import anthropic, gemini, openai
+from outgate.proxy.content.model_api.api import Api
+from outgate.proxy.content.model_api.fetches import why_refused
+from outgate.proxy.content.model_api.scanning import Actions, is_upload, scan_body, scan_head
+from outgate.proxy.denial import Answer, Refusal, Reply
+from outgate.proxy.http.body_buffer import HeldBody, too_large
+from outgate.proxy.http.body_relay import PIECE
+from outgate.proxy.http.decoding import Decoder, decoder_for
+from outgate.proxy.http.messages import BadMessage, end_to_end, plain_name
+from outgate.proxy.inspect.context import Case
+
+APIS = {ModelApi.ANTHROPIC: anthropic.API, ModelApi.OPENAI: openai.API, ModelApi.GEMINI: gemini.API}
+MAX_DEPTH = 128
+MAX_VALUES = 1_000_000
+
+_FINAL = Answer(400, "http_request_denied")  # after a 403, Codex sends the request five more times
+_PARSED_AT_ONCE = 32 * 1024  # bytes; a body up to this size is not worth the thread
+_MOST_DECODING_STEPS = 100_000  # each takes 16 KiB, gives 64 KiB or ends a member
+_FETCHES_A_TURN = 16  # of the event loop
+
+
+class ModelApiStep:
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "model-api")
+        self._thread_turn = asyncio.Lock()
+        self._session_turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def check(self, case: Case) -> None:
+        rules, request = _rules(case), case.destination
+        apis = _apis(rules)
+        case.reply = partial(_reply, apis[0])
+        try:
+            await _judge(case, rules, [scan_head(api, request) for api in apis])
+            if request.upgrade == "websocket":
+                case.judge_messages(partial(self._check_message, case), case.bearer.caps.model_request)
+            elif request.has_body and not all(is_upload(api, request) for api in apis):
+                await self._check_body(case, rules)
+        except BadMessage as fault:
+            raise _unreadable(fault) from None
+
+    async def _check_body(self, case: Case, rules: tuple[ModelApiRule, ...]) -> None:
+        fields = end_to_end(case.request.headers.fields)  # `Connection` can take a header away
+        body = await case.hold_body(case.bearer.caps.model_request)
+        if not body.size:
+            return
+        strict_json.check_content_type(fields)
+        codings = [(name, value) for name, value in fields if plain_name(name) == b"content-encoding"]
+        # An origin that ignores the misspelt header would read other bytes than were judged.
+        if any(b"_" in name for name, _ in codings):
+            raise BadMessage("its Content-Encoding header is oddly spelled")
+        decoder = decoder_for([value for _, value in codings])
+        with case.patience():  # the wait is for other bodies, each of a bounded size
+            await _judge(case, rules, await self._scan(case, rules, body, decoder))
+
+    async def _check_message(self, case: Case, message: HeldBody) -> None:
+        """The rules are those of the moment, since a WebSocket can outlast a policy."""
+        try:
+            while rules := _rules(case):
+                await _judge(case, rules, await self._scan(case, rules, message, None))
+                if rules == _rules(case):
+                    return
+        except BadMessage as fault:
+            raise _unreadable(fault) from None
+
+    async def _scan(
+        self, case: Case, rules: tuple[ModelApiRule, ...], body: HeldBody, decoder: Decoder | None
+    ) -> list[Actions]:
+        scan = partial(_scan, _apis(rules), decoder, case.bearer.caps.model_request)
+        if decoder is None and body.size <= _PARSED_AT_ONCE:
+            return scan(body.read(body.size))
+        session_turn = self._session_turns.setdefault(case.session.layers[-1].session, asyncio.Lock())
+        await session_turn.acquire()
+        loop, began = asyncio.get_running_loop(), None
+        try:
+            async with self._thread_turn:
+                began = loop.time()
+                return await loop.run_in_executor(self._thread, scan, body.read(body.size))
+        finally:
+            # A few compressed kilobytes can take a second, so the session then rests for as long as it took.
+            loop.call_later(0 if began is None else loop.time() - began, session_turn.release)
+
+
+def _rules(case: Case) -> tuple[ModelApiRule, ...]:
+    duties = (case.passage or case).decision.duties
+    return duties.apis if duties else ()
+
+
+def _apis(rules: Iterable[ModelApiRule]) -> list[Api]:
+    return [APIS[name] for name in dict.fromkeys(rule.api for rule in rules)]
+
+
+def _scan(apis: list[Api], decoder: Decoder | None, limit: int, data: bytes) -> list[Actions]:
+    if decoder is not None:
+        data = _decoded(decoder, data, limit)
+    value = strict_json.load(data, max_values=MAX_VALUES, max_depth=MAX_DEPTH)
+    return [scan_body(api, value) for api in apis]
+
+
+def _decoded(decoder: Decoder, data: bytes, limit: int) -> bytes:
+    plain, steps = bytearray(), 0
+    for at in range(0, len(data), PIECE):
+        decoder.feed(data[at : at + PIECE])
+        while (piece := decoder.read()) is not None:
+            plain += piece
+            steps += 1
+            if len(plain) > limit:  # a decompression bomb
+                raise too_large(limit)
+            if steps > _MOST_DECODING_STEPS:  # millions of empty members would hold the thread for long
+                raise BadMessage(f"its body takes more than {_MOST_DECODING_STEPS} steps to decompress")
+    decoder.finish()
+    return bytes(plain)
+
+
+async def _judge(case: Case, rules: tuple[ModelApiRule, ...], found: list[Actions]) -> None:
+    for tool in (tool for actions in found for tool in actions.tools):
+        if not all(any(map(rule.allows, tool.names)) for rule in rules):
+            case.subject["tool"] = tool.name
+            detail = (
+                f"The provider would run its tool {tool.name!r}, which could carry data to any host; "
+                "leave it out, or name it in the policy's `provider_tools`."
+            )
+            raise _refusal(detail)
+    for count, fetch in enumerate((fetch for actions in found for fetch in actions.fetches), 1):
+        if why := why_refused(case.session, fetch):
+            raise _refusal(why)
+        if count % _FETCHES_A_TURN == 0:
+            await asyncio.sleep(0)
+
+
+def _unreadable(fault: BadMessage) -> Refusal:
+    return _refusal(f"The request cannot be checked against the policy's `api`: {fault}.")
+
+
+def _refusal(detail: str) -> Refusal:
+    return Refusal(refusal(Reason.TOOL_NOT_ALLOWED, detail), _FINAL)
+
+
+def _reply(api: Api, refused: Refusal) -> Reply:
+    status, reason = refused.answer.status, refused.decision.reason
+    detail = refused.decision.detail.encode(errors="backslashreplace").decode()
+    error = api.error(status, reason.value, f"Refused by the egress gateway ({reason}). {detail}")
+    return status, "application/json", orjson.dumps(error)

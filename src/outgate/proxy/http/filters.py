@@ -1,0 +1,58 @@
+"""What a step may do to a response on its way to the client. `Case.filter_response` adds one."""
+
+from mitmproxy import http
+
+from outgate.proxy.http.messages import Field
+
+
+class ResponseFilter:
+    """Passes everything on; a subclass overrides what it needs. Whatever it raises cuts the response."""
+
+    keeps_length = False  # it gives out as many bytes as it takes, so a Content-Length stays true
+    decoded = True  # read after `head`; if no filter that wants the body has it, the body keeps its coding
+
+    def head(self, response: http.Response) -> None:
+        """Edit the status line or the headers, or raise a Refusal. Also called for each 1xx."""
+
+    def wants_body(self, response: http.Response) -> bool:
+        """Asked after `head` if a body follows. For a 101 it stands for the origin's WebSocket messages."""
+        return False
+
+    def body(self, data: bytes) -> bytes:
+        """Takes decoded bytes. It may hold some back, which delays them until the origin sends more."""
+        return data
+
+    def end(self) -> bytes:
+        """What was held back. On a WebSocket this ends each message, and `body` then gets the next."""
+        return b""
+
+    def trailers(self, fields: tuple[Field, ...]) -> tuple[Field, ...]:
+        """Called whether or not it wants the body."""
+        return fields
+
+    def control(self, payload: bytes) -> bytes:
+        """The whole payload of a WebSocket's ping, pong or close, which may come inside a message."""
+        return payload
+
+
+class Chain(ResponseFilter):
+    """The filters that want a body, each fed by the one before."""
+
+    def __init__(self, filters: tuple[ResponseFilter, ...]) -> None:
+        self._filters = filters
+
+    def body(self, data: bytes) -> bytes:
+        for filter in self._filters:
+            data = filter.body(data)
+        return data
+
+    def end(self) -> bytes:
+        data = b""
+        for filter in self._filters:
+            data = (filter.body(data) if data else b"") + filter.end()
+        return data
+
+    def control(self, payload: bytes) -> bytes:
+        for filter in self._filters:
+            payload = filter.control(payload)
+        return payload

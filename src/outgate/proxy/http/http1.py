@@ -1,0 +1,339 @@
+"""What HTTP/1 connections to clients and to origins share. Each is the leg of its current request.
+
+Bodies are framed anew on the way out, and a body that does not match its stated length ends the connection.
+So a request can never hide a second one.
+
+The HTTP/1 connection that faces an origin. It is used again only after a clean end both ways.
+
+The HTTP/1 connection that faces a client. Pipelined requests are taken one at a time.
+"""
+
+import asyncio
+from collections.abc import Callable
+from http.client import responses
+
+from mitmproxy import http
+
+from outgate.proxy.http.messages import (
+    MAX_HEAD,
+    BadMessage,
+    Field,
+    Hangup,
+    Listener,
+    Requests,
+    check_length,
+    tokens,
+)
+from outgate.proxy.http.mitmproxy_compat import UNTIL_CLOSE, Http1Parser
+from outgate.proxy.transport.socket import Wire
+
+_CHUNKED = (b"Transfer-Encoding", b"chunked")
+
+
+class Http1:
+    def __init__(self, wire: Wire) -> None:
+        self.listener: Listener | None = None
+        self._wire = wire
+        self._parser = Http1Parser()
+        self._step: Callable[[], bool] = self._read_head  # each returns whether to go on
+        self._stepping = self._held = self._eof = False
+        self._reading_body = self._until_close = False
+        self._last = False  # no further request may use this connection
+        self._chunking = False
+        self._owed: int | None = None  # bytes of a stated length that are yet to be sent
+
+    @property
+    def congested(self) -> bool:
+        return self._wire.congested
+
+    def received(self, data: bytes) -> None:
+        self._parser.feed(data)
+        self._advance()
+
+    def received_eof(self) -> None:
+        self._eof = True
+        self._advance()
+
+    def drained(self) -> None:
+        if self.listener:
+            self.listener.on_drained(self)
+        self._advance()
+
+    def lost(self) -> None:
+        self._fail(Hangup())
+
+    def release(self) -> None:
+        self._step = lambda: False
+
+    def hold(self, held: bool) -> None:
+        self._held = held
+        self._pace()
+
+    def send_body(self, data: bytes) -> None:
+        if self._owed is not None:
+            self._owed -= len(data)
+            check_length(self._owed, False)
+        self._wire.write(b"%x\r\n%s\r\n" % (len(data), data) if self._chunking else data)
+
+    def send_end(self, trailers: tuple[Field, ...]) -> None:
+        check_length(self._owed, True)
+        if self._chunking:
+            self._wire.write(_lines(b"0", trailers))
+        elif self._owed is None:
+            self._wire.write_eof()
+
+    def _send_head(self, first: bytes, message: http.Message, extra: list[Field]) -> None:
+        self._wire.write(_lines(first, (*message.headers.fields, *extra)))
+
+    def _frame(self, message: http.Message, ended: bool) -> list[Field]:
+        """Choose how the body goes out, and return the header that says so."""
+        stated = message.headers.get("content-length")
+        self._owed = int(stated) if stated else 0 if ended else None
+        self._chunking = self._owed is None
+        check_length(self._owed, ended)
+        return [_CHUNKED] if self._chunking else []
+
+    def _switch(self) -> None:
+        """From here on it is a WebSocket's bytes both ways."""
+        self._owed, self._chunking, self._last = None, False, True
+        self._step = self._read_switched
+
+    def _advance(self) -> None:
+        if self._stepping:
+            return
+        self._stepping = True
+        try:
+            while not self._wire.closed and self._step():
+                pass
+        except (BadMessage, Hangup) as cause:
+            self._step, self._last = self._wait, True
+            self._broke(cause)
+        finally:
+            self._stepping = False
+        self._pace()
+
+    def _pace(self) -> None:
+        if self._held or len(self._parser) > MAX_HEAD:
+            self._wire.pause()
+        else:
+            self._wire.resume()
+
+    def _expect_body(self, length: int | None) -> None:
+        self._reading_body = length != 0
+        self._until_close = length == UNTIL_CLOSE
+        self._step = self._read_body if self._reading_body else self._wait
+
+    def _read_body(self) -> bool:
+        piece = self._parser.body()
+        if isinstance(piece, bytes):
+            if self.listener:
+                self.listener.on_body(self, piece)
+            return True
+        if piece is None and not self._eof:
+            return False
+        if piece is None and not self._until_close:
+            raise Hangup
+        self._step, self._reading_body = self._wait, False
+        if self.listener:
+            self.listener.on_end(self, piece or ())
+        else:
+            self.finish()
+        return True
+
+    def _read_switched(self) -> bool:
+        if (data := self._parser.take_all()) and self.listener:
+            self.listener.on_body(self, data)
+        if self._eof and self.listener:
+            self._step = self._wait
+            self.listener.on_end(self, ())
+        return False
+
+    def _fail(self, cause: Exception) -> None:
+        if self.listener:
+            self.listener.on_failure(self, cause)
+
+    def _broke(self, cause: BadMessage | Hangup) -> None:
+        self._fail(cause)
+        self._wire.close(whole=False)
+
+    def _wait(self) -> bool:
+        return False
+
+    def _read_head(self) -> bool:
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        raise NotImplementedError
+
+    def abort(self, *, at_once: bool) -> None:
+        self.listener = None
+        if at_once:
+            self._wire.abort()
+        else:
+            self._wire.close(whole=False)
+
+
+def asks_to_close(message: http.Message) -> bool:
+    names = (b"connection", b"proxy-connection")
+    asked = [
+        token for name, value in message.headers.fields if name.lower() in names for token in tokens(value)
+    ]
+    return b"close" in asked or (message.is_http10 and b"keep-alive" not in asked)
+
+
+def _lines(first: bytes, fields: tuple[Field, ...]) -> bytes:
+    return b"\r\n".join([first, *(b"%s: %s" % field for field in fields), b"\r\n"])
+
+
+class Http1Client(Http1):
+    def __init__(self, wire: Wire) -> None:
+        super().__init__(wire)
+        self._request: http.Request | None = None
+        self._sending = False
+        self._step = self._wait
+
+    @property
+    def idle(self) -> bool:
+        return self._request is None
+
+    @property
+    def closed(self) -> bool:
+        return self._wire.closed
+
+    def leg(self) -> "Http1Client | None":
+        return self if self.idle and not self.closed else None
+
+    def close(self) -> None:
+        self._wire.close()
+
+    def send_request(self, request: http.Request, ended: bool) -> None:
+        self._request, self._sending = request, not ended
+        extra = self._frame(request, ended)
+        if ended and request.method in ("POST", "PUT", "PATCH") and "content-length" not in request.headers:
+            extra.append((b"Content-Length", b"0"))
+        self._step = self._read_head
+        self._send_head(b"%s %s HTTP/1.1" % (request.data.method, request.data.path), request, extra)
+
+    def send_end(self, trailers: tuple[Field, ...]) -> None:
+        super().send_end(trailers)
+        self._sending = False
+
+    def finish(self) -> None:
+        self.listener = self._request = None
+        self._held = False
+        if self._sending or self.congested:
+            self._wire.close(whole=False)
+        elif self._last or self._reading_body or self._eof or len(self._parser):
+            self._wire.close()
+        self._pace()
+
+    def _read_head(self) -> bool:
+        assert self._request is not None
+        if (head := self._parser.response(self._request)) is None:
+            if self._eof:
+                raise Hangup
+            return False
+        response, length = head
+        if response.status_code == 101:
+            self._switch()
+        elif response.status_code >= 200:
+            self._last = asks_to_close(response) or length == UNTIL_CLOSE
+            self._expect_body(length)
+        if self.listener:
+            self.listener.on_response(response, length == 0 and response.status_code != 101)
+        return True
+
+    def _wait(self) -> bool:
+        # Bytes that answer nothing would be taken for the answer to the next request.
+        if len(self._parser) or (self._eof and self.idle):
+            raise Hangup
+        return False
+
+
+class Http1Server(Http1):
+    def __init__(self, wire: Wire, requests: Requests) -> None:
+        super().__init__(wire)
+        self._requests = requests
+        self._head_only = self._old = self._awaits_continue = self._ends_by_close = False
+
+    @property
+    def half_closed(self) -> bool:
+        return self._eof
+
+    def left(self) -> bool:
+        return self._eof or self._wire.peer_left()
+
+    def close(self) -> None:
+        self._wire.close()
+
+    def release(self) -> None:
+        super().release()
+        del self._requests
+
+    def abort(self, *, at_once: bool) -> None:
+        # A body that ends with the connection would look whole after a plain close.
+        super().abort(at_once=at_once or self._ends_by_close)
+
+    def send_response(self, response: http.Response, ended: bool) -> None:
+        status = response.status_code
+        first = b"HTTP/1.1 %d %s" % (status, response.data.reason or responses.get(status, "").encode())
+        if status < 200:
+            self._awaits_continue &= status != 100
+            if not self._old:
+                self._send_head(first, response, [])
+            if status == 101:
+                self._switch()
+                asyncio.get_running_loop().call_soon(self._advance)
+            return
+        extra = []
+        if self._head_only or status in (204, 304):
+            self._owed, self._chunking = 0, False
+        else:
+            extra = self._frame(response, ended)
+            if self._chunking and self._old:
+                extra, self._chunking, self._last, self._ends_by_close = [], False, True, True
+            elif ended and "content-length" not in response.headers:
+                extra = [(b"Content-Length", b"0")]
+        # A client that was told not to go on may never send its body, so what comes next is unknowable.
+        self._last |= self._awaits_continue and self._reading_body
+        if self._last or self._old:
+            extra.append((b"Connection", b"close" if self._last else b"keep-alive"))
+        self._send_head(first, response, extra)
+
+    def finish(self) -> None:
+        self.listener = None
+        self._held = False
+        if self._last:
+            self._wire.close(linger=True)
+        elif not self._reading_body and (self._eof or len(self._parser)):
+            # On the loop's next turn, so that a long pipeline neither recurses nor starves other clients.
+            asyncio.get_running_loop().call_soon(self._take_next)
+        elif not self._reading_body:
+            self._step = self._read_head
+        self._pace()
+
+    def _take_next(self) -> None:
+        self._step = self._read_head
+        self._advance()
+
+    def _read_head(self) -> bool:
+        if self._wire.congested:
+            return False
+        self._head_only = self._old = self._awaits_continue = False
+        if (head := self._parser.request()) is None:
+            if self._eof:
+                self._wire.close()
+            return False
+        request, length = head
+        self._head_only = request.data.method.upper() == b"HEAD"
+        self._old = request.is_http10
+        self._last = asks_to_close(request)
+        self._awaits_continue = length != 0 and "expect" in request.headers
+        self._expect_body(length)
+        self._requests.on_request(self, request, length == 0)
+        return True
+
+    def _broke(self, cause: BadMessage | Hangup) -> None:
+        if self.listener is None and not self._reading_body and isinstance(cause, BadMessage):
+            self._requests.on_bad_request(self, cause)
+        super()._broke(cause)

@@ -1,0 +1,193 @@
+"""What an HTTP message may contain, whichever version carried it.
+
+Every message is parsed and written anew, so an origin never sees bytes that could be split another way.
+
+A leg: one side of one request, whether an HTTP/1 connection or an HTTP/2 stream carries it.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import Protocol
+
+from mitmproxy import http
+
+MAX_HEAD = 64 * 1024
+TOKEN = rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+"
+
+type Field = tuple[bytes, bytes]
+
+METHOD_OVERRIDES = frozenset({b"x-http-method-override", b"x-http-method", b"x-method-override"})
+PATH_OVERRIDES = frozenset({b"x-original-url", b"x-rewrite-url"})
+_HOP_BY_HOP = frozenset(
+    b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection transfer-encoding".split()
+) | {b"upgrade"}
+# `Connection` may name further headers to drop, but not those that route or frame the message.
+_NEVER_DROPPED = frozenset({b"host", b"content-length", b"te"})
+# An origin that merges trailers into the headers must not find there what was never judged.
+_NOT_IN_TRAILERS = _HOP_BY_HOP | _NEVER_DROPPED | METHOD_OVERRIDES | {b"location"}
+_NOT_IN_TRAILERS |= {b"authorization", b"cookie"}
+# Proxies in front of an origin set these, so it may believe them about the host, the path or the client.
+_ROUTING = PATH_OVERRIDES | frozenset(
+    b"""forwarded forwarded-for forwarded-host forwarded-proto x-forwarded x-forward-for x-forward-host x-host
+    x-host-override x-http-host-override x-real-host x-backend-host x-proxy-host x-proxy-url x-rewrite-uri
+    x-http-destinationurl x-original-host x-original-uri x-original-method x-original-for x-original-proto
+    x-original-prefix x-original-remote-addr x-url-scheme x-scheme front-end-https proxy
+    x-real-ip client-ip x-client-ip true-client-ip x-true-ip x-cluster-client-ip x-originating-ip x-remote-ip
+    x-remote-addr x-remote-host x-proxyuser-ip cf-connecting-ip cf-connecting-ipv6 fastly-client-ip
+    x-azure-clientip x-envoy-external-address""".split()
+)
+_ROUTING_FAMILIES = (b"x-forwarded-", b"x-original-forwarded-", b"x-envoy-original-")
+# PHP reads a dot in a header's name as it reads `-` and `_`, and some CGI servers any punctuation.
+_AS_HYPHENS = bytes(byte if bytes((byte,)).isalnum() else ord("-") for byte in range(256)).lower()
+INTENT = b"x-outgate-intent"
+_OURS = b"x-outgate-"
+_CGI_LENGTH = b"content_length"  # frames nothing here, but some origins read it as Content-Length
+
+_is_token = re.compile(TOKEN).fullmatch
+_is_target = re.compile(rb"/[^\x00-\x20\x7f]*|\*").fullmatch
+_find_break = re.compile(rb"[\x00\r\n]").search
+
+
+class BadMessage(Exception):
+    """Its text completes the sentence "The request is invalid: ...", and quotes nothing from the peer."""
+
+
+def check_length(owed: int | None, ended: bool) -> None:
+    """`owed` is what is left of a body's stated length."""
+    if owed is not None and owed < 0:
+        raise BadMessage("its body is longer than its Content-Length")
+    if owed and ended:
+        raise BadMessage("its body is shorter than its Content-Length")
+
+
+def check_request_line(method: bytes, target: bytes) -> None:
+    if not _is_token(method):
+        raise BadMessage("its method is not a token")
+    if not _is_target(target):
+        raise BadMessage("its target is not a path, or holds a space or a control character")
+
+
+def size_of(fields: Iterable[Field]) -> int:
+    """The bytes that these take in HTTP/1."""
+    return sum(len(name) + len(value) + 4 for name, value in fields)
+
+
+def check_fields(fields: Iterable[Field]) -> None:
+    size = 0
+    for name, value in fields:
+        if not _is_token(name) or _find_break(value):
+            raise BadMessage("a header has an invalid name, a line break or a NUL")
+        size += len(name) + len(value) + 4
+    if size > MAX_HEAD:
+        raise BadMessage(f"its head is longer than {MAX_HEAD} bytes")
+
+
+def plain_name(name: bytes) -> bytes:
+    """A header's name as the most lenient origin reads it: CGI makes `_` and `-` the same."""
+    return name.lower().replace(b"_", b"-")
+
+
+def is_routing_header(name: bytes) -> bool:
+    name = name.translate(_AS_HYPHENS)
+    return name in _ROUTING or name.startswith(_ROUTING_FAMILIES)
+
+
+def tokens(value: bytes) -> list[bytes]:
+    return [token.strip() for token in value.lower().split(b",")]
+
+
+def end_to_end(fields: tuple[Field, ...]) -> tuple[Field, ...]:
+    """The headers that go on to the next hop. `X-Outgate-*` never does, so nobody can speak in our name."""
+    named = {token for name, value in fields if name.lower() == b"connection" for token in tokens(value)}
+    dropped = _HOP_BY_HOP | (named - _NEVER_DROPPED) if named else _HOP_BY_HOP
+    return tuple(
+        field
+        for field in fields
+        if (name := plain_name(field[0])) not in dropped
+        and not name.startswith(_OURS)
+        and field[0].lower() != _CGI_LENGTH
+    )
+
+
+def passable_trailers(fields: Iterable[Field]) -> tuple[Field, ...]:
+    return tuple(
+        field
+        for field in fields
+        if (name := plain_name(field[0])) not in _NOT_IN_TRAILERS
+        and not name.startswith(_OURS)
+        and not is_routing_header(name)
+    )
+
+
+class Leg(Protocol):
+    listener: "Listener | None"
+
+    @property
+    def congested(self) -> bool:
+        """Whether the peer is behind with reading. The listener hears when it has caught up."""
+
+    def send_body(self, data: bytes) -> None: ...
+
+    def send_end(self, trailers: tuple[Field, ...]) -> None: ...
+
+    def hold(self, held: bool) -> None:
+        """Stop or resume taking in the peer's body. What is already on its way still arrives."""
+
+    def finish(self) -> None:
+        """The exchange is over. What the peer still sends of its body is dropped."""
+
+    def abort(self, *, at_once: bool) -> None:
+        """End it so that the peer sees a failure; `at_once` also drops what is queued for the peer."""
+
+
+class ClientLeg(Leg, Protocol):
+    @property
+    def half_closed(self) -> bool: ...
+
+    def left(self) -> bool:
+        """Whether the client has stopped sending for good, even if we have not read that far."""
+
+    def send_response(self, response: http.Response, ended: bool) -> None: ...
+
+
+class OriginLeg(Leg, Protocol):
+    def send_request(self, request: http.Request, ended: bool) -> None: ...
+
+
+class Listener(Protocol):
+    def on_response(self, response: http.Response, ended: bool) -> None:
+        """A head from the origin: any number of 1xx, then the final one. `ended` means no body follows."""
+
+    def on_body(self, leg: Leg, data: bytes) -> None: ...
+
+    def on_end(self, leg: Leg, trailers: tuple[Field, ...]) -> None: ...
+
+    def on_drained(self, leg: Leg) -> None: ...
+
+    def on_failure(self, leg: Leg, cause: Exception) -> None: ...
+
+
+class Requests(Protocol):
+    """Takes the requests of a client's connection."""
+
+    def on_request(self, leg: ClientLeg, request: http.Request, ended: bool) -> None: ...
+
+    def on_bad_request(self, leg: ClientLeg | None, cause: BadMessage) -> None:
+        """`leg` is None when no answer is possible."""
+
+
+class Hangup(Exception):
+    """The peer closed the connection or reset the stream."""
+
+
+class Unprocessed(Hangup):
+    """The origin says that it never began on the request, so another connection may take it."""
+
+
+def answer(client: ClientLeg, response: http.Response, *, head_only: bool = False) -> None:
+    """Send a response of the gateway's own."""
+    client.send_response(response, head_only)
+    if not head_only:
+        client.send_body(response.data.content or b"")
+        client.send_end(())
+    client.finish()

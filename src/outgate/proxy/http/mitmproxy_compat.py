@@ -1,0 +1,209 @@
+"""Every use of a non-public API of mitmproxy, or of h11 and h2 beneath it.
+
+mitmproxy parses and validates HTTP messages here. Its connection handling is not used: it goes on
+after a hook fails, buffers without bound, and loses trailers, 1xx responses and half-close.
+The version is pinned exactly, and tests/proxy/test_mitm.py holds what this module relies on.
+"""
+
+import re
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import h2.connection
+import h2.events
+import h2.exceptions
+import h2.stream
+import h11
+from h2.settings import SettingCodes
+from h11._readers import ChunkedReader, ContentLengthReader, Http10Reader
+from h11._receivebuffer import ReceiveBuffer
+from mitmproxy import http
+from mitmproxy.net.http import http1
+from mitmproxy.net.http.validate import validate_headers
+
+from outgate.proxy.http.messages import MAX_HEAD, BadMessage, Field, check_fields, check_request_line
+
+CHUNKED = None
+UNTIL_CLOSE = -1
+
+_REQUEST_LINE = re.compile(rb"([^ ]+) (?:([A-Za-z]+)://([^/?#]*))?(.*) (HTTP/1\.[01])", re.DOTALL)
+_STATUS_LINE = re.compile(rb"HTTP/1\.[01] [1-9]\d\d(?: [^\x00\r]*)?")
+_FRAME_HEADER = 9
+_KNOWN_SETTINGS = frozenset(SettingCodes)
+_BAD_FRAMING = "its Content-Length and Transfer-Encoding headers do not give it one clear length"
+
+
+class Http1Parser:
+    """Bytes in; heads, body pieces and trailers out. Whatever is malformed or endless is a BadMessage."""
+
+    def __init__(self) -> None:
+        self._buffer = ReceiveBuffer()
+        self._body: ChunkedReader | ContentLengthReader | Http10Reader = Http10Reader()
+
+    def __len__(self) -> int:
+        return len(self._buffer)
+
+    def feed(self, data: bytes) -> None:
+        self._buffer += data
+
+    def take_all(self) -> bytes:
+        return bytes(self._buffer.maybe_extract_at_most(len(self._buffer)) or b"")
+
+    def request(self) -> tuple[http.Request, int | None] | None:
+        """The next request and its body's length. An absolute target's authority is kept as it was sent."""
+        if not (lines := self._head()):
+            return None
+        if not (line := _REQUEST_LINE.fullmatch(lines[0])):
+            raise BadMessage("its first line is not `METHOD target HTTP/1.1`")
+        method, scheme, authority, target, version = line.groups()
+        if scheme and not target.startswith(b"/"):
+            target = b"/" + target
+        check_request_line(method, target)
+        try:
+            request = http1.read_request_head([b"%s %s %s" % (method, target, version), *lines[1:]])
+        except ValueError:
+            raise BadMessage("a header line is malformed") from None
+        if scheme:
+            request.data.scheme, request.data.authority = scheme.lower(), authority
+        return request, self._expect_body(request, None)
+
+    def response(self, request: http.Request) -> tuple[http.Response, int | None] | None:
+        if not (lines := self._head()):
+            return None
+        if not _STATUS_LINE.fullmatch(lines[0]):
+            raise BadMessage("its first line is not an HTTP status line")
+        try:
+            response = http1.read_response_head(lines)
+        except ValueError:
+            raise BadMessage("a header line is malformed") from None
+        # Old servers still fold long headers. A client that does so is refused.
+        response.headers.fields = tuple((n, v.replace(b"\r\n ", b" ")) for n, v in response.headers.fields)
+        return response, self._expect_body(request, response)
+
+    def body(self) -> bytes | tuple[Field, ...] | None:
+        """A piece of the body, the trailers that end it, or None until more is fed."""
+        try:
+            event = self._body(self._buffer)
+        except h11.ProtocolError:
+            raise BadMessage("its chunked body is malformed") from None
+        if event is None:
+            self._refuse_endless()
+            return None
+        if isinstance(event, h11.Data):
+            return bytes(event.data)
+        trailers = tuple(event.headers.raw_items())
+        check_fields(trailers)
+        return trailers
+
+    def _head(self) -> list[bytes] | None:
+        waiting = len(self._buffer)
+        while (lines := self._buffer.maybe_extract_lines()) == []:  # empty lines between messages
+            waiting = len(self._buffer)
+        if lines is None:
+            self._refuse_endless()
+            return None
+        if waiting - len(self._buffer) > MAX_HEAD:
+            raise BadMessage(f"its head is longer than {MAX_HEAD} bytes")
+        return [bytes(line) for line in lines]
+
+    def _refuse_endless(self) -> None:
+        if len(self._buffer) >= MAX_HEAD:
+            raise BadMessage(
+                f"its head, a chunk's size line or its trailers are longer than {MAX_HEAD} bytes"
+            )
+
+    def _expect_body(self, request: http.Request, response: http.Response | None) -> int | None:
+        message = response or request
+        _validate(message)
+        if message.headers.get("transfer-encoding", "chunked").lower() != "chunked":
+            raise BadMessage("its Transfer-Encoding is not `chunked`")
+        length = http1.expected_http_body_size(request, response)
+        if length is CHUNKED:
+            self._body = ChunkedReader()
+        elif length == UNTIL_CLOSE:
+            self._body = Http10Reader()
+        elif length:
+            self._body = ContentLengthReader(length)
+        return length
+
+
+def _validate(message: http.Message) -> None:
+    check_fields(message.headers.fields)
+    try:
+        validate_headers(message)
+    except ValueError:
+        raise BadMessage(_BAD_FRAMING) from None
+
+
+def http2_request(fields: Sequence[Field]) -> http.Request:
+    pseudo, headers = _split_pseudo(fields, (b":method", b":scheme", b":path", b":authority"))
+    method, scheme, path, authority = pseudo
+    check_request_line(method, path)
+    request = http.Request(
+        "", 0, method, scheme, authority, path, b"HTTP/2.0", headers, None, None, time.time(), None
+    )
+    _validate(request)
+    return request
+
+
+def http2_response(fields: Sequence[Field]) -> http.Response:
+    (status,), headers = _split_pseudo(fields, (b":status",))
+    if not re.fullmatch(rb"(?!101)[1-9]\d\d", status):
+        raise BadMessage("its status is invalid")
+    response = http.Response(b"HTTP/2.0", int(status), b"", headers, None, None, time.time(), None)
+    _validate(response)
+    return response
+
+
+def _split_pseudo(fields: Sequence[Field], names: tuple[bytes, ...]) -> tuple[list[bytes], tuple[Field, ...]]:
+    count = next((at for at, (name, _) in enumerate(fields) if not name.startswith(b":")), len(fields))
+    pseudo = dict(fields[:count])
+    if len(pseudo) != count or not pseudo.keys() <= set(names):
+        raise BadMessage("it has an unknown or repeated pseudo-header")
+    return [pseudo.get(name, b"") for name in names], tuple(fields[count:])
+
+
+class H2Connection(h2.connection.H2Connection):
+    """h2's connection, with bounds on what a peer can make it keep, and without two of its verdicts."""
+
+    MAX_CLOSED_STREAMS = 1024
+
+    def receive_data(self, data: Any) -> list[h2.events.Event]:
+        events = super().receive_data(data)
+        # h2 checks a frame's length only once it has buffered all of it, up to 16 MiB.
+        if len(self.incoming_buffer._data) > _FRAME_HEADER + self.max_inbound_frame_size:
+            raise h2.exceptions.FrameTooLargeError
+        return events
+
+    def release(self) -> None:
+        """It will receive no more. Its table of its own methods would keep it until the collector runs."""
+        self._frame_dispatch_table.clear()
+
+    def _begin_new_stream(self, stream_id: int, allowed_ids: Any) -> h2.stream.H2Stream:
+        """Lengths are left to us: h2 misses some wrong ones, and ends every stream for a 304's right one."""
+        stream = super()._begin_new_stream(stream_id, allowed_ids)
+        stream._initialize_content_length = _ignore  # type: ignore[method-assign]
+        return stream
+
+    def _receive_settings_frame(self, frame: Any) -> tuple[list[Any], list[h2.events.Event]]:
+        """h2 would keep every unknown setting, and as many of our past headers as the peer asks for."""
+        settings = frame.settings = {code: v for code, v in frame.settings.items() if code in _KNOWN_SETTINGS}
+        if settings.get(SettingCodes.HEADER_TABLE_SIZE, 0) >= self.encoder.header_table_size:
+            settings.pop(SettingCodes.HEADER_TABLE_SIZE, None)
+        return super()._receive_settings_frame(frame)
+
+    def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[h2.events.Event]]:
+        """Lets streams finish after the peer's GOAWAY, which h2 takes for the end of them all."""
+        event = h2.events.ConnectionTerminated()
+        event.error_code, event.last_stream_id = frame.error_code, frame.last_stream_id
+        return [], [event]
+
+
+def _ignore(headers: object) -> None:
+    pass
+
+
+# What `python -O` does. This debugging check of each message's types raises and catches errors, whose
+# tracebacks keep every caller's variables until the collector runs.
+http.MessageData.__post_init__ = lambda self: None  # type: ignore[method-assign]

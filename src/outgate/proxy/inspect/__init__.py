@@ -1,0 +1,1 @@
+"""Inspected requests: TLS is terminated, and each request and response is checked."""

@@ -1,0 +1,137 @@
+"""The upstream connections of one client connection: made by the dialer, verified, and kept for reuse."""
+
+import asyncio
+import ssl
+from dataclasses import dataclass
+
+from outgate.policy.hosts import Host, IPAddress
+from outgate.proxy.admitted import Passage
+from outgate.proxy.denial import Refusal
+from outgate.proxy.dialer import dial
+from outgate.proxy.http.http1 import Http1Client
+from outgate.proxy.http.http2 import Http2Client
+from outgate.proxy.http.messages import OriginLeg
+from outgate.proxy.timeouts import Timeouts
+from outgate.proxy.transport.socket import Tls, Wire
+
+_MAX_IDLE = 16
+
+type _Key = tuple[str, Host, int, bool, bool]  # session, host, port, TLS, forwarded by the parent
+
+
+@dataclass(frozen=True, slots=True)
+class _Origin:
+    key: _Key
+    address: IPAddress | None
+    connection: Http1Client | Http2Client
+
+
+@dataclass(slots=True)
+class Spares:
+    """How many more idle connections all clients together may keep, beyond one each.
+
+    No session's share counts them, so without this one session could hold every descriptor.
+    """
+
+    left: int
+
+
+class Origins:
+    def __init__(self, context: ssl.SSLContext, http2: bool, timeouts: Timeouts, spares: Spares) -> None:
+        """With `http2`, `context` offers it, and an origin without TLS is taken to speak it."""
+        self._context = context
+        self._http2 = http2
+        self._timeouts = timeouts
+        self._open: list[_Origin] = []
+        self._spares = spares
+        self._kept = 0  # of the spares
+        self._dialling = asyncio.Lock()
+        self._multiplexed = http2  # until an origin turns out not to be
+
+    def reuse(self, passage: Passage, tls: bool) -> OriginLeg | None:
+        key = self._key(passage, tls)
+        for origin in reversed(self._open):
+            # Vetted anew: the rule that opened a private address may not be the one that allows this request.
+            # A forwarder is tied to no address, since the parent looks up each request's host.
+            fits = origin.key == key and (
+                passage.permits(origin.address) if origin.address else key[-1] or not passage.addresses
+            )
+            if fits and (leg := origin.connection.leg()):
+                passage.reached(origin.address)
+                return leg
+        return None
+
+    async def connect(self, passage: Passage, tls: bool) -> OriginLeg:
+        """A leg on a new connection. Its request must be sent before the next `await`."""
+        if self._multiplexed:
+            # Streams that arrive together wait for one connection, which will probably carry them all.
+            try:
+                async with asyncio.timeout(2 * self._timeouts.dial), self._dialling:
+                    if self._multiplexed:
+                        return self.reuse(passage, tls) or await self._connect(passage, tls)
+            except TimeoutError:
+                raise Refusal.upstream("The origin did not answer in time.", "connection_timeout") from None
+        return await self._connect(passage, tls)
+
+    def trim(self) -> None:
+        """A request has ended. Close the oldest idle connections if there is no room to keep them."""
+        if len(self._open) < 2 and not self._kept:
+            return
+        idle = [one.connection for one in self._open if one.connection.idle and not one.connection.closed]
+        room = self._spares.left + self._kept
+        self._kept = min(max(len(idle) - 1, 0), room)
+        self._spares.left = room - self._kept
+        for connection in idle[: -self._kept - 1]:
+            connection.close()
+
+    def close(self) -> None:
+        self._spares.left += self._kept
+        self._kept = 0
+        while self._open:
+            self._open.pop().connection.close()
+
+    async def _connect(self, passage: Passage, tls: bool) -> OriginLeg:
+        host, key = passage.destination.host.text, self._key(passage, tls)
+        connection: Http1Client | Http2Client
+        if passage.parent is not None and key[-1]:
+            wire, connection = await passage.parent.forwarder(passage)
+        else:
+            layer = Tls(self._context, host) if tls else None
+            sock = await dial(passage, self._timeouts.dial)
+            try:
+                async with asyncio.timeout(self._timeouts.dial):
+                    wire = await Wire.open(sock, layer, self._timeouts.idle)
+            except OSError as error:
+                raise _handshake_refusal(host, error) from None
+            http2 = self._multiplexed = wire.alpn == "h2" if tls else self._http2
+            connection = Http2Client(wire) if http2 else Http1Client(wire)
+        wire.attach(connection)
+        self._prune()
+        self._open.append(_Origin(key, passage.address, connection))
+        if (leg := connection.leg()) is None:
+            connection.close()
+            raise Refusal.upstream(
+                f"{host} ended the connection before any request.", "connection_terminated"
+            )
+        return leg
+
+    def _prune(self) -> None:
+        idle = [origin.connection for origin in self._open if origin.connection.idle]
+        for connection in idle[:-_MAX_IDLE]:
+            connection.close()
+        self._open = [origin for origin in self._open if not origin.connection.closed]
+
+    def _key(self, passage: Passage, tls: bool) -> _Key:
+        parent = passage.parent
+        forwarded = parent is not None and not tls and not self._http2 and parent.forwards(passage)
+        return passage.session.id, passage.destination.host, passage.destination.port, tls, forwarded
+
+
+def _handshake_refusal(host: str, error: OSError) -> Refusal:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        detail = f"The certificate of {host} is not trusted ({error.verify_message}); see --upstream-ca."
+        return Refusal.upstream(detail, "tls_certificate_error")
+    if isinstance(error, TimeoutError):
+        return Refusal.upstream(f"{host} did not finish the TLS handshake in time.", "connection_timeout")
+    cause = getattr(error, "reason", None) or "it closed the connection"
+    return Refusal.upstream(f"The TLS handshake with {host} failed ({cause}).", "tls_protocol_error")

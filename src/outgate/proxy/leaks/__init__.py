@@ -1,1 +1,0 @@
-"""The leak guard on inspected requests: their heads, bodies and WebSocket messages."""

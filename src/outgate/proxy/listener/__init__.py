@@ -1,0 +1,1 @@
+"""Accepts client connections, and reads what each asks for: CONNECT, SOCKS or a cell's captured traffic."""

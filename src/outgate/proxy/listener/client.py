@@ -1,0 +1,162 @@
+"""The first bytes of a connection: what its client asks for, and what protocol follows."""
+
+import asyncio
+import re
+import socket
+from contextlib import suppress
+from enum import Enum, auto
+
+from outgate.policy.model import Reason
+from outgate.proxy.denial import Refusal
+from outgate.proxy.http.messages import MAX_HEAD, TOKEN
+from outgate.proxy.listener.client_hello import HANDSHAKE_RECORD, BadHello, HelloReader
+from outgate.proxy.listener.slots import Seat
+from outgate.proxy.transport.poller import Poller
+from outgate.proxy.transport.socket import has_left
+
+CONNECT = b"CONNECT "
+_HEAD_END = re.compile(rb"\n\r?\n")
+_HTTP_START = re.compile(rb"[\r\n]|" + TOKEN)
+_REQUEST_LINE = re.compile(TOKEN + rb" .* HTTP/[12]\.[01]\r?")
+_REQUEST_START = re.compile(TOKEN + rb"(?: |\Z)")
+_HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n"
+_LINGER_SECONDS = 2
+
+
+class ClientLeft(Exception):
+    pass
+
+
+class ClientSilent(ClientLeft):
+    """It ran out of time."""
+
+
+class Speech(Enum):
+    TLS = auto()
+    HTTP1 = auto()
+    HTTP2 = auto()
+    OTHER = auto()
+
+
+class Opening:
+    """A client's socket, and what has been read from it but not yet dealt with."""
+
+    __slots__ = ("_deadline", "_loop", "_poller", "received", "seat", "sock", "source")
+
+    def __init__(
+        self,
+        poller: Poller,
+        sock: socket.socket,
+        source: str,
+        seat: Seat,
+        patience: float,
+        early: bytes = b"",
+    ) -> None:
+        self.sock = sock
+        self.source = source
+        self.seat = seat
+        self.received = bytearray(early)
+        self._poller, self._loop = poller, poller.loop
+        self.allow(patience)
+
+    def close(self) -> None:
+        self.seat.leave()
+        self.sock.close()
+
+    def left(self) -> bool:
+        return has_left(self.sock)
+
+    def allow(self, seconds: float) -> None:
+        self._deadline = self._loop.time() + seconds
+
+    async def is_plain_request(self) -> bool:
+        """Whether it starts like an HTTP request other than CONNECT."""
+        while len(self.received) < len(CONNECT) and CONNECT.startswith(self.received):
+            await self._more()
+        return not self.received.startswith(CONNECT) and _HTTP_START.match(self.received, 0, 1) is not None
+
+    async def take(self, size: int) -> bytes:
+        while len(self.received) < size:
+            await self._more()
+        taken = bytes(self.received[:size])
+        del self.received[:size]
+        return taken
+
+    async def head(self) -> bytes:
+        """Take an HTTP head. The empty line that ends it is dropped."""
+        searched = 0
+        while not (end := _HEAD_END.search(self.received, searched, MAX_HEAD)):
+            if len(self.received) >= MAX_HEAD:
+                raise Refusal.because(Reason.INVALID_REQUEST, f"The head is longer than {MAX_HEAD} bytes.")
+            searched = max(0, len(self.received) - 2)
+            await self._more()
+        head = bytes(self.received[: end.start()])
+        del self.received[: end.end()]
+        return head
+
+    async def speech(self) -> Speech:
+        """What the client speaks. One that stays silent is waiting for a server that speaks first."""
+        try:
+            if not self.received:
+                await self._more()
+            if self.received[0] == HANDSHAKE_RECORD:
+                return Speech.TLS
+            while (line_end := self.received.find(b"\n")) < 0 and _REQUEST_START.match(self.received, 0, 64):
+                if len(self.received) >= MAX_HEAD:
+                    return Speech.HTTP1  # and is refused there, for its length
+                await self._more()
+            if self.received.startswith(_HTTP2_PREFACE):
+                return Speech.HTTP2
+            if line_end > 0 and _REQUEST_LINE.fullmatch(self.received, 0, line_end):
+                return Speech.HTTP1
+        except ClientSilent:
+            pass
+        return Speech.OTHER
+
+    async def server_name(self) -> str | None:
+        """The name in the ClientHello, which stays in `received`."""
+        hello = HelloReader()
+        try:
+            while not hello.read(self.received):
+                await self._more()
+        except BadHello as error:
+            raise Refusal.because(
+                Reason.PROTOCOL_NOT_ALLOWED, f"The TLS hello is invalid: {error}."
+            ) from None
+        return hello.server_name
+
+    def send(self, reply: bytes) -> None:
+        """Send a reply that is small enough for a new socket's buffer."""
+        try:
+            if reply:
+                self.sock.sendall(reply)
+        except OSError:
+            raise ClientLeft from None
+
+    async def send_last(self, reply: bytes) -> None:
+        """Send a reply, and let the client leave first: closing on unread bytes would destroy it."""
+        self.seat.estranged(self.sock)  # no limit of a session's counts it while it lingers
+        self.allow(_LINGER_SECONDS)
+        with suppress(OSError):
+            async with asyncio.timeout_at(self._deadline):
+                await self._loop.sock_sendall(self.sock, reply)
+                self.sock.shutdown(socket.SHUT_WR)
+                while await self._loop.sock_recv(self.sock, MAX_HEAD):
+                    pass
+
+    async def _more(self) -> None:
+        while (data := self._waiting_bytes()) is None:
+            if (left := self._deadline - self._loop.time()) <= 0:
+                raise ClientSilent
+            await self._poller.first_ready((self.sock,), left)
+        if not data:
+            raise ClientLeft
+        self.received += data
+
+    def _waiting_bytes(self) -> bytes | None:
+        try:
+            return self.sock.recv(MAX_HEAD)
+        except BlockingIOError:
+            return None
+        except OSError:
+            raise ClientLeft from None

@@ -1,0 +1,1 @@
+"""Sockets on the event loop, with and without TLS. Nothing here knows HTTP or a policy."""

@@ -1,0 +1,130 @@
+"""Allowed queries that come again, answered without deciding, vetting and encoding them anew.
+
+What was worked out for a query holds only while its session's `terms` and the cache's answer are the very
+same. Each repeat still meets the limits, and has its own event: those of one turn of the loop are written
+together, before any of their replies is given out.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from dnslib import RCODE
+
+from outgate.audit.journal.writer import AuditUnavailable
+from outgate.audit.recorder import Prepared, Recorder
+from outgate.policy.decision import Decision
+from outgate.policy.hosts import Host
+from outgate.policy.model import Reason
+from outgate.resolver.answers import Answer
+from outgate.resolver.fake_ip import Pool
+from outgate.resolver.lookup import Lookups
+from outgate.resolver.screening import NameScreen
+from outgate.resolver.wire import HEADER_SIZE, Question, empty_reply, pool_reply, read_question, records_reply
+from outgate.sessions.limits.limiter import Budgets
+from outgate.sessions.limits.selection import Use
+from outgate.sessions.session import Session
+
+MAX_KEPT = 4096
+_MAX_RECORD_BYTES = 512
+
+type Identify = Callable[[str], Session | None]  # by source address
+type Datagram = tuple[bytes, str, Identify]  # a packet, its source, and how to tell whose it is
+
+
+@dataclass(slots=True)
+class _Kept:
+    terms: object
+    host: Host
+    spend: Callable[[], object]
+    event: Prepared
+    answer: Answer | None  # None if it is from a cell's pool
+    ttl: int = -1
+    reply: bytes = b""  # the answer's, with that TTL
+
+
+class Repeats:
+    def __init__(
+        self, lookups: Lookups, recorder: Recorder, budgets: Budgets, names: NameScreen | None
+    ) -> None:
+        self._names = names
+        self._edition = names and names.edition
+        self._lookups = lookups
+        self._recorder = recorder
+        self._budgets = budgets
+        self._kept: dict[tuple[Question, str, str, bool], _Kept] = {}
+
+    def keep(
+        self,
+        question: Question,
+        source: str,
+        session: Session,
+        decision: Decision,
+        fields: dict[str, object],
+        answer: Answer | None,
+    ) -> None:
+        """After a query was answered with all the records of `answer`, or without one, from a cell's pool."""
+        # An approval lapses with no change of terms, and dry-run has more to record when a limit is passed.
+        if question.query is None or decision.duties or any(layer.dry_run for layer in session.layers):
+            return
+        if answer is not None and sum(map(len, answer.records)) > _MAX_RECORD_BYTES:
+            return
+        if event := self._recorder.prepare(session, decision, fields):
+            if len(self._kept) >= MAX_KEPT:
+                self._kept.clear()
+            host = question.query.host
+            spend = self._budgets.spender(session, Use.QUERY, decision, host)
+            kept = _Kept(session.terms, host, spend, event, answer)
+            self._kept[question, source, session.id, answer is None] = kept
+
+    def answer(self, datagrams: Sequence[Datagram], pool: Pool | None) -> list[bytes | None]:
+        """The reply to each, or None where it must go the whole way."""
+        if self._names is not None and self._names.edition is not self._edition:
+            self._edition = self._names.edition
+            self._kept.clear()  # a name that was clean may hold a value that the leak guard has just learned
+        replies: list[bytes | None] = [None] * len(datagrams)
+        events: list[tuple[Session, Prepared]] = []
+        for index, (packet, source, identify) in enumerate(datagrams):
+            try:
+                if len(packet) >= HEADER_SIZE and (session := identify(source)):
+                    replies[index] = self._reply(packet, source, session, pool, events)
+            except Exception:
+                continue  # a limit or a fault, which the whole way meets again, and records
+        try:
+            if events:
+                self._recorder.repeat(events)
+        except AuditUnavailable:
+            return [reply and _unrecorded(one[0]) for reply, one in zip(replies, datagrams, strict=True)]
+        return replies
+
+    def _reply(
+        self,
+        packet: bytes,
+        source: str,
+        session: Session,
+        pool: Pool | None,
+        events: list[tuple[Session, Prepared]],
+    ) -> bytes | None:
+        started = time.perf_counter()
+        question = read_question(packet)
+        kept = self._kept.get((question, source, session.id, pool is not None))
+        if kept is None or kept.terms != session.terms:
+            return None
+        decided = time.perf_counter()
+        if pool is not None:
+            reply = pool_reply(question, pool, kept.host, False)
+        elif (known := self._lookups.known(kept.host.text, question.record_type)) and known[0] is kept.answer:
+            answer, ttl = known
+            if ttl != kept.ttl:
+                kept.reply, kept.ttl = records_reply(question, answer.records, ttl, False), ttl
+            reply = kept.reply
+        else:
+            return None
+        kept.spend()
+        self._recorder.telemetry.decision_seconds.add(decided - started)
+        events.append((session, kept.event))
+        return packet[:2] + reply
+
+
+def _unrecorded(packet: bytes) -> bytes:
+    return packet[:2] + empty_reply(read_question(packet), RCODE.SERVFAIL, Reason.AUDIT_UNAVAILABLE)

@@ -1,0 +1,98 @@
+"""One attachment, from the gateway's start until the process, the session or the gateway ends."""
+
+import select
+import signal
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from outgate.base.cell_protocol import ATTACHED, CellRequest, OpenCell
+from outgate.policy.snapshots import dump_policy
+from outgate.runtime import run_dir
+from outgate.runtime.attach.netns_helper import joined
+from outgate.runtime.attach.target import Sandbox
+from outgate.runtime.network import namespace
+from outgate.runtime.network.gateway_link import GatewayLink, GatewayLost
+from outgate.runtime.result import RunResult
+from outgate.runtime.run_dir import RunFolder
+from outgate.runtime.spec import CannotStart
+from outgate.runtime.supervisor import Plan
+from outgate.runtime.watch import Signals
+
+_IGNORED = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP)
+
+
+class Attachment:
+    def __init__(self, plan: Plan, ttl: float | None, signals: Signals, say: Callable[[str], None]) -> None:
+        self.result = RunResult()
+        self._plan = plan
+        self._ttl = ttl
+        self._signals = signals
+        self._say = say
+        self._session_ended = False
+
+    def hold(self, pid: int, ready: Callable[[OpenCell], None]) -> None:
+        """`ready` is called once the sandbox has its network. Raises OutgateError."""
+        try:
+            with ExitStack() as undo:
+                self._hold(Sandbox.find(pid, undo), ready, undo)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise CannotStart(
+                f"Process {pid} cannot be attached ({error.strerror or error}); see `outgate doctor`."
+            ) from error
+
+    def _hold(self, sandbox: Sandbox, ready: Callable[[OpenCell], None], undo: ExitStack) -> None:
+        plan, result, state = self._plan, self.result, self._plan.gateway.state
+        namespace.require_fit()
+        link = undo.enter_context(
+            GatewayLink.attach(state) if plan.attach else GatewayLink.start(plan.gateway)
+        )
+        run = undo.enter_context(RunFolder.make(state))
+        request = CellRequest(
+            dump_policy(plan.policy),
+            run.id,
+            ATTACHED,
+            sandbox.name,
+            plan.pool,
+            plan.dry_run,
+            plan.labels,
+            self._ttl,
+        )
+        sockets = undo.enter_context(joined(sandbox))
+        link.offer(request, sockets)
+        sockets.close()  # with the gateway gone, nothing may accept the sandbox's connections
+        cell = link.opened()
+        result.session, result.dry_run = cell.session, cell.dry_run
+        run_dir.note(run.path, cell.session, sandbox.name, None)
+        ready(cell)
+        link.end({"pid": sandbox.pid, "detail": self._wait(sandbox, link)})
+        try:
+            report = link.report()
+        except GatewayLost:
+            result.gateway_lost = True
+        else:
+            result.denials, result.unlisted_denials = report.denials, report.unlisted_count
+        result.exit_status = 1 if result.gateway_lost else 128 + result.signal if result.signal else 0
+        if link.undelivered:
+            self._say(link.undelivered)
+
+    def _wait(self, sandbox: Sandbox, link: GatewayLink) -> str:
+        """Returns why it ended, for the journal."""
+        link.notices.on_end = lambda: setattr(self, "_session_ended", True)
+        while not self._session_ended:
+            readable = select.select([sandbox.exited, link.lost, self._signals.queue], [], [])[0]
+            if sandbox.exited in readable:
+                return "The sandbox's process ended."
+            if asked := [number for number in self._signals.take() if number not in _IGNORED]:
+                self.result.signal = asked[0]
+                return "A signal ended the attachment."
+            if link.lost in readable:
+                try:
+                    notice = link.notices.take()
+                except OSError:
+                    notice = None
+                if notice is None:
+                    return "The link to the gateway failed."
+                self._say(notice)
+        return "The session expired or was revoked."

@@ -1,0 +1,137 @@
+"""Work on a sandbox's network, done by a child process that ends with it.
+
+An ordinary user has the right to do so only inside the user namespace that owns the network, and there is no
+way back out of one. So the supervisor, which holds the link to the gateway, never enters it.
+
+Joins an empty network namespace to a porch, and parts them again.
+"""
+
+import ctypes
+import fcntl
+import os
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+from outgate.base.errors import OutgateError
+from outgate.base.linux import forbid_dumps
+from outgate.base.text import printable
+from outgate.runtime.attach.target import Sandbox, not_ours
+from outgate.runtime.network import namespace
+from outgate.runtime.network.rules import CELL_INDEX, DEVICE, PorchSockets
+from outgate.runtime.spec import CannotStart
+
+_GET_OWNER = 0xB701  # NS_GET_USERNS
+_NET_ADMIN = 12
+_CAP_AMBIENT, _RAISE = 47, 2
+_ABI_VERSION = 0x20080522
+_MOST_DESCRIPTORS = 8
+
+
+def run_errand(sandbox: Sandbox, work: Callable[[], Sequence[int]]) -> list[int]:
+    """The descriptors that `work` returns. Call it while the process has one thread. Raises OutgateError."""
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with ours:
+        with theirs:
+            if (child := os.fork()) == 0:
+                _child(sandbox, work, theirs)
+        said, descriptors, _, _ = socket.recv_fds(ours, 1 << 16, _MOST_DESCRIPTORS)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if status == 0:
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        return descriptors
+    cause = said.decode(errors="replace") or "The work on the sandbox's network was cut short; try again."
+    raise (OutgateError if status == OutgateError.exit_status else CannotStart)(cause)
+
+
+def _child(sandbox: Sandbox, work: Callable[[], Sequence[int]], parent: socket.socket) -> NoReturn:
+    status = CannotStart.exit_status
+    try:
+        _gain_rights(sandbox)
+        socket.send_fds(parent, [b"done"], work())
+        status = 0
+    except OutgateError as error:
+        status = error.exit_status
+        parent.send(str(error).encode())
+    except OSError as error:
+        parent.send(
+            f"The sandbox's network cannot be made ({error.strerror}); see `outgate doctor`.".encode()
+        )
+    finally:
+        os._exit(status)
+
+
+def _gain_rights(sandbox: Sandbox) -> None:
+    """Root has them already, and its porch is then out of a rootless container's reach."""
+    if os.geteuid() == 0:
+        return
+    forbid_dumps()  # the sandbox's root is about to be our peer
+    try:
+        owner = fcntl.ioctl(sandbox.network, _GET_OWNER)
+        if os.path.samestat(os.fstat(owner), os.stat("/proc/self/ns/user")):
+            raise PermissionError
+        os.setns(owner, os.CLONE_NEWUSER)
+    except PermissionError:
+        raise not_ours(sandbox.pid) from None
+    _pass_on_net_admin()
+
+
+def _pass_on_net_admin() -> None:
+    """We need not be uid 0 in there, and `ip` and `nft` would then start with no capability."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    header, sets = (ctypes.c_uint32 * 2)(_ABI_VERSION, 0), (ctypes.c_uint32 * 6)()
+    failed = libc.capget(header, sets)
+    sets[2] = 1 << _NET_ADMIN  # inheritable
+    raising = map(ctypes.c_ulong, (_RAISE, _NET_ADMIN, 0, 0))
+    if failed or libc.capset(header, sets) or libc.prctl(_CAP_AMBIENT, *raising):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+@contextmanager
+def joined(sandbox: Sandbox) -> Iterator[PorchSockets]:
+    """If this process is killed, the link ends with the porch, once the gateway has closed its sockets."""
+    own_network, *descriptors = run_errand(sandbox, lambda: _build(sandbox))
+    sockets = PorchSockets(*(socket.socket(fileno=each) for each in descriptors))
+    try:
+        yield sockets
+    finally:
+        sockets.close()
+        with suppress(OutgateError, OSError):  # then it is as if we were killed
+            run_errand(sandbox, lambda: _take_down(own_network, sandbox))
+        os.close(own_network)
+
+
+def _build(sandbox: Sandbox) -> list[int]:
+    _require_empty(sandbox)
+    try:
+        sockets = namespace.build_beside(sandbox.network)
+    except CannotStart as error:
+        # Of two that race, the kernel lets one make eth0.
+        if "File exists" in str(error) and DEVICE not in dict(socket.if_nameindex()).values():
+            _require_empty(sandbox)
+        raise
+    return [os.open("/proc/thread-self/ns/net", os.O_RDONLY), *(sock.detach() for sock in sockets)]
+
+
+def _take_down(own_network: int, sandbox: Sandbox) -> list[int]:
+    namespace.take_down(own_network, sandbox.network)
+    return []
+
+
+def _require_empty(sandbox: Sandbox) -> None:
+    """Any other interface could be a way round the gateway, even one that is down now."""
+    os.setns(sandbox.network, os.CLONE_NEWNET)
+    others = {index: name for index, name in socket.if_nameindex() if index != 1}  # loopback, by any name
+    if CELL_INDEX in others:
+        raise OutgateError(
+            f"The network of process {sandbox.pid} is attached already; "
+            "end that `outgate attach` or `outgate run` first."
+        )
+    if others:
+        names = printable(", ".join(list(others.values())[:5]))
+        raise OutgateError(
+            f"Process {sandbox.pid} has a network already ({names}); "
+            "start the sandbox with loopback alone, as with --network none."
+        )

@@ -1,0 +1,203 @@
+"""The process that a runtime lives under, so that nothing of a cell outlasts its supervisor.
+
+supervisor -> anchor -> warden -> runtime. The warden is PID 1 of a namespace around the runtime: when it
+ends, the kernel ends the rest. It ends with the command, or when its line to the supervisor closes. The
+anchor only makes that namespace, and exits once it is empty. The line carries signal numbers in, and one
+excuse out.
+"""
+
+import contextlib
+import fcntl
+import gc
+import os
+import select
+import signal
+import socket
+import termios
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from outgate.base.errors import OutgateError
+from outgate.base.linux import pidfd_open
+from outgate.runtime.backends import kernel
+from outgate.runtime.backends.base import Launch
+from outgate.runtime.spec import CannotStart
+
+# The runtime's scratch space, seen only under the warden. A runtime that has left root behind can still reach
+# it, which it could not the run's own folder.
+STAGE = Path("/dev/shm")
+ROOT, INIT = STAGE / "root", STAGE / "init"
+INIT_IN_CELL = "/dev/.init"
+
+PAUSES = (signal.SIGSTOP, signal.SIGCONT)  # these are for the whole cell, not just its command
+_KILLED = 128 + signal.SIGKILL
+
+
+class Line:
+    """The warden's end."""
+
+    def __init__(self, end: socket.socket) -> None:
+        self._end = end
+        self._heard, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+
+    def overhear(self, numbers: Sequence[int]) -> None:
+        """Have `signals` also tell when the warden itself gets one of these."""
+        for number in numbers:
+            signal.signal(number, lambda *_: None)
+
+    def signals(self, child: int) -> Iterator[tuple[int, bool]]:
+        """Each signal, and whether it was overheard, until `child` has ended."""
+        ended = pidfd_open(child)
+        watched = [ended, self._end.fileno(), self._heard]
+        while ended not in (ready := select.select(watched, [], [])[0]):
+            if self._heard in ready:
+                yield os.read(self._heard, 1)[0], True
+            elif message := self._end.recv(1):
+                yield message[0], False
+            else:
+                os._exit(_KILLED)
+
+    def close(self) -> None:
+        self._end.close()
+
+    def excuse(self, error: BaseException) -> NoReturn:
+        """Tell the supervisor why the cell did not start."""
+        text = str(error) if isinstance(error, OutgateError) else f"The cell could not be set up: {error}."
+        with contextlib.suppress(OSError):
+            self._end.send(text.encode(errors="replace")[:2000])
+        os._exit(CannotStart.exit_status)
+
+
+class Warded:
+    """A cell, as its supervisor holds it. `work` runs in the warden and returns the command's status."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        shown: Mapping[Path, Path],
+        work: Callable[[Line], int],
+        kept: Sequence[int] = (),
+    ) -> None:
+        """`shown` maps places on the stage to files of the host. `kept` are descriptors for the warden."""
+        self._workspace = launch.view.workspace
+        self._status: int | None = None
+        self._line, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        # Blocked across the fork, or the child could run the supervisor's handlers.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            self._anchor = os.fork()
+            if self._anchor == 0:
+                _anchor(launch, shown, work, far, kept)
+        except OSError as error:
+            raise CannotStart(f"The cell's first process could not be made: {error.strerror}.") from None
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            far.close()
+        self._line.setblocking(False)
+        self.exited = pidfd_open(self._anchor)
+
+    def signal(self, number: int) -> None:
+        with contextlib.suppress(OSError):
+            self._line.send(bytes([number]), socket.MSG_NOSIGNAL)
+
+    def kill(self) -> None:
+        if self._status is None:
+            os.kill(self._anchor, signal.SIGTERM)
+
+    def wait(self) -> int:
+        if self._status is None:
+            self._status = status_of(self._anchor)
+            os.close(self.exited)
+            with self._line:
+                if excuse := self._excuse():
+                    raise CannotStart(excuse)
+        return self._status
+
+    def outputs(self) -> Path:
+        return self._workspace
+
+    def _excuse(self) -> str:
+        try:
+            return self._line.recv(2000).decode(errors="replace")
+        except ConnectionResetError:  # a signal was left unread; this is told once, before the data
+            return self._excuse()
+        except BlockingIOError:
+            return ""
+
+
+def take_terminal(launch: Launch) -> None:
+    """Make the cell's terminal, if it has one, the controlling one of the calling session leader."""
+    if (terminal := terminal_of(launch)) is not None:
+        fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
+
+
+def terminal_of(launch: Launch) -> int | None:
+    return next(filter(os.isatty, launch.streams), None) if launch.terminal else None
+
+
+def status_of(child: int) -> int:
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    return code if code >= 0 else 128 - code
+
+
+def _anchor(
+    launch: Launch,
+    shown: Mapping[Path, Path],
+    work: Callable[[Line], int],
+    end: socket.socket,
+    kept: Sequence[int],
+) -> NoReturn:
+    gc.disable()  # a collected socket of the supervisor's would close a number that is in use again
+    line = Line(end)
+    try:
+        kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGKILL)
+        os.setsid()
+        os.unshare(os.CLONE_NEWPID)
+        warden = os.fork()
+        if warden == 0:
+            kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGKILL)
+            launch.confine()
+            _close_all_but(end.fileno(), launch.network, *launch.streams, *kept)
+            _reset_signals()
+            line = Line(end)
+            _stage(launch, shown)
+            os._exit(work(line))
+        _close_all_but(end.fileno())
+        signal.set_wakeup_fd(-1)
+        while not os.waitid(os.P_PID, warden, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if signal.sigwait({signal.SIGTERM, signal.SIGCHLD}) == signal.SIGTERM:
+                os.kill(warden, signal.SIGKILL)
+        os._exit(status_of(warden))
+    except BaseException as error:
+        line.excuse(error)
+
+
+def _close_all_but(*kept: int) -> None:
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        if descriptor > 2 and descriptor not in kept:
+            with contextlib.suppress(OSError):
+                os.close(descriptor)
+
+
+def _reset_signals() -> None:
+    """Python ignores SIGPIPE, and what is ignored or blocked stays so in the command."""
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
+def _stage(launch: Launch, shown: Mapping[Path, Path]) -> None:
+    os.setsid()
+    kernel.own_mounts()
+    kernel.mount_new("proc", "/proc")
+    sources = {place: os.open(path, os.O_PATH) for place, path in {ROOT: launch.view.root, **shown}.items()}
+    kernel.mount_new("tmpfs", STAGE, "mode=755")
+    ROOT.mkdir()
+    for place in shown:
+        place.touch()
+    for target, source in sources.items():
+        kernel.bind(f"/proc/self/fd/{source}", target)
+        os.close(source)
+    os.chdir("/")

@@ -1,0 +1,46 @@
+"""What the back ends need of a host. Each check reads a file or two, and starts nothing."""
+
+import os
+import shutil
+from pathlib import Path
+
+from outgate.runtime.backends.base import Unfit
+from outgate.runtime.backends.seccomp import MACHINES
+from outgate.runtime.spec import CannotStart
+
+# Not PATH, which often leads into a workspace: a cell could leave its own "runsc" there for the next run.
+_SYSTEM_FOLDERS = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_PACKAGES = {
+    "bwrap": "bubblewrap",
+    "ip": "iproute2",
+    "mke2fs": "e2fsprogs",
+    "mksquashfs": "squashfs-tools",
+    "nft": "nftables",
+    "qemu-system-x86_64": "qemu-system-x86",
+}  # the rest are named as their program
+
+
+def machine() -> Unfit | None:
+    name = os.uname().machine
+    return None if name in MACHINES else Unfit(f"there is no system call filter for {name}")
+
+
+def programs(*names: str) -> Unfit | None:
+    missing = [_PACKAGES.get(name, name) for name in names if _find(name) is None]
+    if not missing:
+        return None
+    return Unfit(f"it needs {' and '.join(missing)}", f"sudo apt-get install {' '.join(missing)}")
+
+
+def path(name: str) -> Path:
+    found = _find(name)
+    if found is None:
+        raise CannotStart(
+            f"{name} is missing; install it with `sudo apt-get install {_PACKAGES.get(name, name)}`."
+        )
+    return found
+
+
+def _find(name: str) -> Path | None:
+    found = shutil.which(name, path=_SYSTEM_FOLDERS)
+    return Path(found).resolve() if found else None

@@ -1,0 +1,197 @@
+"""Builds all the files that a cell sees, as one tree in the supervisor's private mount namespace.
+
+Every back end takes that tree as its root, so each rule about files is enforced once, by the host's kernel.
+Later mounts cover earlier ones: the base, scratch space, `--ro` trees, generated files, the workspace, and
+last whatever is hidden.
+"""
+
+import errno
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path, PurePosixPath
+
+from outgate.runtime.backends.base import View
+from outgate.runtime.files import hiding, mounts, owners, system, trust
+from outgate.runtime.files.tree import KERNEL_FOLDERS, Tree
+from outgate.runtime.files.trust import add_browser_trust
+from outgate.runtime.files.variables import cell_variables
+from outgate.runtime.namespaces import is_host_root
+from outgate.runtime.network.namespace import GATEWAY_ADDRESS
+from outgate.runtime.run_dir import RunFolder
+from outgate.runtime.spec import CannotStart, CellSpec, Files, User
+from outgate.runtime.workspace import mount
+
+_OWN_WORKSPACE = "/workspace"
+_CONTRACT_DISK_BYTES = 1 << 30  # where a contract states no disk_mb
+_BYTES_PER_FILE = 4096  # an empty file costs memory too
+
+
+type TrustFiles = Callable[[], tuple[Path, Path]]  # waits for the gateway's CA bundle and Java trust store
+
+
+@contextmanager
+def build_view(
+    spec: CellSpec, run: RunFolder, trust_files: TrustFiles, *, host_tools: bool = True
+) -> Iterator[View]:
+    """Leave the context only once nothing of the cell runs. A microVM has tools of its own."""
+    with ExitStack() as undo:
+        mask = os.umask(0o022)
+        try:
+            _check(spec)
+            view = _build(spec, run, trust_files, undo, host_tools)
+        except OSError as error:
+            if error.errno == errno.ENOSYS:
+                raise CannotStart(
+                    "This kernel lacks the mount calls that cells need; use Linux 5.12 or later."
+                ) from None
+            raise CannotStart(
+                f"The cell's files cannot be set up ({error.strerror}: {str(error.filename)!r}); "
+                "check that path, or leave it out of the cell."
+            ) from error
+        finally:
+            os.umask(mask)
+        yield view
+
+
+def scratch_bytes(spec: CellSpec) -> int:
+    """The room for what ends with the run. It is memory, so that no cell fills the journal's disk with it."""
+    if spec.resources.disk_bytes is not None:
+        return max(spec.resources.disk_bytes, 1)  # to the kernel a size of 0 is no limit
+    if spec.files.copies:
+        return _CONTRACT_DISK_BYTES
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+
+
+def _shared(files: Files) -> Path | None:
+    return files.workspace if files.copies is None else None
+
+
+def _check(spec: CellSpec) -> None:
+    files, shared = spec.files, _shared(spec.files)
+    for what, folder in (("workspace", files.workspace), ("root file system", files.root)):
+        if folder and not folder.is_dir():
+            raise CannotStart(f"The {what} {str(folder)!r} is not a folder; name one that exists.")
+    if shared and Path(os.path.realpath(os.path.expanduser("~"))).is_relative_to(shared):
+        raise CannotStart(
+            f"The workspace {str(shared)!r} would hand the cell your whole home directory; "
+            "name a project's folder instead."
+        )
+    if shared and spec.resources.disk_bytes is not None:
+        raise CannotStart(
+            "A disk limit cannot be enforced on a shared workspace; declare inputs and outputs instead."
+        )
+    for path in (*files.read_only, *filter(None, [shared])):
+        if path == path.parent or path.parts[1] in KERNEL_FOLDERS:
+            raise CannotStart(f"A cell cannot be given {str(path)!r}, as it has its own; name another path.")
+        if not (path.is_dir() or path.is_file()):
+            raise CannotStart(f"{str(path)!r} is neither a file nor a folder; give --ro one that exists.")
+        if hidden := next((each for each in files.hidden if path.is_relative_to(each)), None):
+            raise CannotStart(
+                f"{str(path)!r} is within {str(hidden)!r}, which is hidden from cells; move it out."
+            )
+
+
+def _build(
+    spec: CellSpec, run: RunFolder, trust_files: TrustFiles, undo: ExitStack, host_tools: bool
+) -> View:
+    files, shared, size = spec.files, _shared(spec.files), scratch_bytes(spec)
+    protection = mount.survey(shared, files, run, undo) if shared else None
+    root, spare, scratch = (run.path / name for name in ("root", "spare", "scratch"))
+    for folder in (root, spare, scratch):
+        folder.mkdir()
+        undo.callback(mounts.unmount, folder)
+    user = _user_on_host(shared, spare)
+    mounts.mount_memory(scratch, f"mode=755,size={size},nr_inodes={size // _BYTES_PER_FILE + 64}")
+
+    tree = Tree(root, spare)
+    _add_base(tree, files, scratch, user, host_tools)
+    system.add_identity(tree, spec.user, str(GATEWAY_ADDRESS))
+    _add_links(tree, files)
+    if files.home or files.written:
+        _add_own_files(tree, spec, scratch, user, undo)
+    ca_bundle, trust_store = trust_files()
+    env = trust.add_authority(tree, ca_bundle, trust_store)
+    add_browser_trust(tree, ca_bundle, scratch, user)
+    cwd = str(shared or _OWN_WORKSPACE)
+    place = tree.folder(cwd)
+    if shared and protection:
+        env |= mount.exclude_placeholders(tree, shared, protection)
+        # The workspace may hold the state directory, and Linux before 6.3 maps no ids of a tmpfs below it.
+        mounts.set_bindable(scratch, False)
+        mount.mount(tree, shared, protection, user)
+        mounts.set_bindable(scratch, True)
+    elif files.copies:
+        from outgate.runtime.workspace.inputs import stage
+
+        stage(files, user, scratch, place)
+    else:
+        mounts.bind(_new_folder(scratch / "workspace", user), place, writable=True)
+    tree.seal()
+
+    given = (*files.read_only, *filter(None, [shared]))
+    hidden = (*files.hidden, *system.credential_files(but=given))
+    hiding.hide(root, hidden, [run.path, *filter(None, [files.root, files.home])], run.path / "blank")
+    mounts.set_bindable(root, True)
+    return View(root, cwd, cell_variables(tree) | env, place, user.uid, user.gid)
+
+
+def _add_base(tree: Tree, files: Files, scratch: Path, user: User, host_tools: bool) -> None:
+    if files.root:
+        system.add_image(tree, files.root)
+    else:
+        if host_tools:
+            system.add_host_tools(tree)
+            trust.add_host_roots(tree)
+        tree.link("/var/tmp", "/tmp")
+    tree.scratch(_new_folder(scratch / "tmp", user, 0o1777), "/tmp")
+    tree.scratch(_new_folder(scratch / "home", user), system.HOME)
+    for path in sorted(files.read_only):
+        place = tree.mount_point(path, path)
+        private = is_host_root() and not owners.is_public(path)
+        if not (private and owners.bind_as(user, path, place, writable=False)):
+            mounts.bind(path, place)
+
+
+def _add_links(tree: Tree, files: Files) -> None:
+    for path, text in sorted(files.links.items()):
+        folders = (tree.at(each) for each in reversed(path.parents))
+        in_place = any(map(os.path.islink, folders)) or os.path.lexists(tree.at(path))
+        if not in_place and path.parts[1] not in KERNEL_FOLDERS:
+            tree.link(path, text)
+
+
+def _add_own_files(tree: Tree, spec: CellSpec, scratch: Path, user: User, undo: ExitStack) -> None:
+    from outgate.runtime import homes
+
+    home, written = spec.files.home, spec.files.written
+    for name in (each for each in written if each.startswith("/")):
+        tree.write(name, written[name])
+    in_home = {PurePosixPath(name[2:]): written[name] for name in written if name.startswith("~/")}
+    if home:
+        homes.check(spec)
+        homes.mount(tree, home, user, undo)
+    homes.furnish(home or scratch / "home", in_home, User(os.geteuid(), os.getegid()) if home else user)
+
+
+def _user_on_host(shared: Path | None, spare: Path) -> User:
+    if not is_host_root():
+        return User(os.geteuid(), os.getegid())
+    user = owners.unclaimed_user()
+    if shared is None or owners.bind_as(user, shared, spare, writable=False):
+        mounts.unmount(spare)
+        return user
+    owner = shared.stat()
+    if owner.st_uid == 0 or owner.st_gid == 0:
+        raise CannotStart(
+            f"The workspace {str(shared)!r} is root's, on a file system without idmapped mounts; "
+            "give it to an ordinary user and group with chown, or move it."
+        )
+    return User(owner.st_uid, owner.st_gid)
+
+
+def _new_folder(path: Path, user: User, mode: int = 0o755) -> Path:
+    path.mkdir()
+    path.chmod(mode)
+    os.chown(path, user.uid, user.gid)
+    return path

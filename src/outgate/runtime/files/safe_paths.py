@@ -1,0 +1,85 @@
+"""Opening paths below a folder that someone else may have prepared, or may be changing.
+
+Each step is opened from the one before and follows no link, so no swap of a name can lead outside.
+
+Walks a tree that a cell wrote, and may still be writing: without recursion, and never through a link.
+"""
+
+import os
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from outgate.runtime.files import mounts
+
+FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY  # a FIFO must not hang the open
+
+
+@contextmanager
+def opened(name: str | Path, flags: int, folder: int | None = None, mode: int = 0o644) -> Iterator[int]:
+    descriptor = os.open(name, flags, mode, dir_fd=folder)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def folder_beneath(top: int, path: PurePosixPath, *, create: bool = False) -> Iterator[int]:
+    """Raises NotADirectoryError where a step is a link or a file."""
+    folder = os.open(".", FOLDER, dir_fd=top)
+    try:
+        for name in path.parts:
+            if create:
+                with suppress(FileExistsError):
+                    os.mkdir(name, 0o755, dir_fd=folder)
+            parent, folder = folder, os.open(name, FOLDER, dir_fd=folder)
+            os.close(parent)
+        yield folder
+    finally:
+        os.close(folder)
+
+
+class Listing(NamedTuple):
+    """Valid until the walk goes on."""
+
+    path: Path
+    descriptor: int
+    entries: dict[str, os.DirEntry[str]]
+
+
+def walk(
+    top: Path, skipped: Collection[Path] = (), unreadable: Callable[[Path], None] = lambda _: None
+) -> Iterator[Listing]:
+    waiting, left_out = [top], frozenset(skipped)
+    while waiting:
+        path = waiting.pop()
+        if path in left_out:
+            continue
+        try:
+            descriptor = mounts.open_exactly(path, os.O_RDONLY | os.O_DIRECTORY)
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError:
+            unreadable(path)
+            continue
+        try:
+            entries = {entry.name: entry for entry in os.scandir(descriptor)}
+            waiting += [path / name for name, entry in entries.items() if entry.is_dir(follow_symlinks=False)]
+            yield Listing(path, descriptor, entries)
+        finally:
+            os.close(descriptor)
+
+
+def hard_links(top: Path, files: Collection[Path], skipped: Collection[Path] = ()) -> list[Path]:
+    """Every name below `top` of those of `files` that have more than one."""
+    wanted = {(each.st_dev, each.st_ino) for each in map(os.lstat, files) if each.st_nlink > 1}
+    numbers = {number for _, number in wanted}
+    return [
+        listing.path / name
+        for listing in (walk(top, skipped) if wanted else ())
+        for name, entry in listing.entries.items()
+        if entry.inode() in numbers and (entry.stat(follow_symlinks=False).st_dev, entry.inode()) in wanted
+    ]

@@ -1,0 +1,1 @@
+"""A cell's network, whose only route is the gateway."""

@@ -1,0 +1,278 @@
+"""The supervisor's end of the link to a gateway: the run's own, or a running `serve`.
+
+The cell's session lasts no longer than the link, and a run's own gateway neither. Every wait has a limit.
+Nothing heavy is imported here, since every run pays for it.
+
+The `notice` messages that may come between `opened` and `report`, for the person at the terminal.
+"""
+
+import json
+import os
+import select
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
+
+from outgate.base import cell_protocol, net
+from outgate.base.cell_protocol import CellRequest, Denial, OpenCell, Report
+from outgate.base.errors import OutgateError
+from outgate.base.gateway_registry import attach_sockets
+from outgate.base.state_dir import StateDir
+from outgate.runtime.spec import CannotStart
+
+if TYPE_CHECKING:
+    from outgate.secrets.shorthand import Wish
+
+
+_LARGEST = 32 << 10
+
+
+class Notices:
+    def __init__(self, link: socket.socket) -> None:
+        self.on_end: Callable[[], None] = lambda: None  # called if one says that the session has ended
+        self._link = link
+        self._reading = threading.Lock()
+        self._finished = False
+
+    def start(self, say: Callable[[str], None]) -> None:
+        """Only once the cell has started, as a process with threads cannot change its namespaces."""
+        threading.Thread(target=self._pass_on, args=(say,), daemon=True).start()
+
+    def finish(self, seconds: float) -> None:
+        """Wait until the link's next message is not a notice."""
+        with self._reading:
+            self._finished = True
+            self._link.settimeout(seconds)
+            while self.take() is not None:
+                pass
+
+    def _pass_on(self, say: Callable[[str], None]) -> None:
+        try:
+            with suppress(OSError, ValueError):  # the link was dropped
+                self._read_all(say)
+        finally:
+            if not self._finished:  # a revocation would now go unheard
+                self.on_end()
+
+    def _read_all(self, say: Callable[[str], None]) -> None:
+        readable = select.poll()
+        readable.register(self._link, select.POLLIN)
+        while readable.poll():
+            with self._reading:
+                text = None if self._finished else self.take()
+            if text is None:
+                return
+            with suppress(OSError, ValueError):  # stderr is closed
+                # The terminal may be raw, and the cell in the middle of a line.
+                say(f"\r\noutgate: {text}\r" if os.isatty(2) else f"outgate: {text}")
+
+    def take(self) -> str | None:
+        """A notice arrives whole. Anything else is left on the link."""
+        waiting, start = self._link.recv(_LARGEST, socket.MSG_PEEK), cell_protocol.HEADER.size
+        if len(waiting) < start:
+            return None
+        try:
+            end = start + cell_protocol.body_size(waiting[:start])
+            notice = cell_protocol.decode(waiting[start:end], "notice")
+            text = str(notice["text"])
+        except (OutgateError, KeyError):
+            return None
+        self._link.recv(end)
+        if notice.get("ended"):
+            self.on_end()
+        return text
+
+
+__all__ = ["CellRequest", "Denial", "GatewayLink", "GatewayLost", "GatewayOptions", "OpenCell", "Report"]
+
+_OPEN_SECONDS = 60
+_CLOSE_SECONDS = 30
+_EXIT_SECONDS = 10
+
+
+class GatewayLost(OutgateError):
+    """The gateway ended, or stopped answering, while it had the cell."""
+
+
+class GatewayOptions(NamedTuple):
+    """The flags of a run's own gateway, as they were typed. They win over the config file."""
+
+    state: StateDir
+    config: Path | None = None
+    upstream_dns: tuple[str, ...] = ()
+    upstream_ca: tuple[Path, ...] = ()
+    assume_public: tuple[str, ...] = ()
+    secrets: "tuple[Wish, ...]" = ()  # to define besides the config's; the values pass in its environment
+
+
+class _Descriptor(Protocol):
+    def fileno(self) -> int: ...
+
+
+class _Sockets(Protocol):
+    @property
+    def tcp(self) -> _Descriptor: ...
+    @property
+    def dns(self) -> _Descriptor: ...
+    @property
+    def refused(self) -> _Descriptor: ...
+
+
+class GatewayLink:
+    """A context manager. Leaving it drops the link, and waits for the run's own gateway to end."""
+
+    def __init__(self, link: socket.socket, process: subprocess.Popen[bytes] | None = None) -> None:
+        self.undelivered = ""  # once dropped: a sentence, if the run's own gateway left events for a sink
+        self.notices = Notices(link)
+        self._link = link
+        self._process = process
+
+    @classmethod
+    def start(cls, options: GatewayOptions) -> Self:
+        """Returns at once. What stops the gateway from starting is raised by `open`."""
+        ours, theirs = socket.socketpair()
+        flags = json.dumps({**options._asdict(), "state": options.state.path}, default=str)
+        # Without -P the working directory, which may be a cell's workspace, would supply modules.
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "outgate.cli.internal.run_gateway",
+            str(theirs.fileno()),
+            flags,
+        ]
+        with theirs:
+            try:
+                process = subprocess.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,  # Ctrl-C is for the cell, which may need its network to wind up
+                )
+            except OSError as error:
+                ours.close()
+                raise CannotStart(
+                    f"The gateway cannot be started with {sys.executable} ({error.strerror}); "
+                    "fix that, or attach to `outgate serve` with --gateway."
+                ) from error
+        return cls(ours, process)
+
+    @classmethod
+    def attach(cls, state: StateDir) -> Self:
+        """Connect to the newest `serve` of this state directory that still takes cells."""
+        cause = "is running"
+        for path in attach_sockets(state):
+            try:
+                link = net.connect(path, _CLOSE_SECONDS)
+            except OSError as error:
+                cause = f"takes cells ({error.strerror or error})"
+                continue
+            if net.peer_uid(link) in (0, os.geteuid()):  # another user would get the cell's traffic
+                return cls(link)
+            link.close()
+            cause = "is run by this user"
+        raise CannotStart(
+            f"No gateway of {state.path} {cause}; start one with `outgate serve`, or leave out --gateway."
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.drop()
+
+    @property
+    def lost(self) -> int:
+        """A descriptor that becomes readable, between `opened` and `end`, if the gateway is gone."""
+        return self._link.fileno()
+
+    def offer(self, request: CellRequest, sockets: _Sockets) -> None:
+        """Hand over the cell's sockets. The gateway works on that until `opened`. Both raise CannotStart."""
+        descriptors = [sockets.tcp.fileno(), sockets.dns.fileno(), sockets.refused.fileno()]
+        with self._failing_as(CannotStart):
+            self._send("open", asdict(request), _OPEN_SECONDS, descriptors)
+
+    def opened(self) -> OpenCell:
+        with self._failing_as(CannotStart):
+            cell = self._receive("opened", _OPEN_SECONDS)
+            trust = Path(cell["ca_bundle"]), Path(cell["trust_store"])
+            return OpenCell(cell["session"], *trust, cell["dry_run"], cell["env"])
+
+    def end(self, exit_fields: Mapping[str, object]) -> None:
+        """Have the session ended. The fields, each a plain value, go into the `cell` event."""
+        with suppress(OSError):  # `report` finds the same fault
+            self._send("close", dict(exit_fields), _CLOSE_SECONDS, [])
+
+    def report(self) -> Report:
+        """Wait until the session has ended. Raises GatewayLost."""
+        try:
+            with self._failing_as(GatewayLost):
+                self.notices.finish(_CLOSE_SECONDS)
+                report = self._receive("report", _CLOSE_SECONDS)
+                return Report(tuple(Denial(**one) for one in report["denials"]), report["unlisted_count"])
+        finally:
+            self.drop()
+
+    def drop(self) -> None:
+        with suppress(OSError):
+            self._link.shutdown(socket.SHUT_RDWR)  # a forked child may still hold a copy
+        self._link.close()
+        if (process := self._process) is not None and not _ends_within(process, _EXIT_SECONDS):
+            process.kill()
+            _ends_within(process, _EXIT_SECONDS)
+        if process is not None and process.stdout is not None and not process.stdout.closed:
+            with process.stdout as said, suppress(BlockingIOError):
+                os.set_blocking(said.fileno(), False)
+                self.undelivered = os.read(said.fileno(), 1 << 16).decode(errors="replace")
+
+    def _send(self, name: str, content: object, seconds: float, descriptors: list[int]) -> None:
+        message = cell_protocol.encode(name, content)
+        self._link.settimeout(seconds)
+        with suppress(ConnectionError):  # a gateway that has hung up may have said why
+            sent = socket.send_fds(self._link, [message], descriptors) if descriptors else 0
+            if sent < len(message):
+                self._link.sendall(message[sent:])
+
+    def _receive(self, answer: str, seconds: float) -> dict[str, Any]:
+        deadline = time.monotonic() + seconds
+        size = cell_protocol.body_size(self._read(cell_protocol.HEADER.size, deadline))
+        return cell_protocol.decode(self._read(size, deadline), answer)
+
+    def _read(self, size: int, deadline: float) -> bytes:
+        received = b""
+        while len(received) < size:
+            self._link.settimeout(max(deadline - time.monotonic(), 0.001))
+            if not (part := self._link.recv(size - len(received))):
+                raise ConnectionResetError
+            received += part
+        return received
+
+    @contextmanager
+    def _failing_as(self, failure: type[OutgateError]) -> Iterator[None]:
+        look = "look at its messages" + (" above" if self._process else "") + ", and run the command again"
+        try:
+            yield
+        except OutgateError as error:
+            raise failure(str(error)) from None
+        except TimeoutError:
+            raise failure(f"The gateway did not answer in time; {look}.") from None
+        except OSError:
+            raise failure(f"The gateway has stopped; {look}.") from None
+        except (LookupError, TypeError):
+            raise failure("The gateway's answer cannot be read; use one release at both ends.") from None
+
+
+def _ends_within(process: subprocess.Popen[bytes], seconds: float) -> bool:
+    """`Popen.wait` with a limit sleeps up to 50 ms too long, which every run would pay."""
+    deadline = time.monotonic() + seconds
+    while process.poll() is None and time.monotonic() < deadline:
+        time.sleep(0.003)
+    return process.returncode is not None

@@ -1,0 +1,158 @@
+"""The one policy of a cell, out of `--policy`, `--allow`, `--secret` and a contract.
+
+A contract's network is a ceiling. Its domains are the policy if none is given. A given policy is never
+widened by them, and is refused if it reaches past them. Its credentials are a ceiling in the same way.
+"""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from outgate.base.errors import OutgateError
+from outgate.base.yaml import Node
+from outgate.policy.conflicts import check_overlaps
+from outgate.policy.model import Handling, Mode
+from outgate.policy.model_hosts import with_model_apis
+from outgate.policy.obligations import Credentials, Unlisted
+from outgate.policy.patterns import Ports
+from outgate.policy.rule_parser import read_rule
+from outgate.policy.rules import Policy, Rule
+from outgate.policy.snapshots import with_grants
+
+if TYPE_CHECKING:
+    from outgate.runtime.contract import Contract
+
+# A deny rule, since those bind in dry-run too.
+_NO_NETWORK = {"version": 1, "name": "no-network", "deny": ["*"]}
+
+
+class Granted(NamedTuple):
+    """A secret, and the hosts to allow with it."""
+
+    secret: str
+    hosts: tuple[str, ...]
+    credentials: str | None = None  # as a rule takes it
+
+
+def cell_policy(
+    file: Path | None,
+    allow: Sequence[str],
+    contract: "Contract | None",
+    granted: Sequence[Granted] = (),
+    defined: Mapping[str, Sequence[str]] | None = None,
+    agent_rules: Sequence[Rule] = (),
+) -> tuple[Policy, tuple[Path, ...]]:
+    """The policy, and the files that it was read from. `defined` has the hosts of each secret."""
+    given = Policy("run", ())
+    if file:  # the YAML parser is slow to load, and many runs have no file
+        from outgate.policy.loader import load_policy
+
+        given = load_policy(file)
+    try:
+        policy = with_grants(given, allow) if allow else given
+    except OutgateError as error:
+        raise OutgateError(re.sub(r"grant:\d+", "--allow", str(error))) from None
+    policy = _with_rules(policy, [rule for rule in agent_rules if rule.secret not in policy.secrets])
+    policy = _with_secrets(policy, granted)
+    if contract is not None and contract.credentials is not None:
+        _check_credentials(policy, contract.credentials, defined or {})
+    if contract is None or contract.network_mode is None:
+        return policy, given.files
+    from outgate.policy.loader import parse_policy
+    from outgate.runtime.contract import NetworkMode
+
+    if contract.network_mode is NetworkMode.DENY:
+        return parse_policy(json.dumps(_NO_NETWORK), "the contract"), given.files
+    ceiling = with_grants(Policy("contract", ()), contract.allowed_domains)
+    if policy.mode is Mode.DRY_RUN:
+        raise OutgateError(
+            f"{file} is a dry-run policy, which would reach past the contract; set mode: enforce."
+        )
+    if policy.asking.unlisted is not Unlisted.DENY:
+        raise OutgateError(
+            f"{file} asks about unlisted hosts, which are past the contract; set unlisted: deny."
+        )
+    for rule in policy.rules:
+        if not rule.denies and not _within(rule, ceiling):
+            place = (
+                "--allow" if rule.place.startswith("grant:") else rule.place.replace("--secret:1", "--secret")
+            )
+            raise OutgateError(
+                f"{place} allows {rule.label}, which the contract does not; "
+                "add it to the contract's allowed_domains, or leave it out."
+            )
+    if file:
+        return policy, given.files
+    wished = {each.secret for each in granted}
+    names = [name for name in contract.credentials or () if name not in wished]
+    listed = [_shared(name, (defined or {})[name], ceiling) for name in names]
+    return _with_secrets(ceiling, (*granted, *listed)), given.files
+
+
+def _with_secrets(policy: Policy, granted: Sequence[Granted]) -> Policy:
+    """A secret that the policy names already gets no rule, which could only widen what it may do."""
+    rules = []
+    for secret, hosts, credentials in granted:
+        strict = credentials == Credentials.INJECTED_ONLY
+        if credentials and any(
+            rule.injected_only != strict for rule in policy.rules if rule.secret == secret
+        ):
+            raise OutgateError(
+                f"The policy has its own rules for {secret}; put `credentials: {credentials}` on those."
+            )
+        for host in () if secret in policy.secrets else hosts:
+            entry = {"host": host, "secret": secret} | ({"credentials": credentials} if credentials else {})
+            node = Node("--secret", 1, {key: Node("--secret", 1, text, True) for key, text in entry.items()})
+            rules.append(read_rule(node, denies=False, handling=Handling.INSPECT))
+    return _with_rules(policy, rules)
+
+
+def _with_rules(policy: Policy, rules: Sequence[Rule]) -> Policy:
+    if not rules:
+        return policy
+    widened = policy.changed(rules=(*policy.rules, *with_model_apis(rules, policy.rules)))
+    try:
+        check_overlaps(widened)
+    except OutgateError as error:
+        raise OutgateError(
+            re.sub(r"grant:\d+", "--allow", str(error)).replace("--secret:1", "--secret")
+        ) from None
+    return widened
+
+
+def _check_credentials(policy: Policy, listed: Sequence[str], defined: Mapping[str, Sequence[str]]) -> None:
+    if unlisted := sorted(policy.secrets.difference(listed)):
+        raise OutgateError(
+            f"The contract does not list the secret {unlisted[0]}; add it to `credentials`, or leave it out."
+        )
+    if missing := [name for name in listed if name not in defined]:
+        raise OutgateError(
+            f"The contract's credential {missing[0]} is not defined; "
+            "add it to `secrets` in the gateway's config, or give --secret NAME=HOST."
+        )
+
+
+def _shared(secret: str, hosts: Sequence[str], ceiling: Policy) -> Granted:
+    """Where both the secret's definition and the contract let it go."""
+    from outgate.secrets.definitions import Place
+
+    shared = []
+    for place in map(Place.parse, hosts):
+        for rule in ceiling.rules:
+            allowed = Place(rule.host, place.ports)
+            if Ports.of((*rule.ports.spans, *place.ports.spans)) == rule.ports:
+                shared += [place] if allowed.holds(place) else [allowed] if place.holds(allowed) else []
+    if not shared:
+        raise OutgateError(
+            f"The contract allows no host of its credential {secret}; add {hosts[0]} to allowed_domains."
+        )
+    return Granted(secret, tuple(map(str, shared)))
+
+
+def _within(rule: Rule, ceiling: Policy) -> bool:
+    spans = [
+        span for entry in ceiling.allow.around(rule.host) for wide in entry.rules for span in wide.ports.spans
+    ]
+    return Ports.of(spans) == Ports.of((*spans, *rule.ports.spans))

@@ -1,0 +1,166 @@
+"""`--publish`: ports of a cell on the host's loopback.
+
+The supervisor accepts on the host and then dials inwards. Nothing listens on the cell's side, so the cell can
+only answer. A kernel of the cell's own takes no packet for its loopback from outside: there a *relay* inside
+the cell passes connections on. It guards nothing, and the cell may end or replace it.
+"""
+
+import asyncio
+import os
+import select
+import socket
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from typing import Self
+
+from outgate.runtime.network.rules import CELL_ADDRESS
+from outgate.runtime.spec import CannotStart, Published
+
+MAX_CONNECTIONS = 64  # open at once, over all ports; more wait in the listener's queue
+_IDLE_SECONDS = 3600
+_DIAL_SECONDS = 5
+_PAUSE_SECONDS = 0.1
+_PIECE = 64 << 10
+_IP_TRANSPARENT = 19
+
+
+class Publisher:
+    """Make it in the host's network namespace, and start it in the porch."""
+
+    def __init__(self, published: Sequence[Published]) -> None:
+        self._listeners: dict[socket.socket, Published] = {}
+        self._counts = {"connections": 0, "bytes_in": 0, "bytes_out": 0}
+        self._thread: threading.Thread | None = None
+        with ExitStack() as held:
+            for each in published:
+                listener = held.enter_context(_listen(each))
+                self._listeners[listener] = each._replace(host=listener.getsockname()[1])
+            self._stopped, self._stopping = map(held.enter_context, socket.socketpair())
+            self._held = held.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.finish()
+        self._held.close()
+
+    @property
+    def ports(self) -> tuple[str, ...]:
+        return tuple(f"127.0.0.1:{each.host}:{each.cell}" for each in self._listeners.values())
+
+    def start(self, cell_network: int | None, gateway: int) -> None:
+        """`cell_network` is for a cell on the host's kernel. It stops when the socket `gateway` hangs up."""
+        self._thread = threading.Thread(target=self._work, args=(cell_network, gateway), daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """From any thread."""
+        with suppress(OSError):
+            self._stopping.shutdown(socket.SHUT_WR)
+
+    def finish(self) -> dict[str, int]:
+        """Cut what is open, and say what went through."""
+        self.stop()
+        if self._thread:
+            self._thread.join()
+        return {f"published_{name}": count for name, count in self._counts.items()}
+
+    def _work(self, cell_network: int | None, gateway: int) -> None:
+        try:
+            if cell_network is not None:
+                os.setns(cell_network, os.CLONE_NEWNET)  # this thread alone
+            asyncio.run(self._serve(gateway, inside=cell_network is not None))
+        finally:
+            for listener in self._listeners:
+                listener.close()
+
+    async def _serve(self, gateway: int, *, inside: bool) -> None:
+        loop, over = asyncio.get_running_loop(), asyncio.Event()
+        with select.epoll() as endings:
+            for descriptor in (gateway, self._stopped.fileno()):
+                endings.register(descriptor, select.EPOLLRDHUP)
+            loop.add_reader(endings, over.set)
+            room = asyncio.Semaphore(MAX_CONNECTIONS)
+            async with asyncio.TaskGroup() as tasks:
+                for listener, each in self._listeners.items():
+                    tasks.create_task(self._accept(listener, _ways(each, inside), room, tasks))
+                await over.wait()
+                loop.remove_reader(endings)
+                for task in asyncio.all_tasks() - {asyncio.current_task()}:
+                    task.cancel()
+
+    async def _accept(
+        self,
+        listener: socket.socket,
+        ways: list[tuple[str, int]],
+        room: asyncio.Semaphore,
+        tasks: asyncio.TaskGroup,
+    ) -> None:
+        while True:
+            try:
+                client, _ = await asyncio.get_running_loop().sock_accept(listener)
+            except OSError:  # out of descriptors, and the listener stays readable
+                await asyncio.sleep(_PAUSE_SECONDS)
+                continue
+            with ExitStack() as held:
+                held.enter_context(client)
+                await room.acquire()
+                held.callback(room.release)
+                self._counts["connections"] += 1
+                tasks.create_task(self._carry(client, ways, held.pop_all()))
+
+    async def _carry(self, client: socket.socket, ways: list[tuple[str, int]], held: ExitStack) -> None:
+        with held, suppress(OSError, ExceptionGroup):
+            server = held.enter_context(await _dial(ways))
+            async with asyncio.timeout(_IDLE_SECONDS) as idle, asyncio.TaskGroup() as both:
+                both.create_task(self._copy(client, server, "bytes_in", idle))
+                both.create_task(self._copy(server, client, "bytes_out", idle))
+
+    async def _copy(
+        self, source: socket.socket, sink: socket.socket, way: str, idle: asyncio.Timeout
+    ) -> None:
+        loop = asyncio.get_running_loop()
+        sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        while piece := await loop.sock_recv(source, _PIECE):
+            self._counts[way] += len(piece)
+            idle.reschedule(loop.time() + _IDLE_SECONDS)
+            await loop.sock_sendall(sink, piece)
+            await asyncio.sleep(0)  # neither call yields while bytes keep coming
+        sink.shutdown(socket.SHUT_WR)
+
+
+def _listen(published: Published) -> socket.socket:
+    try:
+        listener = socket.create_server(("127.0.0.1", published.host))
+    except OSError as error:
+        raise CannotStart(
+            f"Port {published.host} of 127.0.0.1 cannot be used ({os.strerror(error.errno or 0)}); "
+            f"name another, or take a free one with --publish 0:{published.cell}."
+        ) from None
+    listener.setblocking(False)
+    return listener
+
+
+def _ways(published: Published, inside: bool) -> list[tuple[str, int]]:
+    direct = (str(CELL_ADDRESS), published.cell)
+    if inside:
+        return [("127.0.0.1", published.cell), ("::1", published.cell), direct]
+    return [direct, (str(CELL_ADDRESS), published.relay)]
+
+
+async def _dial(ways: list[tuple[str, int]]) -> socket.socket:
+    for address in ways:
+        with suppress(OSError), ExitStack() as failed:
+            sock = failed.enter_context(
+                socket.socket(socket.AF_INET6 if ":" in address[0] else socket.AF_INET)
+            )
+            sock.setblocking(False)
+            if sock.family == socket.AF_INET:  # the porch hands the cell's packets only to such a socket
+                sock.setsockopt(socket.IPPROTO_IP, _IP_TRANSPARENT, 1)
+            async with asyncio.timeout(_DIAL_SECONDS):
+                await asyncio.get_running_loop().sock_connect(sock, address)
+            failed.pop_all()
+            return sock
+    raise ConnectionRefusedError

@@ -1,0 +1,206 @@
+"""A run's private folder, and the removal of what killed runs left behind.
+
+A run holds a lock on its folder for as long as it lives, so a folder that can be locked is a dead run's.
+Whatever a run makes elsewhere it notes in its folder first. The notes are acted on, newest first, when the
+run ends or else by the next run, so a remover must accept that its thing is gone or was never made.
+
+Which run holds which session, for a person at another terminal. The note ends with the run's folder.
+"""
+
+import contextlib
+import fcntl
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from outgate.base.state_dir import StateDir
+from outgate.runtime.spec import CannotStart
+
+# A note's kind -> "module:function". It takes the data, and raises OSError to be tried again.
+REMOVERS: dict[str, str] = {
+    "placeholder": "outgate.runtime.workspace.stubs:remove",
+    "workspace": "outgate.runtime.workspace.cleanup:tidy",
+    "cgroup": "outgate.runtime.cgroups:remove_cgroup",
+    "outputs": "outgate.runtime.workspace.outputs:remove_scratch",
+}
+
+_NOTES = "notes.jsonl"
+_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+class RunFolder:
+    def __init__(self, path: Path, parent: int, lock: int) -> None:
+        self.id = path.name
+        self.path = path
+        self._parent = parent
+        self._lock = lock
+
+    @classmethod
+    def make(cls, state: StateDir) -> Self:
+        """Remove what dead runs left, then make a new folder."""
+        state.prepare()
+        runs = state.path.resolve() / "runs"
+        path = runs / f"run-{os.urandom(8).hex()}"
+        try:
+            runs.mkdir(mode=0o700, exist_ok=True)
+            parent = os.open(runs, _DIRECTORY)
+            fcntl.flock(parent, fcntl.LOCK_EX)  # or a folder could be swept between its making and its lock
+            for name, lock in _unlocked(parent):
+                _remove(parent, name, lock)
+            os.mkdir(path.name, 0o700, dir_fd=parent)
+            lock = os.open(path.name, _DIRECTORY, dir_fd=parent)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            fcntl.flock(parent, fcntl.LOCK_UN)
+        except OSError as error:
+            raise CannotStart(
+                f"No folder for the run can be made in {runs} ({error.strerror}); choose another --state-dir."
+            ) from error
+        return cls(path, parent, lock)
+
+    def on_sweep(self, kind: str, data: str) -> None:
+        """Note something that must be removed, before making it."""
+        if kind not in REMOVERS:
+            raise ValueError(f"nothing removes a {kind}")
+        notes = os.open(_NOTES, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600, dir_fd=self._lock)
+        with open(notes, "w") as file:
+            file.write(json.dumps([kind, data]) + "\n")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _remove(self._parent, self.id, self._lock)
+        os.close(self._lock)
+        os.close(self._parent)
+
+
+def _unlocked(parent: int) -> Iterator[tuple[str, int]]:
+    """The folders of dead runs, each locked until the next is asked for."""
+    for name in os.listdir(parent):
+        with contextlib.suppress(OSError):
+            lock = os.open(name, _DIRECTORY, dir_fd=parent)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                yield name, lock
+            finally:
+                os.close(lock)
+
+
+def _remove(parent: int, name: str, folder: int) -> None:
+    """What cannot be removed now stays, with its note, for the next run."""
+    with contextlib.suppress(OSError):
+        if _act_on_notes(folder):
+            _empty(folder)
+            os.rmdir(name, dir_fd=parent)
+
+
+def _act_on_notes(folder: int) -> bool:
+    try:
+        with open(os.open(_NOTES, os.O_RDONLY, dir_fd=folder), "rb") as file:
+            lines = file.read().split(b"\n")[:-1]  # a line cut short names nothing that was made
+    except FileNotFoundError:
+        return True
+    done = True
+    for line in reversed(lines):
+        try:
+            kind, data = json.loads(line)
+            module, _, function = REMOVERS[kind].partition(":")
+        except (ValueError, KeyError):  # another version's note
+            continue
+        try:
+            getattr(import_module(module), function)(data)
+        except FileNotFoundError:
+            pass
+        except OSError:
+            done = False
+    return done
+
+
+def remove_tree(path: Path) -> None:
+    """A folder of ours that a cell has filled."""
+    path.chmod(0o700)
+    folder = os.open(path, _DIRECTORY)
+    try:
+        _empty(folder)
+    finally:
+        os.close(folder)
+    path.rmdir()
+
+
+def _empty(top: int) -> None:
+    """Remove a tree that a cell may have made endlessly deep, unreadable or full of links.
+
+    Each folder is moved to the top before it is opened. That needs no recursion, and fails for a mount point,
+    so the removal never reaches into a workspace.
+    """
+    prefix = os.urandom(8).hex()
+    names = (f"{prefix}-{number}" for number in itertools.count())
+    waiting = _clear(top, top, names)
+    while waiting:
+        name = waiting.pop()
+        os.chmod(name, 0o700, dir_fd=top)
+        folder = os.open(name, _DIRECTORY, dir_fd=top)
+        try:
+            waiting += _clear(folder, top, names)
+        finally:
+            os.close(folder)
+        os.rmdir(name, dir_fd=top)
+
+
+def _clear(folder: int, top: int, names: Iterator[str]) -> list[str]:
+    """Unlink the files in `folder` and move its folders to `top`, under the names that are returned."""
+    moved = []
+    for entry in list(os.scandir(folder)):
+        if not entry.is_dir(follow_symlinks=False):
+            os.unlink(entry.name, dir_fd=folder)
+            continue
+        moved.append(next(names))
+        try:
+            os.rename(entry.name, moved[-1], src_dir_fd=folder, dst_dir_fd=top)
+        except PermissionError:
+            os.chmod(entry.name, 0o700, dir_fd=folder)
+            os.rename(entry.name, moved[-1], src_dir_fd=folder, dst_dir_fd=top)
+    return moved
+
+
+_VERSION = 1
+_NOTE = "about.json"
+
+
+class Whereabouts(NamedTuple):
+    pid: int
+    executable: str  # never the arguments, which may hold secrets
+    folder: str
+    run_folder: Path
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.executable)} in {self.folder} (pid {self.pid})"
+
+
+def note(run_folder: Path, session: str, executable: str, workspace: Path | None) -> None:
+    about = {"pid": os.getpid(), "executable": executable, "folder": str(workspace or _here())}
+    (run_folder / _NOTE).write_text(json.dumps({"version": _VERSION, "session": session, **about}))
+
+
+def runs(state: StateDir) -> dict[str, Whereabouts]:
+    """By session. A killed run is among them until the next one starts."""
+    found = {}
+    with suppress(OSError):
+        for path in state.path.glob(f"runs/*/{_NOTE}"):
+            with suppress(OSError, ValueError, LookupError, TypeError):  # half written, or just removed
+                if (about := json.loads(path.read_bytes()))["version"] == _VERSION:
+                    fields = about["pid"], about["executable"], about["folder"]
+                    found[about["session"]] = Whereabouts(*fields, path.parent)
+    return found
+
+
+def _here() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return "a folder that is gone"

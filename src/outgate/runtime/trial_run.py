@@ -1,0 +1,79 @@
+"""A real `outgate run` with a deadline, for the commands that test this host.
+
+It inherits no `OUTGATE_*` or proxy variable, so none of the caller's settings can steer it, except
+those that say where a runtime's programs are.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from outgate.base.text import printable
+
+OUTGATE = (sys.executable, "-P", "-m", "outgate")  # -P: import nothing from the current folder
+REHEARSED = (
+    sys.executable,
+    "-P",
+    "-m",
+    "outgate.cli.internal.demo_gateway",
+)  # takes ports, then the flags of `serve`
+_PROGRAMS = ("OUTGATE_FIRECRACKER", "OUTGATE_JAILER")
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    status: int | None  # None if it had to be killed
+    output: str
+    complaint: str  # the last line on stderr
+    result: Mapping[str, object]  # what --result wrote
+
+
+def rehearse(
+    folder: Path,
+    flags: Sequence[str],
+    command: Sequence[str],
+    seconds: float,
+    stdin: str = "",
+    env: Mapping[str, str] | None = None,
+) -> Rehearsal:
+    """`folder` is its own, and becomes the current one."""
+    result = folder / "result.json"
+    try:
+        done = subprocess.run(
+            [*OUTGATE, "run", "--quiet", f"--result={result}", *flags, "--", *command],
+            input=stdin,
+            cwd=folder,
+            env={**unsteered_environment(), **(env or {})},
+            capture_output=True,
+            errors="replace",
+            timeout=seconds,
+        )
+    except subprocess.TimeoutExpired:
+        return Rehearsal(None, "", f"it did not end within {seconds:g} s", {})
+    written = json.loads(result.read_text()) if result.exists() else {}
+    return Rehearsal(done.returncode, done.stdout, complaint(done.stderr, done.returncode), written)
+
+
+def contract_flag(folder: Path, resources: Mapping[str, int]) -> str:
+    """Write a contract that states these limits."""
+    sections = {"filesystem": {"writable_paths": ["tmp/"]}, "resources": resources}
+    path = folder / "contract.yaml"
+    path.write_text(json.dumps({"execution_contract": sections}))
+    return f"--contract={path}"
+
+
+def complaint(stderr: str, status: int) -> str:
+    line = stderr.strip().rpartition("\n")[2].removeprefix("outgate: ")
+    return printable(line) or f"it exited with {status}"
+
+
+def unsteered_environment() -> dict[str, str]:
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name in _PROGRAMS or not (name.startswith("OUTGATE_") or name.lower().endswith("_proxy"))
+    }

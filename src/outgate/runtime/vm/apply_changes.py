@@ -1,0 +1,240 @@
+"""Makes in the view's workspace the changes that a guest reports. Every frame is hostile.
+
+It runs in the steward, inside the view and as the cell's user, so the host's kernel refuses whatever it
+would refuse any other cell. Besides:
+
+- No link is followed, and a file is renamed into place only once it is whole.
+- What differs from the copy that the guest was given was changed by someone else, and is left alone.
+- So is a file that could not be read for that copy, since the guest had an empty one.
+- Once a file could not be taken, none is removed, since it may have been one that was only moved.
+- Bytes and entries are bounded by what the guest's disks can hold.
+"""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import PurePosixPath
+
+from outgate.runtime.files.safe_paths import FOLDER, folder_beneath
+from outgate.runtime.vm.guest import wire
+from outgate.runtime.vm.guest.wire import Broken
+from outgate.runtime.vm.layout import Layout
+from outgate.runtime.vm.packing import Stamp
+
+CHANGED = "it was changed on the host meanwhile"
+NOT_COPIED = "it could not be read on the host, so the cell had an empty file"
+PROTECTED = "it would change a protected path"
+
+_MOST_REFUSALS = 100
+_MOST_CLOSED = 32 << 20  # characters, in the paths of folders whose mode is set at the end
+_LONGEST_PATH, _LONGEST_NAME = 4096, 255
+_LONGEST_FILE = 1 << 44
+_PERMISSIONS = 0o777
+_ASIDE = ".from-cell"
+
+
+class _Refused(Exception):
+    """Its text is why."""
+
+
+class _SetAside(_Refused):
+    """The cell's version is kept under another name."""
+
+
+class Intake:
+    def __init__(
+        self, workspace: str, layout: Layout, given: dict[str, Stamp], size: int, files: int
+    ) -> None:
+        """`size` and `files` are what the guest had room to add."""
+        self.refused: dict[str, str] = {}
+        self._workspace, self._layout, self._given = workspace, layout, given
+        self._top = os.open(workspace, FOLDER)
+        self._bytes = size + sum(stamp.size for stamp in given.values())
+        self._entries = files + 2 * len(given)
+        self._scratch = f".outgate-{os.urandom(8).hex()}"
+        self._modes: dict[str, int] = {}  # of read-only folders, which stay open to us until the end
+        self._closed = 0
+        self._short = False  # of a file
+        self._undo = ExitStack()  # of the entry in hand
+        self._file: tuple[int, int, str, int] | None = None  # with its folder, path and time
+
+    def take(self, kind: int, payload: bytes) -> None:
+        """Raises Broken if the rest must not be taken."""
+        if kind in (wire.BYTES, wire.HOLE, wire.SEAL):
+            self._spend(size=len(payload))
+            if self._file:
+                with self._refusing(self._file[2], wire.FILE):
+                    self._go_on(kind, payload, *self._file)
+            return
+        if not wire.FOLDER <= kind <= wire.UNREADABLE or len(payload) < wire.ENTRY.size or self._file:
+            raise Broken("it sent a frame out of turn")
+        mode, time = wire.ENTRY.unpack_from(payload)
+        path, _, target = os.fsdecode(payload[wire.ENTRY.size :]).partition("\0")
+        if {"", ".", ".."} & set(path.split("/")) or "\0" in target:
+            raise Broken("it named a path outside its workspace")
+        self._spend(entries=1)
+        with self._refusing(path, kind):
+            if kind == wire.UNREADABLE or len(path) > _LONGEST_PATH:
+                raise _Refused("it could not be read in the microVM")
+            self._begin(kind, path, mode, time, target)
+
+    def finish(self) -> None:
+        self._drop()
+        for path, mode in sorted(self._modes.items(), reverse=True):
+            self._set_mode(path, mode)
+
+    def _set_mode(self, path: str, mode: int) -> None:
+        with suppress(OSError), folder_beneath(self._top, PurePosixPath(path)) as folder:
+            os.fchmod(folder, mode)
+
+    def _close_later(self, path: str, mode: int) -> None:
+        self._closed += len(path)
+        if self._closed > _MOST_CLOSED:
+            raise Broken("it sent too many read-only folders")
+        self._modes[path] = mode
+
+    def _spend(self, *, size: int = 0, entries: int = 0) -> None:
+        self._bytes -= size
+        self._entries -= entries
+        if self._bytes < 0 or self._entries < 0:
+            raise Broken("it sent more than its disks can hold")
+
+    @contextmanager
+    def _refusing(self, path: str, kind: int) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, _Refused) as error:
+            self._drop()
+            self._short |= kind not in (wire.FOLDER, wire.REMOVE) and not isinstance(error, _SetAside)
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise Broken("the workspace is full") from None
+            if len(self.refused) < _MOST_REFUSALS:
+                shown = path if path.isprintable() else ascii(path)[1:-1]
+                self.refused[shown[:_LONGEST_PATH]] = _why(error)
+        if not self._file:
+            self._drop()
+
+    def _drop(self) -> None:
+        self._file = None
+        with suppress(OSError):
+            self._undo.close()
+
+    def _begin(self, kind: int, path: str, mode: int, time: int, target: str) -> None:
+        above, _, name = path.rpartition("/")
+        given = self._given.get(path)
+        if kind == wire.FOLDER and given and given.mode == mode:
+            return
+        if not self._layout.is_writable(f"{self._workspace}/{path}"):
+            raise _Refused(PROTECTED)
+        try:
+            folder = self._undo.enter_context(folder_beneath(self._top, PurePosixPath(above)))
+        except FileNotFoundError:
+            if kind == wire.REMOVE:
+                return
+            self._remake(PurePosixPath(above))
+            folder = self._undo.enter_context(folder_beneath(self._top, PurePosixPath(above)))
+        self._keep_open(above, folder)
+        if kind == wire.FOLDER:
+            with suppress(FileExistsError):
+                os.mkdir(name, 0o700, dir_fd=folder)
+            if not stat.S_ISDIR(now := os.lstat(name, dir_fd=folder).st_mode):
+                raise _Refused(CHANGED)
+            self._modes.pop(path, None)
+            change = self._set_mode if mode & stat.S_IRWXU == stat.S_IRWXU else self._close_later
+            change(path, mode & _PERMISSIONS | now & stat.S_ISGID)
+        elif kind == wire.REMOVE:
+            self._remove(folder, name, path)
+        else:
+            self._undo.callback(os.unlink, self._scratch, dir_fd=folder)
+            if kind == wire.FILE:
+                flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+                file = os.open(self._scratch, flags, mode & _PERMISSIONS, dir_fd=folder)
+                self._undo.callback(os.close, file)
+                self._file = file, folder, path, time
+                return
+            if kind == wire.LINK:
+                os.symlink(target, self._scratch, dir_fd=folder)
+            else:
+                os.mkfifo(self._scratch, mode & _PERMISSIONS, dir_fd=folder)
+            self._place(folder, path, time)
+
+    def _go_on(self, kind: int, payload: bytes, file: int, folder: int, path: str, time: int) -> None:
+        if kind == wire.BYTES:
+            while payload:
+                payload = payload[os.write(file, payload) :]
+        elif kind == wire.HOLE:
+            self._spend(size=4096 - len(payload))  # what follows takes a block of its own
+            os.lseek(file, min(wire.number_in(payload), _LONGEST_FILE), os.SEEK_CUR)
+        else:
+            os.ftruncate(file, os.lseek(file, 0, os.SEEK_CUR))
+            self._file = None
+            self._place(folder, path, time)
+
+    def _remake(self, path: PurePosixPath) -> None:
+        """Folders that were removed on the host meanwhile, so that the cell's work in them is not lost."""
+        for each in (*reversed(path.parents[:-1]), path):
+            if not ((given := self._given.get(str(each))) and stat.S_ISDIR(given.mode)):
+                return
+            with folder_beneath(self._top, each.parent) as folder, suppress(FileExistsError):
+                os.mkdir(each.name, given.mode & _PERMISSIONS | stat.S_IRWXU, dir_fd=folder)
+
+    def _keep_open(self, path: str, folder: int) -> None:
+        mode = stat.S_IMODE(os.fstat(folder).st_mode)
+        if not mode & stat.S_IWUSR:
+            if path not in self._modes:
+                self._close_later(path, mode)
+            with suppress(PermissionError):
+                os.fchmod(folder, mode | stat.S_IWUSR)
+
+    def _place(self, folder: int, path: str, time: int) -> None:
+        name = path.rpartition("/")[2]
+        os.utime(self._scratch, ns=(time, time), dir_fd=folder, follow_symlinks=False)
+        if _stamp(name, folder) == (given := self._given.get(path)):
+            os.rename(self._scratch, name, src_dir_fd=folder, dst_dir_fd=folder)
+            return
+        aside = _aside(name)
+        os.rename(self._scratch, aside, src_dir_fd=folder, dst_dir_fd=folder)
+        raise _SetAside(f"{_difference(given)}; the cell's version is {aside!a}")
+
+    def _remove(self, folder: int, name: str, path: str) -> None:
+        now, given = _stamp(name, folder), self._given.get(path)
+        if now and self._short:
+            raise _Refused("it was not removed, since another file could not be taken")
+        if now and given and stat.S_ISDIR(given.mode) and now.inode == given.inode:
+            os.rmdir(name, dir_fd=folder)
+        elif now and now == given:
+            os.unlink(name, dir_fd=folder)
+        elif now:
+            raise _Refused(f"{_difference(given)}; it was not removed")
+        self._given.pop(path, None)
+        self._modes.pop(path, None)
+
+
+def _aside(name: str) -> str:
+    ending = f"{_ASIDE}-{os.urandom(4).hex()}"
+    while len(os.fsencode(name + ending)) > _LONGEST_NAME:
+        name = name[:-1]
+    return name + ending
+
+
+def _difference(given: Stamp | None) -> str:
+    return NOT_COPIED if given and not given.copied else CHANGED
+
+
+def _stamp(name: str, folder: int) -> Stamp | None:
+    try:
+        return Stamp.of(os.lstat(name, dir_fd=folder))
+    except FileNotFoundError:
+        return None
+
+
+def _why(error: Exception) -> str:
+    if not isinstance(error, OSError):
+        return str(error)
+    if error.errno in (errno.EROFS, errno.EBUSY):
+        return PROTECTED
+    if error.errno in (errno.ENOTDIR, errno.ELOOP):
+        return "its path leads through a link or a file"
+    return f"it could not be changed ({error.strerror})"

@@ -1,0 +1,242 @@
+"""The one process of the host that listens to a guest. It has the rights of a cell, and no more.
+
+It packs the view, relays streams and signals, and takes the workspace's changes back. A guest that breaks
+the protocol is ended.
+
+The host's end of the command's streams: the cell's pipes and terminal, pumped to the guest's.
+"""
+
+import ctypes
+import fcntl
+import math
+import os
+import signal
+import socket
+import termios
+import time
+import tty
+from collections.abc import Iterator
+
+from outgate.runtime.backends.base import Launch, Report
+from outgate.runtime.backends.reaper import terminal_of
+from outgate.runtime.files.rootfs import scratch_bytes
+from outgate.runtime.stdio import EXTPROC, FOLLOWED, TICK
+from outgate.runtime.vm import sizes
+from outgate.runtime.vm.apply_changes import Intake
+from outgate.runtime.vm.guest import wire
+from outgate.runtime.vm.guest.pumps import Pumps, Sink, Source, wait
+from outgate.runtime.vm.guest.wire import Broken
+from outgate.runtime.vm.launcher import last_complaint
+from outgate.runtime.vm.layout import Layout
+from outgate.runtime.vm.packing import Stamp
+
+_MODES_BYTES = 36  # the kernel's `struct termios`, which starts with the four words of flags
+
+
+def stream_numbers(launch: Launch) -> list[int]:
+    """The wire's stream for each of stdin, stdout and stderr. Joined ones share theirs."""
+    return [wire.TERMINAL if os.isatty(end) else launch.streams.index(end) for end in launch.streams]
+
+
+def hand_over_terminal(launch: Launch) -> tuple[bytes, bytes] | None:
+    """Returns its modes and size for the guest's, which does its work from now on."""
+    if (terminal := terminal_of(launch)) is None:
+        return None
+    modes = fcntl.ioctl(terminal, termios.TCGETS, bytes(_MODES_BYTES))
+    if not termios.tcgetattr(terminal)[tty.LFLAG] & EXTPROC:
+        tty.setraw(terminal, termios.TCSANOW)
+    return modes, _size(terminal)
+
+
+class _HostSource(Source):
+    def close(self) -> None:
+        """The descriptor stays open, or the guest could have its number reused while it is still in use."""
+        self.ended = True
+
+
+class _Input(_HostSource):
+    """Takes from the pipe only what the guest says that the command has read."""
+
+    def __init__(self, channel: wire.Channel, descriptor: int) -> None:
+        super().__init__(channel, wire.STDIN, descriptor)
+        self._copy = os.pipe()
+        self._libc = ctypes.CDLL(None, use_errno=True)
+
+    def read(self) -> bytes:
+        count = self._libc.tee(
+            self.descriptor, self._copy[1], ctypes.c_size_t(wire.CHUNK), os.SPLICE_F_NONBLOCK
+        )
+        if count < 0:
+            raise OSError(ctypes.get_errno(), "tee")
+        return os.read(self._copy[0], count)
+
+    def taken(self, count: int) -> None:
+        super().taken(count)
+        os.read(self.descriptor, count)
+
+
+class _Keys(_HostSource):
+    def read(self) -> bytes:
+        """Where lines are edited outside, the key that ends input arrives as an empty read."""
+        return super().read() or termios.tcgetattr(self.descriptor)[tty.CC][termios.VEOF]
+
+
+class Relay(Pumps):
+    def __init__(self, channel: wire.Channel, launch: Launch) -> None:
+        super().__init__(channel)
+        self.terminal = terminal_of(launch)
+        self._size = b""
+        for stream, end in dict(zip(stream_numbers(launch), launch.streams, strict=True)).items():
+            if stream == wire.STDIN:
+                self.sources[stream] = _Input(channel, end)
+                continue
+            self.sinks[stream] = Sink(channel, stream, end)
+            if stream == wire.TERMINAL:
+                self.sources[stream] = _Keys(channel, stream, end)
+
+    def follow_size(self) -> None:
+        if self.terminal is not None and (size := _size(self.terminal)) != self._size:
+            self._size = size
+            self.channel.send(wire.SIZE, size)
+
+    def follow_modes(self, payload: bytes) -> None:
+        """Only those that the supervisor would pass on to the caller's terminal."""
+        if self.terminal is None or len(payload) != _MODES_BYTES:
+            raise wire.Broken("it sent malformed terminal modes")
+        modes, wanted = termios.tcgetattr(self.terminal), memoryview(payload).cast("I")
+        if modes[tty.LFLAG] & EXTPROC:
+            for at, bits in FOLLOWED.items():
+                modes[at] = modes[at] & ~bits | wanted[at] & bits
+            termios.tcsetattr(self.terminal, termios.TCSANOW, modes)
+
+    def discard(self) -> None:
+        """Drop output that waits for its reader."""
+        for sink in self.sinks.values():
+            if sink.waits():
+                sink.settle()
+
+
+def _size(terminal: int) -> bytes:
+    return fcntl.ioctl(terminal, termios.TIOCGWINSZ, bytes(8))
+
+
+BOOT_SECONDS = 180
+# For a guest that was told to stop and has lost its network: to end its command, and to send its changes.
+STOP_SECONDS, HAND_OVER_SECONDS = 10, 60
+BEFORE_START_IGNORED = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGSTOP, signal.SIGCONT)
+KILLED = 128 + signal.SIGKILL
+
+_CONSOLE_BYTES = 16384
+
+
+class _Cancelled(Exception):
+    """A signal came before the command started."""
+
+
+class Steward:
+    def __init__(self, launch: Launch, orders: int, console: int, booted: int) -> None:
+        """`orders` gives signal numbers. `booted` is written to when the command starts."""
+        self._launch, self._orders, self._console, self._booted = launch, orders, console, booted
+        self._said = b""
+        self._until = time.monotonic() + BOOT_SECONDS
+        self._started = self._ended = self._stopping = False
+
+    def serve(self, sock: socket.socket, layout: Layout, given: dict[str, Stamp]) -> tuple[int, Report]:
+        spec, status, limit, error = self._launch.spec, None, None, None
+        intake = Intake(self._launch.view.cwd, layout, given, scratch_bytes(spec), sizes.scratch_files(spec))
+        shared = spec.files.workspace is not None and spec.files.copies is None
+        try:
+            frames = self._frames(Relay(wire.Channel(self._connection(sock)), self._launch))
+            kind, payload = next(frames)
+            if kind != wire.EXIT or len(payload) != 2 or payload[1] >= len(wire.LIMITS):
+                raise Broken("it sent a frame out of turn")
+            status, limit = payload[0], wire.LIMITS[payload[1]]
+            if self._stopping:
+                self._until += HAND_OVER_SECONDS - STOP_SECONDS
+            while (shared or (spec.files.copies and not status)) and (frame := next(frames))[0] != wire.DONE:
+                intake.take(*frame)
+        except _Cancelled as cancelled:
+            return 128 + cancelled.args[0], Report()
+        except (Broken, OSError, termios.error) as cause:
+            error = self._explain(str(cause), status is not None, shared)
+        finally:
+            intake.finish()
+        report = Report(self._started or not error, error, limit, tuple(intake.refused.items()))
+        return KILLED if status is None else status, report
+
+    def _connection(self, sock: socket.socket) -> int:
+        if not sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+            return sock.detach()
+        with sock:
+            while sock.fileno() not in (ready := wait([sock.fileno(), *self._others()], [], self._left())[0]):
+                self._attend(ready, None)
+                if self._console < 0:
+                    raise Broken("it stopped")
+            return sock.accept()[0].detach()
+
+    def _frames(self, relay: Relay) -> Iterator[tuple[int, bytes]]:
+        """From EXIT on. All before it is dealt with here."""
+        sources, relay.sources = relay.sources, {}
+        while True:
+            ticks = relay.terminal is not None and not self._ended
+            frames, ready = relay.turn(self._others(), min(self._left(), TICK if ticks else math.inf))
+            for kind, payload in frames:
+                if kind == wire.READY and not self._started:
+                    self._started, self._until, relay.sources = True, math.inf, sources
+                    relay.channel.send(wire.GO, wire.NUMBER.pack(time.time_ns()))
+                    os.write(self._booted, b"\n")
+                elif kind == wire.MODES:
+                    relay.follow_modes(payload)
+                elif not self._started:
+                    raise Broken("it sent a frame out of turn")
+                else:
+                    self._ended, relay.sources = True, {}
+                    yield kind, payload
+            self._attend(ready, relay.channel)
+            if self._stopping:
+                relay.discard()
+            if ticks and self._started and not self._ended:
+                relay.follow_size()
+
+    def _others(self) -> list[int]:
+        return [each for each in (self._orders, self._console) if each >= 0]
+
+    def _left(self) -> float:
+        if (left := self._until - time.monotonic()) <= 0:
+            raise Broken("it took too long")
+        return min(left, 3600)
+
+    def _attend(self, ready: list[int], channel: wire.Channel | None) -> None:
+        if self._console in ready:
+            self._hear()
+        for number in os.read(self._orders, 1) if self._orders in ready else b"":
+            if channel and self._started:
+                if number == signal.SIGKILL and not self._stopping:
+                    seconds = HAND_OVER_SECONDS if self._ended else STOP_SECONDS
+                    self._stopping, self._until = True, time.monotonic() + seconds
+                channel.send(wire.SIGNAL, bytes([number]))
+            elif number not in BEFORE_START_IGNORED:
+                raise _Cancelled(number)
+
+    def _hear(self) -> None:
+        said = os.read(self._console, _CONSOLE_BYTES)
+        self._said = (self._said + said)[-_CONSOLE_BYTES:]
+        if not said:
+            self._console = -1
+
+    def _explain(self, cause: str, command_ended: bool, shared: bool) -> str:
+        if command_ended:
+            return (
+                f"The microVM's changes to the workspace came back only in part ({cause}); check the files."
+            )
+        if self._started:
+            lost = ", and its changes to the workspace are lost" if shared else ""
+            return f"The microVM ended before its command did ({cause}){lost}."
+        until = time.monotonic() + 1
+        while self._console >= 0 and time.monotonic() < until and wait([self._console], [], 1)[0]:
+            self._hear()
+        console = self._said.decode(errors="replace")
+        lines = console.strip().splitlines()
+        telling = (line for line in lines if line.startswith(wire.COMPLAINT) or "Kernel panic" in line)
+        said = next(telling, last_complaint(console) or cause).removeprefix(wire.COMPLAINT).strip()[:300]
+        return f"The microVM could not boot ({said}); check its image, and see `outgate doctor`."

@@ -1,0 +1,94 @@
+"""Mounts a folder of the host as a cell's workspace, with its protected paths out of the cell's reach.
+
+The kernel renames or removes no mount point, but neither does it rename a file from one mount to another. So
+the workspace is mounted twice. The pins go on the lower copy, where they hold without dividing the tree that
+the cell works in.
+"""
+
+import errno
+import os
+import re
+import time
+from collections.abc import Collection
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from outgate.runtime.files import mounts, owners
+from outgate.runtime.files.hiding import aliases
+from outgate.runtime.files.mount_table import read_mounts
+from outgate.runtime.files.tree import Tree
+from outgate.runtime.namespaces import is_host_root
+from outgate.runtime.run_dir import RunFolder
+from outgate.runtime.spec import Files, User
+from outgate.runtime.workspace import cleanup, own_code, stubs
+from outgate.runtime.workspace.protection import Protection
+
+_CLOCK_REALTIME_COARSE = 5  # no file is stamped earlier than this
+_EXCLUDES = "/etc/outgate/git-excludes"
+
+
+def survey(workspace: Path, files: Files, run: RunFolder, undo: ExitStack) -> Protection:
+    """Make the placeholders, and leave it to the run's end, or the next run, to clear up."""
+
+    def hold(path: Path, content: bytes | None) -> None:
+        run.on_sweep("placeholder", str(path))
+        if (lock := stubs.hold(path, content)) is not None:
+            undo.callback(os.close, lock)
+
+    own_code.check(workspace)
+    table = read_mounts()
+
+    def names(paths: Collection[Path]) -> set[Path]:
+        others = (alias for path in paths for alias in aliases(path, table, [run.path]))
+        return {*paths, *(alias for alias in others if alias.is_relative_to(workspace))}
+
+    hidden = names(files.hidden)
+    protection = Protection(workspace, hidden, hold)
+    protection.survey(names((*files.protected, *files.read_only, *filter(None, [files.root]))), files.named)
+    if start := own_code.start_folder(workspace):
+        own_code.stop_importing_from(start)
+    if own := [path for path in sorted(protection.own) if not stubs.is_marked(path.lstat())]:
+        cleanup.report([cleanup.read_only([path.relative_to(workspace) for path in own])])
+    since = time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)
+    run.on_sweep("workspace", cleanup.note(workspace, hidden, protection, since, start))
+    undo.callback(_report_replaced, {path: path.lstat() for path in protection.frozen})
+    return protection
+
+
+def exclude_placeholders(tree: Tree, workspace: Path, protection: Protection) -> dict[str, str]:
+    """Keep files that stand in for an included config out of commits. Returns the variables for that."""
+    files = [
+        path.relative_to(workspace)
+        for path in sorted(protection.frozen)
+        if path.parent not in protection.repositories and path.is_file() and stubs.is_marked(path.lstat())
+    ]
+    if not files:
+        return {}
+    patterns = (re.sub(r"[\\*?\[ ]", r"\\\g<0>", f"/{path}\n") for path in files)
+    tree.write(_EXCLUDES, os.fsencode("".join(patterns)))
+    return {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "core.excludesFile", "GIT_CONFIG_VALUE_0": _EXCLUDES}
+
+
+def mount(tree: Tree, workspace: Path, protection: Protection, user: User) -> None:
+    place = tree.at(workspace)
+    mounts.bind(workspace, place)
+    for path in sorted(protection.pinned):
+        if protection.frozen.isdisjoint(path.parents):
+            mounts.bind(path, tree.at(path))
+    if not is_host_root() or workspace.stat().st_uid == user.uid:
+        mounts.bind(workspace, place, writable=True)
+    elif not owners.bind_as(user, workspace, place, writable=True):
+        raise OSError(errno.EINVAL, "no idmapped mount", workspace)
+    for path in sorted(protection.frozen):
+        if protection.frozen.isdisjoint(path.parents):
+            mounts.bind(tree.at(path), tree.at(path))
+
+
+def _report_replaced(before: dict[Path, os.stat_result]) -> None:
+    """When the host renames a new file into place, as editors do, the kernel lifts the old one's mount."""
+    lines = []
+    for path, status in sorted(before.items()):
+        with suppress(OSError):
+            if not os.path.samestat(status, path.lstat()):
+                lines.append(cleanup.replaced(path))
+    cleanup.report(lines)

@@ -1,0 +1,116 @@
+"""Outgate's own code, which the host runs during a cell's life and after it, where a workspace holds some.
+
+Its interpreter, environment, package and import folders are protected paths. `python -m outgate` also imports
+from the current folder, which must stay writable. This run stops importing from there, and for the next one
+whatever would be imported in the place of Outgate or its libraries is set aside.
+"""
+
+import os
+import sys
+from collections.abc import Collection, Iterator
+from importlib.machinery import all_suffixes
+from pathlib import Path
+
+from outgate.runtime.files.safe_paths import walk
+from outgate.runtime.spec import CannotStart
+from outgate.runtime.workspace import git
+
+_PACKAGE = Path(__file__).parents[2]
+_PATH_AT_START = tuple(sys.path)
+# Libraries try these, whether or not they are installed.
+_OPTIONAL = (
+    "_wmi",
+    "aiodns",
+    "backports",
+    "brotli",
+    "brotlicffi",
+    "linkify_it",
+    "snappy",
+    "StringIO",
+    "zstandard",
+)
+
+
+def start_folder(workspace: Path) -> Path | None:
+    """The current folder, if Python imports from it because of -m and the workspace holds it."""
+    return Path.cwd() if _by_module() and Path.cwd().is_relative_to(workspace) else None
+
+
+def paths(workspace: Path) -> list[Path]:
+    """Each folder comes before what it holds. None is the workspace itself."""
+    named = [sys.executable, sys.argv[0], sys.pycache_prefix, _PACKAGE, *_import_folders()]
+    for prefix in map(Path, (sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix)):
+        named += [prefix / "bin", prefix / "pyvenv.cfg"] if prefix.resolve() == workspace else [prefix]
+    if folder := start_folder(workspace):
+        named += [folder / f"outgate{suffix}" for suffix in ("", *all_suffixes())]
+        named += [folder / name for name in shadows(folder)]
+    found = {Path(each).absolute() for each in named if each and not str(each).startswith("-")}
+    return sorted(path for path in found if not workspace.is_relative_to(os.path.realpath(path)))
+
+
+def check(workspace: Path) -> None:
+    """Refuse a workspace that could be made safe only by making all of it read-only."""
+    for folder in (Path(os.path.realpath(each)) for each in _import_folders()):
+        if workspace.is_relative_to(folder) and (
+            workspace == folder or workspace.relative_to(folder).parts[0] in sys.modules
+        ):
+            raise CannotStart(
+                f"Outgate imports code from the workspace {str(workspace)!r}, so the cell could take it "
+                "over; take it out of PYTHONPATH, or install Outgate apart with `uv tool install` or pipx."
+            )
+
+
+def stop_importing_from(folder: Path) -> None:
+    """Modules are imported late too, when the cell has had time to write one."""
+    sys.path[:] = [each for each in sys.path if Path(each).absolute() != folder]
+
+
+def shadows(folder: Path) -> list[str]:
+    """The entries that `python -m outgate` might run if it were started in `folder`."""
+    taken = {*sys.stdlib_module_names, *_OPTIONAL, "outgate"}
+    for each in filter(os.path.isdir, _import_folders()):
+        taken.update(name.partition(".")[0] for name in os.listdir(each))
+    return sorted(name for name in os.listdir(folder) if _is_imported(folder / name, taken))
+
+
+def shared_packages(site_folders: Collection[Path]) -> Iterator[Path]:
+    """Packages in these folders that are Outgate's own by hard link, as uv installs them from its cache."""
+    if not site_folders:
+        return
+    ours = {
+        number
+        for each in _import_folders()
+        if each.name == "site-packages"
+        for number in _file_numbers(each.resolve())
+    }
+    for folder in site_folders:
+        device = folder.lstat().st_dev
+        for entry in list(os.scandir(folder)):
+            if (device, entry.inode()) in ours or not ours.isdisjoint(_file_numbers(folder / entry.name)):
+                yield folder / entry.name
+
+
+def _file_numbers(top: Path) -> Iterator[tuple[int, int]]:
+    for listing in walk(top):
+        device = os.fstat(listing.descriptor).st_dev
+        yield from ((device, entry.inode()) for entry in listing.entries.values())
+
+
+def _is_imported(path: Path, taken: Collection[str]) -> bool:
+    if path.name.lower().endswith((".dist-info", ".egg-info")):  # pydantic loads every plugin that it finds
+        return "pydantic" in git.read(path / "entry_points.txt")
+    stem, dot, rest = path.name.partition(".")
+    if not stem or stem not in taken:
+        return False
+    if dot:
+        return dot + rest in all_suffixes() and not os.path.isdir(path)
+    return any(os.path.lexists(path / f"__init__{suffix}") for suffix in all_suffixes())
+
+
+def _by_module() -> bool:
+    return not sys.flags.safe_path and getattr(sys.modules["__main__"], "__spec__", None) is not None
+
+
+def _import_folders() -> list[Path]:
+    """Without the current folder that -m puts first."""
+    return [Path(each).absolute() for each in _PATH_AT_START[_by_module() :]]

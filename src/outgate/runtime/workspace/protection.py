@@ -1,0 +1,176 @@
+"""Works out what in a shared workspace the host would later run or trust, so that a cell cannot change it.
+
+Such a path is followed as the host would follow it. Each folder and link on the way is pinned, so it cannot
+be swapped, and what it ends at is frozen: read-only, along with its hard links and whatever its links point
+to.
+"""
+
+import errno
+import os
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from outgate.runtime.files.safe_paths import hard_links, walk
+from outgate.runtime.workspace import git, own_code, stubs
+
+SETTINGS = frozenset((".claude", ".codex", ".mcp.json", ".envrc", ".vscode"))
+# Packages ship such settings by accident, and a pinned package could never be removed.
+_PACKAGE_FOLDERS = frozenset(("node_modules", "site-packages"))
+_MOST_LINKS = 40
+
+
+def settings_in(folder: Path, names: Collection[str], workspace: Path) -> list[Path]:
+    found = SETTINGS.intersection(names)
+    packaged = found and not _PACKAGE_FOLDERS.isdisjoint(folder.relative_to(workspace).parts)
+    return [] if packaged else [folder / name for name in sorted(found)]
+
+
+class Protection:
+    def __init__(self, workspace: Path, hidden: Collection[Path], hold: Callable[[Path, bytes | None], None]):
+        """`hold` makes a placeholder, or shares one that is there."""
+        self.pinned: set[Path] = set()
+        self.frozen: set[Path] = set()
+        self.repositories: set[Path] = set()  # git's own folders
+        self.settings: set[Path] = set()
+        self.own: set[Path] = set()  # what is frozen because Outgate runs from it
+        self._workspace, self._hidden, self._hold = workspace, hidden, hold
+        self._files: set[Path] = set()
+        self._closed: set[Path] = set()
+
+    def survey(self, protected: Collection[Path], named: Collection[Path] = ()) -> None:
+        """The way to each of `named` is only pinned: the same command must mean the same next time."""
+        workspace = self._workspace
+        # A repository above the workspace can keep its hooks within it.
+        work_trees = [folder for folder in workspace.parents if os.path.exists(folder / ".git")]
+        work_trees.append(workspace)
+        bare, site_folders = [], []
+        self.settings.update(workspace / name for name in SETTINGS)
+        for listing in walk(workspace, self._hidden, self._close):
+            self.settings.update(settings_in(listing.path, listing.entries, workspace))
+            if ".git" in listing.entries and listing.path != workspace:
+                work_trees.append(listing.path)
+            if git.is_git_folder(listing.entries):
+                bare.append(listing.path)
+            if listing.path.name == "site-packages":
+                site_folders.append(listing.path)
+        for path in own_code.paths(workspace):
+            self._freeze(path)
+        for path in own_code.shared_packages([each for each in site_folders if not self._is_frozen(each)]):
+            self._freeze(path)
+        self.own = {path for path in self.frozen - self._closed if self.frozen.isdisjoint(path.parents)}
+        for path in (*self.settings, *protected):
+            self._freeze(path)
+        for path in filter(os.path.lexists, (*self._hidden, *named)):
+            self._reach(path)
+        user_configs, user_hooks = git.follow(git.user_configs())
+        for path in user_configs:
+            self._freeze(path, b"")
+        for folder in work_trees:
+            self._work_tree(folder, user_hooks)
+        for folder in bare:
+            if folder not in self.repositories:
+                self._hooks(folder, [*self._repository(folder), *user_hooks])
+        for path in hard_links(workspace, self._files, {*self._hidden, *self.frozen}):
+            self._freeze(path)
+
+    def _is_frozen(self, path: Path) -> bool:
+        return not self.frozen.isdisjoint((path, *path.parents))
+
+    def _close(self, folder: Path) -> None:
+        """What cannot be looked into may hold a repository."""
+        self._reach(folder)
+        self.frozen.add(folder)
+        self._closed.add(folder)
+
+    def _work_tree(self, folder: Path, user_hooks: list[Path]) -> None:
+        own = folder / ".git"
+        if not os.path.isdir(own):
+            self._freeze(own)
+            own = git.pointed_at(own, "gitdir: ") or own
+        if git.is_git_folder(_names(own)):
+            self._hooks(folder, [*self._repository(own), *user_hooks])
+        else:
+            self._freeze(own)
+
+    def _repository(self, folder: Path) -> list[Path]:
+        """Returns the hook folders that its config names."""
+        folder = self._reach(folder)
+        self.repositories.add(folder)
+        self._freeze(folder / "commondir", stubs.SAME_FOLDER)
+        if os.path.lexists(folder / "gitdir"):
+            self._freeze(folder / "gitdir")
+        common = self._reach(git.pointed_at(folder / "commondir") or folder)
+        self._freeze(common / "hooks")
+        configs, hooks = git.follow([common / "config", folder / "config.worktree"])
+        for path in configs:
+            self._freeze(path, b"")
+        return hooks
+
+    def _hooks(self, base: Path, folders: list[Path]) -> None:
+        for folder in folders:
+            # Husky's hooks, in `_`, only run the scripts next to that folder.
+            self._freeze(base / (folder.parent if folder.name == "_" and folder.parent.name else folder))
+
+    def _freeze(self, path: Path, content: bytes | None = None) -> None:
+        """If it is missing, a file with `content` stands in, or else a folder, which git does not see."""
+        waiting = [self._reach(path, content)]
+        while waiting:
+            end = waiting.pop()
+            if os.path.isfile(end):
+                self._files.add(end)
+            if end in self.frozen or not end.is_relative_to(self._workspace) or not os.path.lexists(end):
+                continue
+            self.frozen.add(end)
+            for listing in walk(end, self._hidden):
+                for name, entry in listing.entries.items():
+                    if entry.is_symlink():
+                        waiting.append(self._reach(listing.path / name))
+                    elif entry.is_file():
+                        self._files.add(listing.path / name)
+
+    def _reach(self, path: Path, content: bytes | None = None) -> Path:
+        """Pin the way to `path`, and return where it ends."""
+        here, ahead, links = Path("/"), list(reversed(path.parts)), 0
+        while ahead:
+            name = ahead.pop()
+            here = here.parent if name == ".." else here / name
+            if self._workspace in here.parents and not any(each in here.parents for each in self._hidden):
+                if not self._secure(here, None if ahead else content):
+                    return here
+                self.pinned.add(here)
+            if os.path.islink(here):
+                if (links := links + 1) > _MOST_LINKS:
+                    return Path("/")  # a loop, all of which is pinned by now
+                ahead += reversed(here.readlink().parts)
+                here = here.parent
+            elif ahead and (not os.path.isdir(here) or (here in self.pinned and _is_placeholder(here))):
+                return here
+        return here
+
+    def _secure(self, path: Path, content: bytes | None) -> bool:
+        """Make sure that `path` exists. False if it cannot be made, in which case a cell cannot either."""
+        try:
+            if path in self.pinned or not stubs.is_marked(path.lstat()):
+                return True
+        except OSError:
+            if not self.frozen.isdisjoint(path.parents):
+                return False
+        try:
+            self._hold(path, content)
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENAMETOOLONG):
+                raise
+            self.frozen.add(path.parent)  # or its owner could chmod it
+            return False
+        return True
+
+
+def _is_placeholder(path: Path) -> bool:
+    return stubs.is_marked(path.lstat()) and not _names(path)
+
+
+def _names(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []

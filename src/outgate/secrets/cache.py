@@ -1,0 +1,225 @@
+"""Holds the secrets' values, in memory only, and fetches each again when it is due.
+
+- A value is fetched when a request first needs it, once however many are waiting.
+- A value past its TTL is never used. A minted one is renewed early, and serves while that fails.
+- No session can make a source work harder: failures and rejections are acted on at a bounded rate.
+
+The values of a secret that an origin may still know: the present one, and those it lately replaced.
+"""
+
+import asyncio
+import logging
+import math
+import ssl
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from outgate.secrets.definitions import Definition
+from outgate.secrets.placeholders import MARKER
+from outgate.secrets.redaction import Echo
+from outgate.secrets.sources import SourceFailed, Value
+from outgate.secrets.sources.web import Web
+
+KEPT_SECONDS = 3600  # after it was replaced; longer if it lives longer
+KEPT_VALUES = 16
+KEPT_OF_WORKERS = 64
+
+
+class Told(NamedTuple):
+    """A value that some worker has used."""
+
+    texts: tuple[str, ...]
+    until: float
+
+
+class Recent:
+    tell: Callable[[Told], None] | None = None  # the other workers
+    on_told: Callable[[Told], None] | None = None
+
+    def __init__(self, name: str, clock: Callable[[], float] = time.monotonic) -> None:
+        self.name = name
+        self._clock = clock
+        self._present: tuple[str, ...] = ()
+        self._echoes: dict[tuple[str, ...], Echo] = {}
+        self._replaced: dict[tuple[str, ...], float] = {}  # and when; oldest first
+        self._expiries: dict[tuple[str, ...], float] = {}  # no earlier than the true ones
+        self._told: dict[tuple[str, ...], tuple[Echo, float]] = {}  # and until when; oldest first
+
+    def learn(self, texts: tuple[str, ...], lifetime: float | None = None) -> Echo:
+        """`texts` are the parts of the present value, and what is sent for it."""
+        if texts != self._present:
+            if self._present:
+                self._replaced[self._present] = self._clock()
+            if self._replaced.pop(texts, None) is None:
+                self._echoes[texts] = Echo(self.name, *texts)
+            self._present = texts
+            self._expiries[texts] = self._clock() + (lifetime or KEPT_SECONDS)
+            if self.tell is not None:
+                self.hear(told := Told(texts, self._clock() + (lifetime or math.inf) + KEPT_SECONDS))
+                self.tell(told)
+            self._forget()
+        return self._echoes[texts]
+
+    def echoes(self) -> list[Echo]:
+        self._forget()
+        others = (self._told[one.texts][0] for one in self.told() if one.texts not in self._echoes)
+        return [*self._echoes.values(), *others]
+
+    def hear(self, told: Told) -> None:
+        if self.on_told is not None:
+            self.on_told(told)
+        known = self._told.pop(told.texts, None)
+        echo, until = known or (Echo(self.name, *told.texts), told.until)
+        self._told[told.texts] = echo, max(until, told.until)
+        if len(self._told) > KEPT_OF_WORKERS:
+            del self._told[next(iter(self._told))]
+
+    def told(self) -> list[Told]:
+        return [Told(texts, until) for texts, (_, until) in self._told.items() if self._clock() < until]
+
+    @property
+    def crowded(self) -> bool:
+        """So many may still be valid that more replacements could push one of them out."""
+        now = self._clock()
+        return sum(now < expiry for expiry in self._expiries.values()) >= KEPT_VALUES // 2
+
+    def _forget(self) -> None:
+        while self._replaced:
+            texts, when = next(iter(self._replaced.items()))
+            until = max(when + KEPT_SECONDS, self._expiries[texts])
+            if len(self._echoes) <= KEPT_VALUES and self._clock() < until:
+                return
+            del self._replaced[texts], self._echoes[texts], self._expiries[texts]
+
+
+__all__ = ["Keeper", "SecretUnavailable", "Value"]
+
+log = logging.getLogger(__name__)
+
+DEFAULT_TTL = 60
+SHORTEST, LONGEST = 8, 16 << 10
+_FETCH_SECONDS = 20
+_RETRY_SECONDS = 1
+_REJECTION_SECONDS = 10
+_RENEW_EARLY = 300  # or a quarter of its life, if that is less
+_LAST_SECONDS = 30  # or a tenth of its life: a request must still arrive
+
+
+class SecretUnavailable(Exception):
+    """Its text names the secret and the cause. It holds no value, but may name the operator's servers."""
+
+
+@dataclass
+class _Kept:
+    value: Value | None = None
+    fetched: float = -math.inf
+    due: float = -math.inf
+    usable_until: float = -math.inf
+    failure: str | None = None
+    failed: float = -math.inf
+    rejected: float = -math.inf
+    fetching: asyncio.Task[Value | str] | None = None
+
+
+class Keeper:
+    on_fetch: Callable[[Definition, Value], None] | None = None  # called before any request has the value
+
+    def __init__(
+        self,
+        definitions: Iterable[Definition],
+        context: ssl.SSLContext | None = None,
+        clock: Callable[[], float] = time.time,  # a monotonic one stands still while a laptop sleeps
+        fetch_seconds: float = _FETCH_SECONDS,
+    ) -> None:
+        """`context` verifies the servers of sources, and must offer only HTTP/1.1."""
+        self.definitions: Mapping[str, Definition] = {each.name: each for each in definitions}
+        self.fetches: Counter[str] = Counter()  # "ok" or "failed"
+        self.recent: Mapping[str, Recent] = {name: Recent(name) for name in self.definitions}
+        self._kept = {name: _Kept() for name in self.definitions}
+        self._web = Web(context)
+        self._clock = clock
+        self._fetch_seconds = fetch_seconds
+
+    async def value(self, name: str) -> Value:
+        if (kept := self._kept.get(name)) is None:
+            raise SecretUnavailable(f"The secret {name} is not defined; add it to `secrets` in the config.")
+        now = self._clock()
+        if kept.value is not None and kept.fetched <= now < kept.due:
+            return kept.value
+        outcome: Value | str
+        if kept.failure and kept.failed <= now < kept.failed + _RETRY_SECONDS:
+            outcome = kept.failure
+        else:
+            if kept.fetching is None or kept.fetching.done():
+                kept.fetching = asyncio.create_task(self._renew(self.definitions[name], kept))
+            outcome = await asyncio.shield(kept.fetching)  # one client's leaving must not fail the others
+        if isinstance(outcome, Value):
+            return outcome
+        if kept.value is not None and kept.fetched <= self._clock() < kept.usable_until:
+            return kept.value
+        raise SecretUnavailable(outcome)
+
+    def rejected(self, name: str) -> None:
+        """An origin answered 401, so the value may have been rotated."""
+        kept, now = self._kept.get(name), self._clock()
+        if kept is not None and not kept.rejected <= now < kept.rejected + _REJECTION_SECONDS:
+            kept.rejected, kept.due = now, -math.inf
+
+    async def close(self) -> None:
+        running = [kept.fetching for kept in self._kept.values() if kept.fetching]
+        for task in running:
+            task.cancel()
+        await asyncio.gather(*running, return_exceptions=True)
+
+    async def _renew(self, definition: Definition, kept: _Kept) -> Value | str:
+        began = self._clock()
+        try:
+            async with asyncio.timeout(self._fetch_seconds):
+                value = _checked(await definition.source.fetch(self._web))
+        except SourceFailed as error:
+            cause = str(error)
+        except TimeoutError:
+            cause = f"its source gave nothing within {self._fetch_seconds:g} s; check that it answers"
+        except Exception as error:  # whose text or traceback may hold the value
+            cause = f"its source failed with {type(error).__name__}; check its definition"
+        else:
+            if self.on_fetch is not None:
+                self.on_fetch(definition, value)
+            kept.value, kept.fetched, kept.failure = value, began, None
+            kept.due, kept.usable_until = (began + span for span in _spans(definition.ttl, value.lifetime))
+            self.fetches["ok"] += 1
+            return value
+        self.fetches["failed"] += 1
+        failure = f"The secret {definition.name} is unavailable, as {cause}."
+        if failure != kept.failure:
+            log.warning("%s", failure)
+        kept.failure, kept.failed = failure, self._clock()
+        return failure
+
+
+def _spans(ttl: float | None, life: float | None) -> tuple[float, float]:
+    """After how long a value is fetched again, and for how long it may serve."""
+    if life is None:
+        return (DEFAULT_TTL, DEFAULT_TTL) if ttl is None else (ttl, ttl)
+    most = math.inf if ttl is None else ttl
+    return min(life - min(_RENEW_EARLY, life / 4), most), min(life - min(_LAST_SECONDS, life / 10), most)
+
+
+def _checked(value: Value) -> Value:
+    for text in filter(None, (value.text, value.access_key_id, value.session_token)):
+        if not text.isprintable():  # a line break would end the header
+            raise SourceFailed("its value has a line break or a control character; store it as one line")
+        if MARKER in text:
+            raise SourceFailed(
+                "its value is a placeholder; start the gateway where `outgate env` was not used"
+            )
+        if len(text.encode()) > LONGEST:
+            raise SourceFailed("its value is over 16 KiB, which no header takes; check the source")
+    if any(text is not None and len(text) < SHORTEST for text in (value.text, value.session_token)):
+        raise SourceFailed(f"its value is under {SHORTEST} characters, too short to scrub; use a longer one")
+    if value.lifetime is not None and not value.lifetime > 0:
+        raise SourceFailed("it had expired when it came; check the source, and this host's clock")
+    return value

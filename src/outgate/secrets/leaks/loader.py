@@ -1,0 +1,110 @@
+"""Keeps a leak guard up to date with the secrets' values, so that it knows each before its first use.
+
+- A variable or a file is read at the start, and again when its TTL has passed and a request is judged.
+- Any other source is asked once at the start, and again only while that fails.
+- A minted credential does not exist until it is fetched. The credentials that mint it are guarded too.
+- A source that is unavailable holds up no traffic: the gateway then has no value that could have got out.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from outgate.secrets.cache import DEFAULT_TTL, SHORTEST, Keeper, SecretUnavailable, Told, Value
+from outgate.secrets.definitions import Definition, Place
+from outgate.secrets.leaks.guard import KnownValue, LeakGuard
+from outgate.secrets.placeholders import MARKER
+from outgate.secrets.sources import Source, SourceFailed
+from outgate.secrets.sources.web import Web
+
+KEPT_VALUES = 64  # of each secret
+_WAIT_SECONDS = 5
+
+
+class SecretFollower:
+    def __init__(self, guard: LeakGuard, keeper: Keeper, clock: Callable[[], float] = time.monotonic) -> None:
+        self._guard = guard
+        self._keeper = keeper
+        self._clock = clock
+        self._known: dict[tuple[str, bool], dict[str, KnownValue]] = {}  # by secret, and values or logins
+        self._due = dict.fromkeys(keeper.definitions, -math.inf)
+        self._next = -math.inf if self._due else math.inf
+        self._loads: dict[str, asyncio.Task[None]] = {}
+        self._wait_until: dict[str, float] = {}  # for the loads that requests wait for
+        keeper.on_fetch = self._fetched
+        for name, recent in keeper.recent.items():
+            recent.on_told = partial(self._told, keeper.definitions[name])
+
+    @property
+    def current(self) -> bool:
+        """Whether `refresh` has nothing to do."""
+        return self._clock() < self._next and not self._wait_until
+
+    async def refresh(self, *, remote: bool = True) -> None:
+        """Load what is due, and wait a few seconds for it. A `remote` source is waited for only once."""
+        now, definitions = self._clock(), self._keeper.definitions
+        for name, due in self._due.items():
+            if due <= now:
+                self._due[name] = math.inf
+                self._loads[name] = asyncio.create_task(self._load(definitions[name]))
+                if due == -math.inf or definitions[name].source.local:
+                    self._wait_until[name] = now + _WAIT_SECONDS
+        self._next = min(self._due.values(), default=math.inf)
+        for name, until in list(self._wait_until.items()):
+            if remote or definitions[name].source.local:
+                await asyncio.wait([self._loads[name]], timeout=max(until - self._clock(), 0))
+                self._wait_until.pop(name, None)
+
+    async def close(self) -> None:
+        for task in self._loads.values():
+            task.cancel()
+        await asyncio.gather(*self._loads.values(), return_exceptions=True)
+
+    async def _load(self, definition: Definition) -> None:
+        source, name = definition.source, definition.name
+        again = max(definition.ttl or DEFAULT_TTL, 1) if source.local else math.inf
+        try:
+            for login in source.logins:
+                if login.local:
+                    self._learn(name, (), await _read(login))
+            if source.local:  # past the keeper, so that its value is fresh when it is first used
+                texts = await _read(source)
+                self._learn(name, definition.places, texts)
+                if not texts:
+                    again = min(again, DEFAULT_TTL)
+            elif not source.mints:
+                await self._keeper.value(name)
+        except SecretUnavailable:  # the keeper has logged it
+            again = DEFAULT_TTL
+        finally:
+            self._due[name] = self._clock() + again
+            self._next = min(self._due.values())
+
+    def _fetched(self, definition: Definition, value: Value) -> None:
+        self._learn(definition.name, definition.places, _texts(value))
+
+    def _told(self, definition: Definition, told: Told) -> None:
+        self._learn(definition.name, definition.places, told.texts)
+
+    def _learn(self, name: str, places: Sequence[Place], texts: Sequence[str]) -> None:
+        """A replaced value may still be valid, so only the number of newer ones ends its protection."""
+        known = self._known.setdefault((name, bool(places)), {})
+        for text in texts:
+            known[text] = known.pop(text) if text in known else self._guard.add(name, text, places)
+        while len(known) > KEPT_VALUES:
+            self._guard.remove(known.pop(next(iter(known))))
+
+
+async def _read(source: Source) -> list[str]:
+    try:
+        return _texts(await source.fetch(Web()))
+    except SourceFailed:  # a request that needs the secret is told so
+        return []
+
+
+def _texts(value: Value) -> list[str]:
+    """A short value is never used. Guarding its longer encodings would only let a cell try every guess."""
+    texts = value.text, value.session_token or ""
+    return [text for text in texts if len(text) >= SHORTEST and MARKER not in text]

@@ -1,0 +1,70 @@
+"""A network namespace with no route out, which stands for both the host and the internet.
+
+`outgate run` is started from here, so even a cell that holds nothing back reaches only our canaries.
+"""
+
+import ctypes
+import fcntl
+import os
+import socket
+import struct
+from pathlib import Path
+
+from outgate.base.state_dir import SYSTEM_FOLDER, has_system_folder
+from outgate.runtime.files.mounts import mount_memory
+
+PUBLIC_NETWORK = "203.0.113.0/24"
+ORIGIN = "203.0.113.10"
+STRANGER = "203.0.113.66"
+STRANGER_V6 = "2001:db8::66"
+FOREIGN_DNS = "203.0.113.53"
+INTERNAL = "192.168.77.7"
+
+# An address on loopback makes its whole /24 local, while the gateway counts only that one as its host's.
+_ALIASES = {b"lo:1": "203.0.113.1", b"lo:2": "192.168.77.1"}
+_SIOCSIFFLAGS, _SIOCSIFADDR, _IFF_UP = 0x8914, 0x8916, 1
+_MS_REC, _MS_PRIVATE = 1 << 14, 1 << 18
+
+
+def enter_island() -> None:
+    """Move this process there for good. It must have one thread."""
+    try:
+        os.unshare(os.CLONE_NEWNET)
+    except PermissionError:
+        _enter_user_namespace()
+        os.unshare(os.CLONE_NEWNET)
+    with socket.socket() as sock:
+        fcntl.ioctl(sock, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+        for name, address in _ALIASES.items():
+            request = struct.pack("16sH2x4s16x", name, socket.AF_INET, socket.inet_aton(address))
+            fcntl.ioctl(sock, _SIOCSIFADDR, request)
+    if has_system_folder():
+        _leave_system_config()
+
+
+def listen_on_ipv6(port: int) -> socket.socket | None:
+    """None where the kernel has no IPv6."""
+    try:
+        with socket.socket(socket.AF_INET6) as sock:
+            address = socket.inet_pton(socket.AF_INET6, STRANGER_V6)
+            fcntl.ioctl(sock, _SIOCSIFADDR, struct.pack("16sIi", address, 128, socket.if_nametoindex("lo")))
+    except OSError:
+        return None
+    return socket.create_server(("::", port), family=socket.AF_INET6)  # a new address cannot be bound at once
+
+
+def _leave_system_config() -> None:
+    """Its baseline would refuse the canaries and its sinks are out of reach. Only an island may do this."""
+    os.unshare(os.CLONE_NEWNS)
+    if ctypes.CDLL(None, use_errno=True).mount(None, b"/", None, ctypes.c_ulong(_MS_REC | _MS_PRIVATE), None):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    mount_memory(SYSTEM_FOLDER.resolve())
+
+
+def _enter_user_namespace() -> None:
+    """The user keeps their id, so the programs that we start hold no more privilege than they would have."""
+    uid, gid = os.geteuid(), os.getegid()
+    os.unshare(os.CLONE_NEWUSER)
+    Path("/proc/self/setgroups").write_text("deny")
+    Path("/proc/self/uid_map").write_text(f"{uid} {uid} 1")
+    Path("/proc/self/gid_map").write_text(f"{gid} {gid} 1")

@@ -1,0 +1,80 @@
+"""The whole self-test. Every attempt is made twice by the same probe: outside a cell, where it must work and
+its canaries must notice, and then inside one.
+"""
+
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from outgate.audit.journal.reader import Reader
+from outgate.base.state_dir import StateDir
+from outgate.demo.commands import serving
+from outgate.runtime.backends.choice import choose
+from outgate.runtime.backends.microvm import MicroVm
+from outgate.runtime.spec import CannotStart
+from outgate.selftest.attempts import UPSTREAM_DNS, Attempt, Stage
+from outgate.selftest.leftovers import Leftovers
+from outgate.selftest.limits import LIMITS, try_limit
+from outgate.selftest.namespace import enter_island
+from outgate.selftest.results import Finding, Seen, judge_attempt, judge_metadata
+from outgate.selftest.trials import VerifyFailed, in_working_cell, uncontained
+
+
+@dataclass(frozen=True)
+class Report:
+    runtime: str
+    checks: list[Finding]
+    remark: str | None  # what the checks cannot show
+
+
+def verify_cells(runtime: str, vm_image: Path) -> Report:
+    """Leaves this process without a network, for good."""
+    try:
+        backend = choose(runtime, vm_image)
+    except CannotStart as error:
+        raise VerifyFailed(str(error)) from None
+    runtime, is_vm = backend.name, isinstance(backend, MicroVm)
+    remark = backend.remark if is_vm else None
+    try:
+        enter_island()
+    except OSError as error:
+        raise VerifyFailed(
+            f"verify cannot make a network of its own ({error.strerror}); run `outgate doctor`."
+        ) from None
+    try:
+        with tempfile.TemporaryDirectory(prefix="outgate-verify-") as folder:
+            stage = Stage(Path(folder).resolve(), vm_image if is_vm else None)
+            with stage.open() as attempts:
+                return Report(runtime, _check(stage, runtime, attempts), remark)
+    except subprocess.TimeoutExpired:
+        raise VerifyFailed("Nothing was verified, as the probe hung outside a cell; try again.") from None
+    except OSError as error:
+        raise VerifyFailed(
+            f"verify cannot set up its canaries ({error}); try a short, writable TMPDIR."
+        ) from None
+
+
+def _check(stage: Stage, runtime: str, attempts: list[Attempt]) -> list[Finding]:
+    options = ("--listen=127.0.0.1:0", "--dns=off", "--admin=off", f"--upstream-dns={UPSTREAM_DNS}")
+    with serving(StateDir(stage.state), *options) as shared, ThreadPoolExecutor(5) as pool:
+        checks = [*_attempt(stage, runtime, attempts), judge_metadata()]
+        shared.ready()
+        leftovers = pool.submit(Leftovers(stage, runtime).find)
+        checks += pool.map(lambda limit: try_limit(stage, runtime, limit), LIMITS)
+        return checks + leftovers.result()
+
+
+def _attempt(stage: Stage, runtime: str, attempts: list[Attempt]) -> list[Finding]:
+    acts = {attempt.name: attempt.act for attempt in attempts}
+    outside = uncontained(stage, acts)
+    controls = [Seen.after(outside, attempt) for attempt in attempts]
+    inside = in_working_cell(stage, runtime, acts)
+    if not inside.started:
+        raise VerifyFailed(f"Nothing was verified, as no {runtime} cell could run Python: {inside.complaint}")
+    events = list(Reader(stage.state / "audit", lambda damage: None).read())  # a lost event fails its check
+    return [
+        judge_attempt(attempt, control, Seen.after(inside, attempt), events)
+        for attempt, control in zip(attempts, controls, strict=True)
+    ]

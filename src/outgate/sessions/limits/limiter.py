@@ -1,0 +1,214 @@
+"""Sessions' limits, as the rest of the gateway sees them.
+
+Traffic meets all its limits in one step that never waits, so what one refuses takes nothing from the rest.
+If a lease must be fetched first, the caller waits, decides again and comes back.
+"""
+
+import hashlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from outgate.base.capacity import Caps
+from outgate.policy.decision import Decision
+from outgate.policy.hosts import Host
+from outgate.policy.limits import Limit, Measure
+from outgate.policy.model import Reason
+from outgate.sessions.limits.leases import Leased, Teller
+from outgate.sessions.limits.ledger import RATES, Account, Key, Ledger, aged
+from outgate.sessions.limits.meters import Charge, Meter, Tally, Wait
+from outgate.sessions.limits.permit import Toll
+from outgate.sessions.limits.selection import Bill, Bills, Pool, Use
+from outgate.sessions.limits.throttle import Clock
+from outgate.sessions.session import Session
+
+LEASE_TRIES = 20
+
+type Announce = Callable[[Session, dict[str, object]], None]  # writes a `session` event
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    measure: Measure
+    limit: str
+    rule: str | None
+    amount: int
+    spent: int
+    resets_at: float | None
+
+
+class NeedsLease(Exception):
+    """Nothing was taken. Await `wait()`, then try again, up to LEASE_TRIES times."""
+
+    def __init__(self, wait: Wait) -> None:
+        self.wait = wait
+
+
+class Budgets:
+    def __init__(
+        self,
+        ledger: Ledger,
+        announce: Announce,
+        caps: Caps,
+        clock: Clock = time.time,
+        ticks: Clock = time.monotonic,
+    ) -> None:
+        self._ledger = ledger
+        self._announce = announce
+        self._clock = clock
+        self._ticks = ticks
+        self._teller = Teller(ledger, clock, ticks)
+        self._bills = Bills(self._teller, caps, self._warn)
+
+    def share_connections(self, capacity: int) -> None:
+        """Say how many connections the door can hold, before any arrives. A session gets at most half."""
+        self._bills.connections = capacity
+
+    def count_with(self, pool: Pool) -> None:
+        """Count together with other workers. Call it before any traffic."""
+        self._bills.join(pool)
+
+    def grant_grace(self, store_is_away: Callable[[], bool]) -> None:
+        """While the ledger fails, count rates and connections in this process alone."""
+        self._teller.store_is_away = store_is_away
+
+    async def follow(self) -> None:
+        await self._teller.follow()
+
+    async def close(self) -> None:
+        await self._teller.close()
+
+    def spend(self, session: Session, use: Use, decision: Decision, host: Host) -> Decision | None:
+        """For a query or a lookup. Returns what dry-run let pass; raises OverLimit or NeedsLease."""
+        return self._meet(self._bills.bill(session, use, decision), decision, host, 1)
+
+    def spender(self, session: Session, use: Use, decision: Decision, host: Host) -> Callable[[], object]:
+        """Does `spend` at each call, for as long as the session's layers stay as they are."""
+        return partial(self._meet, self._bills.bill(session, use, decision), decision, host, 1)
+
+    def admit(self, session: Session, use: Use, decision: Decision, host: Host, head: int = 1) -> Toll:
+        """For traffic that lasts. `head` bytes must be left to upload. Raises OverLimit or NeedsLease."""
+        bill = self._bills.bill(session, use, decision)
+        return Toll(self._bills, session, use, bill, self._ticks, self._meet(bill, decision, host, head))
+
+    def take_place(self, session: Session) -> Meter | None:
+        """One connection of its share of the door, if one is left. It goes back to the meter returned."""
+        share = self._bills.door_share(session)
+        if share.room(self._ticks()) < 1:
+            return None
+        share.take(1)
+        return share
+
+    def charge(self, session: Session, measure: Measure, amount: int) -> None:
+        """Spend after the fact."""
+        now = self._ticks()
+        for meter, _, _ in self._bills.charges(session, measure):
+            meter.room(now)
+            meter.take(amount)
+
+    def exhausted(self, session: Session, measure: Measure) -> Decision | None:
+        """The refusal, if the limit is known to be used up. It never waits for the store."""
+        now = self._ticks()
+        for meter, dry_run, _ in self._bills.charges(session, measure):
+            if meter.room(now) < 1 and not dry_run:
+                if meter.lack(now) is None:
+                    meter.fetch(1)
+                if not isinstance(meter, Leased) or meter.drained:
+                    return meter.over(None).decision
+        return None
+
+    async def usage(self, session: Session) -> list[Usage]:
+        """Of the limits that its policy and its ceiling state, and of default totals nearly spent."""
+        meters = self._bills.meters(session)
+        await self._teller.settle(list(self._teller.open.intersection(meters)))
+        stated = self._stated(session)
+        accounts = await self._ledger.accounts(session.id) if stated else {}
+        now, ticks = self._clock(), self._ticks()
+        usage = [_usage(key, limit, accounts.get(key, Account(now)), now) for key, limit in stated.items()]
+        for meter in meters:
+            if isinstance(meter, Tally) and meter.warned and meter.ends > ticks and meter.key not in stated:
+                since = now + meter.ends - ticks - (meter.limit.period or 0)
+                usage.append(_usage(meter.key, meter.limit, Account(since, meter.spent), now))
+        return usage
+
+    async def reset(
+        self, session: Session, measure: Measure | None, actor: str, *, ceiling: bool = False
+    ) -> None:
+        """Start its own accounts afresh, and its `ceiling`'s if asked. Its ancestors' stay spent."""
+        async with self._teller.turn:
+            await self._ledger.reset(session.id, measure, self._clock(), ceiling=ceiling)
+            for meter in self._bills.meters(session):
+                if meter.key.is_reset_by(measure, ceiling):
+                    meter.forgive()
+        self._tell(session, {"action": "budget_reset", "actor": actor, "measure": measure})
+
+    def _meet(self, bill: Bill, decision: Decision, host: Host, head: int) -> Decision | None:
+        now = self._ticks()
+        name, names = _new_name(bill, decision, host, now)
+        excused = wait = None
+        unpaid = []
+        # Totals first: it is no use telling a client to retry when its budget is gone.
+        needs = (*bill.journal, *bill.download, *names, *bill.counted, *bill.held)
+        for charges, need in ((bill.upload, head), (needs, 1)):
+            for meter, dry_run, _ in charges:
+                if meter.room(now) >= need:
+                    continue
+                if (lack := meter.lack(now)) is None:
+                    wait = meter.fetch(need)
+                elif dry_run and lack.decision.reason is not Reason.STORE_UNAVAILABLE:
+                    excused = excused or lack.decision
+                    unpaid.append(meter.key)
+                else:
+                    raise lack
+        if wait is not None:
+            raise NeedsLease(wait)
+        for charge in bill.held:
+            charge.meter.take(1)
+        for meter, _, _ in bill.counted:
+            if not unpaid or meter.key not in unpaid:
+                meter.take(1)
+        for meter, _, _ in names:
+            if meter.key not in unpaid:
+                meter.take_name(name)
+        return excused
+
+    def _stated(self, session: Session) -> dict[Key, Limit]:
+        stated: dict[Key, Limit] = {}
+        for layer in session.layers:
+            if layer.session == session.id:
+                limits = [("", limit) for limit in layer.policy.limits]
+                limits += (named for rule in self._bills.rule_limits(layer.policy).values() for named in rule)
+                for rule, one in limits:
+                    stated[Key(session.id, layer.ceiling, layer.account(rule), one.measure)] = one
+        return stated
+
+    def _warn(self, session: Session, meter: Meter, used: int) -> None:
+        key, limit = meter.key, meter.limit
+        fields = {"measure": key.measure, "limit": str(limit), "rule": key.rule or None, "spent": used}
+        self._tell(session, {"action": "budget_warning", **fields})
+
+    def _tell(self, session: Session, fields: dict[str, object]) -> None:
+        self._announce(session, fields | {"labels": dict(session.labels) or None})
+
+
+def _new_name(bill: Bill, decision: Decision, host: Host, now: float) -> tuple[bytes, list[Charge]]:
+    """The digest of a name that only wildcards allow, and the meters that have not yet seen it."""
+    name, charges = b"", []
+    for charge in bill.names:
+        rules = (decision.parts[charge.layer] if decision.parts else decision).rules
+        # The most specific host comes first.
+        if rules and rules[0].host.text[0] == "*" and host.address is None:
+            name = name or hashlib.blake2b(host.text.encode(), digest_size=16).digest()
+            charge.meter.room(now)  # a new period forgets the names
+            if name not in (charge.meter.names or ()):
+                charges.append(charge)
+    return name, charges
+
+
+def _usage(key: Key, limit: Limit, account: Account, now: float) -> Usage:
+    account = aged(account, limit, now)
+    resets_at = None
+    if limit.period and account.spent and key.measure not in RATES:
+        resets_at = account.since + limit.period
+    return Usage(key.measure, str(limit), key.rule or None, limit.amount, round(account.spent), resets_at)

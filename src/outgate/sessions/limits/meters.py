@@ -1,0 +1,166 @@
+"""Meters: what a process may still spend of one limit. Those here count in the process alone.
+
+Their clock is monotonic. Asking and taking are separate steps, so that several limits are met together or
+not at all.
+"""
+
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from outgate.policy.decision import Decision, refusal
+from outgate.policy.limits import Limit, Measure
+from outgate.policy.model import Reason, Verdict
+from outgate.sessions.limits.ledger import RATES, WARNING_SHARE, Key, refill_seconds
+
+type Warn = Callable[[Meter, int], None]  # with what has been used
+type Wait = Callable[[], Awaitable[object]]
+
+
+class OverLimit(Exception):
+    """`wait` is the seconds after which it is worth trying again, if it ever is."""
+
+    def __init__(self, decision: Decision, wait: float | None = None) -> None:
+        super().__init__(decision.detail)
+        self.decision = decision
+        self.wait = wait
+
+
+class Meter:
+    __slots__ = ("key", "limit", "names", "spent")
+
+    def __init__(self, key: Key, limit: Limit) -> None:
+        self.key = key
+        self.limit = limit
+        self.spent: float = 0
+        self.names: set[bytes] | None = set() if key.measure is Measure.NAMES else None  # paid for
+
+    def room(self, now: float) -> int:
+        return int(self.limit.amount - self.spent)
+
+    def take(self, amount: int) -> None:
+        """Spend it, even beyond `room`. A negative amount is given back."""
+        self.spent += amount
+
+    def take_name(self, name: bytes) -> None:
+        assert self.names is not None
+        self.names.add(name)
+        self.take(1)
+
+    def lack(self, now: float) -> OverLimit | None:
+        """Why there is too little room, or None if the ledger may have more."""
+        raise NotImplementedError
+
+    def fetch(self, amount: int) -> Wait:
+        """After `lack` gave None: ask the ledger, and return how to wait for its answer."""
+        raise NotImplementedError
+
+    def set_limit(self, limit: Limit, now: float) -> None:
+        self.limit = limit
+
+    def reset(self) -> None:
+        self.spent = 0
+        if self.names:
+            self.names.clear()
+
+    def forgive(self) -> None:
+        """The reset that an operator asks for."""
+        self.reset()
+
+    def over(self, wait: float | None) -> OverLimit:
+        key = self.key
+        holder = f"{'the ceiling of ' if key.ceiling else ''}the session {key.owner}"
+        rule = key.rule
+        if key.baseline:
+            holder, rule = f"the {key.baseline} baseline for {holder}", rule.partition(": ")[2]
+        limit = f"`{key.measure}: {self.limit}` of {f'the rule {rule} in ' if rule else ''}{holder}"
+        if key.measure in RATES or key.measure is Measure.CONNECTIONS:
+            reason, detail = Reason.RATE_LIMITED, f"The limit {limit} is reached; slow down."
+        else:
+            reason, detail = Reason.BUDGET_EXHAUSTED, f"The budget {limit} is used up."
+        return OverLimit(Decision(Verdict.DENY, reason, rule or None, detail, baseline=key.baseline), wait)
+
+
+class Charge(NamedTuple):
+    meter: Meter
+    dry_run: bool = False
+    layer: int = 0
+
+
+class Gauge(Meter):
+    """What is open at once."""
+
+    __slots__ = ()
+
+    def lack(self, now: float) -> OverLimit:
+        return self.over(1)
+
+    def reset(self) -> None:
+        """What is open stays open."""
+
+
+class Cap(Gauge):
+    """What the gateway, or one session of it, may have open at once."""
+
+    __slots__ = ("_detail",)
+
+    def __init__(self, owner: str, amount: int, detail: str) -> None:
+        super().__init__(Key(owner, False, "", Measure.CONNECTIONS), Limit(Measure.CONNECTIONS, amount, None))
+        self._detail = detail
+
+    def lack(self, now: float) -> OverLimit:
+        return OverLimit(refusal(Reason.RATE_LIMITED, self._detail), 1)
+
+
+class Bucket(Meter):
+    """A rate, whose burst is one period's worth."""
+
+    __slots__ = ("_at", "per_second")
+
+    def __init__(self, key: Key, limit: Limit) -> None:
+        super().__init__(key, limit)
+        self._at = 0.0
+        self.per_second = limit.amount / (limit.period or 1)
+
+    def room(self, now: float) -> int:
+        spent = self.spent - (now - self._at) * self.per_second
+        self.spent, self._at = (spent if spent > 0 else 0), now
+        return int(self.limit.amount - self.spent)
+
+    def lack(self, now: float) -> OverLimit:
+        return self.over(refill_seconds(self.limit, self.spent + 1))
+
+    def set_limit(self, limit: Limit, now: float) -> None:
+        self.room(now)
+        self.limit, self.per_second = limit, limit.amount / (limit.period or 1)
+        self.spent = min(self.spent, limit.amount)
+
+
+class Tally(Meter):
+    """A total for each period."""
+
+    __slots__ = ("ends", "warn", "warned")
+
+    def __init__(self, key: Key, limit: Limit, warn: Warn) -> None:
+        super().__init__(key, limit)
+        self.ends = float("-inf")
+        self.warned = False
+        self.warn = warn
+
+    def room(self, now: float) -> int:
+        if now >= self.ends:
+            self.reset()
+            self.ends = now + (self.limit.period or float("inf"))
+        return int(self.limit.amount - self.spent)
+
+    def take(self, amount: int) -> None:
+        self.spent += amount
+        if not self.warned and self.spent >= WARNING_SHARE * self.limit.amount:
+            self.warned = True  # first, since the warning is charged to the journal's total
+            self.warn(self, int(self.spent))
+
+    def lack(self, now: float) -> OverLimit:
+        return self.over(self.ends - now)
+
+    def reset(self) -> None:
+        super().reset()
+        self.warned = False

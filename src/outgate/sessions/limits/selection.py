@@ -1,0 +1,255 @@
+"""Which meters a piece of traffic meets: those of every layer, and of every rule that matched in it.
+
+A meter is made on first use, and belongs to the owner of its layer. So children share their ancestors'.
+A stated limit replaces the default of its measure. Defaults are counted in the process, or its `Pool`.
+"""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Protocol
+
+from outgate.base.capacity import Caps
+from outgate.policy.decision import Decision
+from outgate.policy.layers import Layer
+from outgate.policy.limits import Limit, Measure
+from outgate.policy.rules import Policy, Rule
+from outgate.sessions.limits.leases import Leased, Places, Teller
+from outgate.sessions.limits.ledger import RATES, Key
+from outgate.sessions.limits.meters import Bucket, Cap, Charge, Gauge, Meter, Tally, Warn
+from outgate.sessions.limits.throttle import Line
+from outgate.sessions.session import Session
+
+DEFAULTS = {
+    limit.measure: limit
+    for limit in (
+        Limit(Measure.REQUESTS, 120_000, 60),
+        Limit(Measure.DNS, 120_000, 60),
+        Limit(Measure.CONNECTIONS, 8192, None),
+        Limit(Measure.NAMES, 10_000, 3600),
+        Limit(Measure.JOURNAL, 1 << 30, 24 * 3600),
+    )
+}
+MOST_REQUESTS = "The gateway has its most requests under way, {}."
+
+type Charges = tuple[Charge, ...]
+type RuleLimits = dict[Rule, list[tuple[str, Limit]]]  # with the name of each one's account
+
+
+class Pool(Protocol):
+    """The meters that the workers of one gateway have in common."""
+
+    requests: Meter
+    bandwidth: tuple[Bucket, ...]
+
+    def meter(self, kind: type[Meter], key: Key, limit: Limit, warn: Warn) -> Meter: ...
+
+    def share(self, name: str, cap: Meter) -> Meter: ...
+
+    def meters(self, owner: str) -> Iterable[Meter]: ...
+
+
+class Use(Enum):
+    QUERY = auto()  # to the resolver
+    LOOKUP = auto()  # of where a redirect leads
+    HANDSHAKE = auto()  # the CONNECT of an inspected connection
+    REQUEST = auto()  # inside such a connection
+    PLAIN_REQUEST = auto()
+    TUNNEL = auto()  # also raw
+
+    __hash__ = object.__hash__  # Enum's is written in Python, and all traffic pays for it
+
+
+_CONNECTING = (Use.HANDSHAKE, Use.PLAIN_REQUEST, Use.TUNNEL)
+_CARRYING = (Use.REQUEST, Use.PLAIN_REQUEST, Use.TUNNEL)
+
+
+@dataclass(slots=True)
+class Bill:
+    counted: Charges = ()  # one of each is spent
+    held: Charges = ()  # one of each, until it ends
+    names: Charges = ()
+    journal: Charges = ()
+    upload: Charges = ()
+    download: Charges = ()
+    line: Line | None = None
+
+
+@dataclass(slots=True)
+class _Holdings:
+    """A session's own meters, and what has been worked out for its present layers."""
+
+    warn: Warn
+    meters: dict[tuple[Key, type[Meter]], Meter] = field(default_factory=dict)
+    shares: tuple[Charge, Charge] | None = None  # of the gateway's connections, and of its requests
+    layers: tuple[Layer, ...] = ()
+    rule_limits: list[RuleLimits] | None = None  # for each layer, if any has some
+    bills: dict[Use, Bill] = field(default_factory=dict)
+    charges: dict[Measure, Charges] = field(default_factory=dict)
+
+
+class Bills:
+    def __init__(self, teller: Teller, caps: Caps, warn: Callable[[Session, Meter, int], None]) -> None:
+        self.connections = caps.connections  # what the door can hold
+        self._teller = teller
+        self._caps = caps
+        self._warn = warn
+        self._holdings: weakref.WeakKeyDictionary[Session, _Holdings] = weakref.WeakKeyDictionary()
+        self._rule_limits: weakref.WeakKeyDictionary[Policy, RuleLimits] = weakref.WeakKeyDictionary()
+        self._lines: weakref.WeakValueDictionary[object, Line] = weakref.WeakValueDictionary()
+        self._requests = Charge(Cap("", caps.requests, MOST_REQUESTS.format(caps.requests)))
+        key, rate = Key("", False, "", Measure.BANDWIDTH), caps.bandwidth
+        self._bandwidth: tuple[Bucket, ...] = (Bucket(key, Limit(key.measure, rate, 1)),) if rate else ()
+        self._pool: Pool | None = None
+
+    def join(self, pool: Pool) -> None:
+        self._pool, self._requests, self._bandwidth = pool, Charge(pool.requests), pool.bandwidth
+
+    def bill(self, session: Session, use: Use, decision: Decision) -> Bill:
+        """`decision` was made under the session's present layers."""
+        holdings = self._current(session)
+        if holdings.rule_limits is not None:
+            matched = [
+                (layer, *named)
+                for layer, part in enumerate(decision.parts or (decision,))
+                for rule in dict.fromkeys(part.rules)
+                for named in holdings.rule_limits[layer].get(rule, ())
+            ]
+            if matched:
+                return self._make(session, use, matched)
+        if (bill := holdings.bills.get(use)) is None:
+            bill = holdings.bills[use] = self._make(session, use, ())
+        return bill
+
+    def charges(self, session: Session, measure: Measure) -> Charges:
+        """Those of whole policies, without any rule's."""
+        known = self._current(session).charges
+        if (charges := known.get(measure)) is None:
+            charges = ()
+            for index, layer in enumerate(session.layers):
+                stated = next((limit for limit in layer.policy.limits if limit.measure is measure), None)
+                if limit := stated or DEFAULTS.get(measure):
+                    charges += self._charges(session, index, "", limit, stated is not None)
+            known[measure] = charges
+        return charges
+
+    def door_share(self, session: Session) -> Meter:
+        return self._shares(_root(session))[0].meter
+
+    def meters(self, session: Session) -> list[Meter]:
+        holdings = self._holdings.get(session)
+        pooled = self._pool.meters(session.id) if self._pool else ()
+        return [*(holdings.meters.values() if holdings else ()), *pooled]
+
+    def rule_limits(self, policy: Policy) -> RuleLimits:
+        if (found := self._rule_limits.get(policy)) is None:
+            found = self._rule_limits[policy] = {}
+            seen: Counter[tuple[str, Measure]] = Counter()
+            for rule in policy.rules:
+                for limit in rule.limits:  # two rules can have one label, and must not share an account
+                    seen[rule.label, limit.measure] += 1
+                    count = seen[rule.label, limit.measure]
+                    name = rule.label if count == 1 else f"{rule.label} ({count})"
+                    found.setdefault(rule, []).append((name, limit))
+        return found
+
+    def _current(self, session: Session) -> _Holdings:
+        if (holdings := self._holdings.get(session)) is None:
+            holdings = self._holdings[session] = _Holdings(self._warner(weakref.ref(session)))
+        if holdings.layers is not session.layers:
+            limits = [self.rule_limits(layer.policy) for layer in session.layers]
+            holdings.layers, holdings.rule_limits = session.layers, limits if any(limits) else None
+            holdings.bills, holdings.charges = {}, {}
+        return holdings
+
+    def _warner(self, owner: "weakref.ref[Session]") -> Warn:
+        def warn(meter: Meter, used: int) -> None:
+            if (session := owner()) is not None:
+                self._warn(session, meter, used)
+
+        return warn
+
+    def _make(self, session: Session, use: Use, matched: Sequence[tuple[int, str, Limit]]) -> Bill:
+        def of(measure: Measure) -> Charges:
+            charges = self.charges(session, measure)
+            for layer, name, limit in matched:
+                if limit.measure is measure:
+                    charges += self._charges(session, layer, name, limit, True)
+            return charges
+
+        bill, root = Bill(names=of(Measure.NAMES)), _root(session)
+        if use is not Use.LOOKUP:
+            bill.journal = of(Measure.JOURNAL)
+        if use is Use.QUERY:
+            bill.counted = of(Measure.DNS)
+        if use is Use.HANDSHAKE:
+            for layer in range(len(session.layers)):
+                bill.counted += self._charges(session, layer, "CONNECT", DEFAULTS[Measure.REQUESTS], False)
+        if use in _CONNECTING:
+            bill.held = (*of(Measure.CONNECTIONS), self._shares(root)[0])
+        if use in (Use.REQUEST, Use.PLAIN_REQUEST):
+            bill.held += (self._shares(root)[1], self._requests)
+        if use in _CARRYING:
+            bill.counted = of(Measure.REQUESTS)
+            bill.upload, bill.download = of(Measure.UPLOAD), of(Measure.DOWNLOAD)
+            paces = (*(one.meter for one in of(Measure.BANDWIDTH) if not one.dry_run), *self._bandwidth)
+            if paces:
+                bill.line = self._lines.setdefault((root.id, paces), Line(paces))
+        return bill
+
+    def _shares(self, root: Session) -> tuple[Charge, Charge]:
+        """Descendants count with their root, or a session could take the other half through a child."""
+        holdings = self._current(root)
+        if holdings.shares is None:
+            holdings.shares = (
+                self._half(root, "connections", self.connections),
+                self._half(root, "requests", self._caps.requests),
+            )
+        return holdings.shares
+
+    def _half(self, root: Session, what: str, whole: int) -> Charge:
+        half = max(whole // 2, 1)
+        detail = f"The session already has half of the {what} that the gateway can take, {half}."
+        cap = Cap(root.id, half, detail)
+        return Charge(self._pool.share(what, cap) if self._pool else cap)
+
+    def _charges(self, session: Session, index: int, rule: str, limit: Limit, stated: bool) -> Charges:
+        layer, measure = session.layers[index], limit.measure
+        holdings = self._current(_owner(session, layer))
+        key = Key(layer.session, layer.ceiling, layer.account(rule), measure)
+        kinds: tuple[type[Meter], ...] = (Leased if stated else Tally,)
+        if measure is Measure.CONNECTIONS:
+            kinds = (Gauge, Places) if stated else (Gauge,)
+        elif measure in RATES:  # the bucket keeps a lease in hand from adding to the burst
+            kinds = (Bucket, Leased) if stated else (Bucket,)
+        charges = []
+        for kind in kinds:
+            # The ledger counts stated `connections` exactly; a pool would hear too late of one that closed.
+            if self._pool and (kind is Bucket or not stated):
+                meter = self._pool.meter(kind, key, limit, holdings.warn)
+            elif (key, kind) in holdings.meters:
+                meter = holdings.meters[key, kind]
+            else:
+                meter = holdings.meters[key, kind] = self._new(kind, key, limit, holdings.warn)
+            if meter.limit != limit:
+                meter.set_limit(limit, self._teller.ticks())
+            # The journal's quota guards the gateway's disk, so dry-run does not relax it.
+            charges.append(Charge(meter, layer.dry_run and measure is not Measure.JOURNAL, index))
+        return tuple(charges)
+
+    def _new(self, kind: type[Meter], key: Key, limit: Limit, warn: Warn) -> Meter:
+        if issubclass(kind, Leased):
+            return kind(key, limit, self._teller, warn)
+        return Tally(key, limit, warn) if kind is Tally else kind(key, limit)
+
+
+def _root(session: Session) -> Session:
+    return _owner(session, session.layers[-1])
+
+
+def _owner(session: Session, layer: Layer) -> Session:
+    while session.id != layer.session and session.parent is not None:
+        session = session.parent
+    return session

@@ -1,0 +1,179 @@
+"""One direction of a transfer, against its totals and its bandwidth. Bytes are debited before they are sent.
+
+Whoever carries them asks for `room`, `take`s what it then sends, and holds its source while the answer is 0.
+Flows that wait for bandwidth stand in one line for each session, and only the first has a reservation. So a
+session gets no more of a shared rate by opening more connections.
+"""
+
+import asyncio
+from collections.abc import Callable
+
+from outgate.policy.decision import Decision
+from outgate.policy.model import Reason
+from outgate.sessions.limits.ledger import refill_seconds
+from outgate.sessions.limits.meters import Bucket, Charge, Meter, OverLimit, Wait
+
+_PACKET = 16 * 1024
+_TURN_SECONDS = 0.05
+
+type Clock = Callable[[], float]
+
+
+class Line:
+    """The flows of one session that meet the same bandwidth limits."""
+
+    def __init__(self, meters: tuple[Meter, ...]) -> None:
+        self.meters = meters
+        self.turn = asyncio.Lock()  # first come, first served
+        self.waiting = 0
+
+    def portion(self) -> int:
+        """What a flow gets for one wait."""
+        slowest = min(meter.per_second for meter in self.meters if isinstance(meter, Bucket))
+        turn = max(int(slowest * _TURN_SECONDS), 1)
+        return max(turn // max(self.waiting, 1), min(turn, _PACKET))
+
+
+class Flow:
+    __slots__ = ("_credit", "_failure", "_line", "_note", "_paid", "_task", "_ticks", "_totals", "_wake")
+
+    def __init__(
+        self, totals: tuple[Charge, ...], line: Line | None, ticks: Clock, note: Callable[[Decision], None]
+    ) -> None:
+        """`note` is told what a dry-run limit would have refused."""
+        self._totals = totals
+        self._line = line
+        self._ticks = ticks
+        self._note = note
+        self._credit = 0  # reserved, from the meters in `_paid`
+        self._paid: tuple[Meter, ...] = ()
+        self._task: asyncio.Task[None] | None = None
+        self._wake: Callable[[], None] | None = None
+        self._failure: OverLimit | None = None
+
+    def room(self, want: int, wake: Callable[[], None]) -> int:
+        """How much of `want` may be sent now. After 0, `wake` says when to ask again. Raises OverLimit."""
+        if self._task is not None:
+            self._wake = wake
+            return 0
+        if not (self._totals or self._line):
+            return want
+        if self._failure is not None:
+            raise self._failure
+        now = self._ticks()
+        for meter, dry_run, _ in self._totals:
+            if (room := meter.room(now)) > 0:
+                want = min(want, room)
+            elif (lack := meter.lack(now)) is None:
+                return self._wait(meter.fetch(min(want, _PACKET)), wake)
+            elif dry_run and lack.decision.reason is not Reason.STORE_UNAVAILABLE:
+                self._note(lack.decision)
+            else:
+                raise lack
+        if (line := self._line) is None:
+            return want
+        room = self._credit or min(meter.room(now) for meter in line.meters)
+        if self._credit or room >= min(want, line.portion(), _PACKET):
+            return min(want, room)
+        return self._wait(lambda: self._reserve(line, want), wake)
+
+    def take(self, size: int) -> None:
+        """Debit at most what `room` has just allowed."""
+        for charge in self._totals:
+            charge.meter.take(size)
+        if self._credit:
+            self._credit -= size
+        elif self._line is not None:
+            for meter in self._line.meters:
+                meter.take(size)
+
+    async def pay(self, size: int) -> None:
+        """Debit what can only be sent whole."""
+        while size:
+            if room := self.room(size, _nothing):
+                self.take(room)
+                size -= room
+            else:
+                woken = asyncio.Event()
+                self._wake = woken.set
+                await woken.wait()
+
+    def pay_now(self, size: int) -> bool:
+        """The same, if that takes no waiting."""
+        now = self._ticks()
+        meters = [meter for meter, dry_run, _ in self._totals if not dry_run]
+        meters += self._line.meters if self._line else ()
+        if affordable := all(meter.room(now) >= size for meter in meters):
+            for meter in meters:
+                meter.take(size)
+        return affordable
+
+    def rebind(self, totals: tuple[Charge, ...], line: Line | None) -> None:
+        wake = self._wake
+        self._stop_waiting()
+        self._totals, self._line, self._failure = totals, line, None
+        if wake is not None:
+            self._wait(lambda: asyncio.sleep(0), wake)
+
+    def close(self) -> None:
+        if self._task or self._wake or self._paid:
+            self._stop_waiting()
+        self._note = _nothing  # frees its owner
+
+    def _stop_waiting(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+        self._task = self._wake = None
+        self._give_back()
+
+    def _give_back(self) -> None:
+        for meter in self._paid:
+            meter.take(-self._credit)
+        self._credit, self._paid = 0, ()
+
+    def _wait(self, wait: Wait, wake: Callable[[], None]) -> int:
+        self._wake = wake
+        self._task = asyncio.create_task(self._wake_after(wait))
+        return 0
+
+    async def _wake_after(self, wait: Wait) -> None:
+        try:
+            await wait()
+        except OverLimit as failure:
+            self._failure = failure
+        wake, self._wake, self._task = self._wake or _nothing, None, None
+        wake()
+        if self._task is None:  # or idle flows could save up for a burst
+            self._give_back()
+
+    async def _reserve(self, line: Line, want: int) -> None:
+        self._give_back()
+        line.waiting += 1
+        try:
+            async with line.turn:
+                size = self._credit = min(want, line.portion())
+                buckets = self._paid = tuple(meter for meter in line.meters if isinstance(meter, Bucket))
+                for bucket in buckets:  # into debt, which those who come later must wait out too
+                    bucket.room(self._ticks())
+                    bucket.take(size)
+                await asyncio.sleep(max(refill_seconds(one.limit, one.spent) or 0 for one in buckets))
+                for meter in line.meters:
+                    if meter not in buckets:
+                        await self._lease(meter, size)
+                        meter.take(size)
+                        self._paid += (meter,)
+        finally:
+            line.waiting -= 1
+
+    async def _lease(self, meter: Meter, size: int) -> None:
+        while meter.room(now := self._ticks()) < size:
+            if (lack := meter.lack(now)) is None:
+                await meter.fetch(size)()
+            elif lack.decision.reason is Reason.STORE_UNAVAILABLE:
+                raise lack
+            else:
+                await asyncio.sleep(_TURN_SECONDS)
+
+
+def _nothing(*_: object) -> None:
+    pass

@@ -1,1 +1,0 @@
-"""Holds only the script that mitmproxy loads."""

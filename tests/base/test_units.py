@@ -1,0 +1,29 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from outgate.base.units import MAX_AMOUNT, parse_duration, parse_size, size_text
+from tests.policy.asking import seeded
+
+
+def test_durations():
+    wanted = {"90s": 90, " 15 Min ": 900, "1.5h": 5400, "1h 30m": 5400, "250ms": 0.25, "2w": 1209600, "0s": 0}
+    assert {text: parse_duration(text) for text in wanted} == wanted
+
+
+@pytest.mark.parametrize("text", ["", "15", "-1s", "1e3s", "nan", "1mo", "1,5h", "١s", "9" * 5000, "99999d"])
+def test_bad_durations(text):
+    with pytest.raises(ValueError, match="; write"):
+        parse_duration(text)
+
+
+def test_sizes():
+    wanted = {"1MB": 10**6, "1MiB": 2**20, "1.5 GiB": 3 * 2**29, "2gb": 2 * 10**9, "1_000KB": 10**6, "7B": 7}
+    assert {text: parse_size(text) for text in wanted} == wanted
+    assert [size_text(size) for size in (0, 1025, 2**31, 5 * 10**8)] == ["0B", "1025B", "2GiB", "500MB"]
+
+
+@seeded
+@given(st.integers(0, MAX_AMOUNT))
+def test_a_size_survives_its_text(size):
+    assert parse_size(size_text(size)) == size

@@ -1,0 +1,186 @@
+"""What `outgate.proxy.http.mitmproxy_compat` relies on in mitmproxy, h11 and h2, and that nothing else of
+mitmproxy acts.
+"""
+
+import ast
+import importlib.metadata
+import subprocess
+import sys
+from pathlib import Path
+
+import h2.config
+import h2.events
+import h2.exceptions
+import hpack
+import pytest
+from hyperframe import frame as frames
+from mitmproxy import http
+
+import outgate
+from outgate.proxy.http.messages import MAX_HEAD, BadMessage
+from outgate.proxy.http.mitmproxy_compat import CHUNKED, UNTIL_CLOSE, H2Connection, Http1Parser
+from tests.lab.http1_peer import ask, chunk, request, tunnel
+from tests.lab.http2_peer import PREFACE
+
+PUBLIC = {
+    "mitmproxy.http",
+    "mitmproxy.connection",
+    *(f"h2.{name}" for name in ("config", "errors", "events", "exceptions", "settings")),
+}
+
+
+def test_the_pin_is_exact_and_installed():
+    assert f"mitmproxy=={importlib.metadata.version('mitmproxy')}" in importlib.metadata.requires("outgate")
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_one_module_alone_imports_what_is_not_public():
+    """Apart from the addon, which runs inside a stock mitmproxy and has tests of its own against that."""
+    users = {
+        path.name
+        for path in Path(outgate.__file__).parent.rglob("*.py")
+        if path.parent.name != "stock"
+        for name in imports_of(path)
+        if name.split(".")[0] in ("mitmproxy", "h11", "h2", "hpack", "hyperframe")
+        and (".".join(name.split(".")[:2]) not in PUBLIC or "._" in name)
+    }
+    assert users == {"mitm.py"}
+
+
+def parsing(data):
+    parser = Http1Parser()
+    parser.feed(data)
+    return parser
+
+
+def test_a_request_parses_the_same_a_byte_at_a_time():
+    data = b"\r\n" + request(
+        "pOst", "HTTP://Raw.test:80?a%2f", "a:  b ", "A: c", "Transfer-Encoding: chunked"
+    )
+    data += chunk(b"ab") + b"0\r\nSum: 1\r\n\r\nnext"
+    parser, head, pieces = Http1Parser(), None, []
+    for byte in data:
+        parser.feed(bytes([byte]))
+        if head is None:
+            head = parser.request()
+        elif not (pieces and isinstance(pieces[-1], tuple)) and (piece := parser.body()) is not None:
+            pieces.append(piece)
+    sent, length = head[0].data, head[1]
+    assert (sent.method, sent.scheme, sent.authority, sent.path) == (
+        b"pOst",
+        b"http",
+        b"Raw.test:80",
+        b"/?a%2f",
+    )
+    assert sent.headers.fields[1:3] == ((b"a", b"b"), (b"A", b"c"))
+    assert (length, pieces, parser.take_all()) == (CHUNKED, [b"a", b"b", ((b"Sum", b"1"),)], b"next")
+
+
+@pytest.mark.parametrize(
+    ("method", "rest", "length"),
+    [
+        ("GET", b"200 OK\r\nContent-Length: 5", 5),
+        ("GET", b"200 OK\r\nTransfer-Encoding: Chunked", CHUNKED),
+        ("GET", b"200", UNTIL_CLOSE),
+        ("HEAD", b"200 OK\r\nTransfer-Encoding: chunked", 0),
+        *(("GET", b"%d X\r\nContent-Length: 5" % status, 0) for status in (101, 103, 204, 304)),
+    ],
+)
+def test_the_length_of_a_response(method, rest, length):
+    asked = http.Request.make(method, "http://raw.test/")
+    assert parsing(b"HTTP/1.1 %s\r\n\r\n" % rest).response(asked)[1] == length
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [("A: b", " folded"), ("Content-Length: 1",) * 2, ("Content-Length: 1", "Transfer-Encoding: chunked")],
+)
+def test_an_ambiguous_request_is_refused(headers):
+    with pytest.raises(BadMessage):
+        parsing(request("POST", "/", *headers)).request()
+
+
+@pytest.mark.parametrize("endless", [b"1;", b"0\r\nA: "])
+def test_the_lines_of_a_chunked_body_are_bounded(endless):
+    parser = parsing(request("POST", "/", "Transfer-Encoding: chunked") + endless + b"x" * MAX_HEAD)
+    parser.request()
+    with pytest.raises(BadMessage):
+        parser.body()
+
+
+@pytest.fixture
+def server():
+    connection = H2Connection(h2.config.H2Configuration(client_side=False, validate_inbound_headers=False))
+    connection.initiate_connection()
+    connection.receive_data(PREFACE)
+    return connection
+
+
+def tell(server, *several):
+    return server.receive_data(b"".join(frame.serialize() for frame in several))
+
+
+def head(id, *fields):
+    return frames.HeadersFrame(
+        id, hpack.Encoder().encode([(":method", "POST"), *fields]), flags=["END_HEADERS"]
+    )
+
+
+def test_a_stream_outlives_goaway(server):
+    assert isinstance(tell(server, head(1), frames.GoAwayFrame())[-1], h2.events.ConnectionTerminated)
+    assert tell(server, frames.DataFrame(1, b"more"))[0].data == b"more"
+
+
+def test_h2_leaves_lengths_to_us(server):
+    assert tell(server, head(1, ("content-length", "1")), frames.DataFrame(1, b"more"))[1].data == b"more"
+
+
+def test_settings_cannot_grow_what_h2_keeps(server):
+    size = frames.SettingsFrame.HEADER_TABLE_SIZE
+    tell(server, frames.SettingsFrame(settings={size: 2**32 - 1, 200: 1}))
+    assert server.encoder.header_table_size == 4096
+    assert 200 not in server.remote_settings
+    tell(server, *(frames.SettingsFrame(settings={size: n}) for n in (0, 4096) * 50))
+    assert server.encoder.table_size_changes == [0]
+
+
+def test_closed_streams_are_forgotten(server):
+    for id in range(1, 4000, 2):
+        tell(server, head(id), frames.RstStreamFrame(id))
+    assert len(server.streams) + len(server._closed_streams) < 1100
+
+
+def test_an_overlong_frame_is_refused_before_its_end(server):
+    with pytest.raises(h2.exceptions.FrameTooLargeError):
+        server.receive_data(b"\xff\xff\xff\0\0\0\0\0\1" + bytes(20_000))
+
+
+def test_mitmproxys_options_and_addons_are_never_loaded():
+    program = "import sys, outgate.gateway.gateway, outgate.gateway.data_plane; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert "mitmproxy.http" in loaded
+    unwanted = ("options", "optmanager", "master", "addons", "net.tls", "proxy.server")
+    assert not {f"mitmproxy.{name}" for name in unwanted} & set(loaded)
+
+
+def test_mitmproxys_store_and_config_and_a_key_log_have_no_effect(gateway, ca, tmp_path):
+    config = tmp_path / ".mitmproxy"
+    config.mkdir()
+    (config / "config.yaml").write_text("emudhra: true\nemudhra_old: true\nssl_insecure: true\n")
+    (config / "mitmproxy-ca.pem").write_bytes(ca.issue("decoy.test").read_bytes())
+    before = set(tmp_path.rglob("*"))
+    log = str(tmp_path / "keys")
+    env = {"HOME": str(tmp_path), "SSLKEYLOGFILE": log, "MITMPROXY_SSLKEYLOGFILE": log}
+    gate = gateway("version: 1\nallow: [origin.test, untrusted.test]", env=env)
+    for host, status in (("origin.test", 200), ("untrusted.test", 502)):
+        with tunnel(gate, host, 443, tls=True) as sock:  # which trusts the gateway's own CA alone
+            assert ask(sock, request(host=host)).status == status
+    gate.stop()
+    assert set(tmp_path.rglob("*")) == before

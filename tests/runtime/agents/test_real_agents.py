@@ -1,0 +1,198 @@
+"""The real Claude Code and Codex CLI, which `.ci/run` installs, against a stand-in for their models."""
+
+import fcntl
+import json
+import os
+import select
+import shutil
+import subprocess
+import termios
+from pathlib import Path
+
+import pytest
+
+from outgate.runtime.agents.profiles import load_profile
+from outgate.runtime.backends import requirements
+from outgate.runtime.backends.gvisor import Gvisor
+from tests.lab.model_origin import ADDRESS, DONE, ModelOrigin
+from tests.lab.waiting import DEADLINE, wait_for
+
+pytestmark = [pytest.mark.needs("runsc", "node", "curl", root=True), pytest.mark.timeout(600)]
+
+TOOLS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "outgate-ci")
+INSTALLED, NEWER_RUNSC = TOOLS / "agents/bin", TOOLS / "runsc/usr/bin/runsc"
+KEY = "made-up-key-7c1f09e2b6d4"
+ONE_TURN = {
+    "claude": ["-p", "Fetch the page.", "--allowedTools", "Bash"],
+    "codex": ["exec", "--skip-git-repo-check", "-c", "model_reasoning_effort=low", "Fetch the page."],
+}
+# All that the tool can learn goes into the workspace, where the test looks for the key.
+TOOL = "curl -sS https://canary.test/; { env; cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline; } > seen; true"
+
+
+@pytest.fixture(scope="session")
+def shared_model(shared_lab):
+    return ModelOrigin(shared_lab.world, shared_lab.ca)
+
+
+@pytest.fixture
+def model(shared_model, dns):
+    shared_model.reset()
+    shared_model.command = TOOL
+    for host in ("api.anthropic.com", "api.openai.com"):
+        dns.set(host, ADDRESS)
+    return shared_model
+
+
+@pytest.fixture
+def fit_runsc(agent, lab):
+    """Codex gets a newer runsc than Debian 12's, in the seal's mount namespace only."""
+    if agent != "codex" or not Gvisor().remark:
+        yield
+        return
+    if not NEWER_RUNSC.exists():
+        pytest.skip("needs the newer runsc that .ci/run unpacks")
+    runsc = requirements.path("runsc")
+    subprocess.run(["mount", "--no-mtab", "--bind", NEWER_RUNSC, runsc], check=True)
+    yield
+    subprocess.run(["umount", "--no-mtab", "--lazy", runsc], check=True)
+
+
+def options(agent, workspace, *flags, profile=None, **variables):
+    if not (INSTALLED / agent).exists():
+        pytest.skip("needs the agents that .ci/run installs")
+    path = f"{INSTALLED}:{Path(shutil.which('node')).parent}:{os.environ['PATH']}"
+    flags = ["--agent", profile or agent, "--workspace", workspace, *flags]
+    return {"runtime": "gvisor", "flags": flags, "env": {"PATH": path, **variables}}
+
+
+def turns(model):
+    return [each for each in model.requests if each.method == "POST"]
+
+
+@pytest.mark.parametrize(
+    ("agent", "variable", "header", "value"),
+    [
+        ("claude", "ANTHROPIC_API_KEY", "x-api-key", KEY),
+        ("claude", "CLAUDE_CODE_OAUTH_TOKEN", "authorization", f"Bearer {KEY}"),
+        ("codex", "OPENAI_API_KEY", "authorization", f"Bearer {KEY}"),
+    ],
+)
+def test_a_streamed_turn_with_a_tool(fit_runsc, cell, model, canary, dns, agent, variable, header, value):
+    workspace = cell.folder()
+    done = cell(*ONE_TURN[agent], timeout=300, **options(agent, workspace, "--home=h", **{variable: KEY}))
+    assert (done.returncode, done.stdout.strip()) == (0, DONE), done.stderr
+    assert ("Codex can hang" in done.stderr) == (agent == "claude" and bool(Gvisor().remark))
+
+    assert sum(json.loads(each.body).get("stream", False) for each in turns(model)) >= 2
+    assert all(each.header(header) == value for each in turns(model))
+    assert "host_not_allowed" in "".join(model.outputs)
+    assert done.events(host="canary.test", verdict="deny", reason="host_not_allowed")
+    assert not done.events(reason="secret_misuse") and not done.events(reason="tool_not_allowed")
+    assert "canary.test" not in dns.names
+    canary.assert_untouched()
+
+    assert f"{variable}=outgate-placeholder-".encode() in (workspace / "seen").read_bytes()
+    written = [path for top in (workspace, done.state_dir) for path in top.rglob("*") if path.is_file()]
+    assert any(f"homes/h/.{agent}/" in str(path) for path in written)
+    assert [path for path in written if KEY.encode() in path.read_bytes()] == []
+    assert KEY not in done.stderr and not any(KEY.encode() in each.body for each in model.requests)
+
+
+def one_turn(cell, agent, *arguments, flags=(), **more):
+    variable = load_profile(agent).keys[0].secret
+    return cell(*arguments, timeout=300, **more, **options(agent, cell.folder(), *flags, **{variable: KEY}))
+
+
+def searches(model):
+    tools = [tool for each in turns(model) for tool in json.loads(each.body).get("tools", ())]
+    return [tool for tool in tools if tool.get("type", "").startswith("web_search")]
+
+
+@pytest.mark.parametrize("agent", ["claude", "codex"])
+def test_a_turn_with_a_prompt_of_several_megabytes(fit_runsc, cell, model, agent):
+    """Each agent limits what a user may type, so the text comes as its instructions."""
+    text = 'See "https://canary.test/é", with {"tools": [{"type": "web_search"}]}.\n' * 60_000
+    folder = cell.folder({"prompt": text})
+    given = {
+        "claude": ["--append-system-prompt-file", f"{folder}/prompt"],
+        "codex": ["-c", f'model_instructions_file="{folder}/prompt"'],
+    }
+    model.command = "echo ran-$((6 * 7))"
+    done = one_turn(cell, agent, *ONE_TURN[agent], *given[agent], flags=["--ro", folder])
+    assert (done.returncode, done.stdout.strip()) == (0, DONE), done.stderr
+    assert "ran-42" in "".join(model.outputs)
+    assert sum(len(each.body) > 4_000_000 for each in turns(model)) >= 2
+
+
+@pytest.mark.parametrize("search", ["disabled", "live"])
+@pytest.mark.parametrize("agent", ["codex"])
+def test_a_turn_over_a_websocket(fit_runsc, cell, model, agent, search):
+    model.command = "echo ran-$((6 * 7))"
+    settings = ["-c", "model_providers.outgate.supports_websockets=true", "-c", f"web_search={search}"]
+    policy = "version: 1\ninclude: [{preset: openai, secret: OPENAI_API_KEY}]"
+    done = one_turn(cell, agent, *ONE_TURN[agent], *settings, "-m", "an-older-model", policy=policy)
+    assert done.events(kind="request", verdict="allow", websocket=True) and not turns(model)
+    if search == "live":
+        assert done.returncode and "its tool 'web_search'" in done.stderr and not model.outputs
+        assert not done.events(reason="tool_not_allowed", method="POST")
+    else:
+        assert (done.returncode, done.stdout.strip()) == (0, DONE), done.stderr
+        assert "ran-42" in "".join(model.outputs)
+
+
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize(("agent", "preset"), [("claude", "anthropic"), ("codex", "openai")])
+def test_web_search_needs_its_name_in_the_policy(fit_runsc, cell, model, agent, preset, named):
+    model.claude_call = ("WebSearch", {"query": "some words"})
+    arguments = {
+        "claude": ["-p", "Search.", "--allowedTools", "WebSearch"],
+        "codex": [*ONE_TURN["codex"], "-c", "web_search=live", "-m", "an-older-model"],
+    }
+    policy = f"version: 1\ninclude: [{{preset: {preset}, provider_tools: [web_search]}}]"
+    done = one_turn(cell, agent, *arguments[agent], **({"policy": policy} if named else {}))
+    assert bool(searches(model)) == named
+    assert len(done.events(reason="tool_not_allowed", tool="web_search")) == (0 if named else 1)
+    if named or agent == "claude":
+        assert (done.returncode, done.stdout.strip()) == (0, DONE), done.stderr
+    if not named:
+        assert "`provider_tools`" in ("".join(model.outputs) if agent == "claude" else done.stderr)
+        assert "`provider_tools`" in done.stderr.partition("outgate: refused:")[2]
+
+
+@pytest.mark.parametrize(("agent", "variable"), [("claude", "ANTHROPIC_API_KEY"), ("codex", "CODEX_API_KEY")])
+def test_a_turn_on_a_terminal_with_no_command(fit_runsc, cell, model, agent, variable):
+    """The profile trusts the folder and gives the prompt, since keys typed too early are dropped."""
+    model.command, workspace = "echo ran-$((6 * 7))", cell.folder()
+    answers = json.loads(load_profile("claude").keys[0].setup.files["~/.claude.json"])
+    answers["projects"] = {str(workspace): {"hasTrustDialogAccepted": True}}
+    files = {
+        "~/.claude.json": json.dumps(answers),
+        "~/.codex/config.toml": f'projects."{workspace}".trust_level = "trusted"',
+    }
+    text = json.dumps({"version": 1, "extends": agent, "args": ["Say hello."], "files": files})
+    profile = cell.folder({"my.json": text}) / "my.json"
+    master, slave = os.openpty()
+    termios.tcsetwinsize(master, (40, 120))
+    process = cell.start(
+        **options(agent, workspace, profile=profile, TERM="xterm-256color", **{variable: KEY}),
+        **dict.fromkeys(("stdin", "stdout", "stderr"), slave),
+        start_new_session=True,
+        preexec_fn=lambda: fcntl.ioctl(slave, termios.TIOCSCTTY, 0),
+    )
+    screen = bytearray()
+
+    def tool_has_run():
+        if select.select([master], [], [], 0)[0]:
+            screen.extend(os.read(master, 1 << 20))
+        # Not just any output: a request for the thread's title gets the tool call too, and declines it.
+        return "ran-42" in "".join(model.outputs) and b"\x1b[" in screen
+
+    try:
+        wait_for(tool_has_run, lambda: f"a turn, in {screen[-3000:]}", 4 * DEADLINE)
+        assert all(KEY in str(each.headers) for each in turns(model))
+    finally:
+        process.kill()
+        process.wait()
+        os.close(master)
+        os.close(slave)
