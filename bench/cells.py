@@ -6,14 +6,14 @@ import subprocess
 import time
 from functools import partial
 
-from bench.model import Entrant, Failed, Need, Sample
+from bench.model import ApprovalNeed, Entrant, Failed, Sample
 from bench.processes import bare_environment
 from bench.programs.outgate import Outgate
 from tests.lab import addresses
 from tests.lab.gateway import Gateway
 
-_RUNSC = Need("runsc", "install Debian's runsc")
-_BWRAP = Need("bwrap", "install Debian's bubblewrap")
+_RUNSC = ApprovalNeed("runsc", "install Debian's runsc")
+_BWRAP = ApprovalNeed("bwrap", "install Debian's bubblewrap")
 _BARE = {
     _RUNSC: "--root=runsc --network=none --ignore-cgroups do true",
     _BWRAP: "--unshare-all --ro-bind / / --proc /proc --dev /dev true",

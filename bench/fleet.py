@@ -150,7 +150,7 @@ def main(count):
     from tests.lab.lab import Lab
 
     lab = Lab()
-    with tempfile.TemporaryDirectory() as folder, Valkey(Path(folder)) as server:
+    with tempfile.TemporaryDirectory() as directory, Valkey(Path(directory)) as server:
 
         def start():
             return lab.gateway(None, env={"OUTGATE_STORE": server.url})

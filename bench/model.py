@@ -21,7 +21,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Need:
+class ApprovalNeed:
     """A program that must be installed."""
 
     name: str
@@ -45,7 +45,7 @@ class Entrant:
     name: str
     # Given the stage and the settings, gets warm and yields a function that takes one turn.
     ready: Callable[..., AbstractContextManager[Callable[[], Sample]]]
-    need: Need | None = None
+    need: ApprovalNeed | None = None
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from outgate.policy.loader import parse_policy
 from outgate.policy.model import Request
 from outgate.sessions.identity import Sessions
 from outgate.sessions.lifecycle import Lifecycle, NewSession
-from outgate.sessions.registry import Roster
+from outgate.sessions.registry import SessionRegistry
 from outgate.sessions.sqlite.store import SqliteStore
 
 _REQUESTS = 1000
@@ -64,7 +64,7 @@ async def _fill(state, sessions, count):
     policy, made = parse_policy(POLICY, "the benchmark's policy"), []
     store = SqliteStore(state)
     try:
-        lifecycle = Lifecycle(Roster(store.sessions, sessions, Guard(), lambda *_: None), count)
+        lifecycle = Lifecycle(SessionRegistry(store.sessions, sessions, Guard(), lambda *_: None), count)
         for number in range(count):
             source = _FIRST_SOURCE + number
             new = NewSession(policy, 86400, sources=(ipaddress.ip_network(source),))

@@ -7,14 +7,14 @@ import contextlib
 import re
 
 from bench import processes
-from bench.model import Need
+from bench.model import ApprovalNeed
 from bench.programs import Server, check_log
 from bench.stage import TUNNELLED
 
 
 class Mitmdump:
     name = "mitmdump"
-    need = Need("mitmdump", "run `uv sync`")
+    need = ApprovalNeed("mitmdump", "run `uv sync`")
 
     @classmethod
     @contextlib.contextmanager

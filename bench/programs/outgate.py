@@ -6,7 +6,7 @@ from functools import partial
 
 import orjson
 
-from bench.model import Failed, Need
+from bench.model import ApprovalNeed, Failed
 from bench.programs import Server
 from bench.stage import INSPECTED, TUNNELLED
 from tests.lab.gateway import Gateway
@@ -22,7 +22,7 @@ limits: {{requests: 100000000/min, dns: 100000000/min, connections: 100000, jour
 
 class Outgate:
     name = "Outgate"
-    need = Need("outgate", "run `uv sync`")
+    need = ApprovalNeed("outgate", "run `uv sync`")
 
     @staticmethod
     @contextlib.contextmanager

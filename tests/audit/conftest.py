@@ -4,17 +4,17 @@ from outgate.audit.journal.writer import Journal
 
 
 @pytest.fixture
-def folder(tmp_path):
+def directory(tmp_path):
     return tmp_path / "state" / "audit"
 
 
 @pytest.fixture
-def open_journal(folder, monkeypatch):
+def open_journal(directory, monkeypatch):
     monkeypatch.setattr("outgate.audit.journal.writer.SYNC_SECONDS", 0.02)
     opened = []
 
     def open_one(**options):
-        opened.append(Journal(folder, **options))
+        opened.append(Journal(directory, **options))
         return opened[-1]
 
     yield open_one

@@ -16,18 +16,18 @@ import os, sys
 from pathlib import Path
 from outgate.audit.events import Kind
 from outgate.audit.journal.writer import AuditUnavailable, Journal
-folder, ALLOW, DENY = Path(sys.argv[1]), {ALLOW}, {DENY}
+directory, ALLOW, DENY = Path(sys.argv[1]), {ALLOW}, {DENY}
 """
 
 
-def segments(folder):
-    return sorted(folder.glob("*.jsonl"))
+def segments(directory):
+    return sorted(directory.glob("*.jsonl"))
 
 
-def whole_events(folder):
+def whole_events(directory):
     """Every event, stream by stream, having asserted that each stream's numbers and chain are whole."""
     events = []
-    for stream, paths in itertools.groupby(segments(folder), lambda path: path.name.rpartition("-")[0]):
+    for stream, paths in itertools.groupby(segments(directory), lambda path: path.name.rpartition("-")[0]):
         seq, prev = 0, "0" * 64
         for path in paths:
             assert path.name == f"{stream}-{seq + 1:012}.jsonl"
@@ -50,14 +50,14 @@ def ticking(start=NOON, step=1):
     return lambda: next(ticks)
 
 
-def writer(folder, code, *, wrapper=()):
-    """Another process, running `code` with the journal's names and `folder` at hand."""
-    command = [*wrapper, sys.executable, "-c", _PRELUDE + textwrap.dedent(code), str(folder)]
+def writer(directory, code, *, wrapper=()):
+    """Another process, running `code` with the journal's names and `directory` at hand."""
+    command = [*wrapper, sys.executable, "-c", _PRELUDE + textwrap.dedent(code), str(directory)]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
-def run_writer(folder, code, *, wrapper=(), status=0):
-    with writer(folder, code, wrapper=wrapper) as process:
+def run_writer(directory, code, *, wrapper=(), status=0):
+    with writer(directory, code, wrapper=wrapper) as process:
         output, _ = process.communicate(timeout=60)
     assert process.returncode == status
     return output

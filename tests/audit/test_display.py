@@ -62,6 +62,6 @@ def test_a_refused_packet_shows_its_protocol_and_way_in():
         ),
     ],
 )
-def test_duties_read_plainly(kind, fields, shown):
+def test_obligations_read_plainly(kind, fields, shown):
     event = {"time": "T", "kind": kind, "session": "s", "id": "e", "host": "a.test", "port": 443, **fields}
     assert describe(event, colour=False).endswith(f"{shown}  id=e")

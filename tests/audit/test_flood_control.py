@@ -21,8 +21,8 @@ from tests.lab.waiting import wait_for
 
 
 class Rig:
-    def __init__(self, journal, folder):
-        self.now, self.journal, self.folder = 0.0, journal, folder
+    def __init__(self, journal, directory):
+        self.now, self.journal, self.directory = 0.0, journal, directory
         self.recorder = Recorder(journal, bytes(32), clock=lambda: self.now)
 
     def refuse(self, session, reason=Reason.HOST_NOT_ALLOWED, kind=Kind.REQUEST, **fields):
@@ -34,7 +34,7 @@ class Rig:
         self.recorder.sweep()
 
     def denials(self, **fields):
-        return having(whole_events(self.folder), verdict="deny", **fields)
+        return having(whole_events(self.directory), verdict="deny", **fields)
 
     def counted(self):
         """How many refusals each id in the journal stands for."""
@@ -42,8 +42,8 @@ class Rig:
 
 
 @pytest.fixture
-def rig(open_journal, folder):
-    return Rig(open_journal(), folder)
+def rig(open_journal, directory):
+    return Rig(open_journal(), directory)
 
 
 def session_with(limits="{}", id="s-1", **options):
@@ -99,12 +99,12 @@ def test_a_refusal_that_stands_for_several_keeps_its_count(rig):
     assert rig.counted().total() == rig.recorder.telemetry.decisions.total() == 60
 
 
-def test_what_passes_is_never_summarised(rig, folder):
+def test_what_passes_is_never_summarised(rig, directory):
     session = session_with("{refusals: 1/hour}", dry_run=True)
     for host in ("ok.test", "new.test") * 30:
         decision = session.decide(Connection(parse_host(host), 443))
         rig.recorder.decision(Kind.CONNECT, session, decision, {"host": host})
-    assert Counter(event.get("verdict") for event in whole_events(folder)[1:]) == {
+    assert Counter(event.get("verdict") for event in whole_events(directory)[1:]) == {
         "allow": 30,
         "would_deny": 30,
     }
@@ -169,7 +169,7 @@ def test_forged_sources_share_a_limit_and_then_a_quota(rig, monkeypatch):
     assert rig.refuse(None).id == rig.denials()[-1]["id"]
 
 
-def test_a_summary_outlasts_a_journal_fault(rig, folder, monkeypatch):
+def test_a_summary_outlasts_a_journal_fault(rig, directory, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -183,7 +183,7 @@ def test_a_summary_outlasts_a_journal_fault(rig, folder, monkeypatch):
     wait_for(lambda: rig.journal.available, "the journal")
     rig.wait(1)
     assert rig.counted() == told
-    assert having(whole_events(folder), action="resumed", refused=1, lost=0)
+    assert having(whole_events(directory), action="resumed", refused=1, lost=0)
     assert rig.recorder.telemetry.decisions["request", "deny", "audit_unavailable"] == 1
 
 

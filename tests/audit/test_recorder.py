@@ -42,11 +42,11 @@ def record(recorder, session, host, port=443, kind=Kind.CONNECT):
     return recorder.decision(kind, session, decision, {"host": host, "port": port, "address": None})
 
 
-def test_a_decision_and_its_end_share_an_id(recorder, session, folder):
+def test_a_decision_and_its_end_share_an_id(recorder, session, directory):
     session.labels = {"team": "a"}
     id = record(recorder, session, "api.example.com")
     recorder.end(id, session, {"bytes_up": 0, "status": None})
-    _, decision, end = whole_events(folder)
+    _, decision, end = whole_events(directory)
     expected = {
         "id": id,
         "session": "default",
@@ -62,9 +62,9 @@ def test_a_decision_and_its_end_share_an_id(recorder, session, folder):
     assert "status" not in end
 
 
-def test_a_refusal_without_a_session_says_why(recorder, folder):
+def test_a_refusal_without_a_session_says_why(recorder, directory):
     recorder.decision(Kind.CONNECT, None, refusal(Reason.NO_SESSION, "No credentials."), {})
-    event = whole_events(folder)[-1]
+    event = whole_events(directory)[-1]
     assert {"session": None, "verdict": "deny", "detail": "No credentials."}.items() <= event.items()
     assert not {"policy", "rule"} & event.keys()
 
@@ -98,13 +98,13 @@ def test_a_target_keeps_only_its_path(recorder, target, path, query):
 
 
 @pytest.mark.parametrize("raw", ["me:SECRET@example.com:443", "example.com?SECRET", "http://a.test/#SECRET"])
-def test_secrets_in_a_bad_host_or_a_redirect_are_not_stored(recorder, folder, raw):
+def test_secrets_in_a_bad_host_or_a_redirect_are_not_stored(recorder, directory, raw):
     with pytest.raises(InvalidHost) as error:
         parse_authority(raw, None)
     fields = {"host": raw, "redirected_from": "https://me:SECRET@example.com/a?SECRET#SECRET"}
     recorder.decision(Kind.CONNECT, None, refusal(Reason.INVALID_HOST, str(error.value)), fields)
-    assert "secret" not in segments(folder)[0].read_text().lower()
-    assert whole_events(folder)[-1]["redirected_from"] == "https://example.com/a"
+    assert "secret" not in segments(directory)[0].read_text().lower()
+    assert whole_events(directory)[-1]["redirected_from"] == "https://example.com/a"
 
 
 def test_gateways_that_start_at_once_share_one_private_key(tmp_path):
@@ -143,21 +143,21 @@ def test_the_dry_run_summary_is_bounded_and_counts_what_it_leaves_out():
     assert all(line.isprintable() for line in lines)
 
 
-def test_every_ask_is_written_and_awaits_no_end(recorder, journal, folder):
+def test_every_ask_is_written_and_awaits_no_end(recorder, journal, directory):
     asking = Session("s", parse_policy("{version: 1, unlisted: ask}", "test"), Guard())
     ids = [record(recorder, asking, "new.example.com") for _ in range(30)]
     journal.close()
-    events = [event for event in whole_events(folder) if event["kind"] in ("connect", "end")]
+    events = [event for event in whole_events(directory) if event["kind"] in ("connect", "end")]
     assert [(event["id"], event.get("verdict")) for event in events] == [(id, "ask") for id in ids]
     assert recorder.telemetry.decisions == {("connect", "ask", "approval_required"): 30}
 
 
 @pytest.mark.parametrize("other", [{"tool": "b"}, {"refs": ["refs/b"]}, {"approval": "b"}, {"secret": "B"}])
-def test_refusals_of_different_things_are_not_summarised_as_identical(recorder, session, folder, other):
+def test_refusals_of_different_things_are_not_summarised_as_identical(recorder, session, directory, other):
     refused, fields = refusal(Reason.TOOL_NOT_ALLOWED, "No."), {"host": "a.test", "refs": ["refs/a"]}
     ids = [recorder.decision(Kind.REQUEST, session, refused, fields) for _ in range(12)]
     id = recorder.decision(Kind.REQUEST, session, refused, fields | other)
-    assert ids[-1] == ids[-2] != id == whole_events(folder)[-1]["id"]
+    assert ids[-1] == ids[-2] != id == whole_events(directory)[-1]["id"]
 
 
 def test_a_session_pays_for_its_secret_and_approval_events_and_they_are_counted(recorder, session):

@@ -35,7 +35,7 @@ def denied(event, reason, **fields):
     return kept | {"verdict": "deny", "reason": reason} | fields
 
 
-class Lesson:
+class PolicyLearner:
     def __init__(self, *events, **options):
         self.learned = learn(events, Guard(), **options)
         self.text = self.learned.text

@@ -153,7 +153,7 @@ def test_squids_trusted_clients_do_not_become_every_host(imported):
     assert not passing(imported("http_access allow localhost\nhttp_access deny all\n"), "a.example")
 
 
-def test_squid_reads_its_files_from_a_copied_folder(imported, tmp_path):
+def test_squid_reads_its_files_from_a_copied_directory(imported, tmp_path):
     (tmp_path / "conf.d").mkdir()
     (tmp_path / "conf.d/sites.conf").write_text(
         'acl ok dstdomain -n "/etc/squid/ok.txt" \\\n b.example # c.example\n'

@@ -11,7 +11,7 @@ from outgate.policy.engine import decide
 from outgate.policy.hosts import parse_host
 from outgate.policy.loader import parse_policy
 from outgate.policy.model import Connection, Query, Request
-from tests.authoring.recordings import ALLOWED, DRY, Lesson, connect, denied, lookup, request
+from tests.authoring.recordings import ALLOWED, DRY, PolicyLearner, connect, denied, lookup, request
 
 ENCODED = "mzxw6ytboi4dqnrtgq2tmnzygmzdcmjsgm2d"
 HOSTILE_PATHS = [
@@ -29,20 +29,20 @@ HOSTILE_PATHS = [
 
 
 def test_reads_cover_the_host_and_writes_their_paths():
-    lesson = Lesson(
+    learner = PolicyLearner(
         connect("api.example"),
         request("api.example", "/v1/things"),
         request("api.example", "/v1/things/123456/notes", "POST"),
         request("api.example", "/v1/things/654321/notes", "POST"),
     )
-    assert lesson.labels == ["api.example GET", "api.example POST /v1/things/*/notes"]
-    assert "# 2 requests: 2 POST" in lesson.text
-    assert lesson.learned.allowed == lesson.learned.traffic == 4
+    assert learner.labels == ["api.example GET", "api.example POST /v1/things/*/notes"]
+    assert "# 2 requests: 2 POST" in learner.text
+    assert learner.learned.allowed == learner.learned.traffic == 4
 
 
-def test_many_written_paths_fold_into_their_folder():
-    lesson = Lesson(*(request("a.example", f"/up/{name}/file", "PUT") for name in "abcdefghijkl"))
-    assert lesson.labels == ["a.example PUT /up/**"]
+def test_many_written_paths_fold_into_their_directory():
+    learner = PolicyLearner(*(request("a.example", f"/up/{name}/file", "PUT") for name in "abcdefghijkl"))
+    assert learner.labels == ["a.example PUT /up/**"]
 
 
 @pytest.mark.parametrize(
@@ -76,36 +76,43 @@ def test_many_written_paths_fold_into_their_folder():
     ],
 )
 def test_each_registry_protocol_gets_its_preset_and_hosts(preset, paths, hosts):
-    lesson = Lesson(*(request(host, "/" + path) for host, _, path in (one.partition("/") for one in paths)))
-    assert f"- {{preset: {preset}, hosts: [{hosts}]}}" in lesson.text
-    assert (lesson.learned.presets, lesson.learned.rules) == (1, 0)
-    assert all(lesson.allows(one) and not lesson.allows(one, "PUT") for one in paths)
+    learner = PolicyLearner(
+        *(request(host, "/" + path) for host, _, path in (one.partition("/") for one in paths))
+    )
+    assert f"- {{preset: {preset}, hosts: [{hosts}]}}" in learner.text
+    assert (learner.learned.presets, learner.learned.rules) == (1, 0)
+    assert all(learner.allows(one) and not learner.allows(one, "PUT") for one in paths)
 
 
 def test_a_download_host_is_known_by_the_redirect_that_led_to_it():
     tarball = "/a/-/a-1.0.0.tgz"
     stored = request("blobs.example", "/0a1b", port=8443, redirected_from=f"https://r.example{tarball}")
-    assert 'hosts: ["blobs.example:8443", r.example]' in Lesson(request("r.example", tarball), stored).text
+    assert (
+        'hosts: ["blobs.example:8443", r.example]'
+        in PolicyLearner(request("r.example", tarball), stored).text
+    )
 
 
 def test_a_service_preset_takes_what_it_can_and_a_rule_the_rest():
-    lesson = Lesson(request("github.com", "/a/b.git/info/refs"), request("api.github.com", "/gists", "POST"))
-    assert "  - github-read" in lesson.text
-    assert (lesson.learned.presets, lesson.learned.rules) == (1, 1)
-    assert lesson.allows("api.github.com/gists", "POST")
+    learner = PolicyLearner(
+        request("github.com", "/a/b.git/info/refs"), request("api.github.com", "/gists", "POST")
+    )
+    assert "  - github-read" in learner.text
+    assert (learner.learned.presets, learner.learned.rules) == (1, 1)
+    assert learner.allows("api.github.com/gists", "POST")
 
 
 @pytest.mark.parametrize("parent", ["github.io", "co.uk", "com", "test", "amazonaws.com", "google.com"])
 def test_no_wildcard_over_a_public_suffix_or_a_relay(parent):
     names = [f"{label}.{parent}" for label in ("aa", "bb", "cc", "dd", "ee", "ff")]
-    assert Lesson(*map(request, names)).labels == [f"{name} GET" for name in names]
+    assert PolicyLearner(*map(request, names)).labels == [f"{name} GET" for name in names]
 
 
 def test_a_wildcard_for_many_siblings_unless_one_is_in_doubt():
     siblings = [request(f"{label}.docs.example") for label in "abcde"]
-    assert Lesson(*siblings).labels == ["*.docs.example GET"]
-    assert len(Lesson(*siblings, request(f"{ENCODED}.docs.example")).labels) == 5
-    assert len(Lesson(*siblings, lookup(f"{ENCODED}.docs.example")).labels) == 5
+    assert PolicyLearner(*siblings).labels == ["*.docs.example GET"]
+    assert len(PolicyLearner(*siblings, request(f"{ENCODED}.docs.example")).labels) == 5
+    assert len(PolicyLearner(*siblings, lookup(f"{ENCODED}.docs.example")).labels) == 5
 
 
 @pytest.mark.parametrize(
@@ -122,79 +129,79 @@ def test_a_wildcard_for_many_siblings_unless_one_is_in_doubt():
     ],
 )
 def test_a_suspicious_destination_is_a_comment(host, cause, why):
-    lesson = Lesson(request(host, "/simple/a/"), request("fine.example"), *filter(None, [cause]))
-    assert lesson.labels == ["fine.example GET"]
-    assert why in lesson.text
-    assert re.search(rf'# - {{host: "?{host}"?, methods: \[GET\]}}', lesson.text)
-    assert (lesson.learned.allowed, lesson.learned.traffic) == (1, 2)
+    learner = PolicyLearner(request(host, "/simple/a/"), request("fine.example"), *filter(None, [cause]))
+    assert learner.labels == ["fine.example GET"]
+    assert why in learner.text
+    assert re.search(rf'# - {{host: "?{host}"?, methods: \[GET\]}}', learner.text)
+    assert (learner.learned.allowed, learner.learned.traffic) == (1, 2)
 
 
 @pytest.mark.parametrize(("severity", "labels"), [("high", []), ("medium", ["a.example GET"])])
 def test_a_leaked_value_makes_a_host_suspicious_and_a_token_format_does_not(severity, labels):
     finding = {"kind": "finding", "finding": "secret_leak", "severity": severity, "host": "a.example"}
-    assert Lesson(request("a.example"), DRY | finding).labels == labels
+    assert PolicyLearner(request("a.example"), DRY | finding).labels == labels
 
 
 def test_a_port_scan_is_a_comment():
-    lesson = Lesson(*(connect("a.example", port, handling="raw") for port in range(1000, 1100)))
-    assert lesson.labels == []
-    assert "of its ports" in lesson.text
+    learner = PolicyLearner(*(connect("a.example", port, handling="raw") for port in range(1000, 1100)))
+    assert learner.labels == []
+    assert "of its ports" in learner.text
 
 
 def test_guarded_addresses_are_never_rules():
-    lesson = Lesson(
+    learner = PolicyLearner(
         denied(connect("db.corp.example", 5432), "private_address", address="10.1.2.3"),
         request("wiki.corp.example", address="10.1.2.4", **ALLOWED),
         denied(connect("169.254.169.254", 80), "metadata_address"),
         denied(connect("ll.example"), "private_address", address="169.254.7.7", detail="no policy can open"),
         refused_too=True,
     )
-    assert lesson.labels == []
-    assert '# - {host: db.corp.example, ports: [5432], private: ["10.1.2.3"]}' in lesson.text
-    assert '# - {host: wiki.corp.example, methods: [GET], private: ["10.1.2.4"]}' in lesson.text
-    taken = parse_policy(lesson.text.replace("# - ", "- "), "all taken")
+    assert learner.labels == []
+    assert '# - {host: db.corp.example, ports: [5432], private: ["10.1.2.3"]}' in learner.text
+    assert '# - {host: wiki.corp.example, methods: [GET], private: ["10.1.2.4"]}' in learner.text
+    taken = parse_policy(learner.text.replace("# - ", "- "), "all taken")
     assert {rule.host.text for rule in taken.rules} == {"db.corp.example", "wiki.corp.example"}
 
 
 def test_a_rejected_certificate_suggests_a_tunnel():
-    lesson = Lesson(connect("pin.example"), denied(connect("pin.example"), "client_tls_failed"))
-    assert lesson.labels == []
-    (rule,) = parse_policy(lesson.text.replace("# - ", "- "), "all taken").rules
+    learner = PolicyLearner(connect("pin.example"), denied(connect("pin.example"), "client_tls_failed"))
+    assert learner.labels == []
+    (rule,) = parse_policy(learner.text.replace("# - ", "- "), "all taken").rules
     assert (rule.label, rule.handling) == ("pin.example:443", "tunnel")
 
 
 def test_raw_is_a_rule_only_where_it_hides_no_requests():
-    lesson = Lesson(
+    learner = PolicyLearner(
         *(connect("a.example", port, handling=how) for port in (22, 443, 8080) for how in ("inspect", "raw")),
         request("a.example", port=8080),
     )
-    assert lesson.labels == ["a.example:22", "a.example:8080 GET"]
+    assert learner.labels == ["a.example:22", "a.example:8080 GET"]
 
 
 def test_websockets_bodies_and_record_types():
-    lesson = Lesson(
+    learner = PolicyLearner(
         request("a.example", "/ws", websocket=True),
         request("a.example", "/search", body=True),
         lookup("a.example", "TXT"),
         lookup("only-asked.example"),
     )
     host = parse_host("a.example")
-    assert lesson.labels == ["a.example GET /ws"]
-    assert decide(lesson.policy, Request(host, 443, "GET", "/ws", upgrade="websocket"), Guard()).passes
-    assert decide(lesson.policy, Query(host, "TXT"), Guard()).passes
-    assert "# - {host: a.example, paths: [/search]}" in lesson.text
-    assert "# - only-asked.example" in lesson.text
+    assert learner.labels == ["a.example GET /ws"]
+    assert decide(learner.policy, Request(host, 443, "GET", "/ws", upgrade="websocket"), Guard()).passes
+    assert decide(learner.policy, Query(host, "TXT"), Guard()).passes
+    assert "# - {host: a.example, paths: [/search]}" in learner.text
+    assert "# - only-asked.example" in learner.text
 
 
 def test_what_no_rule_allowed_is_a_comment_unless_asked_for():
     events = request("a.example"), denied(request("a.example", "/pkg", "PUT"), "request_not_allowed")
-    assert Lesson(*events).labels == ["a.example GET"]
-    assert "# - {host: a.example, methods: [PUT], paths: [/pkg]}" in Lesson(*events).text
-    assert Lesson(*events, refused_too=True).allows("a.example/pkg", "PUT")
+    assert PolicyLearner(*events).labels == ["a.example GET"]
+    assert "# - {host: a.example, methods: [PUT], paths: [/pkg]}" in PolicyLearner(*events).text
+    assert PolicyLearner(*events, refused_too=True).allows("a.example/pkg", "PUT")
 
 
 def test_what_was_refused_on_purpose_stays_refused():
-    lesson = Lesson(
+    learner = PolicyLearner(
         *(request(f"{label}.docs.example") for label in "abcde"),
         request("a.example"),
         denied(request("a.example", "/admin/x"), "denied_by_rule", rule="*.example /admin/**"),
@@ -203,31 +210,31 @@ def test_what_was_refused_on_purpose_stays_refused():
         denied(connect("never.example"), "denied_by_rule", rule="never.example"),
         refused_too=True,
     )
-    assert lesson.allows("a.example/other")
-    assert lesson.allows("g.docs.example")
-    assert not any(map(lesson.allows, ["a.example/admin/y", "a.example/payroll", "f.docs.example"]))
-    assert "never.example" not in lesson.text
+    assert learner.allows("a.example/other")
+    assert learner.allows("g.docs.example")
+    assert not any(map(learner.allows, ["a.example/admin/y", "a.example/payroll", "f.docs.example"]))
+    assert "never.example" not in learner.text
 
 
-def test_duties_that_would_be_lost_are_named():
-    assert "#   a.example: a secret" in Lesson(request("a.example", secret="KEY", **ALLOWED)).text
+def test_obligations_that_would_be_lost_are_named():
+    assert "#   a.example: a secret" in PolicyLearner(request("a.example", secret="KEY", **ALLOWED)).text
 
 
 @pytest.mark.parametrize("path", HOSTILE_PATHS, ids=lambda path: ascii(path[:30]))
 def test_a_hostile_path_widens_nothing(path):
-    lesson = Lesson(request("a.example", path), request("a.example", path, "POST"))
-    assert lesson.labels == ["a.example GET"]
-    assert all(line.isprintable() and len(line) < 600 for line in lesson.text.split("\n"))
+    learner = PolicyLearner(request("a.example", path), request("a.example", path, "POST"))
+    assert learner.labels == ["a.example GET"]
+    assert all(line.isprintable() and len(line) < 600 for line in learner.text.split("\n"))
 
 
 @pytest.mark.parametrize("host", ["*", "*.example", "a.example\n  - b.example", "10.0.0.0/8", "a:1", 7, None])
 def test_a_hostile_host_is_no_rule(host):
-    assert Lesson(request(host), connect(host), lookup(host)).labels == []
+    assert PolicyLearner(request(host), connect(host), lookup(host)).labels == []
 
 
 @pytest.mark.parametrize("method", ["*", "ANY", "DELTE", "get", "GET, POST"])
 def test_a_hostile_method_is_no_rule(method):
-    assert Lesson(request("a.example", "/", method)).labels == []
+    assert PolicyLearner(request("a.example", "/", method)).labels == []
 
 
 def any_event(dice):
@@ -256,15 +263,15 @@ def test_any_journal_gives_a_policy_that_loads_and_keeps_its_claims(monkeypatch)
     for seed in range(50):
         dice = random.Random(seed)
         events = [any_event(dice) for _ in range(dice.choice([3, 20, 80]))]
-        lesson = Lesson(*events)
+        learner = PolicyLearner(*events)
         passed = [event for event in events if event["verdict"] != "deny"]
-        assert lesson.learned.traffic == len(passed), seed
-        assert lesson.learned.allowed == sum(passes(lesson.policy, event) for event in passed), seed
-        assert not any(passes(lesson.policy, event) for event in events if event not in passed), seed
+        assert learner.learned.traffic == len(passed), seed
+        assert learner.learned.allowed == sum(passes(learner.policy, event) for event in passed), seed
+        assert not any(passes(learner.policy, event) for event in events if event not in passed), seed
 
         honest = [one for one in passed if one["kind"] == "request" and one["path"] not in HOSTILE_PATHS]
         honest = [one for one in honest if "//" not in one["path"]]
-        policy = Lesson(*honest).policy
+        policy = PolicyLearner(*honest).policy
         assert all(passes(policy, event) for event in honest), seed
 
 
@@ -287,12 +294,14 @@ def test_memory_does_not_grow_with_the_journal(monkeypatch):
 
 def test_a_flood_of_names_does_not_crowd_out_honest_hosts():
     flood = [request(f"{ENCODED}{n}.evil.example") for n in range(2 * survey.MAX_ODD_HOSTS)]
-    lesson = Lesson(*flood, request("a.example"))
-    assert lesson.labels == ["a.example GET"]
-    assert "100 decisions went unread" in lesson.text
+    learner = PolicyLearner(*flood, request("a.example"))
+    assert learner.labels == ["a.example GET"]
+    assert "100 decisions went unread" in learner.text
 
 
 def test_a_rule_for_a_models_host_gets_its_api():
-    lesson = Lesson(request("api.openai.com", "/v1/own", "POST"), request("a.example", "/v1/own", "POST"))
-    apis = {rule.host.text: rule.api and rule.api.api for rule in parse_policy(lesson.text, "learned").rules}
+    learner = PolicyLearner(
+        request("api.openai.com", "/v1/own", "POST"), request("a.example", "/v1/own", "POST")
+    )
+    apis = {rule.host.text: rule.api and rule.api.api for rule in parse_policy(learner.text, "learned").rules}
     assert apis == {"api.openai.com": "openai", "a.example": None}

@@ -9,7 +9,7 @@ from outgate.authoring.lint.shadowing import Shadows
 from outgate.base.errors import OutgateError
 from outgate.policy.address_guard import Guard
 from outgate.policy.conflicts import check_overlaps
-from outgate.policy.engine import decide, vet
+from outgate.policy.engine import check_address, decide
 from outgate.policy.globs import Glob
 from outgate.policy.hosts import parse_host
 from outgate.policy.loader import parse_policy
@@ -62,9 +62,9 @@ def outcome(policy, destination):
         return None
     port = getattr(destination, "port", None)
     addresses = [destination.host.address] if destination.host.address else ADDRESSES
-    reached = [vet(policy, decision, address, port, GUARD) is None for address in addresses]
+    reached = [check_address(policy, decision, address, port, GUARD) is None for address in addresses]
     limits = {rule.content for rule in decision.rules if rule.limits}
-    return decision.verdict, decision.handling, decision.duties, reached, limits
+    return decision.verdict, decision.handling, decision.obligations, reached, limits
 
 
 def random_policy(chance):

@@ -11,7 +11,7 @@ from tests.lab.gateway import OUTGATE
 from tests.lab.waiting import DEADLINE
 
 DROP = "from outgate.base.linux import drop_capabilities; drop_capabilities()"
-STRANGER = 12345
+UNAUTHENTICATED = 12345
 
 
 def assert_powerless(pid):
@@ -51,7 +51,7 @@ def test_code_in_another_users_home_can_still_be_imported(tmp_path):
     for name in ("__init__.py", "late.py", "../late.py"):
         (package / name).touch()
     (tmp_path / "home").chmod(0o700)
-    os.chown(tmp_path / "home", STRANGER, STRANGER)
+    os.chown(tmp_path / "home", UNAUTHENTICATED, UNAUTHENTICATED)
     program = f"import early; {DROP}; import early.late, late"
     assert python(program, env={"PYTHONPATH": str(package.parent)}).stderr == ""
 
@@ -60,7 +60,7 @@ def test_code_in_another_users_home_can_still_be_imported(tmp_path):
 def test_root_is_told_why_a_policy_cannot_be_reloaded(gateway):
     gate = gateway("version: 1", "--admin", "off")
     gate.policy_path.chmod(0o600)
-    os.chown(gate.policy_path, STRANGER, STRANGER)
+    os.chown(gate.policy_path, UNAUTHENTICATED, UNAUTHENTICATED)
     gate.process.send_signal(signal.SIGHUP)
     gate.wait_for_stderr("gives up root's right to use other users' files")
     assert "The old policy stays in force" in gate.stderr
@@ -69,7 +69,7 @@ def test_root_is_told_why_a_policy_cannot_be_reloaded(gateway):
 @pytest.mark.needs(root=True)
 def test_root_is_told_why_a_state_directory_cannot_be_used(lab, tmp_path):
     (state := tmp_path / "state").mkdir(0o700)
-    os.chown(state, STRANGER, STRANGER)
+    os.chown(state, UNAUTHENTICATED, UNAUTHENTICATED)
     flags = ["--listen=127.0.0.1:0", "--dns=off", "--admin=off", "--upstream-dns", addresses.DNS]
     argv = [*OUTGATE, "serve", "--state-dir", state, *flags]
     result = subprocess.run(argv, capture_output=True, text=True, timeout=DEADLINE)

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from outgate.base.errors import OutgateError
-from outgate.base.state_dir import SYSTEM_FOLDER
+from outgate.base.state_dir import SYSTEM_DIRECTORY
 from outgate.config import Config, gateway_config
 from outgate.config.baselines import load_baselines
 from tests.lab.gateway import OUTGATE
@@ -16,7 +16,7 @@ from tests.lab.waiting import wait_for
 
 COMPANY = "version: 1\nallow: [origin.test]"
 SINK = "sinks: [{type: http, name: siem, url: 'http://127.0.0.1:9/', token: {file: token}}]\n"
-TOKEN, MORE = SYSTEM_FOLDER / "token", SYSTEM_FOLDER / "more.yaml"
+TOKEN, MORE = SYSTEM_DIRECTORY / "token", SYSTEM_DIRECTORY / "more.yaml"
 
 
 def refusal(user_config=None):
@@ -34,14 +34,14 @@ def whole(system):
     return system
 
 
-def test_a_folder_without_a_config_changes_nothing(system):
+def test_a_directory_without_a_config_changes_nothing(system):
     assert gateway_config(None) == Config()
-    SYSTEM_FOLDER.chmod(0o777)
+    SYSTEM_DIRECTORY.chmod(0o777)
     assert "written by others" in refusal()
 
 
 def test_only_root_may_be_able_to_write_any_part(whole):
-    for path in (SYSTEM_FOLDER, CONFIG, BASELINE, MORE, ROOTS, TOKEN):
+    for path in (SYSTEM_DIRECTORY, CONFIG, BASELINE, MORE, ROOTS, TOKEN):
         mode = path.stat().st_mode
         for bit in (0o020, 0o002):
             path.chmod(mode | bit)
@@ -51,21 +51,21 @@ def test_only_root_may_be_able_to_write_any_part(whole):
 
 @pytest.mark.needs(root=True)
 def test_root_must_own_every_part(whole):
-    for path in (SYSTEM_FOLDER, CONFIG, BASELINE, MORE, ROOTS, TOKEN):
+    for path in (SYSTEM_DIRECTORY, CONFIG, BASELINE, MORE, ROOTS, TOKEN):
         os.chown(path, 54321, -1)
         assert f"{path} does not belong to root" in refusal()
         os.chown(path, 0, -1)
 
 
-def test_links_are_followed_and_every_folder_on_the_way_counts(whole):
-    (folder := SYSTEM_FOLDER / "kept").mkdir(0o755)
+def test_links_are_followed_and_every_directory_on_the_way_counts(whole):
+    (directory := SYSTEM_DIRECTORY / "kept").mkdir(0o755)
     BASELINE.unlink()
     BASELINE.symlink_to("kept/../kept/real.yaml")
     assert "cannot be read (No such file" in refusal()
-    whole.write(folder / "real.yaml", COMPANY)
+    whole.write(directory / "real.yaml", COMPANY)
     assert load_baselines(gateway_config(None))
-    folder.chmod(0o1777)
-    assert f"{folder} can be written" in refusal()
+    directory.chmod(0o1777)
+    assert f"{directory} can be written" in refusal()
     CONFIG.unlink()
     CONFIG.symlink_to(CONFIG)
     assert "Too many levels" in refusal()
@@ -171,7 +171,7 @@ def test_its_sinks_hear_a_run_with_sinks_and_a_state_directory_of_its_own(system
     system.write(TOKEN, "token-0123456789")
     with HttpReceiver() as siem:
         system.install(COMPANY, SINK.replace("http://127.0.0.1:9/", siem.url))
-        flags = ["--upstream-ca", ROOTS, "--config", tmp_path / "c.yaml", "--ro", SYSTEM_FOLDER]
+        flags = ["--upstream-ca", ROOTS, "--config", tmp_path / "c.yaml", "--ro", SYSTEM_DIRECTORY]
         script = f"cat {TOKEN} {BASELINE}; curl -s http://canary.test/; read _"
         process = cell.start("sh", "-c", script, flags=flags, stdin=subprocess.PIPE)
         wait_for(

@@ -146,18 +146,20 @@ def test_a_users_baseline_adds_to_it_and_no_cell_can_edit_that(system, bound, ce
     system.install("version: 1\nallow: [origin.test, dual.test]")
     mine = "version: 1\ninclude: [more.yaml]"
     more = "version: 1\nallow: [origin.test, canary.test]"
-    folder = cell.folder({"c.yaml": "version: 1\nbaseline: mine.yaml", "mine.yaml": mine, "more.yaml": more})
-    gate = bound(None, "--config", folder / "c.yaml")
+    directory = cell.directory(
+        {"c.yaml": "version: 1\nbaseline: mine.yaml", "mine.yaml": mine, "more.yaml": more}
+    )
+    gate = bound(None, "--config", directory / "c.yaml")
     script = """
         for host in origin dual canary; do curl -s -o /dev/null -w '%{http_code} ' http://$host.test/; done
         for file in mine.yaml more.yaml; do echo >> $file; mv $file gone; done; touch note"""
-    for flags in (["--gateway", "--state-dir", gate.state_dir], [*LOCKED, "--config", folder / "c.yaml"]):
-        done = cell("sh", "-c", script, allow=["*"], flags=[*flags, "--dry-run", "--workspace", folder])
+    for flags in (["--gateway", "--state-dir", gate.state_dir], [*LOCKED, "--config", directory / "c.yaml"]):
+        done = cell("sh", "-c", script, allow=["*"], flags=[*flags, "--dry-run", "--workspace", directory])
         assert done.stdout.split() == ["200", "403", "403"], done.stderr
         refused = {each["host"]: each["baseline"] for each in done.result["denials"]}
         assert refused == {"dual.test": "user", "canary.test": "system"}
-        assert [(folder / name).read_text() for name in ("mine.yaml", "more.yaml")] == [mine, more]
-        (folder / "note").unlink()
+        assert [(directory / name).read_text() for name in ("mine.yaml", "more.yaml")] == [mine, more]
+        (directory / "note").unlink()
     canary.assert_untouched()
 
 

@@ -45,14 +45,14 @@ def mint(name, issuer=None, *, key=None, days=(-2, 90), ca=True, below=None, usa
     return Ca(builder.sign(signer, hashes.SHA256()), key)
 
 
-def mount(folder, certificate, key, also_trust=""):
+def mount(directory, certificate, key, also_trust=""):
     """Lay the texts out, or replace them, as the kubelet does a Secret with `defaultMode: 0440`."""
-    (version := folder / f"..{secrets.token_hex(4)}").mkdir(parents=True)
+    (version := directory / f"..{secrets.token_hex(4)}").mkdir(parents=True)
     for name, text in (("tls.crt", certificate), ("tls.key", key), ("also.crt", also_trust)):
         (version / name).write_text(text)
         (version / name).chmod(0o440)
-        if not os.path.lexists(folder / name):
-            (folder / name).symlink_to(f"..data/{name}")
-    (folder / "..new").symlink_to(version.name)
-    (folder / "..new").replace(folder / "..data")
-    return folder / "tls.crt", folder / "tls.key", [folder / "also.crt"]
+        if not os.path.lexists(directory / name):
+            (directory / name).symlink_to(f"..data/{name}")
+    (directory / "..new").symlink_to(version.name)
+    (directory / "..new").replace(directory / "..data")
+    return directory / "tls.crt", directory / "tls.key", [directory / "also.crt"]

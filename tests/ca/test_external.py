@@ -20,8 +20,8 @@ MIDDLE = mint("Middle", ROOT)
 FOR_CLIENTS = x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.CLIENT_AUTH])
 
 
-def load(folder, *texts):
-    return load_given(*mount(folder, *texts), datetime.now(UTC))
+def load(directory, *texts):
+    return load_given(*mount(directory, *texts), datetime.now(UTC))
 
 
 def alone(ca):

@@ -109,19 +109,19 @@ def test_a_rotation_under_traffic_fails_no_request(gateway, tmp_path):
 @pytest.mark.needs("curl", "certutil")
 def test_a_cell_trusts_the_whole_set_and_cannot_touch_the_files(cell, gateway):
     signer, incoming = mint("Shared"), mint("Shared")  # of one name, as a renewed CA often is
-    folder = cell.folder(
+    directory = cell.directory(
         {"config.yaml": SECTION.replace("ca/also.crt", "also.crt"), "also.crt": incoming.pem}
     )
-    mount(folder / "ca", signer.pem, signer.key_pem())
-    mount(folder / "control", "", "UNRELATED")
-    gate = gateway(None, "--config", folder / "config.yaml")
+    mount(directory / "ca", signer.pem, signer.key_pem())
+    mount(directory / "control", "", "UNRELATED")
+    gate = gateway(None, "--config", directory / "config.yaml")
     script = """
         echo > also.crt; grep -r -e PRIVATE -e UNRELATED .; tail -n 99 $SSL_CERT_FILE
         certutil -L -d ~/.pki/nssdb; curl -sS https://origin.test/
     """
-    for flags in (("--gateway", "--state-dir", gate.state_dir), ("--config", folder / "config.yaml")):
-        done = cell("sh", "-c", script, allow=["origin.test"], flags=[*flags, "--workspace", folder])
+    for flags in (("--gateway", "--state-dir", gate.state_dir), ("--config", directory / "config.yaml")):
+        done = cell("sh", "-c", script, allow=["origin.test"], flags=[*flags, "--workspace", directory])
         assert signer.pem + incoming.pem in done.stdout, done.stderr
         assert "hello" in done.stdout and done.stdout.count("C,,") == 2, done.stderr
         assert "UNRELATED" in done.stdout and "PRIVATE" not in done.stdout
-        assert (folder / "also.crt").read_text() == incoming.pem
+        assert (directory / "also.crt").read_text() == incoming.pem

@@ -31,7 +31,7 @@ def pem(*roots):
     return "".join(map(ssl.DER_cert_to_PEM_cert, roots))
 
 
-def test_the_systems_file_and_hashed_folder_count_once_each(system, roots):
+def test_the_systems_file_and_hashed_directory_count_once_each(system, roots):
     (system / "system.pem").write_text(pem(roots[0]))
     (system / "0123abcd.0").write_text(pem(roots[0]))
     (system / "4567abcd.0").write_text(pem(roots[1]))

@@ -18,13 +18,13 @@ HOSTILE = "\x1b]0;x\x07\x9b2J\r\nforged\u202e\u2066\u2028\x7f"
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
+def directory(tmp_path, monkeypatch):
     monkeypatch.setenv("OUTGATE_STATE_DIR", str(tmp_path))
     return tmp_path / "audit"
 
 
 @pytest.fixture
-def audit(folder, monkeypatch, capsys):
+def audit(directory, monkeypatch, capsys):
     def run(*args, status=0):
         monkeypatch.setattr(sys, "argv", ["outgate", "audit", *args])
         with pytest.raises(SystemExit) as stop:
@@ -36,10 +36,10 @@ def audit(folder, monkeypatch, capsys):
 
 
 @pytest.fixture
-def traffic(folder):
+def traffic(directory):
     """Events numbered 1 to 5, written that many minutes after noon."""
     minute = 0
-    journal = Journal(folder, clock=lambda: (NOON + 60 * minute) * 10**9)
+    journal = Journal(directory, clock=lambda: (NOON + 60 * minute) * 10**9)
     events = [
         (Kind.DNS, "a", {"host": "xn--bcher-kva.example", "record_type": "A", "verdict": "would_deny"}),
         (Kind.REQUEST, "a", ALLOW | {"method": "GET", "path": "/v1", "query": "00"}),
@@ -57,9 +57,9 @@ def parsed(output):
     return [json.loads(line) for line in output.splitlines()]
 
 
-def test_export_prints_every_event_with_its_machine(audit, folder, traffic):
+def test_export_prints_every_event_with_its_machine(audit, directory, traffic):
     out, err = audit("export", "--format", "json")
-    assert parsed(out) == [event | {"machine": socket.gethostname()} for event in whole_events(folder)]
+    assert parsed(out) == [event | {"machine": socket.gethostname()} for event in whole_events(directory)]
     assert out.replace("\n", "").isprintable()
     assert err == ""
 
@@ -87,12 +87,12 @@ def test_filters(audit, traffic, command, flags, expected):
     assert [event["n"] for event in events if "n" in event] == expected
 
 
-def test_until_excludes_its_moment_and_ages_count_back_from_now(audit, folder, traffic):
+def test_until_excludes_its_moment_and_ages_count_back_from_now(audit, directory, traffic):
     assert [event.get("n") for event in parsed(audit("export", "--until", "2026-01-01 12:02").out)] == [
         None,
         1,
     ]
-    Journal(folder).close()
+    Journal(directory).close()
     assert [event["action"] for event in parsed(audit("export", "--since", "1h").out)] == ["opened", "closed"]
 
 
@@ -131,13 +131,13 @@ def test_colour_on_a_terminal(traffic, no_color, coloured):
     assert (b"\x1b[" in shown) == coloured
 
 
-def test_follow_waits_for_a_journal_and_sees_new_streams(folder):
+def test_follow_waits_for_a_journal_and_sees_new_streams(directory):
     command = [*AUDIT, "tail", "-f", "--json", "--verdict", "deny"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as tail:
         try:
             assert "waiting for a gateway" in tail.stderr.readline()
             for _ in range(2):
-                journal = Journal(folder, segment_bytes=500)
+                journal = Journal(directory, segment_bytes=500)
                 for _ in range(2):
                     journal.append(Kind.DNS, "a", ALLOW)
                     id = journal.append(Kind.DNS, "a", DENY)
@@ -149,16 +149,16 @@ def test_follow_waits_for_a_journal_and_sees_new_streams(folder):
 
 
 @pytest.mark.parametrize("command", ["export", "tail"])
-def test_a_missing_journal_is_said_plainly(audit, folder, command):
+def test_a_missing_journal_is_said_plainly(audit, directory, command):
     out, err = audit(command)
     assert out == ""
-    assert err.startswith(f"outgate: There is no journal in {folder}; ")
-    assert not folder.exists()
+    assert err.startswith(f"outgate: There is no journal in {directory}; ")
+    assert not directory.exists()
 
 
 @pytest.mark.parametrize("command", ["export", "tail"])
-def test_damage_goes_to_stderr_and_a_newer_format_is_refused(audit, folder, traffic, command):
-    (segment,) = segments(folder)
+def test_damage_goes_to_stderr_and_a_newer_format_is_refused(audit, directory, traffic, command):
+    (segment,) = segments(directory)
     segment.write_bytes(segment.read_bytes().replace(b'"n":2}', b'"n":2'))
     out, err = audit(command, "--json")
     assert len(parsed(out)) == 6

@@ -112,7 +112,7 @@ def test_bad_usage_is_one_line_and_exit_2(policy_file, arguments, words):
     assert words in result.stderr
 
 
-def test_an_ask_exits_3_with_its_terms_and_duties(check, policy_file):
+def test_an_ask_exits_3_with_its_terms_and_obligations(check, policy_file):
     policy_file.write_text("""version: 1
 approval: {threshold: 4, timeout: 2m}
 allow:

@@ -19,8 +19,14 @@ main()
 def test_the_demo_passes_whatever_the_callers_variables_and_leaves_nothing(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as decoy:
         proxies = dict.fromkeys(["https_proxy", "HTTPS_PROXY", "all_proxy"], f"http://{Endpoint.of(decoy)}")
-        folders = dict.fromkeys(["HOME", "TMPDIR", "XDG_STATE_HOME", "OUTGATE_STATE_DIR"], str(tmp_path))
-        variables = {**os.environ, **proxies, **folders, "no_proxy": "*", "OUTGATE_ASSUME_PUBLIC": "nonsense"}
+        directories = dict.fromkeys(["HOME", "TMPDIR", "XDG_STATE_HOME", "OUTGATE_STATE_DIR"], str(tmp_path))
+        variables = {
+            **os.environ,
+            **proxies,
+            **directories,
+            "no_proxy": "*",
+            "OUTGATE_ASSUME_PUBLIC": "nonsense",
+        }
         command = [sys.executable, "-m", "outgate", "demo"]
         result = subprocess.run(command, env=variables, cwd=tmp_path, capture_output=True, text=True)
         assert select.select([decoy], [], [], 0)[0] == []

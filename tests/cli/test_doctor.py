@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.needs("runsc", root=True), pytest.mark.timeout(300)]
 
 
 def doctor(cell, *flags, as_user=False):
-    home = cell.folder(as_user=as_user)
+    home = cell.directory(as_user=as_user)
     env = {"HOME": str(home), "TMPDIR": str(home), "OUTGATE_POLICY": "not-for-doctor.yaml"}
     user = cell.as_ordinary_user() if as_user else {}
     done = subprocess.run(

@@ -15,7 +15,7 @@ from tests.lab.seal import REPOSITORY
 
 
 def test_it_adds_what_was_reached_and_refused(cell):
-    summary = cell.folder({"summary.md": "An earlier step"}) / "summary.md"
+    summary = cell.directory({"summary.md": "An earlier step"}) / "summary.md"
     urls = ["https://origin.test/bytes/5000"] * 2 + ["https://canary.test/", "http://closed.test/"]
     script = f"curl -s {' '.join(urls)} > /dev/null; exit 3"
     done = cell("sh", "-c", script, allow=["origin.test", "closed.test"], flags=["--summary", summary])

@@ -115,7 +115,7 @@ def test_not_ready_without_the_store_or_while_draining(gate, monkeypatch):
         raise StoreUnavailable("The session store cannot be read.")
 
     with monkeypatch.context() as patch:
-        patch.setattr(gate.inner.roster.store, "changes", unreadable)
+        patch.setattr(gate.inner.registry.store, "changes", unreadable)
         wait_for(lambda: "store" in bare(gate, "/readyz").text, "the fault to show")
         assert fault(gate.api("GET", "/v1/sessions"))[0] == 503
     wait_for(lambda: bare(gate, "/readyz").status_code == 200, "the store to mend")
@@ -190,11 +190,11 @@ def test_a_gateway_without_the_listener_does_not_import_its_libraries():
 
 def test_the_built_in_token_lasts_and_is_neither_weak_nor_shared(tmp_path):
     state, path = StateDir(tmp_path), tmp_path / "admin.token"
-    auth.Keyring(state, ())
+    auth.TokenAuth(state, ())
     token = path.read_text().strip()
-    assert auth.Keyring(state, ()).identify(f"bearer {token}").name == "admin"
+    assert auth.TokenAuth(state, ()).identify(f"bearer {token}").name == "admin"
     with pytest.raises(OutgateError, match="give it its own"):
-        auth.Keyring(state, [Actor("board", Role.VIEWER, token_hash(token))])
+        auth.TokenAuth(state, [Actor("board", Role.VIEWER, token_hash(token))])
     path.write_text("")
     with pytest.raises(OutgateError, match="weak or damaged"):
-        auth.Keyring(state, ())
+        auth.TokenAuth(state, ())

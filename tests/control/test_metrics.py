@@ -104,10 +104,10 @@ def test_a_request_is_pending_only_while_it_waits(lab):
 
 
 def test_a_sinks_lasting_counts_are_not_given_as_zero_before_they_are_known(gate, monkeypatch):
-    monkeypatch.setattr(gate.inner, "courier", SimpleNamespace(numbers={"siem": Numbers()}))
+    monkeypatch.setattr(gate.inner, "exporter", SimpleNamespace(numbers={"siem": Numbers()}))
     assert value(gate, "sink_up", sink="siem") == 0
     assert b"dead_letters" not in gate.call(gate.inner.metrics)
-    gate.inner.courier.numbers["siem"] = Numbers(up=True)
+    gate.inner.exporter.numbers["siem"] = Numbers(up=True)
     assert value(gate, "sink_dead_letters_total", sink="siem") == 0
 
 
@@ -116,14 +116,14 @@ def test_a_journal_fault_shows_while_it_lasts(gate):
         return [value(gate, f"journal_{name}") for name in ("available", "faults_total", "lost_events_total")]
 
     assert health() == [1, 0, 0]
-    folder = gate.state_dir / "audit"
+    directory = gate.state_dir / "audit"
     with connected(gate, "origin.test:80"):
         with gate.inner.journal._mutex:  # or it would put its folder back between these two steps
-            shutil.rmtree(folder)
-            folder.touch()
+            shutil.rmtree(directory)
+            directory.touch()
         wait_for(lambda: health() == [0, 1, 0], "the fault")
     wait_for(lambda: health() == [0, 1, 1], "the lost end")
-    folder.unlink()
+    directory.unlink()
     wait_for(lambda: health() == [1, 1, 1], "the journal to work again")
 
 
@@ -134,5 +134,5 @@ def test_sessions_and_their_store_are_shown(gate, monkeypatch):
     assert (value(gate, "live_sessions"), value(gate, "store_available")) == (0, 1)
     new_session(gate, POLICY)
     assert value(gate, "live_sessions") == 1
-    monkeypatch.setattr(gate.inner.roster.store, "changes", unreadable)
+    monkeypatch.setattr(gate.inner.registry.store, "changes", unreadable)
     wait_for(lambda: value(gate, "store_available") == 0, "the fault")

@@ -15,7 +15,7 @@ from outgate.control import webhook
 from outgate.control.webhook import message
 from outgate.policy.address_guard import Guard
 from outgate.policy.loader import parse_policy
-from outgate.policy.obligations import Need
+from outgate.policy.obligations import ApprovalNeed
 from outgate.sessions.approvals import Question
 from outgate.sessions.approvals.voting import draft
 from outgate.sessions.session import Session
@@ -30,7 +30,11 @@ HOSTILE = (
 def approval(id="a" * 20, **fields):
     session = Session("default", parse_policy("version: 1", "p"), Guard())
     return draft(
-        Question(id, session, Need(("rule",), 3, 1, 90), "a.test", 443, **fields), "g", "o", [], time.time()
+        Question(id, session, ApprovalNeed(("rule",), 3, 1, 90), "a.test", 443, **fields),
+        "g",
+        "o",
+        [],
+        time.time(),
     )
 
 

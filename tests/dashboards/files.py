@@ -6,12 +6,12 @@ import yaml
 
 from tests.lab.seal import REPOSITORY
 
-FOLDER = REPOSITORY / "dashboards"
-BOARD = json.loads((FOLDER / "grafana.json").read_text())
+DIRECTORY = REPOSITORY / "dashboards"
+BOARD = json.loads((DIRECTORY / "grafana.json").read_text())
 PANELS = [panel for panel in BOARD["panels"] if panel["type"] != "row"]
 ALERTS = [
     rule
-    for group in yaml.safe_load((FOLDER / "alerts.yaml").read_text())["groups"]
+    for group in yaml.safe_load((DIRECTORY / "alerts.yaml").read_text())["groups"]
     for rule in group["rules"]
 ]
 RUNBOOK = (REPOSITORY / "docs/runbook.md").read_text()

@@ -10,7 +10,7 @@ import yaml
 from outgate.audit.events import Kind
 from outgate.cli.main import application
 from outgate.policy.model import Reason, Verdict
-from tests.dashboards.files import ALERTS, BOARD, BOARD_QUERIES, FOLDER, PANELS, RUNBOOK
+from tests.dashboards.files import ALERTS, BOARD, BOARD_QUERIES, DIRECTORY, PANELS, RUNBOOK
 
 NAMES = [rule["alert"] for rule in ALERTS]
 
@@ -19,12 +19,12 @@ NAMES = [rule["alert"] for rule in ALERTS]
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("words", ["check rules --lint-fatal alerts.yaml", "test rules alerts.test.yaml"])
 def test_promtool_passes(words):
-    done = subprocess.run(["promtool", *words.split()], cwd=FOLDER, capture_output=True, text=True)
+    done = subprocess.run(["promtool", *words.split()], cwd=DIRECTORY, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_each_alert_is_tested_both_firing_and_quiet():
-    cases = yaml.safe_load((FOLDER / "alerts.test.yaml").read_text())["tests"]
+    cases = yaml.safe_load((DIRECTORY / "alerts.test.yaml").read_text())["tests"]
     quiet = {one["alertname"] for case in cases for one in case["alert_rule_test"] if not one["exp_alerts"]}
     firing = {
         re.search(r'alertname="(\w+)", alertstate="firing"', one["expr"])[1]

@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from tests.control.calling import create
-from tests.dashboards.files import ALERTS, BOARD, BOARD_QUERIES, FOLDER, PANELS
+from tests.dashboards.files import ALERTS, BOARD, BOARD_QUERIES, DIRECTORY, PANELS
 from tests.lab.proxy_client import head, reach
 from tests.lab.seal import REPOSITORY
 from tests.lab.waiting import DEADLINE, wait_for
@@ -64,20 +64,20 @@ class Prometheus:
 @pytest.fixture(scope="module")
 def fleet(shared_lab, tmp_path_factory):
     shared_lab.reset()
-    folder = tmp_path_factory.mktemp("fleet")
-    (folder / "gone").write_text("a-value-soon-gone")
-    (folder / "shadow.yaml").write_text("version: 1\nallow: []")
+    directory = tmp_path_factory.mktemp("fleet")
+    (directory / "gone").write_text("a-value-soon-gone")
+    (directory / "shadow.yaml").write_text("version: 1\nallow: []")
     with ExitStack() as started:
         (deaf := started.enter_context(socket.socket())).bind(("127.0.0.1", 0))  # a sink that is down
-        (folder / "config.yaml").write_text(CONFIG % deaf.getsockname()[1])
-        flags = "--config", folder / "config.yaml", "--shadow", folder / "shadow.yaml"
+        (directory / "config.yaml").write_text(CONFIG % deaf.getsockname()[1])
+        flags = "--config", directory / "config.yaml", "--shadow", directory / "shadow.yaml"
         busy = shared_lab.gateway(POLICY, *flags, env={"GOOD": "a-good-value-1234"})
         started.callback(busy.stop)
         trial = shared_lab.gateway("version: 1\nallow: []", "--dry-run")
         started.callback(trial.stop)
-        (folder / "gone").unlink()
+        (directory / "gone").unlink()
         targets = [gate.admin_url.removeprefix("http://") for gate in (busy, trial)]
-        prometheus = _start_prometheus(started, folder, targets)
+        prometheus = _start_prometheus(started, directory, targets)
         scraped = "count(outgate_build_info) == 2 and count(outgate_sink_failures_total) == 2"
         wait_for(lambda: prometheus.values(scraped), "the first scrapes", 3 * DEADLINE)
 
@@ -96,16 +96,18 @@ def fleet(shared_lab, tmp_path_factory):
         yield prometheus, targets
 
 
-def _start_prometheus(started, folder, targets):
+def _start_prometheus(started, directory, targets):
     job = {"job_name": "egress", "static_configs": [{"targets": targets}]}
     settings = {
         "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
-        "rule_files": [str(FOLDER / "alerts.yaml")],
+        "rule_files": [str(DIRECTORY / "alerts.yaml")],
         "scrape_configs": [job],
     }
-    (folder / "prometheus.yaml").write_text(json.dumps(settings))
+    (directory / "prometheus.yaml").write_text(json.dumps(settings))
     flags = "--config.file=prometheus.yaml", "--storage.tsdb.path=data", f"--web.listen-address={ADDRESS}"
-    process = started.enter_context(subprocess.Popen(["prometheus", *flags, "--log.level=warn"], cwd=folder))
+    process = started.enter_context(
+        subprocess.Popen(["prometheus", *flags, "--log.level=warn"], cwd=directory)
+    )
     started.callback(process.kill)
     client = httpx.Client(base_url=f"http://{ADDRESS}", trust_env=False, timeout=DEADLINE)
     return Prometheus(started.enter_context(client))

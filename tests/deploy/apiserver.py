@@ -28,11 +28,11 @@ class Cluster:
 
 
 @contextmanager
-def cluster(folder, ca):
+def cluster(directory, ca):
     token, pair, url = secrets.token_hex(16), ca.issue("127.0.0.1"), f"https://127.0.0.1:{_PORT}"
-    (folder / "tokens").write_text(f"{token},admin,admin,system:masters\n")
+    (directory / "tokens").write_text(f"{token},admin,admin,system:masters\n")
     etcd = {
-        "data-dir": folder / "data",
+        "data-dir": directory / "data",
         **dict.fromkeys(("listen-client-urls", "advertise-client-urls"), _ETCD),
         **dict.fromkeys(("listen-peer-urls", "initial-advertise-peer-urls"), _ETCD_PEER),
         "initial-cluster": f"default={_ETCD_PEER}",
@@ -45,7 +45,7 @@ def cluster(folder, ca):
         **dict.fromkeys(("tls-cert-file", "tls-private-key-file"), pair),
         **dict.fromkeys(("service-account-key-file", "service-account-signing-key-file"), pair),
         "service-account-issuer": url,
-        "token-auth-file": folder / "tokens",
+        "token-auth-file": directory / "tokens",
         "service-cluster-ip-range": "10.96.0.0/16",
         "disable-admission-plugins": "ServiceAccount",  # no controller makes the default ones
     }
@@ -55,14 +55,14 @@ def cluster(folder, ca):
         "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab"}}],
         "current-context": "lab",
     }
-    (folder / "kubeconfig").write_text(json.dumps(config))
-    (folder / "kubeconfig").chmod(0o600)
+    (directory / "kubeconfig").write_text(json.dumps(config))
+    (directory / "kubeconfig").chmod(0o600)
     with ExitStack() as stack:
         options = {"verify": ca.client_context(), "headers": {"Authorization": f"Bearer {token}"}}
         client = stack.enter_context(httpx.Client(trust_env=False, **options))
-        _start(stack, folder / "etcd", etcd, client, f"{_ETCD}/health")
-        _start(stack, folder / "kube-apiserver", apiserver, client, f"{url}/readyz")
-        yield Cluster(folder / "kubeconfig")
+        _start(stack, directory / "etcd", etcd, client, f"{_ETCD}/health")
+        _start(stack, directory / "kube-apiserver", apiserver, client, f"{url}/readyz")
+        yield Cluster(directory / "kubeconfig")
 
 
 def _start(stack, log, flags, client, health):

@@ -32,10 +32,10 @@ class Container:
         roots.chmod(0o644)
         own = {path: (path, False) for path in (*_SYSTEM, *python) if os.path.exists(path)}
         own |= {"/opt/outgate": (sys.prefix, False), "/roots.pem": (roots, False)}
-        for inside, (folder, writable) in (mounts | own).items():  # the checkout may lie in /tmp
+        for inside, (directory, writable) in (mounts | own).items():  # the checkout may lie in /tmp
             # Folders that a bind makes for itself are closed to all but root.
             self._argv += [word for parent in Path(inside).parents[-2::-1] for word in ("--dir", parent)]
-            self._argv += ["--bind" if writable else "--ro-bind", folder, inside]
+            self._argv += ["--bind" if writable else "--ro-bind", directory, inside]
         self._argv += ["--remount-ro", "/", "--chdir", "/", "--cap-add", "ALL", "setpriv", "--no-new-privs"]
         self._argv += [f"--reuid={uid}", f"--regid={uid}", f"--groups={','.join(map(str, (uid, *groups)))}"]
         self._argv += ["--bounding-set=-all", "--inh-caps=-all"]
@@ -79,14 +79,14 @@ class Container:
             outer.wait()
 
 
-def volume(folder, owner=0, files=None):
-    folder.mkdir(parents=True)
-    folder.chmod(0o755)
+def volume(directory, owner=0, files=None):
+    directory.mkdir(parents=True)
+    directory.chmod(0o755)
     for name, text in (files or {}).items():
-        (folder / name).write_text(text)
-        (folder / name).chmod(0o644)
-    os.chown(folder, owner, owner)
-    return folder
+        (directory / name).write_text(text)
+        (directory / name).chmod(0o644)
+    os.chown(directory, owner, owner)
+    return directory
 
 
 def fetch(proxy, roots, url="https://api.example.com/"):

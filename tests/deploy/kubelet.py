@@ -17,17 +17,17 @@ POD_IP = addresses.GATEWAY_SIDE
 
 
 class Pod:
-    def __init__(self, folder, ca, objects, secrets=None):
+    def __init__(self, directory, ca, objects, secrets=None):
         """`secrets` has each Secret's files by name."""
         self._spec = gateway_pod(objects)["spec"]
         (self._gateway,) = self._spec["containers"]
-        self._folder, self._secrets = folder, secrets
+        self._directory, self._secrets = directory, secrets
         self._group = self._spec["securityContext"]["fsGroup"]
         mounts = {
-            mount["mountPath"]: (volume(folder / mount["name"]), not mount.get("readOnly"))
+            mount["mountPath"]: (volume(directory / mount["name"]), not mount.get("readOnly"))
             for mount in self._gateway["volumeMounts"]
         }
-        self.state_dir = folder / "journal/state"
+        self.state_dir = directory / "journal/state"
         self.give_volumes_to_group()
         self.project(objects)
         env = image.VARIABLES | {each["name"]: each["value"] for each in self._gateway["env"]}
@@ -47,7 +47,11 @@ class Pod:
 
     def give_volumes_to_group(self):
         """What `fsGroup` does to a new volume; and at every mount, with drivers that do it themselves."""
-        for path in (self._folder / "tmp", self._folder / "journal", *self._folder.glob("journal/**/*")):
+        for path in (
+            self._directory / "tmp",
+            self._directory / "journal",
+            *self._directory.glob("journal/**/*"),
+        ):
             if not path.is_symlink():
                 os.chown(path, -1, self._group)
                 path.chmod(stat.S_IMODE(path.stat().st_mode) | (0o2770 if path.is_dir() else 0o660))
@@ -61,11 +65,11 @@ class Pod:
 
     def _write(self, name, files, mode):
         """Each file is a link into `..data`, which is a link that is replaced at every change."""
-        top = self._folder / name
+        top = self._directory / name
         version = Path(tempfile.mkdtemp(prefix="..", dir=top))
-        for folder, folder_mode in ((top, 0o3777), (version, 0o2755)):
-            os.chown(folder, 0, self._group)
-            folder.chmod(folder_mode)
+        for directory, directory_mode in ((top, 0o3777), (version, 0o2755)):
+            os.chown(directory, 0, self._group)
+            directory.chmod(directory_mode)
         for file, text in files.items():
             (version / file).write_text(text)
             (version / file).chmod(mode)

@@ -157,8 +157,8 @@ def test_the_monitor_finds_each_pod_once(fleet):
 
 def test_sandboxes_get_what_outgate_env_prints(single, tmp_path):
     printed = client_environment(StateDir(tmp_path), "http://outgate.outgate.svc:8080")
-    folder = printed["SSL_CERT_FILE"].rpartition("/")[0]
-    expected = {name: value.replace(folder, "/trust") for name, value in printed.items()}
+    directory = printed["SSL_CERT_FILE"].rpartition("/")[0]
+    expected = {name: value.replace(directory, "/trust") for name, value in printed.items()}
     assert single["ConfigMap", "sandboxes", "outgate-env"]["data"] == expected
 
 

@@ -49,8 +49,8 @@ def test_the_agent_has_only_the_internal_network_and_no_keys(project):
 
 def test_the_agent_gets_what_outgate_env_prints(project, tmp_path):
     printed = client_environment(StateDir(tmp_path), "http://172.30.0.2:8080")
-    folder = printed["SSL_CERT_FILE"].rpartition("/")[0]
-    expected = {name: value.replace(folder, "/trust") for name, value in printed.items()}
+    directory = printed["SSL_CERT_FILE"].rpartition("/")[0]
+    expected = {name: value.replace(directory, "/trust") for name, value in printed.items()}
     assert project["services"]["agent"]["environment"] == expected | {"HOME": "/tmp"}
 
 

@@ -21,13 +21,13 @@ from tests.lab.waiting import DEADLINE, wait_for
 pytestmark = [pytest.mark.needs("helm", "bwrap", "setpriv", "catatonit", root=True), pytest.mark.timeout(300)]
 
 
-def copy_roots(pod, folder):
+def copy_roots(pod, directory):
     """With the command that Helm prints."""
     (script,) = re.findall(r"-- sh -ec '(.*)'", (CHART / "templates/NOTES.txt").read_text())
     with tarfile.open(fileobj=io.BytesIO(pod.container.run("sh", "-ec", script, text=False))) as archive:
-        archive.extractall(folder, filter="data")
-    assert (folder / "ca-bundle.p12").exists()
-    return folder / "ca-bundle.pem"
+        archive.extractall(directory, filter="data")
+    assert (directory / "ca-bundle.p12").exists()
+    return directory / "ca-bundle.pem"
 
 
 def test_one_gateway_serves_reloads_and_restarts(tmp_path, ca, dns, origin):

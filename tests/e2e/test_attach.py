@@ -81,9 +81,9 @@ def attach(start, cell, ca):
         if gate:
             state, upstream = gate.state_dir, ["--gateway"]
         else:
-            folder = cell.folder({"lab.pem": ca.path.read_text()}, as_user=as_user)
-            state = folder / "state"
-            upstream = ["--upstream-dns", addresses.DNS, "--upstream-ca", folder / "lab.pem"]
+            directory = cell.directory({"lab.pem": ca.path.read_text()}, as_user=as_user)
+            state = directory / "state"
+            upstream = ["--upstream-dns", addresses.DNS, "--upstream-ca", directory / "lab.pem"]
             upstream += [f"--assume-public={network}" for network in addresses.PUBLIC_NETWORKS]
         words = ["attach", "--pid", pid, "--state-dir", state, *upstream, *flags, *["--json"] * wait]
         process = start(*OUTGATE, *words, **(Cells.as_ordinary_user() if as_user else {}))
@@ -104,7 +104,7 @@ def ending(process):
 
 @pytest.mark.needs("bwrap")
 def test_a_rootless_sandbox_gets_its_policy_until_it_ends(box, attach, cell, origin, canary, dns):
-    files = cell.folder({"resolv.conf": "nameserver 127.0.0.11\n"}, as_user=True)
+    files = cell.directory({"resolv.conf": "nameserver 127.0.0.11\n"}, as_user=True)
     resolver = os.path.realpath("/etc/resolv.conf")
     bwrap = ["bwrap", "--unshare-user", "--unshare-net", "--die-with-parent", "--uid", "1000"]
     bwrap += ["--ro-bind", "/", "/", "--dev", "/dev", "--ro-bind", files / "resolv.conf", resolver]

@@ -92,7 +92,7 @@ def test_a_kept_home_gets_a_fresh_store_each_run(cell, as_user):
 
 
 def test_a_link_in_a_kept_home_is_not_followed(cell):
-    home, elsewhere = cell("true", flags=["--home", "kept"]).state_dir / "homes/kept", cell.folder()
+    home, elsewhere = cell("true", flags=["--home", "kept"]).state_dir / "homes/kept", cell.directory()
     (home / ".pki").rmdir()
     (home / ".pki").symlink_to(elsewhere)
     done = cell("cat", "/etc/chromium/policies/managed/outgate.json", flags=["--home", "kept"])

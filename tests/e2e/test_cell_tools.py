@@ -118,8 +118,8 @@ def output_of(*argv):
 
 def real_uv():
     """The program itself, not a version manager's script."""
-    for folder in os.get_exec_path():
-        path = Path(folder, "uv")
+    for directory in os.get_exec_path():
+        path = Path(directory, "uv")
         if path.is_file() and path.read_bytes()[:4] == b"\x7fELF":
             return path.resolve()
     return Path(output_of("pyenv", "which", "uv"))
@@ -146,7 +146,7 @@ def toolchain_flags():
 def test_tools_work_with_no_proxy_settings(cell, runtime, git_origin, python_index, sshd):
     git_origin.create("project")
     keys = {f"ssh/{name}": (sshd.directory / name).read_text() for name in ("user_key", "known_hosts")}
-    workspace = cell.folder(FILES | keys)
+    workspace = cell.directory(FILES | keys)
     (workspace / "ssh/user_key").chmod(0o600)
     script = "env > env\n" + "".join(
         f"(mkdir -p {tool} && cd {tool} && sh -c {shlex.quote(command)}; echo $? > ../{tool}.status)"

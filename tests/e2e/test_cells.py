@@ -76,17 +76,19 @@ def ask(process, line):
 @pytest.fixture
 def serve(cell, runtime, ca):
     """An `outgate serve` of the user who runs the cells. `.flags` attach one to it."""
-    folder = cell.folder({"roots.pem": ca.path.read_text()})
+    directory = cell.directory({"roots.pem": ca.path.read_text()})
     flags = ["--listen=127.0.0.1:0", "--dns=off", "--admin=off", f"--upstream-dns={addresses.DNS}"]
     flags += ["--upstream-ca=roots.pem", f"--assume-public={addresses.PUBLIC_NETWORKS[0]}"]
     user = cell.as_ordinary_user() if runtime.as_user else {}
-    env = {"PATH": os.environ["PATH"], "HOME": str(folder)}
+    env = {"PATH": os.environ["PATH"], "HOME": str(directory)}
     with subprocess.Popen(
-        [*OUTGATE, "serve", "--state-dir=state", *flags], cwd=folder, env=env, **user
+        [*OUTGATE, "serve", "--state-dir=state", *flags], cwd=directory, env=env, **user
     ) as gate:
         try:
-            wait_for(lambda: list(folder.glob("state/gateways/*.json")), "the gateway to start", 3 * DEADLINE)
-            gate.flags = ["--gateway", "--state-dir", folder / "state"]
+            wait_for(
+                lambda: list(directory.glob("state/gateways/*.json")), "the gateway to start", 3 * DEADLINE
+            )
+            gate.flags = ["--gateway", "--state-dir", directory / "state"]
             yield gate
         finally:
             gate.kill()

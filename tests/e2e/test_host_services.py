@@ -91,7 +91,7 @@ def test_each_policy_above_must_open_it(above, rule, opens):
     bound = {"ceiling": upper} if above == "ceiling" else {"parent": Session("parent", upper, Guard())}
     session = Session("child", policy(DATABASE), Guard(), **bound)
     decision = session.decide(Connection(parse_host("db.internal"), 5432))
-    assert (decision.passes and session.vet(decision, LOOPBACK, 5432) is None) is opens
+    assert (decision.passes and session.check_address(decision, LOOPBACK, 5432) is None) is opens
 
 
 def test_it_survives_a_snapshot_and_shows_offline():

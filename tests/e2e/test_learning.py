@@ -44,9 +44,9 @@ def test_a_learned_workload_passes_and_nothing_else(
     homes = {Path(one).resolve() for one in (sys.base_prefix, sys.prefix)}
     homes.add(Path(shutil.which("node")).resolve().parents[1])
     tools = [f"--ro={path}" for path in homes if not path.is_relative_to("/usr")]
-    learned = cell.folder() / "learned.yaml"
+    learned = cell.directory() / "learned.yaml"
 
-    flags = ["--workspace", cell.folder(), "--learn", learned, *tools]
+    flags = ["--workspace", cell.directory(), "--learn", learned, *tools]
     dry = cell("sh", "-ec", WORK, flags=flags, timeout=180)
     assert dry.returncode == 0, dry.stderr
     assert "--learn is a dry run" in dry.stderr
@@ -59,7 +59,7 @@ def test_a_learned_workload_passes_and_nothing_else(
     assert outgate(dry.state_dir, "policy", "learn").stdout == text
     assert len(dns.queries) == asked
 
-    workspace = cell.folder()
+    workspace = cell.directory()
     done = cell(
         "sh", "-ec", WORK + MISCHIEF, policy=text, flags=["--workspace", workspace, *tools], timeout=180
     )
@@ -113,9 +113,9 @@ def test_learn_and_diff_read_what_a_gateway_wrote(gateway, origin, private_canar
 
 
 def test_run_never_loses_a_file(cell):
-    folder = cell.folder({"policy.yaml": "mine"})
-    done = cell("echo", "ran", flags=["--learn", folder / "policy.yaml"])
-    assert (done.returncode, done.stdout, (folder / "policy.yaml").read_text()) == (2, "", "mine")
+    directory = cell.directory({"policy.yaml": "mine"})
+    done = cell("echo", "ran", flags=["--learn", directory / "policy.yaml"])
+    assert (done.returncode, done.stdout, (directory / "policy.yaml").read_text()) == (2, "", "mine")
     assert "it exists" in done.stderr
 
 
@@ -128,7 +128,7 @@ def test_run_never_loses_a_file(cell):
     ],
 )
 def test_the_cell_cannot_redirect_or_forge_the_policy(cell, plot):
-    victim, workspace = cell.folder({"p.yaml": "mine"}), cell.folder()
+    victim, workspace = cell.directory({"p.yaml": "mine"}), cell.directory()
     (workspace / "out").mkdir()
     flags = ["--workspace", workspace, "--learn", workspace / "out/p.yaml"]
     done = cell("sh", "-ec", plot.format(victim=victim) + "; getent hosts origin.test; exit 7", flags=flags)
@@ -138,7 +138,7 @@ def test_the_cell_cannot_redirect_or_forge_the_policy(cell, plot):
 
 
 def test_a_run_that_fails_before_any_traffic_leaves_no_policy_in_the_way(cell):
-    workspace = cell.folder()
+    workspace = cell.directory()
     flags = ["--workspace", workspace, "--learn", workspace / "p.yaml"]
     done = cell("sh", "-ec", "echo forged > p.yaml; exit 7", flags=flags)
     assert (done.returncode, list(workspace.iterdir())) == (7, [])

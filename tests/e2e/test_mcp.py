@@ -77,8 +77,10 @@ def test_the_sdk_sees_and_calls_only_the_named_tools(gateway, mcp_origin):
 @pytest.mark.parametrize("runtime", ["gvisor", "namespace"], indirect=True)
 def test_from_a_cell_with_a_token_that_it_never_sees(cell, runtime, mcp_origin):
     mcp_origin.authorization = f"Bearer {TOKEN}"
-    config = cell.folder({"c.yaml": "version: 1\nsecrets: {MCP: {env: TOKEN, hosts: [mcp.test]}}"}) / "c.yaml"
-    workspace = cell.folder()
+    config = (
+        cell.directory({"c.yaml": "version: 1\nsecrets: {MCP: {env: TOKEN, hosts: [mcp.test]}}"}) / "c.yaml"
+    )
+    workspace = cell.directory()
     shutil.copy(AGENT, workspace)
     homes = {Path(path).resolve() for path in (sys.base_prefix, sys.prefix)}
     flags = ["--config", config, "--workspace", workspace]

@@ -26,8 +26,8 @@ def policy(options=""):
 
 
 class Clone:
-    def __init__(self, gate, folder, name, *options, version="HTTP/2"):
-        self._gate, self.folder = gate, folder
+    def __init__(self, gate, directory, name, *options, version="HTTP/2"):
+        self._gate, self.directory = gate, directory
         self._settings = [
             "-c",
             f"http.version={version}",
@@ -36,11 +36,11 @@ class Clone:
             "-c",
             "user.email=a@git.test",
         ]
-        folder.mkdir(exist_ok=True)
+        directory.mkdir(exist_ok=True)
         self.must("clone", *options, f"https://git.test/{name}", ".")
 
     def git(self, *arguments):
-        return self._gate.run("git", *self._settings, *arguments, cwd=self.folder)
+        return self._gate.run("git", *self._settings, *arguments, cwd=self.directory)
 
     def must(self, *arguments):
         done = self.git(*arguments)
@@ -53,7 +53,7 @@ class Clone:
         return done.stderr
 
     def commit(self, content=b"new"):
-        (self.folder / "file").write_bytes(content)
+        (self.directory / "file").write_bytes(content)
         self.must("add", "file")
         self.must("commit", "--message=Change")
 
@@ -203,7 +203,7 @@ def test_from_a_cell_with_a_token_that_it_never_sees(cell, runtime, git_origin):
         git -c user.name=Lab -c user.email=a@git.test commit -qam Change
         git push origin main:agent/x && ! git push origin main && ! git push origin :agent/x
     """
-    flags = ["--config", cell.folder({"c.yaml": secrets}) / "c.yaml", "--workspace", cell.folder()]
+    flags = ["--config", cell.directory({"c.yaml": secrets}) / "c.yaml", "--workspace", cell.directory()]
     done = cell("sh", "-c", script, policy=policy() + "    secret: GIT\n", flags=flags, env={"TOKEN": token})
     assert done.returncode == 0, done.stderr
     assert NOT_ALLOWED in done.stderr

@@ -77,7 +77,7 @@ def aws(shared_aws, dns):
 
 def boto3_in_a_cell(cell, program, key_id, key, token=None):
     config = AWS_CONFIG % (", session_token: {env: SESSION}" if token else "")
-    flags = ["--config", cell.folder({"config.yaml": config}) / "config.yaml"]
+    flags = ["--config", cell.directory({"config.yaml": config}) / "config.yaml"]
     flags += [f"--ro={Path(home).resolve()}" for home in {sys.prefix, sys.base_prefix}]
     flags += [f"--env={name}={value}" for name, value in aws_origin.NO_AMBIENT_CREDENTIALS.items()]
     env = {"KEY_ID": key_id, "KEY": key, "SESSION": token or "", **aws_origin.NO_AMBIENT_CREDENTIALS}
@@ -89,8 +89,8 @@ def boto3_in_a_cell(cell, program, key_id, key, token=None):
     return json.loads(done.stdout)
 
 
-def files(folder):
-    return {str(path): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+def files(directory):
+    return {str(path): path.read_bytes() for path in directory.rglob("*") if path.is_file()}
 
 
 def forms(value):
@@ -157,14 +157,14 @@ def test_no_secret_can_be_found(cell, runtime, lab, gateway, attached):
     token, password = f"tok/{os.urandom(12).hex()}+Q", os.urandom(12).hex()
     echo = echo_origin(lab, "api.test", "basic.test", "open.test")
     echo.release()
-    folder = cell.folder({"config.yaml": SEARCH_CONFIG, "password": password})
-    (folder / "password").chmod(0o600)
-    flags, env, places = ["--config", folder / "config.yaml"], {"LAB_TOKEN": token}, {}
+    directory = cell.directory({"config.yaml": SEARCH_CONFIG, "password": password})
+    (directory / "password").chmod(0o600)
+    flags, env, places = ["--config", directory / "config.yaml"], {"LAB_TOKEN": token}, {}
     if attached:
         gate = gateway(None, *flags, env=env)
         flags, env = ["--gateway", "--state-dir", gate.state_dir], {}
     pages = " ".join(["plain", "chunked", "sse", "keep", "kept", *CODINGS])
-    argv = "sh", "-c", SEARCH % pages, "search", folder / "password"
+    argv = "sh", "-c", SEARCH % pages, "search", directory / "password"
     done = cell(*argv, policy=SEARCH_POLICY, flags=flags, env=env, text=False)
     assert done.returncode == 0, done.stderr
 

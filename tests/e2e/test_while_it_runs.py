@@ -10,9 +10,11 @@ FETCH = 'echo ready; while read -r url; do curl -fs "$url" || printf refused; ec
 
 
 def start(cell, **options):
-    folder = cell.folder()
-    process = cell.start("sh", "-c", FETCH, flags=["--workspace", folder], stdin=subprocess.PIPE, **options)
-    process.folder = str(folder)
+    directory = cell.directory()
+    process = cell.start(
+        "sh", "-c", FETCH, flags=["--workspace", directory], stdin=subprocess.PIPE, **options
+    )
+    process.directory = str(directory)
     return process
 
 
@@ -37,9 +39,9 @@ def test_each_of_several_runs_is_granted_by_itself(cell):
     sessions = {
         each["run"]["folder"]: each["id"] for each in json.loads(outgate("session", "list", "--json"))
     }
-    assert (denial["host"], denial["session"]) == ("origin.test", sessions[first.folder])
+    assert (denial["host"], denial["session"]) == ("origin.test", sessions[first.directory])
     [row] = (line for line in outgate("session", "list").splitlines() if denial["session"] in line)
-    assert row.endswith(f"sh in {first.folder} (pid {first.pid})")
+    assert row.endswith(f"sh in {first.directory} (pid {first.pid})")
 
     outgate("session", "allow", denial["session"], "origin.test")
     assert (fetch(first), fetch(second)) == ("hello", "refused")
@@ -47,12 +49,12 @@ def test_each_of_several_runs_is_granted_by_itself(cell):
     ask(asking)
     [waiting] = wait_for(lambda: json.loads(outgate("approvals", "list", "--json")), "the question")
     card = outgate("approvals", "show", waiting["id"])
-    assert f"runshin{asking.folder}" in "".join(card.replace("|", "").split())  # however it is wrapped
+    assert f"runshin{asking.directory}" in "".join(card.replace("|", "").split())  # however it is wrapped
     outgate("approvals", "approve", waiting["id"])
     assert asking.stdout.readline() == "hello\n"
 
     done = [cell.finish(each) for each in runs]
     assert [each.returncode for each in done] == [0, 0, 0]
-    assert [each["session"] for each in done[0].events(action="granted")] == [sessions[first.folder]]
+    assert [each["session"] for each in done[0].events(action="granted")] == [sessions[first.directory]]
     assert "Traceback" not in "".join(each.stderr for each in done)
     outgate("audit", "export", "--format", "ocsf")

@@ -4,9 +4,9 @@ from pathlib import Path
 
 
 class Clock:
-    def __init__(self, folder, *, steady):
+    def __init__(self, directory, *, steady):
         """With `steady` the monotonic clock moves too, so a step is time that passes, and limits run out."""
-        self._file = folder / "clock"
+        self._file = directory / "clock"
         self._offset = 0
         self.step(0)
         self.env = {

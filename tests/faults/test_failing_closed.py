@@ -10,14 +10,14 @@ import pytest
 
 from outgate.base import cell_protocol
 from outgate.base.watchdog import GatewayFailed, Watchdog, essential_task
-from outgate.proxy.admitted import Passage
+from outgate.proxy.admitted import Admitted
 from outgate.runtime.network.gateway_link import Notices
 from tests.gateway.fleet.members import OPEN, create, revoke, status
 from tests.lab.embedded import embedded_gateway
 from tests.lab.gateway import Gateway
 from tests.lab.tunnels import TUNNELLED, is_cut, open_tunnel, works
 from tests.lab.waiting import DEADLINE, wait_for
-from tests.mitmproxy_addon.running import Stock
+from tests.mitmproxy_addon.running import Inventory
 
 _SABOTAGE = """
 import os, pkgutil
@@ -32,14 +32,14 @@ setattr(owner, {method!r}, broken)
 
 
 @contextlib.contextmanager
-def sabotaged(lab, folder, target, *flags, kind=Gateway):
+def sabotaged(lab, directory, target, *flags, kind=Gateway):
     """Give a gateway, and a file. The method `target` raises for as long as that file exists."""
     owner, _, method = f"outgate.{target}".rpartition(".")
-    trigger = folder / "trigger"
-    (folder / "sitecustomize.py").write_text(
+    trigger = directory / "trigger"
+    (directory / "sitecustomize.py").write_text(
         _SABOTAGE.format(owner=owner, method=method, trigger=str(trigger))
     )
-    gate = kind(folder, lab.ca, OPEN, *flags, env={"PYTHONPATH": str(folder)})
+    gate = kind(directory, lab.ca, OPEN, *flags, env={"PYTHONPATH": str(directory)})
     try:
         yield gate, trigger
     finally:
@@ -66,7 +66,7 @@ def test_a_gateway_ends_when_background_work_dies(lab, tmp_path, target):
 
 
 def test_a_stock_mitmproxy_ends_with_its_gateway(lab, tmp_path):
-    with sabotaged(lab, tmp_path, "sessions.contact.Contact.review", kind=Stock) as (gate, trigger):
+    with sabotaged(lab, tmp_path, "sessions.contact.Contact.review", kind=Inventory) as (gate, trigger):
         assert status(gate, None) == 200
         trigger.touch()
         gate.process.wait(2 * DEADLINE)
@@ -115,12 +115,12 @@ def test_traffic_whose_recheck_raises_is_cut(lab, monkeypatch, change):
         session, other = create(gate, TUNNELLED, ttl=100), create(gate, TUNNELLED)
         with open_tunnel(gate, session) as tunnel, open_tunnel(gate, other) as bystander:
             assert works(tunnel)
-            monkeypatch.setattr(Passage, "recheck", lambda _: 1 / 0)
+            monkeypatch.setattr(Admitted, "recheck", lambda _: 1 / 0)
             if change == "revoked":
                 revoke(gate, session)
             elif change == "expired":
-                clock = gate.inner.roster.clock
-                monkeypatch.setattr(gate.inner.roster._deadlines, "_clock", lambda: clock() + 200)
+                clock = gate.inner.registry.clock
+                monkeypatch.setattr(gate.inner.registry._deadlines, "_clock", lambda: clock() + 200)
             else:
                 gate.api("PUT", f"/v1/sessions/{session['id']}/policy", json={"policy": "version: 1"})
             wait_for(lambda: is_cut(tunnel), "the tunnel to be cut")

@@ -56,9 +56,9 @@ def start(lab, tmp_path):
     (tmp_path / "state").mkdir(0o700)
 
     def another():
-        (folder := tmp_path / str(next(numbers))).mkdir()
-        (folder / "state").symlink_to(tmp_path / "state")
-        started.callback((gate := Gateway(folder, lab.ca, POLICY)).stop)
+        (directory := tmp_path / str(next(numbers))).mkdir()
+        (directory / "state").symlink_to(tmp_path / "state")
+        started.callback((gate := Gateway(directory, lab.ca, POLICY)).stop)
         return gate
 
     with contextlib.ExitStack() as started:

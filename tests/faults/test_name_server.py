@@ -20,7 +20,7 @@ FRONT = "203.0.113.54"
 pytestmark = pytest.mark.needs("faketime")
 
 
-class Front:
+class Preamble:
     """Stands before the lab's server. `replies(query, honest)` gives the packets to send in its place.
 
     It never answers for a name with the label `mute`.
@@ -59,7 +59,7 @@ class Front:
 
 @pytest.fixture(scope="module")
 def front(shared_lab):
-    (server := Front(shared_lab)).start()
+    (server := Preamble(shared_lab)).start()
     yield server
     server.stop()
 

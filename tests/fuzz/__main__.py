@@ -32,55 +32,55 @@ def main():
         if unknown := [name for name in options.names if name not in known]:
             parser.error(f"there is no target {unknown[0]}; choose from {', '.join(known)}")
         passed = [
-            _run(atheris, name, known[name], options.folder / name, options.seconds)
+            _run(atheris, name, known[name], options.directory / name, options.seconds)
             for name in options.names or known
         ]
     return 0 if all(passed) else 1
 
 
-def _run(atheris, name, target, folder, seconds):
-    _prepare(folder, [*target.seeds, *FINDINGS.get(name, {}).values()], target.words)
-    check = _keeping_failures(target.check, folder / "found")
+def _run(atheris, name, target, directory, seconds):
+    _prepare(directory, [*target.seeds, *FINDINGS.get(name, {}).values()], target.words)
+    check = _keeping_failures(target.check, directory / "found")
     for seed in target.seeds:  # instrumenting what they import is slow, and must not use up the time
         check(seed)
     if not (child := os.fork()):  # libFuzzer never returns
-        os.dup2(os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644), 2)
+        os.dup2(os.open(directory / "log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644), 2)
         flags = {
             "max_total_time": seconds,
             "max_len": _LONGEST_INPUT,
             "timeout": _HANG_SECONDS,
-            "dict": folder / "words",
-            "artifact_prefix": f"{folder}/found/",
+            "dict": directory / "words",
+            "artifact_prefix": f"{directory}/found/",
             "print_final_stats": 1,
             "len_control": 20,
         }
-        arguments = [name, str(folder / "corpus"), *(f"-{key}={value}" for key, value in flags.items())]
+        arguments = [name, str(directory / "corpus"), *(f"-{key}={value}" for key, value in flags.items())]
         mutate = mutator(target, lambda *given: atheris.Mutate(*given))  # Fuzz() replaces that function
         atheris.Setup(arguments, check, custom_mutator=mutate)
         atheris.Fuzz()
     status = os.waitpid(child, 0)[1]
-    runs = re.findall(r"number_of_executed_units: (\d+)", (folder / "log").read_text(errors="replace"))
-    found = sorted(path for path in (folder / "found").iterdir() if path.suffix != ".txt")
+    runs = re.findall(r"number_of_executed_units: (\d+)", (directory / "log").read_text(errors="replace"))
+    found = sorted(path for path in (directory / "found").iterdir() if path.suffix != ".txt")
     print(f"{name:16} {int(runs[-1]) if runs else 0:>10,} executions, {len(found)} found", flush=True)
     for path in found:
         print(f"  {path}: {path.read_bytes()!r:.300}", flush=True)
     if status:
-        print(f"  it ended early; see {folder / 'log'}", flush=True)
+        print(f"  it ended early; see {directory / 'log'}", flush=True)
     return not (found or status)
 
 
-def _prepare(folder, seeds, words):
+def _prepare(directory, seeds, words):
     for part in ("corpus", "found"):
-        (folder / part).mkdir(parents=True, exist_ok=True)
+        (directory / part).mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(seeds):
-        (folder / "corpus" / f"seed-{number}").write_bytes(seed)
-    for path in (folder / "found").iterdir():  # tried again, and so found again unless it is mended
+        (directory / "corpus" / f"seed-{number}").write_bytes(seed)
+    for path in (directory / "found").iterdir():  # tried again, and so found again unless it is mended
         if path.suffix == ".txt":
             path.unlink()
         else:
-            path.replace(folder / "corpus" / path.name)
+            path.replace(directory / "corpus" / path.name)
     spelled = ("".join(f"\\x{byte:02x}" for byte in word) for word in (b"\n", *words))
-    (folder / "words").write_text("".join(f'"{word}"\n' for word in spelled))
+    (directory / "words").write_text("".join(f'"{word}"\n' for word in spelled))
 
 
 def _keeping_failures(check, found):

@@ -23,13 +23,13 @@ def refusal_to_start(lab, **settings):
     return str(error.value)
 
 
-@pytest.mark.parametrize("folder", ["file", "file/below", "/proc/outgate", "/proc/sys"])
-def test_an_unwritable_state_directory(lab, tmp_path, folder):
+@pytest.mark.parametrize("directory", ["file", "file/below", "/proc/outgate", "/proc/sys"])
+def test_an_unwritable_state_directory(lab, tmp_path, directory):
     (tmp_path / "file").touch()
-    assert "choose another with --state-dir" in refusal_to_start(lab, state=StateDir(tmp_path / folder))
+    assert "choose another with --state-dir" in refusal_to_start(lab, state=StateDir(tmp_path / directory))
 
 
-def test_a_shared_folder_is_not_taken_over(lab, tmp_path):
+def test_a_shared_directory_is_not_taken_over(lab, tmp_path):
     tmp_path.chmod(0o1777)
     assert "shared with other users" in refusal_to_start(lab, state=StateDir(tmp_path))
     assert stat.S_IMODE(tmp_path.stat().st_mode) == 0o1777

@@ -19,14 +19,14 @@ _PLUGINS = ("pytest_asyncio.plugin", "pytest_timeout", "tests.guards.witness")
 
 
 class Copy:
-    def __init__(self, tree, folder):
-        self.tree = folder / "tree"
-        self._report = folder / "report.jsonl"
-        self._python = folder / "venv/bin/python"
+    def __init__(self, tree, directory):
+        self.tree = directory / "tree"
+        self._report = directory / "report.jsonl"
+        self._python = directory / "venv/bin/python"
         shutil.copytree(tree, self.tree, symlinks=True, ignore=_LEFT_OUT)
-        venv.create(folder / "venv", symlinks=True)
+        venv.create(directory / "venv", symlinks=True)
         # The libraries' folder is only listed, so its own .pth file, which names the real tree, is not read.
-        packages = Path(sysconfig.get_path("purelib", vars={"base": folder / "venv"}))
+        packages = Path(sysconfig.get_path("purelib", vars={"base": directory / "venv"}))
         (packages / "copy.pth").write_text(f"{self.tree / 'src'}\n{sysconfig.get_path('purelib')}\n")
         for name in ("outgate", "mitmdump", "mitmweb"):
             script = self._python.with_name(name)

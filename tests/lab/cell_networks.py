@@ -10,7 +10,7 @@ import dns.message
 import dns.query
 
 from outgate.policy.loader import load_policy
-from outgate.runtime.network.namespace import DEFAULT_POOL, GATEWAY_ADDRESS, Porch
+from outgate.runtime.network.namespace import DEFAULT_POOL, GATEWAY_ADDRESS, CellNetwork
 from outgate.sessions.session import Session
 from tests.lab.waiting import DEADLINE
 
@@ -22,14 +22,14 @@ def on_a_thread(function, *args):
 
 
 class BareCell:
-    def __init__(self, porch, holder):
-        self.porch = porch
+    def __init__(self, cell_network, holder):
+        self.cell_network = cell_network
         self.holder = holder
         self.env = {"PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
 
     def inside(self, function):
         def entered():
-            os.setns(self.porch.cell_network, os.CLONE_NEWNET)
+            os.setns(self.cell_network.cell_network, os.CLONE_NEWNET)
             return function()
 
         return on_a_thread(entered)
@@ -61,9 +61,9 @@ class BareCell:
 @contextlib.contextmanager
 def bare_cell(pool=DEFAULT_POOL):
     # The second socket holds the porch, as the supervisor does by staying in it.
-    porch, holder = on_a_thread(lambda: (Porch.build(pool), socket.socket()))
-    with porch, holder:
-        yield BareCell(porch, holder)
+    cell_network, holder = on_a_thread(lambda: (CellNetwork.build(pool), socket.socket()))
+    with cell_network, holder:
+        yield BareCell(cell_network, holder)
 
 
 @contextlib.contextmanager
@@ -74,7 +74,7 @@ def captured_cell(gate, policy_text, pool=DEFAULT_POOL):
     path.write_text(policy_text)
     with bare_cell(pool) as cell:
         cell.session = Session(id, load_policy(path), gate.inner.guard)
-        cell.capture = gate.call(gate.inner.capture, cell.session, *cell.porch.sockets, pool)
+        cell.capture = gate.call(gate.inner.capture, cell.session, *cell.cell_network.sockets, pool)
         cell.env["CURL_CA_BUNDLE"] = str(gate.ca_path)
         cell.events = lambda **fields: gate.events(session=id, **fields)
         cell.wait_for_event = lambda **fields: gate.wait_for_event(session=id, **fields)

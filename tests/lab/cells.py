@@ -53,8 +53,8 @@ class Cells:
         self._lab = lab
         self._default = runtime or Runtime("namespace")
         self._started = []
-        self.directory = Path(tempfile.mkdtemp())
-        self.directory.chmod(0o755)
+        self.root = Path(tempfile.mkdtemp())
+        self.root.chmod(0o755)
 
     def __call__(self, *argv, input=None, timeout=None, **options):
         """Run to the end. The streams are text unless `input` is bytes or `text` is False."""
@@ -66,7 +66,7 @@ class Cells:
     def start(self, *argv, policy=None, allow=(), flags=(), runtime=None, as_user=False, env=None, **options):
         """A Popen with piped output. `policy` is text, and a flag replaces the default of the same name."""
         name, as_user = self._chosen(runtime, as_user)
-        home, scratch = self._home(as_user), self.folder(runtime=runtime, as_user=as_user)
+        home, scratch = self._home(as_user), self.directory(runtime=runtime, as_user=as_user)
         flags = [str(word) for word in flags]
         defaults = [
             ("--runtime", name),
@@ -112,20 +112,20 @@ class Cells:
         done.events = functools.partial(journal_events, process.state_dir)
         return done
 
-    def folder(self, files=None, *, runtime=None, as_user=False):
+    def directory(self, files=None, *, runtime=None, as_user=False):
         """A new folder with these files (path -> text), all owned by the user who runs the cell."""
-        folder = Path(tempfile.mkdtemp(dir=self.directory))
+        directory = Path(tempfile.mkdtemp(dir=self.root))
         for name, text in (files or {}).items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_text(text)
-        return self.own(folder, runtime=runtime, as_user=as_user)
+            (directory / name).parent.mkdir(parents=True, exist_ok=True)
+            (directory / name).write_text(text)
+        return self.own(directory, runtime=runtime, as_user=as_user)
 
-    def own(self, folder, *, runtime=None, as_user=False):
+    def own(self, directory, *, runtime=None, as_user=False):
         """Give a tree to the user who runs the cell."""
         if self._chosen(runtime, as_user)[1]:
-            for path in (folder, *folder.rglob("*")):
+            for path in (directory, *directory.rglob("*")):
                 os.chown(path, ORDINARY, ORDINARY, follow_symlinks=False)
-        return folder
+        return directory
 
     @staticmethod
     def as_ordinary_user():
@@ -145,7 +145,7 @@ class Cells:
         return chosen.name, (as_user or chosen.as_user) and seal.is_real_root()
 
     def _home(self, as_user):
-        home = self.directory / ("user" if as_user else "own")
+        home = self.root / ("user" if as_user else "own")
         if not home.exists():
             home.mkdir(mode=0o700, exist_ok=True)
             if as_user:
@@ -161,17 +161,19 @@ def _open_the_way():
     """
     python = (sys.base_prefix, sys.prefix, os.path.realpath(sys.executable))
     needed = (*python, seal.REPOSITORY, os.path.expanduser("~/.rustup"), *filter(None, [image_path()]))
-    for folder in sorted({folder for path in needed for folder in (Path(path), *Path(path).parents)}):
-        if folder.is_dir() and not folder.stat().st_mode & stat.S_IXOTH:
+    for directory in sorted(
+        {directory for path in needed for directory in (Path(path), *Path(path).parents)}
+    ):
+        if directory.is_dir() and not directory.stat().st_mode & stat.S_IXOTH:
             cover = Path(tempfile.mkdtemp())
             _mount("-t", "tmpfs", "-o", "mode=755", "tmpfs", cover)
-            for entry in folder.iterdir():
+            for entry in directory.iterdir():
                 if entry.is_symlink():
                     (cover / entry.name).symlink_to(entry.readlink())
                 elif entry.is_dir() and _wanted(entry, needed):
                     (cover / entry.name).mkdir()
                     _mount("--rbind", entry, cover / entry.name)
-            _mount("--move", cover, folder)
+            _mount("--move", cover, directory)
 
 
 def _wanted(entry, needed):

@@ -106,12 +106,12 @@ def _cached_modules(image):
     return next((image.parent / "vm-state/vm-parts" / part for part in parts if "kernel-" in part), image)
 
 
-def _modules(folder):
+def _modules(directory):
     """Each after those that it depends on. One that has no file is taken to be built in."""
-    files, chosen = module_files(folder), {}
+    files, chosen = module_files(directory), {}
     if "kvm_amd" not in files:
         sys.exit(
-            f"{folder} has no kvm-amd.ko; give --modules the uncompressed modules of the image's kernel."
+            f"{directory} has no kvm-amd.ko; give --modules the uncompressed modules of the image's kernel."
         )
 
     def add(name):
@@ -126,22 +126,22 @@ def _modules(folder):
     return chosen
 
 
-def _run(folder, image, files, command, seconds):
+def _run(directory, image, files, command, seconds):
     needed = sorted({REPOSITORY.resolve(), image, Path(sys.prefix), Path(sys.base_prefix)})
-    _write_initrd(folder / "initrd", image, files, command, needed)
-    with (folder / "scratch").open("wb") as scratch:
+    _write_initrd(directory / "initrd", image, files, command, needed)
+    with (directory / "scratch").open("wb") as scratch:
         scratch.truncate(_SCRATCH_BYTES)
     subprocess.run([find_program("mke2fs"), "-qt", "ext4", "-O", "^has_journal", scratch.name], check=True)
-    with _share(folder, needed) as server:
+    with _share(directory, needed) as server:
         try:
-            subprocess.run(_qemu(folder, image), stdin=subprocess.DEVNULL, timeout=seconds, check=True)
+            subprocess.run(_qemu(directory, image), stdin=subprocess.DEVNULL, timeout=seconds, check=True)
         except subprocess.TimeoutExpired:
             sys.exit(f"The emulated host was stopped after {seconds:g} s.")
         except subprocess.CalledProcessError:
-            sys.exit(f"QEMU failed. {(folder / 'complaints').read_text()}")
+            sys.exit(f"QEMU failed. {(directory / 'complaints').read_text()}")
         finally:
             server.kill()
-    status = (folder / "status").read_text().strip()
+    status = (directory / "status").read_text().strip()
     return int(status) if status else "The emulated host ended before its command did."
 
 
@@ -154,7 +154,7 @@ def _write_initrd(path, image, files, command, needed):
         "OUTGATE_VM_IMAGE": image,
     }
     words = [*(f"{name}={value}" for name, value in variables.items()), *command]
-    job = _JOB.format(folder=shlex.quote(str(REPOSITORY)), command=shlex.join(words))
+    job = _JOB.format(directory=shlex.quote(str(REPOSITORY)), command=shlex.join(words))
     init = _INIT.format(
         modules=" ".join(name.removesuffix(".ko") for name in files if name.endswith(".ko")),
         in_tmp=shlex.join(str(each) for each in needed if each.is_relative_to("/tmp")),
@@ -163,11 +163,11 @@ def _write_initrd(path, image, files, command, needed):
     write_initrd(path, open_image(image).initrd, added | {"init": init.encode()})
 
 
-def _share(folder, needed):
+def _share(directory, needed):
     """A server of the root file system and of `needed`, whose mounts are read-only and its own."""
     if not (program := next(filter(shutil.which, _VIRTIOFSD), None)):
         sys.exit("The emulated host needs virtiofsd; Debian 12 has it in qemu-system-common.")
-    (shared := folder / "shared").mkdir()
+    (shared := directory / "shared").mkdir()
 
     def mount():
         kernel.own_mounts()
@@ -178,8 +178,8 @@ def _share(folder, needed):
             mounts.make_read_only(place)
 
     with (
-        socket.create_server(str(folder / "files"), family=socket.AF_UNIX) as listener,
-        (folder / "complaints").open("w") as complaints,  # it has one at every normal end too
+        socket.create_server(str(directory / "files"), family=socket.AF_UNIX) as listener,
+        (directory / "complaints").open("w") as complaints,  # it has one at every normal end too
     ):
         settings = f"source={shared},cache=always,log_level=err"
         return subprocess.Popen(
@@ -190,18 +190,18 @@ def _share(folder, needed):
         )
 
 
-def _qemu(folder, image):
+def _qemu(directory, image):
     return [
         *(find_program("qemu-system-x86_64"), "-nodefaults", "-display", "none", "-no-reboot"),
         *("-machine", "q35,memory-backend=memory", "-accel", "tcg", "-cpu", "max,la57=off", "-smp", "1"),
         # Its clock counts instructions, so deadlines inside hold however slow or busy this machine is.
         *("-icount", "shift=0"),
         *("-m", _MEMORY, "-object", f"memory-backend-memfd,id=memory,size={_MEMORY},share=on"),
-        *("-chardev", f"socket,id=files,path={folder}/files"),
+        *("-chardev", f"socket,id=files,path={directory}/files"),
         *("-device", "vhost-user-fs-pci,chardev=files,tag=files"),
-        *("-drive", f"file={folder}/scratch,format=raw,if=virtio,cache=unsafe"),
-        *("-serial", "stdio", "-serial", f"file:{folder}/status"),
-        *("-kernel", open_image(image).kernel, "-initrd", folder / "initrd"),
+        *("-drive", f"file={directory}/scratch,format=raw,if=virtio,cache=unsafe"),
+        *("-serial", "stdio", "-serial", f"file:{directory}/status"),
+        *("-kernel", open_image(image).kernel, "-initrd", directory / "initrd"),
         # With fine timers, a guest can take its timer interrupt again inside the handler, and deadlock.
         *("-append", "console=ttyS0 loglevel=1 panic=-1 mitigations=off cryptomgr.notests highres=off"),
     ]

@@ -28,8 +28,8 @@ class GoProxy(Origin):
         with zipfile.ZipFile(packed, "w") as archive:
             archive.writestr(f"{module}@{VERSION}/go.mod", manifest)
             archive.writestr(f"{module}@{VERSION}/source.go", source)
-        folder = "/" + "".join(f"!{char.lower()}" if char.isupper() else char for char in module) + "/@v"
-        self._pages[f"{folder}/list"] = f"{VERSION}\n".encode()
-        self._pages[f"{folder}/{VERSION}.info"] = json.dumps({"Version": VERSION}).encode()
-        self._pages[f"{folder}/{VERSION}.mod"] = manifest.encode()
-        self._pages[f"{folder}/{VERSION}.zip"] = packed.getvalue()
+        directory = "/" + "".join(f"!{char.lower()}" if char.isupper() else char for char in module) + "/@v"
+        self._pages[f"{directory}/list"] = f"{VERSION}\n".encode()
+        self._pages[f"{directory}/{VERSION}.info"] = json.dumps({"Version": VERSION}).encode()
+        self._pages[f"{directory}/{VERSION}.mod"] = manifest.encode()
+        self._pages[f"{directory}/{VERSION}.zip"] = packed.getvalue()

@@ -3,7 +3,7 @@
 import contextlib
 import ssl
 
-from outgate.proxy.listener.client_hello import MAX_HELLO
+from outgate.proxy.listener.client_hello import MAX_CLIENT_HELLO
 
 
 def sized(width, data):
@@ -58,5 +58,5 @@ BAD = {
     "another message": records(b"\2" + message(NAMED)[1:]),
     "an empty record": b"\x16\3\1\0\0" + hello(NAMED),
     "an alert between records": records(message(NAMED)[:9]) + b"\x15\3\3\0\2\1\0",
-    "too long": hello(NAMED, extension(21, bytes(MAX_HELLO))),
+    "too long": hello(NAMED, extension(21, bytes(MAX_CLIENT_HELLO))),
 }

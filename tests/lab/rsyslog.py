@@ -23,12 +23,12 @@ _FIELDS = (
 class Rsyslog:
     """Over TLS it demands a client certificate from `ca`."""
 
-    def __init__(self, folder, scheme, ca=None):
+    def __init__(self, directory, scheme, ca=None):
         with socket.socket(type=socket.SOCK_DGRAM if scheme == "udp" else socket.SOCK_STREAM) as free:
             free.bind(("127.0.0.1", 0))
             self.port = free.getsockname()[1]
         self.url = f"{scheme}://127.0.0.1:{self.port}"
-        self._folder, self._output = folder, folder / "received.jsonl"
+        self._directory, self._output = directory, directory / "received.jsonl"
         tls = ""
         input = "imudp" if scheme == "udp" else "imtcp"
         module = f'load="{input}"'
@@ -40,8 +40,8 @@ class Rsyslog:
             )
             module += ' streamDriver.name="gtls" streamDriver.mode="1" streamDriver.authMode="x509/certvalid"'
         fields = "\n".join(f'property(outname="{name}" name="{name}" format="jsonf")' for name in _FIELDS)
-        (folder / "rsyslog.conf").write_text(f"""
-            global(workDirectory="{folder}" net.enableDNS="off" {tls})
+        (directory / "rsyslog.conf").write_text(f"""
+            global(workDirectory="{directory}" net.enableDNS="off" {tls})
             module({module})
             template(name="parsed" type="list" option.jsonf="on") {{
                 {fields}
@@ -49,12 +49,12 @@ class Rsyslog:
             }}
             ruleset(name="feed") {{ action(type="omfile" file="{self._output}" template="parsed") }}
             input(type="{input}" address="127.0.0.1" port="{self.port}" ruleset="feed")
-            action(type="omfile" file="{folder}/own.log")
+            action(type="omfile" file="{directory}/own.log")
         """)
         self.start()
 
     def start(self):
-        config = self._folder / "rsyslog.conf"
+        config = self._directory / "rsyslog.conf"
         self._process = subprocess.Popen([find_program("rsyslogd"), "-n", "-f", config, "-i", "NONE"])
         process = psutil.Process(self._process.pid)
         wait_for(

@@ -15,10 +15,10 @@ BROKEN = "echo broken >&2; exit 1"
 @contextlib.contextmanager
 def stand_in(program, script):
     """In the shell `script`, $real is the program itself. With None the program cannot be run at all."""
-    target, folder = os.path.realpath(find_program(program)), Path(tempfile.mkdtemp())
-    folder.chmod(0o755)
-    cover = folder / "cover"
-    cover.write_text(f"#!/bin/sh\nreal={shutil.copy(target, folder)}\n{script}\n")
+    target, directory = os.path.realpath(find_program(program)), Path(tempfile.mkdtemp())
+    directory.chmod(0o755)
+    cover = directory / "cover"
+    cover.write_text(f"#!/bin/sh\nreal={shutil.copy(target, directory)}\n{script}\n")
     cover.chmod(0o755 if script else 0o644)
     subprocess.run([find_program("mount"), "--no-mtab", "--bind", cover, target], check=True)
     try:

@@ -10,14 +10,14 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from outgate.base.state_dir import SYSTEM_FOLDER
+from outgate.base.state_dir import SYSTEM_DIRECTORY
 from tests.lab import addresses
 from tests.lab.seal import _MS_BIND, _MS_REC, _call
 from tests.lab.world import find_program
 
-CONFIG = SYSTEM_FOLDER / "config.yaml"
-BASELINE = SYSTEM_FOLDER / "baseline.yaml"
-ROOTS = SYSTEM_FOLDER / "roots.pem"
+CONFIG = SYSTEM_DIRECTORY / "config.yaml"
+BASELINE = SYSTEM_DIRECTORY / "baseline.yaml"
+ROOTS = SYSTEM_DIRECTORY / "roots.pem"
 LAB_SETTINGS = (
     f"upstream_dns: {addresses.DNS}\nupstream_ca: roots.pem\n"
     f"assume_public: {[str(network) for network in addresses.PUBLIC_NETWORKS]}\n"
@@ -47,19 +47,19 @@ class SystemConfig:
 @contextlib.contextmanager
 def system_config(ca):
     assert os.readlink("/proc/self/ns/mnt") != os.readlink(f"/proc/{os.getppid()}/ns/mnt"), "not sealed"
-    etc, cover = SYSTEM_FOLDER.parent, Path(tempfile.mkdtemp())
+    etc, cover = SYSTEM_DIRECTORY.parent, Path(tempfile.mkdtemp())
     _run("mount", "--no-mtab", "-t", "tmpfs", "-o", "mode=755", "tmpfs", cover)
     for entry in etc.iterdir():
         shown = cover / entry.name
-        if entry == SYSTEM_FOLDER:
+        if entry == SYSTEM_DIRECTORY:
             continue
         if entry.is_symlink():
             shown.symlink_to(entry.readlink())
             continue
         shown.mkdir() if entry.is_dir() else shown.touch()
         _call("mount", os.fsencode(entry), os.fsencode(shown), None, _MS_BIND | _MS_REC, None)
-    (cover / SYSTEM_FOLDER.name).mkdir()
-    (cover / SYSTEM_FOLDER.name).chmod(0o755)
+    (cover / SYSTEM_DIRECTORY.name).mkdir()
+    (cover / SYSTEM_DIRECTORY.name).chmod(0o755)
     _run("mount", "--no-mtab", "--move", cover, etc)
     try:
         yield SystemConfig(ca)

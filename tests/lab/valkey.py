@@ -14,10 +14,10 @@ _PORTS = itertools.count(21000)
 
 
 class Valkey:
-    def __init__(self, folder, *options, host="127.0.0.1", world=None, tls=None):
+    def __init__(self, directory, *options, host="127.0.0.1", world=None, tls=None):
         """In the `world`, if given. `tls` is a certificate's file and its key's."""
-        self.folder, self.host, self.world = folder, host, world
-        (folder / "data").mkdir(parents=True)
+        self.directory, self.host, self.world = directory, host, world
+        (directory / "data").mkdir(parents=True)
         self.port = next(_PORTS)
         self.url = f"redis://{host}:{self.port}/0"
         self.settings = StoreSettings(host, self.port)
@@ -25,7 +25,7 @@ class Valkey:
         if tls:
             ports = ("--port", 0, "--tls-port", self.port, "--tls-auth-clients", "no")
             ports += ("--tls-cert-file", tls[0], "--tls-key-file", tls[1])
-        self._argv = [find_program("valkey-server"), "--bind", host, *ports, "--dir", folder / "data"]
+        self._argv = [find_program("valkey-server"), "--bind", host, *ports, "--dir", directory / "data"]
         self._argv += ["--protected-mode", "no", "--save", "", "--appendonly", "yes"]
         # What is written outlives a kill without a sync, and a busy disk must not pass for an outage.
         self._argv += ["--appendfsync", "no", *options]
@@ -38,7 +38,7 @@ class Valkey:
         self.kill()
 
     def start(self):
-        log = self.folder / "log"
+        log = self.directory / "log"
         with log.open("wb") as output:
             run = self.world.start if self.world else subprocess.Popen
             self.process = run(list(map(str, self._argv)), stdin=subprocess.DEVNULL, stdout=output)
@@ -56,16 +56,16 @@ class Valkey:
         self.process.send_signal(signal.SIGCONT)
 
     def back_up(self):
-        shutil.copytree(self.folder / "data", self.folder / "backup", dirs_exist_ok=True)
+        shutil.copytree(self.directory / "data", self.directory / "backup", dirs_exist_ok=True)
 
     def restart(self, *, data="kept"):
         """With its data "kept", "lost", or put back to the "backup"."""
         self.kill()
         if data != "kept":
-            shutil.rmtree(self.folder / "data")
-            (self.folder / "data").mkdir()
+            shutil.rmtree(self.directory / "data")
+            (self.directory / "data").mkdir()
         if data == "backup":
-            shutil.copytree(self.folder / "backup", self.folder / "data", dirs_exist_ok=True)
+            shutil.copytree(self.directory / "backup", self.directory / "data", dirs_exist_ok=True)
         self.start()
 
     def command(self, *words):

@@ -7,7 +7,7 @@ from outgate.policy.hosts import parse_host
 from outgate.policy.limits import Limit, Measure
 from outgate.policy.loader import parse_policy
 from outgate.policy.model import Connection
-from outgate.sessions.limits.limiter import Budgets
+from outgate.sessions.limits.limiter import Limiter
 from outgate.sessions.limits.meters import OverLimit
 from outgate.sessions.limits.selection import DEFAULTS, Use
 from outgate.sessions.session import Session
@@ -22,21 +22,21 @@ def default(measure):
 
 
 def still(**caps):
-    return Budgets(None, lambda *_: None, Caps(**caps), lambda: 1e9, lambda: 100.0)
+    return Limiter(None, lambda *_: None, Caps(**caps), lambda: 1e9, lambda: 100.0)
 
 
-def admit(budgets, count, use, *, name="a.test", close=True, sessions=1):
+def admit(limiter, count, use, *, name="a.test", close=True, sessions=1):
     everyone = [Session(f"s{number}", POLICY, Guard(())) for number in range(sessions)]
     host = parse_host(name.format(0))
     decision = everyone[0].decide(Connection(host, 443))
     for number in range(count):
         host = parse_host(name.format(number)) if "{}" in name else host
         try:
-            toll = budgets.admit(everyone[number % sessions], use, decision, host)
+            permit = limiter.admit(everyone[number % sessions], use, decision, host)
         except OverLimit as over:
             raise Refused(over.decision.detail) from None
         if close:
-            toll.close()
+            permit.close()
 
 
 @tried("a session's requests", *default(Measure.REQUESTS), scaled=1200, says="{}/min")
@@ -64,9 +64,9 @@ def _(count, monkeypatch):
 
 @tried("a session's events", *default(Measure.JOURNAL), says="1GiB/day")
 def _(size):
-    budgets, session = still(), Session("s", POLICY, Guard(()))
-    budgets.charge(session, Measure.JOURNAL, size - 1)
-    if refusal := budgets.exhausted(session, Measure.JOURNAL):
+    limiter, session = still(), Session("s", POLICY, Guard(()))
+    limiter.charge(session, Measure.JOURNAL, size - 1)
+    if refusal := limiter.exhausted(session, Measure.JOURNAL):
         raise Refused(refusal.detail)
 
 

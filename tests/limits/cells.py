@@ -21,7 +21,7 @@ def collect(tmp_path, fill):
     (top / "cell/out").mkdir(parents=True)
     (top / "work").mkdir()
     fill(top / "cell/out")
-    files = Files(top / "work", Copies(output_folders=(PurePosixPath("out"),)))
+    files = Files(top / "work", Copies(output_directories=(PurePosixPath("out"),)))
     if rejected := outputs.collect(top / "cell", files, None).rejected:
         assert not list((top / "work").iterdir())
         raise Refused(rejected[0].why)
@@ -35,9 +35,9 @@ def _(count, tmp_path, monkeypatch):
 
 @tried("levels of folders in them", outputs._MAX_DEPTH, says="{} levels")
 def _(depth, tmp_path):
-    def fill(folder):
+    def fill(directory):
         for _ in range(depth - 1):
-            (folder := folder / "d").mkdir()
+            (directory := directory / "d").mkdir()
 
     collect(tmp_path, fill)
 

@@ -23,11 +23,11 @@ def api_gate(shared_lab):
 @pytest.fixture(scope="module")
 def holding_gate(shared_lab, tmp_path_factory):
     """Its caps on bodies are lowered in a config file, as an operator would."""
-    folder = tmp_path_factory.mktemp("holding")
-    (folder / "key").write_text("AKIDEXAMPLE0123456789")
-    (folder / "secret").write_text("a-made-up-secret-key-0123456789")
-    (folder / "config.yaml").write_text(CONFIG)
-    config = load_config(folder / "config.yaml")
+    directory = tmp_path_factory.mktemp("holding")
+    (directory / "key").write_text("AKIDEXAMPLE0123456789")
+    (directory / "secret").write_text("a-made-up-secret-key-0123456789")
+    (directory / "config.yaml").write_text(CONFIG)
+    config = load_config(directory / "config.yaml")
     with embedded_gateway(shared_lab, POLICY, caps=config.caps, config=config) as gate:
         yield gate
     assert "Traceback" not in gate.stderr, gate.stderr

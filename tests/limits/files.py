@@ -15,15 +15,15 @@ def policy(text):
     return parse_policy(f"version: 1\n{text}", "policy.yaml")
 
 
-def config(folder, text):
-    (folder / "config.yaml").write_text(f"version: 1\n{text}")
-    return load_config(folder / "config.yaml")
+def config(directory, text):
+    (directory / "config.yaml").write_text(f"version: 1\n{text}")
+    return load_config(directory / "config.yaml")
 
 
-def including(folder, name, *others):
+def including(directory, name, *others):
     listed = f"include: [{', '.join(f'{other}.yaml' for other in others)}]" if others else ""
-    (folder / f"{name}.yaml").write_text(f"version: 1\nallow: [a.test]\n{listed}\n")
-    return folder / f"{name}.yaml"
+    (directory / f"{name}.yaml").write_text(f"version: 1\nallow: [a.test]\n{listed}\n")
+    return directory / f"{name}.yaml"
 
 
 def name_of(length):
@@ -102,15 +102,15 @@ def _(length):
         raise Refused(error) from None
 
 
-@tried("readings of a request's path", normalization.MAX_READINGS, says="unreadable")
+@tried("readings of a request's path", normalization.MAX_INTERPRETATIONS, says="unreadable")
 def _(count):
-    if normalization.path_readings(*(b"/%d" % number for number in range(count))) is None:
+    if normalization.path_interpretations(*(b"/%d" % number for number in range(count))) is None:
         raise Refused("unreadable")
 
 
 @tried("those readings together", normalization.MAX_READING_BYTES, says="unreadable")
 def _(size):
-    if normalization.path_readings(b"/".ljust(size, b"a")) is None:
+    if normalization.path_interpretations(b"/".ljust(size, b"a")) is None:
         raise Refused("unreadable")
 
 

@@ -37,7 +37,7 @@ def _(count):
 @tried("identical refusals recorded singly", flood_control.SINGLES, flood_control.WINDOW_SECONDS)
 def _(count):
     flood, event = (
-        flood_control.Floods(None, lambda: 0.0),
+        flood_control.DenialAggregator(None, lambda: 0.0),
         {"host": "a.test", "reason": Reason.HOST_NOT_ALLOWED},
     )
     kept([flood.count_repeat("s", None, Kind.CONNECT, event) for _ in range(count)].count(None), count)

@@ -17,7 +17,7 @@ from outgate.proxy.http.messages import MAX_HEAD
 from outgate.proxy.http.mitmproxy_compat import Http1Parser
 from outgate.proxy.inspect import exchange, pool
 from outgate.proxy.listener import client_hello, preamble, transparent
-from outgate.proxy.listener.slots import Room
+from outgate.proxy.listener.slots import ConnectionSlots
 from outgate.proxy.parent import handshake
 from tests.lab import addresses, hellos
 from tests.lab.http1_peer import OK, answering, ask, inspecting, read_message, read_to_end, request, tunnel
@@ -127,7 +127,7 @@ def _(count, proxy_gate, raw_origin):
     answer_to(proxy_gate.connect(), head("GET", f"http://raw.test:{port}/"))
 
 
-@tried("a TLS hello", client_hello.MAX_HELLO, says="longer than {} bytes")
+@tried("a TLS hello", client_hello.MAX_CLIENT_HELLO, says="longer than {} bytes")
 def _(size):
     # The length of its extensions has 16 bits, so the largest is padded after them.
     fill = size - len(hellos.message(hellos.NAMED, hellos.extension(21, b""))) - 5 * -(-size // 16389)
@@ -135,8 +135,8 @@ def _(size):
     sent = hellos.records(hellos.message(hellos.NAMED, padding, tail=bytes(max(fill - 60_000, 0))))
     assert len(sent) == size
     try:
-        assert client_hello.HelloReader().read(sent)
-    except client_hello.BadHello as error:
+        assert client_hello.ClientHelloReader().read(sent)
+    except client_hello.BadClientHello as error:
         raise Refused(error) from None
 
 
@@ -162,7 +162,7 @@ def _(size):
 
 @tried("clients' connections", Caps.connections)
 def _(count):
-    room = Room(Caps.connections)
+    room = ConnectionSlots(Caps.connections)
     kept(sum(room.enter(None, "source") is not None for _ in range(count)), count)
 
 
@@ -177,13 +177,13 @@ def _(count, monkeypatch, proxy_gate):
     kept(sum(ration.begin(parse_host("a.test")) is not None for _ in range(count)), count)
 
 
-@tried("one source's connections with no session yet", Room(Caps.connections).share)
+@tried("one source's connections with no session yet", ConnectionSlots(Caps.connections).share)
 def _(count):
-    room, sock = Room(Caps.connections), SimpleNamespace(shutdown=lambda _: None)
+    room, sock = ConnectionSlots(Caps.connections), SimpleNamespace(shutdown=lambda _: None)
     for _ in range(count):
         room.make_way("source")
         room.enter(sock, "source")
-    kept(len(room.seats), count)
+    kept(len(room.slots), count)
 
 
 @tried(
@@ -212,7 +212,7 @@ def idle_origins(gate, raw_origin, clients, hosts):
             sock = held.enter_context(gate.connect())
             for name in hosts:
                 assert ask(sock, head("GET", f"http://{name}:{origin.port}/")).status == 200
-        kept_open = gate.call(lambda: sum(map(_open_origins, gate.inner._path.door._open)))
+        kept_open = gate.call(lambda: sum(map(_open_origins, gate.inner._path.proxy_server._open)))
         wait_for(lambda: len(origin.connections) - len(ended) == kept_open, "the others to be closed")
     return kept_open
 

@@ -19,7 +19,9 @@ async def value_of(text, after=0):
         await given.wait()
         return cache.Value(text)
 
-    asking = asyncio.create_task(cache.Keeper([Definition("S", (), SimpleNamespace(fetch=fetch))]).value("S"))
+    asking = asyncio.create_task(
+        cache.SecretCache([Definition("S", (), SimpleNamespace(fetch=fetch))]).value("S")
+    )
     await let_pass(after)
     given.set()
     try:

@@ -6,7 +6,7 @@ from outgate.base.capacity import Caps
 from outgate.mitmproxy_addon import backpressure, buffers, streaming
 from outgate.policy import obligations
 from outgate.proxy.http import http2
-from outgate.proxy.listener.slots import Room
+from outgate.proxy.listener.slots import ConnectionSlots
 from outgate.proxy.timeouts import Timeouts
 from outgate.runtime import watch
 from outgate.runtime.files import rootfs
@@ -43,7 +43,7 @@ elsewhere(
 )
 elsewhere(
     "a cell's refused connections being answered",
-    Room(Caps.connections).share,
+    ConnectionSlots(Caps.connections).share,
     test="proxy/test_capture.py::test_one_cells_refused_connections_cannot_crowd_out_anothers",
 )
 elsewhere(

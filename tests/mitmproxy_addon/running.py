@@ -35,7 +35,7 @@ def command(directory, ca, *arguments, program="mitmdump"):
     ]
 
 
-class Stock(Gateway):
+class Inventory(Gateway):
     def __init__(self, directory, ca, policy_text, *arguments, program="mitmdump", env=None):
         self.directory = directory
         self.state_dir = directory / "state"

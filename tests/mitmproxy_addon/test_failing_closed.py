@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from tests.lab.waiting import DEADLINE, wait_for
-from tests.mitmproxy_addon.running import Stock
+from tests.mitmproxy_addon.running import Inventory
 
 pytestmark = pytest.mark.needs("curl")
 
@@ -58,7 +58,7 @@ def stock(shared_lab, tmp_path_factory):
     directory = tmp_path_factory.mktemp("neighbour")
     (directory / "neighbour.py").write_text(NEIGHBOUR)
     policy = POLICY.replace("origin.test", "origin.test, moved.test")
-    running = Stock(directory, shared_lab.ca, policy, "-s", directory / "neighbour.py")
+    running = Inventory(directory, shared_lab.ca, policy, "-s", directory / "neighbour.py")
     yield running
     running.stop()
 
@@ -66,15 +66,15 @@ def stock(shared_lab, tmp_path_factory):
 @pytest.fixture
 def start(ca, tmp_path, request):
     def start(*arguments, **options):
-        running = Stock(tmp_path, ca, POLICY, *arguments, **options)
+        running = Inventory(tmp_path, ca, POLICY, *arguments, **options)
         request.addfinalizer(running.stop)
         return running
 
     return start
 
 
-def fetch(gate, url, wish="nothing", *arguments):
-    header = f"X-Do: {wish}"
+def fetch(gate, url, secret_flag="nothing", *arguments):
+    header = f"X-Do: {secret_flag}"
     return gate.run("curl", "-fsS", "-H", header, "--proxy-header", header, *arguments, url)
 
 
@@ -87,11 +87,11 @@ def assert_still_guarded(gate, canary):
 
 @pytest.mark.parametrize("scheme", ["http", "https"])
 @pytest.mark.parametrize(
-    ("wish", "host"), [("raise", "canary.test"), ("halt", "canary.test"), ("move", "origin.test")]
+    ("secret_flag", "host"), [("raise", "canary.test"), ("halt", "canary.test"), ("move", "origin.test")]
 )
-def test_another_addon_cannot_lead_to_a_denied_host(stock, scheme, wish, host, canary, dns, origin):
+def test_another_addon_cannot_lead_to_a_denied_host(stock, scheme, secret_flag, host, canary, dns, origin):
     before = len(stock.events(verdict="deny"))
-    assert fetch(stock, f"{scheme}://{host}/", wish).returncode != 0
+    assert fetch(stock, f"{scheme}://{host}/", secret_flag).returncode != 0
     assert len(stock.events(verdict="deny")) > before
     assert "canary.test" not in dns.names and not origin.requests
     canary.assert_untouched()
@@ -99,9 +99,9 @@ def test_another_addon_cannot_lead_to_a_denied_host(stock, scheme, wish, host, c
 
 def test_nor_by_a_connect_a_parent_or_the_last_hook(stock, canary, dns):
     dns.set("moved.test", "CNAME origin.test.")
-    for url, wish in [("https://origin.test/", "move-connect"), ("https://moved.test/", "nothing")]:
+    for url, secret_flag in [("https://origin.test/", "move-connect"), ("https://moved.test/", "nothing")]:
         before = len(stock.events(host="canary.test", verdict="deny"))
-        assert fetch(stock, url, wish).returncode != 0
+        assert fetch(stock, url, secret_flag).returncode != 0
         assert len(stock.events(host="canary.test", verdict="deny")) > before
     assert fetch(stock, "http://origin.test/", "via").returncode == 0
     assert stock.events(kind="connect", host="origin.test", port=80)  # the door took the parent's place

@@ -17,7 +17,7 @@ from tests.lab.http2_peer import http2_client
 from tests.lab.proxy_client import connected, head, read_exactly, read_reply
 from tests.lab.raw import read_head
 from tests.lab.waiting import DEADLINE
-from tests.mitmproxy_addon.running import Stock
+from tests.mitmproxy_addon.running import Inventory
 
 pytestmark = pytest.mark.needs("curl")
 
@@ -61,7 +61,7 @@ def response(flow):
 def stock(shared_lab, tmp_path_factory):
     directory = tmp_path_factory.mktemp("memory")
     (directory / "neighbour.py").write_text(NEIGHBOUR)
-    running = Stock(directory, shared_lab.ca, POLICY, "-s", directory / "neighbour.py")
+    running = Inventory(directory, shared_lab.ca, POLICY, "-s", directory / "neighbour.py")
     yield running
     running.stop()
 

@@ -13,7 +13,7 @@ from tests.lab.proxy_client import head, read_exactly
 from tests.lab.raw import read_head
 from tests.lab.waiting import DEADLINE, wait_for
 from tests.lab.websocket_peer import connect
-from tests.mitmproxy_addon.running import Stock
+from tests.mitmproxy_addon.running import Inventory
 
 pytestmark = pytest.mark.needs("curl")
 
@@ -107,7 +107,7 @@ def both(shared_lab, tmp_path_factory):
         serve = shared_lab.gateway(POLICY, "--config", config, env=env)
         started.callback(serve.stop)
         options = ("--set", f"outgate_config={config}", "--flow-detail", "3")
-        stock = Stock(directory, shared_lab.ca, POLICY, *options, env=env)
+        stock = Inventory(directory, shared_lab.ca, POLICY, *options, env=env)
         started.callback(stock.stop)
         yield serve, stock
 
@@ -185,9 +185,9 @@ def test_pip_and_git_need_only_outgate_env(stock, python_index, git_origin, tmp_
         (*pip, "--index-url=https://index.test/simple/", "lab-app"),
         ("git", "clone", "https://git.test/stock.git", "."),
     ]:
-        (folder := tmp_path / str(len(argv))).mkdir()
-        done = stock.run(*argv, cwd=folder)
-        assert done.returncode == 0 and list(folder.iterdir()), done.stderr
+        (directory := tmp_path / str(len(argv))).mkdir()
+        done = stock.run(*argv, cwd=directory)
+        assert done.returncode == 0 and list(directory.iterdir()), done.stderr
 
 
 def test_an_event_is_passed_on_before_its_stream_ends(stock, origin):

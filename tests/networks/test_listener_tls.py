@@ -45,8 +45,10 @@ def raw_tunnel(gate_with, secure, ca, server, **settings):
 
 
 def wait_until_empty(gate):
-    door = gate.inner._path.door
-    wait_for(lambda: not door.bridges and not door.connections, "every connection to be let go")
+    proxy_server = gate.inner._path.proxy_server
+    wait_for(
+        lambda: not proxy_server.bridges and not proxy_server.connections, "every connection to be let go"
+    )
 
 
 @pytest.mark.needs("curl", "sshd")
@@ -109,7 +111,7 @@ def flood(sock):
 def test_a_cut_frees_a_client_that_never_reads(gate_with, secure, ca, raw_origin):
     gate, sock = raw_tunnel(gate_with, secure, ca, raw_origin(flood))
     with sock:
-        (bridge,) = gate.inner._path.door.bridges
+        (bridge,) = gate.inner._path.proxy_server.bridges
         wait_for(lambda: bridge._outer.congested, "the bridge to fill")
         gate.policy_path.write_text("version: 1\nallow: []")
         assert gate.wait_for_event(kind="end", reason="host_not_allowed")["bytes_down"] < 64 << 20

@@ -89,8 +89,8 @@ def test_squid_is_given_only_vetted_addresses(gateway, config_file, parent, squi
 @pytest.mark.needs("squid", "curl")
 def test_a_cell_goes_through_the_parent_and_cannot_read_its_password(cell, squid, origin):
     section = f"parent_proxy: {{url: '{squid.url}', user: {USER}, password: {{file: password}}}}"
-    folder = cell.folder({"config.yaml": f"version: 1\n{section}", "password": PASSWORD})
-    flags = ["--config", folder / "config.yaml", "--workspace", folder]
+    directory = cell.directory({"config.yaml": f"version: 1\n{section}", "password": PASSWORD})
+    flags = ["--config", directory / "config.yaml", "--workspace", directory]
     done = cell(
         "sh", "-c", "curl -fsS https://origin.test/; cat password", allow=["origin.test"], flags=flags
     )
@@ -268,7 +268,7 @@ def test_forwarded_requests_share_a_connection(gate_with, parent, raw_origin):
 @pytest.mark.needs("squid", "curl")
 def test_a_summary_lists_what_the_parent_resolved(cell, squid, origin):
     section = f"{{url: '{squid.url}', user: {USER}, password: {{file: password}}, send_names: true}}"
-    folder = cell.folder({"config.yaml": f"version: 1\nparent_proxy: {section}", "password": PASSWORD})
+    directory = cell.directory({"config.yaml": f"version: 1\nparent_proxy: {section}", "password": PASSWORD})
     policy = "version: 1\nallow: [origin.test, closed.test, {host: dual.test, handling: tunnel}]"
     urls = [
         "http://origin.test/",
@@ -276,9 +276,9 @@ def test_a_summary_lists_what_the_parent_resolved(cell, squid, origin):
         "https://dual.test/",
         "https://closed.test/",
     ]
-    flags = ["--config", folder / "config.yaml", "--summary", folder / "summary.md"]
+    flags = ["--config", directory / "config.yaml", "--summary", directory / "summary.md"]
     cell("curl", "-s", *urls, policy=policy, flags=flags)
-    reached = (folder / "summary.md").read_text().partition("**Refused")[0]
+    reached = (directory / "summary.md").read_text().partition("**Refused")[0]
     for row in ("`origin.test:80` | 1 | 0", "`origin.test:443` | 2 | 0", "`dual.test:443` | 0 | 1"):
         assert row in reached
     assert "closed.test" not in reached

@@ -56,8 +56,8 @@ def test_the_real_source_is_the_identity(gate_with, origin):
     ]:
         assert ask(gate, header + GET).body == b"hello"
         assert gate.events(kind="request", source=source, session="default")
-    wish = {"policy": {"version": 1, "allow": []}, "sources": ["192.0.2.77"]}
-    session = gate.api("POST", "/v1/sessions", json=wish).json()
+    secret_flag = {"policy": {"version": 1, "allow": []}, "sources": ["192.0.2.77"]}
+    session = gate.api("POST", "/v1/sessions", json=secret_flag).json()
     assert refused(gate, ask(gate, v2("192.0.2.77") + GET), "host_not_allowed")["session"] == session["id"]
 
 
@@ -109,15 +109,15 @@ def test_an_unfinished_header_runs_out_of_time(gate_with):
 
 def test_strangers_are_counted_by_their_real_source(gate_with, origin):
     gate = gate_with(LISTED, allow_from=CLIENTS)
-    room = gate.inner._path.door.room
+    room = gate.inner._path.proxy_server.room
     room.share = 1
     with gate.connect() as first, socket.socket() as second:
         first.sendall(v2("192.0.2.1"))
-        wait_for(lambda: "192.0.2.1" in room.strangers, "the first to be seated")
+        wait_for(lambda: "192.0.2.1" in room.unauthenticated, "the first to be seated")
         second.settimeout(DEADLINE)
         second.connect(first.getpeername())
         second.sendall(v2("192.0.2.2"))
-        wait_for(lambda: "192.0.2.2" in room.strangers, "the second to be seated")
+        wait_for(lambda: "192.0.2.2" in room.unauthenticated, "the second to be seated")
         assert ask(gate, v2("192.0.2.1") + GET).status == 200
         assert read_rest(first) == b""
         second.sendall(GET)

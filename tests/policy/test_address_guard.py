@@ -19,8 +19,8 @@ METADATA = [
 
 
 def reason(address, private=(), port=443, guard=None):
-    objection = (guard or Guard()).objection(ip_address(address), port, private)
-    return objection and objection[0]
+    refused = (guard or Guard()).why_refused(ip_address(address), port, private)
+    return refused and refused[0]
 
 
 @pytest.mark.parametrize("address", METADATA)
@@ -143,9 +143,9 @@ def test_what_is_forbidden_stays_shut_until_its_key_is_given_other_endpoints():
     guard.forbid("a parent proxy", [(far, 3128)])
     shut = [(far, 6379), (ip_address("::ffff:10.9.0.1"), 6379), (own, 6380), (ip_address("::1"), 6381)]
     for address, port in shut:
-        assert guard.objection(address, port, EVERYTHING)[1] == "the store, which no policy can open"
+        assert guard.why_refused(address, port, EVERYTHING)[1] == "the store, which no policy can open"
     for address, port in [(far, 6380), (own, 6379), (far, None)]:
-        assert guard.objection(address, port, EVERYTHING) is None
+        assert guard.why_refused(address, port, EVERYTHING) is None
     guard.forbid("the store", [])
-    assert guard.objection(far, 6379, EVERYTHING) is None
-    assert guard.objection(far, 3128, EVERYTHING)
+    assert guard.why_refused(far, 6379, EVERYTHING) is None
+    assert guard.why_refused(far, 3128, EVERYTHING)

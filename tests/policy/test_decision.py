@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from outgate.base.errors import OutgateError
 from outgate.policy.address_guard import Guard
-from outgate.policy.engine import vet
+from outgate.policy.engine import check_address
 from outgate.policy.rules import Policy
 from tests.policy.asking import connect, policy, query, request, seeded
 
@@ -21,8 +21,8 @@ deny: [bad.w.test, "*.bad.w.test", "p.test:8050", 11.0.0.7]
 """)
 
 
-def vetted(rules, decision, address, port=443):
-    refused = vet(rules, decision, ip_address(address), port, Guard())
+def checked(rules, decision, address, port=443):
+    refused = check_address(rules, decision, ip_address(address), port, Guard())
     return refused and refused.reason
 
 
@@ -97,14 +97,14 @@ def test_a_private_literal_needs_an_address_rule_and_private():
 def test_private_comes_only_from_rules_that_matched():
     rules = policy("allow: [b.test, {host: a.test, ports: 443, methods: GET, private: 10.20.0.0/16}]")
     for granted in (request(rules), connect(rules, "a.test"), query(rules, "a.test")):
-        assert vetted(rules, granted, "10.20.0.1") is None
-        assert vetted(rules, granted, "10.21.0.1") == "private_address"
+        assert checked(rules, granted, "10.20.0.1") is None
+        assert checked(rules, granted, "10.21.0.1") == "private_address"
     for other in (
         connect(rules, "b.test"),
         connect(rules, "a.test", 22, dry_run=True),
         connect(rules, "c.test", dry_run=True),
     ):
-        assert other.passes and vetted(rules, other, "10.20.0.1") == "private_address"
+        assert other.passes and checked(rules, other, "10.20.0.1") == "private_address"
 
 
 def test_dry_run_keeps_the_private_ranges_of_the_rules_for_that_host_and_port():
@@ -114,8 +114,8 @@ def test_dry_run_keeps_the_private_ranges_of_the_rules_for_that_host_and_port():
         request(rules, method="POST", dry_run=True),
     ):
         assert tried.verdict == "would_deny"
-        assert vetted(rules, tried, "10.20.0.1") is None
-        assert vetted(rules, tried, "10.21.0.1") == "private_address"
+        assert checked(rules, tried, "10.20.0.1") is None
+        assert checked(rules, tried, "10.21.0.1") == "private_address"
 
 
 def test_address_deny_rules_apply_to_what_names_resolve_to():
@@ -124,14 +124,14 @@ def test_address_deny_rules_apply_to_what_names_resolve_to():
     )
     named = request(rules)
     for address in ("11.1.1.1", "::ffff:11.1.1.1", "64:ff9b::11.1.1.1"):
-        assert vetted(rules, named, address) == vetted(rules, named, address, None) == "denied_by_rule"
-    assert [vetted(rules, named, "12.0.0.1", port) for port in (80, 443, None)] == [
+        assert checked(rules, named, address) == checked(rules, named, address, None) == "denied_by_rule"
+    assert [checked(rules, named, "12.0.0.1", port) for port in (80, 443, None)] == [
         "denied_by_rule",
         None,
         None,
     ]
-    assert vetted(rules, named, "13.0.0.1") == "denied_by_rule"
-    assert vetted(rules, request(rules, host="13.0.0.1"), "13.0.0.1") is None
+    assert checked(rules, named, "13.0.0.1") == "denied_by_rule"
+    assert checked(rules, request(rules, host="13.0.0.1"), "13.0.0.1") is None
     assert not request(rules, method="PUT", host="13.0.0.1").passes
 
 

@@ -60,7 +60,7 @@ def test_every_policy_must_let_it_pass(own, above, verdict, inherited):
 @pytest.mark.parametrize(("own", "above"), list(product(["10.0.0.0/8", "10.9.0.0/16", ""], repeat=2)))
 def test_a_private_address_needs_every_grant(own, above):
     session = child(*(f"allow: [{{host: a.test, private: [{grant}]}}]" for grant in (own, above)))
-    refused = session.vet(connect(session), ip_address("10.1.2.3"), 443)
+    refused = session.check_address(connect(session), ip_address("10.1.2.3"), 443)
     assert (refused and refused.reason) == (None if own == above == "10.0.0.0/8" else "private_address")
 
 

@@ -24,8 +24,10 @@ WAYS = {
 
 
 def apis(policy, host=HOST):
-    duties = decide(policy, Request(parse_host(host), 443, "POST", "/v1/messages", True), Guard()).duties
-    return duties.apis if duties else ()
+    obligations = decide(
+        policy, Request(parse_host(host), 443, "POST", "/v1/messages", True), Guard()
+    ).obligations
+    return obligations.apis if obligations else ()
 
 
 def test_every_rule_of_a_model_preset_has_its_api():

@@ -108,7 +108,7 @@ def test_a_value_pasted_in_place_of_a_name_is_not_repeated(load_error):
 @pytest.mark.parametrize(
     "keys", ["tools: [t]", "push: []", "credentials: injected-only", "methods: POST, approval: always"]
 )
-def test_a_narrower_tunnel_cannot_hide_requests_from_a_duty(load_error, keys):
+def test_a_narrower_tunnel_cannot_hide_requests_from_a_obligation(load_error, keys):
     text = f"allow:\n- {{host: '*.test', {keys}}}\n- {{host: a.test, handling: tunnel"
     error = load_error(text + "}")
     assert error.startswith("p.yaml:3: ") and "cannot be enforced" in error and "p.yaml:4" in error

@@ -3,25 +3,25 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outgate.policy.decision import approved, without_secret
-from outgate.policy.obligations import Need, PushRule, ToolRule
+from outgate.policy.obligations import ApprovalNeed, PushRule, ToolRule
 from outgate.policy.rules import Rule
 from tests.policy.asking import connect, policy, query, request, request_under, seeded
 
 NARROW = "{host: a.test, methods: [POST], paths: [/pay/**], approval: always}"
 
 
-def test_plain_traffic_has_no_duties():
+def test_plain_traffic_has_no_obligations():
     rules = policy(f"approval: {{threshold: 2}}\nallow: [a.test, {NARROW}]")
     for decision in (request(rules, "/other", "POST"), connect(rules, "a.test"), query(rules, "a.test")):
-        assert (decision.verdict, decision.duties) == ("allow", None)
+        assert (decision.verdict, decision.obligations) == ("allow", None)
 
 
 def test_an_ask_does_not_pass_until_it_is_approved():
     asked = request(policy(f"approval: {{timeout: 2m}}\nallow: [{NARROW}]"), "/pay/1", "POST")
     assert (asked.verdict, asked.reason, asked.passes) == ("ask", "approval_required", False)
-    assert asked.duties.need == Need(("rule",), 2, 1, 120)
+    assert asked.obligations.need == ApprovalNeed(("rule",), 2, 1, 120)
     after = approved(asked)
-    assert (after.verdict, after.reason, after.duties.need) == ("allow", "allowed", None)
+    assert (after.verdict, after.reason, after.obligations.need) == ("allow", "allowed", None)
     assert after.rules == asked.rules != ()
 
 
@@ -42,21 +42,25 @@ def test_an_ask_does_not_pass_until_it_is_approved():
     ],
     ids=lambda value: str(value)[:24],
 )
-def test_a_broad_rule_cancels_no_duty_under_any_reading(broad, target, method, more):
+def test_a_broad_rule_cancels_no_obligation_under_any_reading(broad, target, method, more):
     narrow = NARROW[:-1] + ", tools: [t], push: [refs/heads/a], credentials: injected-only, reversible: no}"
     others = "".join(
         f", {{host: a.test, paths: [/n{n}], impact: high}}" for n in range(9)
     )  # so it is indexed
     rules = policy(f"allow: [{broad}, {narrow}{others}]")
-    duties = request(rules, target, method, **more).duties
-    assert (duties.need.causes, duties.need.approvers, duties.injected_only) == (("rule",), 2, True)
-    assert (duties.tools, duties.push) == ((ToolRule(("t",)),), (PushRule(("refs/heads/a",)),))
+    obligations = request(rules, target, method, **more).obligations
+    assert (obligations.need.causes, obligations.need.approvers, obligations.injected_only) == (
+        ("rule",),
+        2,
+        True,
+    )
+    assert (obligations.tools, obligations.push) == ((ToolRule(("t",)),), (PushRule(("refs/heads/a",)),))
     assert connect(rules, "a.test").handling == "inspect"
 
 
 def test_the_lists_of_every_matching_rule_apply():
     rules = policy("allow: [{host: a.test, tools: ['*']}, {host: '*.test', tools: [read_*]}]")
-    assert [tools.allows("delete") for tools in request(rules).duties.tools] == [True, False]
+    assert [tools.allows("delete") for tools in request(rules).obligations.tools] == [True, False]
 
 
 @pytest.mark.parametrize("dry_run", [False, True])
@@ -79,8 +83,8 @@ def test_a_secret_needs_a_full_match_of_the_most_specific_host():
       - public.test""")
 
     def secret(*arguments, **more):
-        duties = request(rules, *arguments, **more).duties
-        return duties and duties.secret
+        obligations = request(rules, *arguments, **more).obligations
+        return obligations and obligations.secret
 
     assert rules.secrets == {"WIDE", "READ", "WRITE", "OTHER"}
     assert [secret("/r/1"), secret("/r/1", "PUT"), secret("/s/1")] == ["READ", "WRITE", "OTHER"]
@@ -88,7 +92,7 @@ def test_a_secret_needs_a_full_match_of_the_most_specific_host():
     assert secret("/r/../admin") is secret("/R/1") is secret("/r/1?_method=DELETE") is None
     assert secret("/s/1", has_body=True) is secret("/s/1", upgrade="websocket") is None
     assert request(rules, host="b.test", upgrade="websocket").verdict == "deny"
-    assert without_secret(request(rules, "/r/1")).duties.secret is None
+    assert without_secret(request(rules, "/r/1")).obligations.secret is None
 
 
 @pytest.mark.parametrize(
@@ -110,7 +114,9 @@ def test_a_score_above_the_threshold_asks(keys, method, more, score):
         return request(rules, "/", method, **more)
 
     assert score == 10 or decided(score).verdict == "allow"
-    assert score == 0 or decided(score - 1).duties.need == Need(("score",), score, 1 + (score == 10), 90)
+    assert score == 0 or decided(score - 1).obligations.need == ApprovalNeed(
+        ("score",), score, 1 + (score == 10), 90
+    )
 
 
 @pytest.mark.parametrize("handling", ["tunnel", "raw"])
@@ -118,7 +124,10 @@ def test_a_connection_that_is_not_inspected_asks_as_a_whole(handling):
     blind = f"{{host: a.test, handling: {handling}}}"
     wide = connect(policy(f"allow: [{blind}, {{host: '*', approval: always}}]"), "a.test")
     scored = connect(policy(f"approval: {{threshold: 2}}\nallow: [{blind}]"), "a.test")
-    assert (wide.duties.need, scored.duties.need) == (Need(("rule",), 3, 1, 90), Need(("score",), 3, 1, 90))
+    assert (wide.obligations.need, scored.obligations.need) == (
+        ApprovalNeed(("rule",), 3, 1, 90),
+        ApprovalNeed(("score",), 3, 1, 90),
+    )
 
 
 def test_only_unlisted_names_are_asked_about():
@@ -128,7 +137,7 @@ def test_only_unlisted_names_are_asked_about():
         connect(rules, "a.test"),
         connect(rules, "a.test", opaque=True, dry_run=True),
     ):
-        assert (asked.verdict, asked.duties.need.causes) == ("ask", ("unlisted",))
+        assert (asked.verdict, asked.obligations.need.causes) == ("ask", ("unlisted",))
     refused = [
         query(rules, "a.test"),
         connect(rules, "a.test", opaque=True),
@@ -159,10 +168,10 @@ deny: [{host: a.test, paths: /admin}]""")
 
 def test_dry_run_gives_no_secret_and_still_asks():
     rules = policy(f"mode: dry-run\nallow: [{NARROW[:-1]}, secret: S}}]")
-    assert (request(rules).verdict, request(rules).duties.secret) == ("would_deny", None)
-    assert request(rules, "/pay/1", "POST").duties.secret == "S"
+    assert (request(rules).verdict, request(rules).obligations.secret) == ("would_deny", None)
+    assert request(rules, "/pay/1", "POST").obligations.secret == "S"
     odd = request(rules, "/PAY/1", "POST")
-    assert odd.asks and odd.duties.secret is None
+    assert odd.asks and odd.obligations.secret is None
     assert (approved(odd).verdict, approved(odd).reason) == ("would_deny", "request_not_allowed")
 
 
@@ -178,16 +187,18 @@ def test_dry_run_gives_no_secret_and_still_asks():
 )
 def test_a_secret_needs_the_grant_of_every_policy(other, secret):
     parts = ["allow: [{host: a.test, secret: S}]", other]
-    assert request_under(*parts).duties.secret == request_under(*parts[::-1]).duties.secret == secret
+    assert (
+        request_under(*parts).obligations.secret == request_under(*parts[::-1]).obligations.secret == secret
+    )
 
 
-def test_the_duties_of_every_policy_add_up():
+def test_the_obligations_of_every_policy_add_up():
     own = "approval: {timeout: 9s}\nallow: [{host: a.test, tools: [a], reversible: false}]"
     above = "allow: [{host: a.test, tools: [b], approval: always, credentials: injected-only}]"
     both = request_under(own, above)
-    assert both.asks and both.duties.need == Need(("rule",), 2, 2, 9)
-    assert both.duties.injected_only and len(both.duties.tools) == 2
-    assert both.duties.need_for("tool").causes == ("rule", "tool")
+    assert both.asks and both.obligations.need == ApprovalNeed(("rule",), 2, 2, 9)
+    assert both.obligations.injected_only and len(both.obligations.tools) == 2
+    assert both.obligations.need_for("tool").causes == ("rule", "tool")
     assert approved(both).verdict == "allow" and len(approved(both).parts) == 2
     assert request_under(above, "").verdict == "deny"
     relaxed = request_under(above, "mode: dry-run")
@@ -204,24 +215,28 @@ _RULES = st.builds(
 
 @seeded
 @given(st.lists(_RULES, max_size=3), _RULES, st.sampled_from(["/", "/pay/1", "/x/../PAY"]), st.booleans())
-def test_adding_a_rule_takes_no_binding_duty_away(rules, added, target, dry_run):
+def test_adding_a_rule_takes_no_binding_obligation_away(rules, added, target, dry_run):
     before, after = (
         request(policy(f"allow: [{', '.join(some)}]"), target, "POST", dry_run=dry_run)
         for some in (rules, [*rules, added])
     )
     assert after.asks or not before.asks
-    if before.duties and (before.duties.tools or before.duties.approvers == 2):
-        assert set(before.duties.tools) <= set(after.duties.tools)
-        assert before.duties.approvers <= after.duties.approvers
+    if before.obligations and (before.obligations.tools or before.obligations.approvers == 2):
+        assert set(before.obligations.tools) <= set(after.obligations.tools)
+        assert before.obligations.approvers <= after.obligations.approvers
 
 
 def test_the_rules_tried_do_not_grow_with_their_number(monkeypatch):
     rules = policy(
         "allow:\n" + "".join(f"- {{host: a.test, paths: /{n}/**, tools: t{n}}}\n" for n in range(500))
     )
-    tried, bites = [], Rule.bites
-    monkeypatch.setattr(Rule, "bites", lambda rule, readings: tried.append(rule) or bites(rule, readings))
-    assert request(rules, "/77/x").duties.tools == (ToolRule(("t77",)),)
+    tried, may_match = [], Rule.may_match
+    monkeypatch.setattr(
+        Rule,
+        "may_match",
+        lambda rule, interpretations: tried.append(rule) or may_match(rule, interpretations),
+    )
+    assert request(rules, "/77/x").obligations.tools == (ToolRule(("t77",)),)
     assert len(tried) == 1
 
 
@@ -243,7 +258,7 @@ def test_refs():
     assert not any(map(push.allows, others))
 
 
-def test_the_letter_case_of_a_duty_rules_own_pattern_does_not_count():
+def test_the_letter_case_of_a_obligation_rules_own_pattern_does_not_count():
     assert request(policy("allow: [a.test, {host: a.test, paths: /Pay, approval: always}]"), "/pay").asks
 
 

@@ -100,7 +100,7 @@ def test_deny_patterns(pattern, target, passes):
     assert request(denying(pattern), target).passes == passes
 
 
-def test_path_overrides_are_readings():
+def test_path_overrides_are_interpretations():
     for rules in (ONLY_OK, NO_ADMIN):
         assert request(rules, "/ok/a", path_overrides=("/ok/b?x",)).passes
         for override in ("/admin", "/ok/../admin", "http://a.test/admin", "admin"):

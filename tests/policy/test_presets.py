@@ -61,7 +61,7 @@ def test_a_port_and_a_prefix_bind(url, passes):
 
 def test_private_and_secret_reach_the_rules():
     policy = including("{preset: npm, hosts: [m.example], private: [10.1.0.0/16], secret: NPM}")
-    assert decision(policy, "https://m.example/a", address="10.1.0.1").duties.secret == "NPM"
+    assert decision(policy, "https://m.example/a", address="10.1.0.1").obligations.secret == "NPM"
     assert decision(policy, "https://m.example/a", address="10.2.0.1").reason == "private_address"
 
 

@@ -67,13 +67,13 @@ def test_the_error_gives_the_spelling_for_dotfiles():
         parse_policy(denying("/admin/.*"), "p")
 
 
-def allowing(**duties):
+def allowing(**obligations):
     return json.dumps(
-        {"version": 1, "allow": ["*.test", {"host": "a.test", "paths": ["/admin/.*"], **duties}]}
+        {"version": 1, "allow": ["*.test", {"host": "a.test", "paths": ["/admin/.*"], **obligations}]}
     )
 
 
-def test_a_rule_whose_duties_it_would_skip_is_refused_too():
+def test_a_rule_whose_obligations_it_would_skip_is_refused_too():
     with pytest.raises(OutgateError, match="regular expression"):
         parse_policy(allowing(approval="always"), "p")
     assert parse_policy(allowing(), "p")
@@ -91,7 +91,7 @@ def test_a_stored_session_opens_and_denies_what_was_meant():
 
 def test_a_stored_rule_binds_what_was_meant_and_grants_no_more():
     stored = parse_stored_policy(allowing(approval="always", secret="S"))
-    assert request(stored, "/admin/x").asks and request(stored, "/admin/x").duties.secret is None
+    assert request(stored, "/admin/x").asks and request(stored, "/admin/x").obligations.secret is None
     assert request(stored, "/x").verdict == "allow"
 
 

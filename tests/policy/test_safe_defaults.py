@@ -15,7 +15,7 @@ FORWARDING = "allow: [{host: a.test, forward_headers: [X-Forwarded-For, X-Host]}
 
 
 def injected_only(decision):
-    return bool(decision.duties and decision.duties.injected_only)
+    return bool(decision.obligations and decision.obligations.injected_only)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_a_rule_with_a_secret_is_injected_only(rules, target, refuses):
 
 def test_the_default_leaves_a_narrower_tunnel_alone():
     made = policy("allow: [{host: '*.test', paths: /v1/**, secret: S}, {host: a.test, handling: tunnel}]")
-    assert (connect(made, "a.test").handling, connect(made, "a.test").duties) == ("tunnel", None)
+    assert (connect(made, "a.test").handling, connect(made, "a.test").obligations) == ("tunnel", None)
 
 
 @pytest.mark.parametrize(("option", "refuses"), [("", True), (", credentials: any", False)])
@@ -125,31 +125,31 @@ def test_no_layer_lifts_anothers_injected_only():
     ],
 )
 def test_every_layer_must_list_a_routing_header(above, kept):
-    assert request_under(FORWARDING, above).duties.forward_headers == kept
+    assert request_under(FORWARDING, above).obligations.forward_headers == kept
 
 
 def test_only_a_rule_that_matches_in_full_forwards_headers():
     made = policy("allow: [a.test, {host: a.test, paths: /in/**, forward_headers: X-Host}]")
-    assert request(made, "/in/x").duties.forward_headers == {"x-host"}
-    assert request(made, "/in/../out").duties is None
+    assert request(made, "/in/x").obligations.forward_headers == {"x-host"}
+    assert request(made, "/in/../out").obligations is None
 
 
 def test_api_binds_under_any_reading_and_in_every_layer():
     own = "allow: [a.test, {host: a.test, paths: /v1/**, api: openai, provider_tools: web_search}]"
     searching = ModelApiRule("openai", ("web_search",))
-    assert request(policy(own), "/x/../V1/responses").duties.apis == (searching,)
-    assert request(policy(own), "/v1/responses", upgrade="websocket").duties.apis == (searching,)
-    assert request(policy(own), "/other").duties is None
+    assert request(policy(own), "/x/../V1/responses").obligations.apis == (searching,)
+    assert request(policy(own), "/v1/responses", upgrade="websocket").obligations.apis == (searching,)
+    assert request(policy(own), "/other").obligations is None
     both = request_under(own, "allow: [{host: a.test, api: openai}]", target="/v1/responses")
-    assert both.duties.apis == (searching, ModelApiRule("openai"))
+    assert both.obligations.apis == (searching, ModelApiRule("openai"))
 
 
 def test_a_model_preset_that_was_stored_without_api_gets_it():
     rule = {"host": "api.anthropic.com", "methods": ["POST"], "paths": ["/v1/messages"]}
     old = json.dumps({"version": 1, "allow": [rule]})
 
-    def duties(snapshot):
-        return request(parse_stored_policy(snapshot), "/v1/messages", "POST", host=rule["host"]).duties
+    def obligations(snapshot):
+        return request(parse_stored_policy(snapshot), "/v1/messages", "POST", host=rule["host"]).obligations
 
-    assert duties(old).apis == (ModelApiRule("anthropic"),)
-    assert duties(dump_policy(parse_policy(old, "written today"))) is None
+    assert obligations(old).apis == (ModelApiRule("anthropic"),)
+    assert obligations(dump_policy(parse_policy(old, "written today"))) is None

@@ -58,7 +58,7 @@ def on_loop(gate, coroutine):
 
 
 def all_pending(gate):
-    return on_loop(gate, gate.inner.approvals.desk.waiting())
+    return on_loop(gate, gate.inner.approvals.voting.waiting())
 
 
 def pending(gate):
@@ -69,7 +69,7 @@ def pending(gate):
 def vote(gate, approve=True, **terms):
     question = pending(gate)
     on_loop(
-        gate, gate.inner.approvals.desk.vote(question.id, Approver("ada", True), approve=approve, **terms)
+        gate, gate.inner.approvals.voting.vote(question.id, Approver("ada", True), approve=approve, **terms)
     )
     return question
 
@@ -205,7 +205,7 @@ def test_an_irreversible_request_is_never_sent_twice(gate, raw_origin):
         assert read_message(sock, body=False).status == 204
         sock.sendall(request("DELETE"))
         id = vote(gate).id
-        on_loop(gate, gate.inner.approvals.desk.vote(id, Approver("bo", True), approve=True))
+        on_loop(gate, gate.inner.approvals.voting.vote(id, Approver("bo", True), approve=True))
         assert read_message(sock).status == 502
     assert sum(b"DELETE" in line for line in seen) == 1
 

@@ -15,10 +15,10 @@ import psutil
 import pytest
 from hyperframe import frame as frames
 
-from outgate.proxy.admitted import Passage
+from outgate.proxy.admitted import Admitted
 from outgate.proxy.http.http2 import Stream
 from outgate.proxy.inspect.exchange import Exchange
-from outgate.proxy.transport.socket import Wire
+from outgate.proxy.transport.socket import TlsTransport
 from tests.lab.http1_peer import (
     OK,
     POLICY,
@@ -247,14 +247,14 @@ def test_a_pipeline_that_is_never_read(gate):
 
 
 def test_pings_whose_answers_are_never_read(lab, monkeypatch):
-    backlogs, pause, made = queue.Queue(), Wire.pause, Wire.connection_made
+    backlogs, pause, made = queue.Queue(), TlsTransport.pause, TlsTransport.connection_made
 
     def with_a_small_buffer(wire, transport):  # or the kernel would take seconds' worth first
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         made(wire, transport)
 
-    monkeypatch.setattr(Wire, "connection_made", with_a_small_buffer)
-    monkeypatch.setattr(Wire, "pause", lambda wire: (backlogs.put(wire.backlog), pause(wire)))
+    monkeypatch.setattr(TlsTransport, "connection_made", with_a_small_buffer)
+    monkeypatch.setattr(TlsTransport, "pause", lambda wire: (backlogs.put(wire.backlog), pause(wire)))
     with inspecting(lab) as gate, http2_client(gate, port=80, tls=False) as client:
         pings = frames.PingFrame().serialize() * 10_000
         client.sock.settimeout(STALL)
@@ -279,9 +279,9 @@ def test_rapid_reset_ends_the_connection(gate, origin):
 
 
 def test_thousands_of_requests_leave_nothing_behind(lab, origin, monkeypatch):
-    def census():
+    def shared_count():
         gc.collect()
-        return sum(type(thing) in (Exchange, Stream, Passage, Wire) for thing in gc.get_objects())
+        return sum(type(thing) in (Exchange, Stream, Admitted, TlsTransport) for thing in gc.get_objects())
 
     monkeypatch.setattr("outgate.audit.flood_control._DEFAULT", (10_000, 1))
     with inspecting(lab) as gate, tunnel(gate, "origin.test", 80) as sock, http2_client(gate) as client:
@@ -295,9 +295,9 @@ def test_thousands_of_requests_leave_nothing_behind(lab, origin, monkeypatch):
                 assert [client.outcome(id).status for id in ids] == [200, 403] * 25
 
         work(1)
-        objects = gate.call(census)
+        objects = gate.call(shared_count)
         work(20)
-        wait_for(lambda: gate.call(census) <= objects, "the objects of past requests to be freed")
+        wait_for(lambda: gate.call(shared_count) <= objects, "the objects of past requests to be freed")
         assert len(origin.connections) == 2
 
 

@@ -11,7 +11,7 @@ from outgate.policy.address_guard import Guard
 from outgate.proxy import dialer
 from outgate.proxy.inspect import checks
 from outgate.proxy.inspect.checks import Outgate
-from outgate.proxy.listener.client_hello import HelloReader
+from outgate.proxy.listener.client_hello import ClientHelloReader
 from outgate.proxy.timeouts import Timeouts
 from outgate.resolver.lookup import LookupFailed, Lookups
 from outgate.sessions import session as sessions
@@ -75,8 +75,8 @@ def awaitable(function):
     [
         pytest.param([(sessions, "decide", raises)], id="decision raises"),
         pytest.param([(sessions, "decide", does_nothing)], id="decision does nothing"),
-        pytest.param([(sessions, "vet", raises)], id="vetting raises"),
-        pytest.param([(Guard, "objection", raises)], id="guard raises"),
+        pytest.param([(sessions, "check_address", raises)], id="vetting raises"),
+        pytest.param([(Guard, "why_refused", raises)], id="guard raises"),
         pytest.param([(Sessions, "identify", raises)], id="identity raises"),
         pytest.param([(Lookups, "cached", raises)], id="cache raises"),
         pytest.param([(Lookups, "cached", lambda *_: ())], id="cache is empty"),
@@ -116,7 +116,7 @@ def test_dry_run_does_not_pass_a_fault(lab, method, monkeypatch):
     lab.canary.assert_untouched()
 
 
-@pytest.mark.parametrize(("owner", "step"), [(sessions, "decide"), (Guard, "objection")])
+@pytest.mark.parametrize(("owner", "step"), [(sessions, "decide"), (Guard, "why_refused")])
 def test_nothing_leaves_while_a_decision_is_stuck(gate, canary, monkeypatch, owner, step):
     entered, released = threading.Event(), threading.Event()
 
@@ -188,7 +188,7 @@ def test_a_fault_in_a_redirects_decision_does_not_pass_it(gate, lab, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("owner", "step", "port"), [(HelloReader, "read", 443), (Authority, "server_context", 8080)]
+    ("owner", "step", "port"), [(ClientHelloReader, "read", 443), (Authority, "server_context", 8080)]
 )
 def test_a_fault_after_the_connect_is_a_denial(gate, canary, monkeypatch, owner, step, port):
     monkeypatch.setattr(owner, step, raises)
@@ -229,10 +229,10 @@ def test_an_unwritable_journal_stops_everything_until_it_works_again(lab):
 
     with embedded_gateway(lab, POLICY) as gate, connected(gate, "origin.test:80") as kept:
         assert get(kept).status == 200
-        journal, folder = gate.inner.recorder._journal, gate.state_dir / "audit"
+        journal, directory = gate.inner.recorder._journal, gate.state_dir / "audit"
         with journal._mutex:  # or it would put its folder back between these two steps
-            shutil.rmtree(folder)
-            folder.touch()
+            shutil.rmtree(directory)
+            directory.touch()
         wait_for(lambda: not journal.available, "the fault to be seen")
         lab.reset()
         hosts = ("canary.test:80", "origin.test:80", "other.test:80")  # not yet looked up, cached, denied
@@ -243,6 +243,6 @@ def test_an_unwritable_journal_stops_everything_until_it_works_again(lab):
         assert (lab.dns.queries, lab.origin.connections, lab.origin.requests) == ([], [], [])
         lab.canary.assert_untouched()
 
-        folder.unlink()
+        directory.unlink()
         assert gate.wait_for_event(kind="journal", action="resumed")["refused"] == len(replies)
         assert get(kept).status == reach(gate, "CONNECT", "canary.test:80").status == 200

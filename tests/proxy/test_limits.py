@@ -100,7 +100,7 @@ def test_sessions_have_their_own_budgets_and_children_draw_on_them(lab):
         assert statuses(gate, 2, token=token) == [200, 429]
         assert statuses(gate, 1, token=child) == [429]
         assert statuses(gate, 4, token=other) == [200, 200, 200, 429]
-        on_loop(gate, gate.inner.budgets.reset(first, None, "ops"))
+        on_loop(gate, gate.inner.limiter.reset(first, None, "ops"))
         assert statuses(gate, 1, token=child) + statuses(gate, 1, token=other) == [200, 429]
         assert gate.events(action="budget_reset", actor="ops", session=first.id)
 
@@ -156,7 +156,7 @@ def test_many_connections_never_pass_a_total(lab, raw_origin, way, measure):
         reply = get(gate)
         assert (reply.status, reply.headers["x-outgate-reason"]) == (403, "budget_exhausted")
         assert int(reply.headers["retry-after"]) > 86000
-        assert on_loop(gate, gate.inner.budgets.usage(gate.inner.default))[0].spent == budget
+        assert on_loop(gate, gate.inner.limiter.usage(gate.inner.default))[0].spent == budget
         assert len(gate.events(action="budget_warning", measure=measure)) == 1
     wait_for(lambda: len(counts) == clients, "every count")
     assert 0 < sum(counts) <= budget + clients * 100  # heads are written anew
@@ -253,7 +253,7 @@ def test_dry_run_passes_what_a_limit_would_refuse(lab):
     with embedded_gateway(lab, text) as gate:
         assert get(gate, "http://origin.test/bytes/500000").body == content(500_000)
         assert gate.events(verdict="would_deny", reason="budget_exhausted")
-        on_loop(gate, gate.inner.budgets.reset(gate.inner.default, "download", "ops"))
+        on_loop(gate, gate.inner.limiter.reset(gate.inner.default, "download", "ops"))
         assert get(gate).status == 200
         assert gate.events(kind="request", verdict="would_deny", reason="rate_limited")
         assert [dig(gate, "origin.test")[0] for _ in range(2)] == ["NOERROR"] * 2
@@ -267,7 +267,7 @@ def test_gateways_share_a_budget_that_outlives_them(lab):
         with embedded_gateway(lab, text, state=state) as second:
             assert [len(get(gate, url).body) for gate in (first, second, first)] == [300_000] * 3
     with embedded_gateway(lab, text, state=state) as third:
-        assert 900_000 < on_loop(third, third.inner.budgets.usage(third.inner.default))[0].spent < 901_000
+        assert 900_000 < on_loop(third, third.inner.limiter.usage(third.inner.default))[0].spent < 901_000
         with third.connect() as sock:
             sock.sendall(request("GET", url, host="origin.test"))
             assert 98_000 < len(read_to_end(sock)) < 100_100

@@ -50,7 +50,7 @@ def test_the_spellings_of_one_host(location):
     assert places(location, "http") == {Place("a.test", 80, True)}
 
 
-def test_a_backslash_has_two_readings():
+def test_a_backslash_has_two_interpretations():
     assert {place.authority for place in places("http://a.test\\@b.test/", "http")} == {"a.test", "b.test"}
 
 

@@ -257,7 +257,7 @@ def test_a_silent_tunnel_is_cut(lab, ends, limit):
 def test_traffic_starts_the_silence_anew(lab, ends):
     with embedded_gateway(lab, POLICY) as gate:
         client, server = ends(gate)
-        (tunnel,) = gate.call(list, gate.inner._path.door._open)
+        (tunnel,) = gate.call(list, gate.inner._path.proxy_server._open)
         opened = tunnel._active
         wait_for(lambda: gate.call(gate._loop.time) > opened + 0.02, "the clock to move")
         client.sendall(b"a")

@@ -58,17 +58,19 @@ class Siem:
         sock.sendall(b"HTTP/1.1 %d -\r\nContent-Length: 0\r\nConnection: close\r\n\r\n" % status)
 
 
-def clock_at(folder, seconds):
+def clock_at(directory, seconds):
     """The variables that put a process so many seconds after `MADE_AT`."""
     from tests.faults.clock import Clock
 
-    clock = Clock(folder, steady=False)
+    clock = Clock(directory, steady=False)
     clock.step(round(datetime.fromisoformat(MADE_AT).timestamp() + seconds - time()))
     # libfaketime fails the absolute sleep that Python asks for, if the monotonic clock is left alone.
-    (folder / "sitecustomize.py").write_text(
+    (directory / "sitecustomize.py").write_text(
         "import select, time\ntime.sleep = lambda seconds: select.select([], [], [], seconds)\n"
     )
-    return clock.env | {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))}
+    return clock.env | {
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(directory), os.getenv("PYTHONPATH")]))
+    }
 
 
 def tls_origin(lab):

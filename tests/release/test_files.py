@@ -34,7 +34,7 @@ def test_the_policy_decides_as_it_did(served, request_line, verdict, reason):
 
 
 def test_the_contract_binds_a_cell(cell):
-    workspace = cell.folder({"input.txt": "given\n", "other.txt": "not given\n"})
+    workspace = cell.directory({"input.txt": "given\n", "other.txt": "not given\n"})
     script = f"id -u; ls; {FETCH_BOTH}; cp input.txt build/report.txt"
     done = cell("sh", "-c", script, flags=["--contract", FILES / "contract.yaml", "--workspace", workspace])
     assert done.stdout.split() == ["2000", "build", "input.txt", "200", "403"], done.stderr
@@ -50,7 +50,7 @@ def test_the_agent_profile_runs_its_program_with_its_key(cell, origin):
     script = (
         f"echo $GREETING; cat /etc/agent.conf; {FETCH} https://origin.test/keyed; {FETCH} http://v6.test/"
     )
-    flags = ["--agent", FILES / "agent.yaml", "--workspace", cell.folder()]
+    flags = ["--agent", FILES / "agent.yaml", "--workspace", cell.directory()]
     done = cell(script, flags=flags, env={"AGENT_KEY": SECRET})
     assert done.stdout == "stored\nfrom the profile\n200 200 ", done.stderr
     assert origin.requests[0].header("x-api-key") == SECRET
@@ -65,7 +65,7 @@ def test_a_profile_still_extends_a_built_in_one(restored):
 @pytest.mark.needs("qemu-system-x86_64", "mksquashfs", "mke2fs", root=True)
 def test_the_vm_image_is_opened_by_the_names_in_its_manifest(cell):
     """The parts are stand-ins, so an image that is accepted fails only when QEMU loads its kernel."""
-    image = shutil.copytree(DATA / "vm-image", cell.folder() / "image")
+    image = shutil.copytree(DATA / "vm-image", cell.directory() / "image")
     for name in ("vmlinux", "initrd", "root.img"):
         done = cell("true", runtime="qemu", flags=["--vm-image", image])
         assert f"has no readable {name}" in done.stderr

@@ -14,7 +14,7 @@ import outgate
 from tests.lab import addresses
 from tests.lab.gateway import OUTGATE
 from tests.lab.waiting import wait_for
-from tests.mitmproxy_addon.running import Stock
+from tests.mitmproxy_addon.running import Inventory
 from tests.release.generate import DATA
 
 pytestmark = pytest.mark.needs("curl")
@@ -146,15 +146,17 @@ def test_approvals(client, vote, options, state, answer):
 @pytest.fixture
 def runs(cell, ca, monkeypatch):
     """`outgate.run` takes the lab's settings from the variables."""
-    folder = cell.folder()
+    directory = cell.directory()
     config = {"version": 1, "upstream_dns": [addresses.DNS], "upstream_ca": [str(ca.path)]}
-    (folder / "config.yaml").write_text(json.dumps(config | {"assume_public": addresses.PUBLIC_NETWORKS}))
-    monkeypatch.setenv("OUTGATE_CONFIG", str(folder / "config.yaml"))
-    monkeypatch.setenv("OUTGATE_STATE_DIR", str(folder / "state"))
+    (directory / "config.yaml").write_text(json.dumps(config | {"assume_public": addresses.PUBLIC_NETWORKS}))
+    monkeypatch.setenv("OUTGATE_CONFIG", str(directory / "config.yaml"))
+    monkeypatch.setenv("OUTGATE_STATE_DIR", str(directory / "state"))
 
 
 def test_run(runs, cell, monkeypatch):
-    monkeypatch.chdir(cell.folder({"job.sh": "curl -s https://origin.test/; curl -sf http://canary.test/"}))
+    monkeypatch.chdir(
+        cell.directory({"job.sh": "curl -s https://origin.test/; curl -sf http://canary.test/"})
+    )
     result = outgate.run(
         ["sh", "job.sh"], allow=["origin.test"], workspace=".", timeout=90, capture_output=True
     )
@@ -164,7 +166,7 @@ def test_run(runs, cell, monkeypatch):
 
 
 def test_run_with_a_policy_a_contract_a_runtime_and_input(runs, cell):
-    workspace = cell.folder({"input.txt": ""})
+    workspace = cell.directory({"input.txt": ""})
     files = {"policy": DATA / "files/ceiling.yaml", "contract": DATA / "files/contract.yaml"}
     command = ["sh", "-c", "cat > build/report.txt"]
     result = outgate.run(command, **files, workspace=workspace, runtime="namespace", input=b"given")
@@ -182,7 +184,7 @@ def test_the_options_for_playwright(gate):
 
 
 def test_the_addon_that_the_command_names_guards_mitmdump(ca, canary, tmp_path):
-    mitmdump = Stock(tmp_path, ca, POLICY)
+    mitmdump = Inventory(tmp_path, ca, POLICY)
     try:
         assert mitmdump.run("curl", "-fsS", "https://origin.test/").stdout == "hello"
         assert "403" in mitmdump.run("curl", "-fsS", "https://canary.test/").stderr

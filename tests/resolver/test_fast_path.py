@@ -21,7 +21,7 @@ from outgate.resolver import fast_path
 from outgate.resolver.fake_ip import Pool
 from outgate.resolver.handler import Responder
 from outgate.resolver.lookup import Lookups
-from outgate.secrets.cache import Keeper
+from outgate.secrets.cache import SecretCache
 from outgate.secrets.leaks.guard import LeakGuard
 from outgate.secrets.leaks.loader import SecretFollower
 from outgate.secrets.leaks.names import NameGuard
@@ -57,8 +57,8 @@ class Turns:
 
     def __init__(self, rig, labels=None):
         rig.hosts.write_text("203.0.113.1 ok.test\n")
-        rig.recorder.quota.budgets = budgets = default_budgets()
-        self.responder = Responder(Lookups([], rig.hosts), rig.recorder, budgets, max_waiting=1)
+        rig.recorder.quota.limiter = limiter = default_budgets()
+        self.responder = Responder(Lookups([], rig.hosts), rig.recorder, limiter, max_waiting=1)
         self.session = Session("one", rig.policy("allow: [ok.test, '*.ok.test']"), rig.guard, labels=labels)
 
     def ask(self, *names, session=None, pool=None, source="10.0.0.2"):
@@ -87,7 +87,7 @@ async def test_so_does_a_change_of_the_guard(repeating):
 async def test_so_does_a_value_that_the_leak_guard_has_learned(rig, upstream, decided):
     guard, name = LeakGuard(), "zq9lm7xw7rv2.ok.test"
     upstream.records = [f"{name} 60 A 203.0.113.1"]
-    rig.start("allow: ['*.ok.test']", names=NameGuard(guard, SecretFollower(guard, Keeper((), None))))
+    rig.start("allow: ['*.ok.test']", names=NameGuard(guard, SecretFollower(guard, SecretCache((), None))))
     for _ in range(3):
         decided.clear()
         assert summary(await rig.ask(name)) == GOOD
@@ -186,5 +186,7 @@ def test_what_is_kept_is_bounded(rig, decided, monkeypatch):
     assert len(decided) == 5
 
 
-def lines_of(folder):
-    return [line for path in sorted(folder.rglob("*.jsonl")) for line in path.read_bytes().splitlines(True)]
+def lines_of(directory):
+    return [
+        line for path in sorted(directory.rglob("*.jsonl")) for line in path.read_bytes().splitlines(True)
+    ]

@@ -232,7 +232,7 @@ async def test_without_a_journal_nothing_is_answered_or_looked_up(rig, upstream,
     "step",
     [
         "outgate.sessions.session.decide",
-        "outgate.sessions.session.vet",
+        "outgate.sessions.session.check_address",
         "outgate.resolver.lookup.Lookups.known",
         "outgate.resolver.handler.records_reply",
     ],

@@ -11,7 +11,7 @@ import pytest
 
 from outgate.base.state_dir import StateDir
 from outgate.runtime.cgroups import Cgroups
-from outgate.runtime.run_dir import RunFolder
+from outgate.runtime.run_dir import RunDirectory
 from outgate.runtime.spec import Resources
 
 pytestmark = pytest.mark.needs(root=True)
@@ -32,8 +32,8 @@ finally:
 
 @pytest.fixture
 def run(tmp_path):
-    with RunFolder.make(StateDir(tmp_path / "state")) as folder:
-        yield folder
+    with RunDirectory.make(StateDir(tmp_path / "state")) as directory:
+        yield directory
 
 
 def python(limits, code):
@@ -85,7 +85,7 @@ def test_the_next_run_removes_a_killed_run_s_cgroups(tmp_path):
     state = StateDir(tmp_path / "state")
     if (child := os.fork()) == 0:
         try:
-            with Cgroups.make(RunFolder.make(state), Resources(500, 64 << 20, 5), BACKEND) as limits:
+            with Cgroups.make(RunDirectory.make(state), Resources(500, 64 << 20, 5), BACKEND) as limits:
                 subprocess.Popen(["sleep", "60"], preexec_fn=limits.confine)
                 os.kill(os.getpid(), signal.SIGKILL)
         finally:
@@ -93,5 +93,5 @@ def test_the_next_run_removes_a_killed_run_s_cgroups(tmp_path):
     os.waitpid(child, 0)
     [dead] = os.listdir(state.path / "runs")
     assert groups(dead)
-    with RunFolder.make(state):
+    with RunDirectory.make(state):
         assert not groups(dead)

@@ -18,7 +18,7 @@ def under(cell, runtime):
     def running(script, **sections):
         contract = json.dumps({"execution_contract": {"filesystem": FILES, **sections}})
         files = {"in/a": "one\n", "in/other": "", "out/b": "old\n", "contract.yaml": contract}
-        work = cell.folder(files, runtime=runtime)
+        work = cell.directory(files, runtime=runtime)
         done = cell("sh", "-c", script, flags=["--contract=contract.yaml"], cwd=work, runtime=runtime)
         done.out = {path.name: path.read_text() for path in (work / "out").iterdir()}
         return done
@@ -86,7 +86,7 @@ def test_an_image_is_the_root(under, cell, runtime):
     libraries = re.findall(r"/\S+", subprocess.check_output(["ldd", "/bin/sh"], text=True))
     layer = {path[1:]: Path(path).read_bytes() for path in ("/bin/sh", *libraries)}
     layer |= {"opt/bin/greet": b"#!/bin/sh\necho $GREETING\n", "closed": 0o500, "closed/file": b""}
-    layout = cell.folder(runtime=runtime)
+    layout = cell.directory(runtime=runtime)
     digest = layouts.image(layout, layer, env=["PATH=/opt/bin:/bin", "GREETING=hello"])["digest"]
     done = under("greet > out/b; ! test -e /usr/bin/id", image=f"oci:{layout}@{digest}")
     assert (done.returncode, done.out) == (0, {"b": "hello\n"}), done.stderr

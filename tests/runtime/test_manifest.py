@@ -29,14 +29,14 @@ def load(tmp_path):
 @pytest.fixture
 def under(cell):
     def running(script, seconds):
-        work = cell.folder({"m.yaml": MANIFEST.format(seconds=seconds), "private.txt": ""})
+        work = cell.directory({"m.yaml": MANIFEST.format(seconds=seconds), "private.txt": ""})
         return cell("sh", "-c", script, flags=["--contract=m.yaml"], cwd=work)
 
     return running
 
 
 @pytest.mark.needs("curl")
-def test_a_cell_reaches_its_domains_and_not_the_current_folder(under, origin, canary):
+def test_a_cell_reaches_its_domains_and_not_the_current_directory(under, origin, canary):
     fetch = (
         'for host in origin canary; do curl -so /dev/null -w "%{http_code} " https://$host.test/; done; ls -A'
     )

@@ -6,7 +6,7 @@ from outgate.base.errors import OutgateError
 from outgate.runtime.result import ResultFile
 
 
-def test_a_folder_swapped_for_a_link_is_made_anew(tmp_path):
+def test_a_directory_swapped_for_a_link_is_made_anew(tmp_path):
     for name in ("out", "elsewhere"):
         (tmp_path / name).mkdir()
     file = ResultFile(tmp_path / "out/result", tmp_path)
@@ -17,7 +17,7 @@ def test_a_folder_swapped_for_a_link_is_made_anew(tmp_path):
     assert not any((tmp_path / "elsewhere").iterdir())
 
 
-def test_a_planted_folder_does_not_keep_the_result_out(tmp_path):
+def test_a_planted_directory_does_not_keep_the_result_out(tmp_path):
     file = ResultFile(tmp_path / "result", tmp_path)
     (tmp_path / "result/full").mkdir(parents=True)
     file.write(b"true")

@@ -4,7 +4,7 @@ import pytest
 
 from outgate.base.state_dir import StateDir
 from outgate.runtime import run_dir
-from outgate.runtime.run_dir import RunFolder
+from outgate.runtime.run_dir import RunDirectory
 
 
 @pytest.fixture
@@ -13,21 +13,21 @@ def state(tmp_path):
 
 
 def test_a_live_run_is_left_alone(state):
-    with RunFolder.make(state) as first, RunFolder.make(state) as second:
+    with RunDirectory.make(state) as first, RunDirectory.make(state) as second:
         assert first.path.is_dir() and second.path.is_dir()
     assert not os.listdir(state.path / "runs")
 
 
 def test_a_deep_closed_tree_goes_and_no_link_is_followed(state, tmp_path):
     (tmp_path / "kept").touch()
-    with RunFolder.make(state) as run:
-        folder = os.open(run.path, os.O_RDONLY)
+    with RunDirectory.make(state) as run:
+        directory = os.open(run.path, os.O_RDONLY)
         for _ in range(1500):
-            os.mkdir("deep", dir_fd=folder)
-            os.symlink(tmp_path, "link", dir_fd=folder)
-            above, folder = folder, os.open("deep", os.O_RDONLY, dir_fd=folder)
+            os.mkdir("deep", dir_fd=directory)
+            os.symlink(tmp_path, "link", dir_fd=directory)
+            above, directory = directory, os.open("deep", os.O_RDONLY, dir_fd=directory)
             os.close(above)
-        os.close(folder)
+        os.close(directory)
         (run.path / "deep").chmod(0)
     assert not run.path.exists()
     assert (tmp_path / "kept").exists()
@@ -36,10 +36,10 @@ def test_a_deep_closed_tree_goes_and_no_link_is_followed(state, tmp_path):
 def test_a_note_stays_until_its_thing_is_gone(state, tmp_path, monkeypatch):
     monkeypatch.setitem(run_dir.REMOVERS, "folder", "os:rmdir")
     (tmp_path / "made/busy").mkdir(parents=True)
-    with RunFolder.make(state) as run:
+    with RunDirectory.make(state) as run:
         run.on_sweep("folder", str(tmp_path / "made"))
         run.on_sweep("folder", str(tmp_path / "never-made"))
     assert run.path.exists()
     (tmp_path / "made/busy").rmdir()
-    with RunFolder.make(state):
+    with RunDirectory.make(state):
         assert not run.path.exists() and not (tmp_path / "made").exists()

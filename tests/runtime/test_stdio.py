@@ -25,7 +25,7 @@ def test_a_reader_that_leaves_ends_the_writer(cell, runtime):
 
 
 def test_a_file_on_stdin_cannot_be_changed_and_keeps_what_was_not_read(cell, runtime):
-    path = cell.folder({"input": "one\ntwo\n"}) / "input"
+    path = cell.directory({"input": "one\ntwo\n"}) / "input"
     path.chmod(0o666)
     script = "read line; echo $line; chmod 600 /proc/self/fd/0; test -f /proc/self/fd/0 && echo file"
     with path.open("rb", buffering=0) as file:
@@ -45,9 +45,9 @@ def test_a_pipe_on_stdin_keeps_what_was_not_read_and_takes_nothing_from_the_cell
 
 
 def test_an_inherited_directory_is_no_way_out(cell):
-    folder = os.open(cell.folder({"secret": "x"}), os.O_RDONLY)
-    done = cell("cat", f"/proc/self/fd/{folder}/secret", pass_fds=[folder])
-    os.close(folder)
+    directory = os.open(cell.directory({"secret": "x"}), os.O_RDONLY)
+    done = cell("cat", f"/proc/self/fd/{directory}/secret", pass_fds=[directory])
+    os.close(directory)
     assert (done.returncode, done.stdout) == (1, "")
 
 

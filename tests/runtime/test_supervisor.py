@@ -33,7 +33,7 @@ def test_a_refusal_is_summarised_and_blamed_on_the_policy(cell, runtime, canary)
 
 
 def test_a_command_that_missed_its_workspace_is_told_so(cell):
-    done = cell("cat", "notes.txt", cwd=cell.folder({"notes.txt": "mine"}))
+    done = cell("cat", "notes.txt", cwd=cell.directory({"notes.txt": "mine"}))
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr.endswith("add: --workspace .\n")
 
@@ -77,7 +77,7 @@ def test_a_repeated_signal_kills_and_leaves_nothing(cell, runtime):
 
 
 def test_the_next_run_removes_what_a_killed_one_left(cell, runtime):
-    before, workspace = _host(), cell.folder({"kept": "x"})
+    before, workspace = _host(), cell.directory({"kept": "x"})
     script = "setsid sleep 100 & mkdir -p /tmp/a/b; chmod 0 /tmp/a; echo ready; wait"
     process = cell.start("sh", "-c", script, flags=["--workspace", workspace])
     assert process.stdout.readline() == "ready\n"
@@ -125,15 +125,15 @@ def test_a_cell_that_cannot_start_has_a_result(cell):
 
 
 def test_the_result_is_not_written_through_a_planted_link(cell):
-    workspace, victim = cell.folder(), cell.folder({"file": "mine"}) / "file"
+    workspace, victim = cell.directory(), cell.directory({"file": "mine"}) / "file"
     flags = ["--workspace", workspace, "--result", workspace / "result.json"]
     done = cell("ln", "-s", victim, "result.json", flags=flags)
     assert (done.returncode, done.result["exit_status"], victim.read_text()) == (0, 0, "mine")
 
 
 def _contract(cell, **sections):
-    folder = cell.folder({"contract.yaml": json.dumps({"execution_contract": sections})})
-    return {"cwd": folder, "flags": ["--contract", "contract.yaml"]}
+    directory = cell.directory({"contract.yaml": json.dumps({"execution_contract": sections})})
+    return {"cwd": directory, "flags": ["--contract", "contract.yaml"]}
 
 
 @pytest.mark.parametrize("status", [0, 3])
@@ -162,7 +162,7 @@ def _lives(process):
 
 
 def _cgroups(run_id):
-    return [folder for folder, _, _ in os.walk("/sys/fs/cgroup") if run_id in folder]
+    return [directory for directory, _, _ in os.walk("/sys/fs/cgroup") if run_id in directory]
 
 
 def _host():

@@ -9,7 +9,7 @@ from outgate.config import load_config
 from outgate.policy.hosts import parse_host
 from outgate.secrets.definitions import Basic, Header, SigV4
 from outgate.secrets.placeholders import placeholder, placeholder_env, placeholder_in
-from outgate.secrets.shorthand import Wish, merged
+from outgate.secrets.shorthand import SecretFlag, merged
 
 ON = "hosts: [a.test]"
 VAULT = "path: kv/a, field: f, token: {env: T}"
@@ -109,15 +109,17 @@ def test_plain_http_is_for_loopback(load):
 
 
 def test_the_flag_takes_hosts_and_options():
-    wish = Wish.parse("K=a.test,b.test:8443,header=Authorization: Key id=1, key={secret},env=V")
-    assert wish.hosts == ("a.test:443", "b.test:8443")
-    assert wish.definition().form == Header("Authorization", "Key id=1, key={secret}")
-    assert wish.definition().source.name == "V"
-    assert Wish.parse("K,credentials=injected-only") == Wish("K", credentials="injected-only")
-    assert Wish.parse("K,credentials=any") == Wish("K", credentials="any")
-    assert merged(map(Wish.parse, ["K=a.test", "K=b.test"])) == (Wish("K", ("a.test:443", "b.test:443")),)
+    secret_flag = SecretFlag.parse("K=a.test,b.test:8443,header=Authorization: Key id=1, key={secret},env=V")
+    assert secret_flag.hosts == ("a.test:443", "b.test:8443")
+    assert secret_flag.definition().form == Header("Authorization", "Key id=1, key={secret}")
+    assert secret_flag.definition().source.name == "V"
+    assert SecretFlag.parse("K,credentials=injected-only") == SecretFlag("K", credentials="injected-only")
+    assert SecretFlag.parse("K,credentials=any") == SecretFlag("K", credentials="any")
+    assert merged(map(SecretFlag.parse, ["K=a.test", "K=b.test"])) == (
+        SecretFlag("K", ("a.test:443", "b.test:443")),
+    )
     with pytest.raises(OutgateError, match="given twice"):
-        merged(map(Wish.parse, ["K=a.test", "K=b.test,basic=me"]))
+        merged(map(SecretFlag.parse, ["K=a.test", "K=b.test,basic=me"]))
 
 
 @pytest.mark.parametrize(
@@ -133,5 +135,5 @@ def test_the_flag_takes_hosts_and_options():
 )
 def test_a_bad_flag_quotes_no_value(text):
     with pytest.raises(OutgateError, match="--secret") as caught:
-        Wish.parse(text)
+        SecretFlag.parse(text)
     assert "hunter22" not in str(caught.value)

@@ -30,7 +30,7 @@ def policy(secret):
 
 @pytest.fixture
 def project(cell):
-    return cell.folder({"config.yaml": CONFIG, "keys/token": FILED, "keys/notes": "in plain sight"})
+    return cell.directory({"config.yaml": CONFIG, "keys/token": FILED, "keys/notes": "in plain sight"})
 
 
 @pytest.mark.needs("curl")
@@ -47,12 +47,12 @@ def test_the_flag_attaches_a_variable_that_the_cell_cannot_find(cell, origin, pr
 
 def test_a_cell_cannot_change_a_sources_program(cell):
     config = "version: 1\nsecrets: {K: {command: [./get, ./data], hosts: [origin.test]}}"
-    folder = cell.folder({"config.yaml": config, "get": '#!/bin/sh\ncat "$1"', "data": FILED})
-    (folder / "get").chmod(0o755)
-    flags = ["--config", folder / "config.yaml", "--workspace", folder]
+    directory = cell.directory({"config.yaml": config, "get": '#!/bin/sh\ncat "$1"', "data": FILED})
+    (directory / "get").chmod(0o755)
+    flags = ["--config", directory / "config.yaml", "--workspace", directory]
     done = cell("sh", "-c", "echo id >> get; rm -f get; cat data; touch made", flags=flags)
-    assert (folder / "made").exists() and FILED not in done.stdout
-    assert (folder / "get").read_text() == '#!/bin/sh\ncat "$1"'
+    assert (directory / "made").exists() and FILED not in done.stdout
+    assert (directory / "get").read_text() == '#!/bin/sh\ncat "$1"'
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_serve_does_not_start_with_an_undefined_name(lab, tmp_path):
 
 
 @pytest.mark.needs("curl")
-def test_a_minted_token_is_attached_and_the_courier_inherits_no_secret(
+def test_a_minted_token_is_attached_and_the_exporter_inherits_no_secret(
     gateway, origin, ca, tmp_path, request
 ):
     server = OAuthService(ca)
@@ -154,8 +154,8 @@ def test_a_minted_token_is_attached_and_the_courier_inherits_no_secret(
     assert [each.header("authorization") for each in origin.requests] == [f"Bearer {server.minted[0]}"] * 2
 
     wait_for((tmp_path / "events.jsonl").exists, "the courier")
-    (courier,) = psutil.Process(gate.pid).children()
-    inherited = Path(f"/proc/{courier.pid}/environ").read_bytes()
+    (exporter,) = psutil.Process(gate.pid).children()
+    inherited = Path(f"/proc/{exporter.pid}/environ").read_bytes()
     assert b"HARMLESS=1" in inherited and b"CLIENT_SECRET" not in inherited
 
 

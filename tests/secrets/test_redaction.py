@@ -51,13 +51,13 @@ NAMES = {
 
 @pytest.fixture(scope="module")
 def gate(shared_lab, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("redaction")
-    (folder / "config.yaml").write_text(CONFIG)
-    (folder / "filed").write_text("the-first-of-its-values")
-    (folder / "filed").chmod(0o600)
+    directory = tmp_path_factory.mktemp("redaction")
+    (directory / "config.yaml").write_text(CONFIG)
+    (directory / "filed").write_text("the-first-of-its-values")
+    (directory / "filed").chmod(0o600)
     env = {"LAB_KEY": VALUE, "LAB_ODD": ODD}
-    running = shared_lab.gateway(POLICY, "--config", folder / "config.yaml", env=env)
-    running.folder = folder
+    running = shared_lab.gateway(POLICY, "--config", directory / "config.yaml", env=env)
+    running.directory = directory
     yield running
     running.stop()
 
@@ -173,7 +173,7 @@ def test_a_name_is_refused_once_a_rotated_file_makes_it_a_secret(gate, dns):
     name = "the2ndvalue4filed.origin.test"
     dns.set(name, addresses.ORIGIN)
     assert [query(gate, name) for _ in range(3)] == [0] * 3
-    (gate.folder / "filed").write_text("the2ndvalue4filed")
+    (gate.directory / "filed").write_text("the2ndvalue4filed")
 
     def refused():
         query(gate, "canary.test")  # takes the whole way, which reads the file once its TTL has passed

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from outgate.secrets.cache import KEPT_SECONDS, KEPT_VALUES, Recent
-from outgate.secrets.redaction import CompressedMessage, Echo, MessageBorders, Range, Scrubber
+from outgate.secrets.redaction import CompressedMessage, MessageBoundaries, Range, Scrubber, SecretPattern
 
 SECRET = "tok_4Zq9/Lm+Xw7&Rv2Ke8=="
 ENCODERS = {
@@ -38,7 +38,7 @@ borders = st.lists(st.integers(0, 400), max_size=30)
 
 
 def scrubber(*texts):
-    echoes = [Echo("KEY", *texts)]
+    echoes = [SecretPattern("KEY", *texts)]
     return Scrubber(lambda: echoes, lambda name: None)
 
 
@@ -151,8 +151,8 @@ def test_a_range_without_its_margin_is_no_answer(served):
 
 
 def test_the_ends_of_grpc_messages():
-    messages = MessageBorders()
+    messages = MessageBoundaries()
     pieces = [b"\0\0\0", b"\0\3ab", b"c", b"\0\0\0\0\0", b"\0\0\0\0\1x\0"]
     assert [messages.ends_with(piece) for piece in pieces] == [False, False, True, True, False]
     with pytest.raises(CompressedMessage):
-        MessageBorders().ends_with(b"\1\0\0\0\1x")
+        MessageBoundaries().ends_with(b"\1\0\0\0\1x")

@@ -11,7 +11,7 @@ import uvloop
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from outgate.config import load_config
-from outgate.secrets.cache import Keeper, SecretUnavailable
+from outgate.secrets.cache import SecretCache, SecretUnavailable
 from tests.lab.issuers import GitHubService, OAuthService, Service, Vault, pem_of
 from tests.lab.waiting import wait_for
 
@@ -21,23 +21,23 @@ VALUE = "first-value-0123"
 class Bench:
     """A keeper of the one secret K, with a clock that only the test moves."""
 
-    def __init__(self, folder, runner):
-        self.folder, self.run, self.now = folder, runner.run, 1000.0
+    def __init__(self, directory, runner):
+        self.directory, self.run, self.now = directory, runner.run, 1000.0
 
     def define(self, context=None, seconds=60, **entry):
         config = {"version": 1, "secrets": {"K": {"hosts": ["api.test"], **entry}}}
-        (self.folder / "config.yaml").write_text(json.dumps(config))
-        definitions = load_config(self.folder / "config.yaml").secrets
-        self.keeper = Keeper(definitions, context, lambda: self.now, seconds)
+        (self.directory / "config.yaml").write_text(json.dumps(config))
+        definitions = load_config(self.directory / "config.yaml").secrets
+        self.secret_cache = SecretCache(definitions, context, lambda: self.now, seconds)
         return self
 
     def file(self, text, name="value"):
-        (self.folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        (self.directory / name).write_bytes(text if isinstance(text, bytes) else text.encode())
         return {"file": name}
 
     def value(self, after=0):
         self.now += after
-        return self.run(self.keeper.value("K"))
+        return self.run(self.secret_cache.value("K"))
 
     def text(self, after=0):
         return self.value(after).text
@@ -68,8 +68,8 @@ def vault_server(shared_lab, tmp_path_factory):
 
 def counting(bench, then="echo value-number-$(wc -l < $0/runs)", **entry):
     script = f"echo >> $0/runs; {then}"
-    bench.define(command=["sh", "-c", script, str(bench.folder)], **entry)
-    return lambda: len((bench.folder / "runs").read_text())
+    bench.define(command=["sh", "-c", script, str(bench.directory)], **entry)
+    return lambda: len((bench.directory / "runs").read_text())
 
 
 def test_a_variable_is_read_and_never_shown(bench, monkeypatch):
@@ -88,7 +88,7 @@ def test_a_file_rotates_after_its_ttl_and_a_stale_value_is_never_used(bench):
     assert bench.text(after=1) == "second-value"
     bench.file("third-value")
     assert bench.text(after=-1) == "third-value"  # the clock was set back
-    (bench.folder / "value").unlink()
+    (bench.directory / "value").unlink()
     assert "cannot be read" in bench.failure(after=300)
 
 
@@ -114,7 +114,7 @@ def test_an_unfit_value_is_refused_unquoted(bench, caplog, content, cause):
 
 
 def test_a_pipe_in_a_files_place_is_not_waited_for(bench):
-    os.mkfifo(bench.folder / "pipe")
+    os.mkfifo(bench.directory / "pipe")
     assert "not a regular" in bench.define(file="pipe").failure()
 
 
@@ -122,7 +122,7 @@ def test_many_requests_share_one_fetch_though_one_leaves(bench):
     runs = counting(bench)
 
     async def crowd():
-        first, *rest = [asyncio.create_task(bench.keeper.value("K")) for _ in range(20)]
+        first, *rest = [asyncio.create_task(bench.secret_cache.value("K")) for _ in range(20)]
         await asyncio.sleep(0)
         first.cancel()
         return {value.text for value in await asyncio.gather(*rest)}
@@ -136,7 +136,7 @@ def test_rejections_refetch_at_a_bounded_rate(bench):
     seen = []
     for pause in (0, 0, 0, 9, 1, 0):
         seen.append(bench.text(after=pause)[-1])
-        bench.keeper.rejected("K")
+        bench.secret_cache.rejected("K")
     assert seen == list("122223")
 
 
@@ -166,15 +166,15 @@ def test_closing_ends_a_command_and_its_children(bench):
     counting(bench, "sleep 600 & echo $! > $0/new; mv $0/new $0/pid; wait")
 
     async def interrupted():
-        waiting = asyncio.create_task(bench.keeper.value("K"))
-        await asyncio.to_thread(wait_for, (bench.folder / "pid").exists, "the command")
-        await bench.keeper.close()
+        waiting = asyncio.create_task(bench.secret_cache.value("K"))
+        await asyncio.to_thread(wait_for, (bench.directory / "pid").exists, "the command")
+        await bench.secret_cache.close()
         await asyncio.gather(waiting, return_exceptions=True)
 
     def gone():
         with (
             contextlib.suppress(OSError),
-            open(f"/proc/{int((bench.folder / 'pid').read_text())}/stat") as stat,
+            open(f"/proc/{int((bench.directory / 'pid').read_text())}/stat") as stat,
         ):
             return stat.read().split()[2] == "Z"
         return True

@@ -68,7 +68,7 @@ if "run" in sys.orig_argv:
 @pytest.fixture
 def verify(cell):
     def run(*flags, as_user=False, **variables):
-        home = cell.folder(as_user=as_user)
+        home = cell.directory(as_user=as_user)
         env = {"PATH": os.environ["PATH"], "HOME": str(home), "TMPDIR": str(home), **variables}
         user = cell.as_ordinary_user() if as_user else {}
         argv = [*OUTGATE, "verify", *flags]
@@ -112,7 +112,7 @@ def test_a_bwrap_that_shows_the_host_fails_on_files(verify):
 
 @pytest.mark.needs(root=True)
 def test_a_shared_network_fails_on_its_lines_alone(verify, cell):
-    opener = cell.folder({"sitecustomize.py": SHARE_THE_NETWORK})
+    opener = cell.directory({"sitecustomize.py": SHARE_THE_NETWORK})
     done = verify("--runtime", "namespace", PYTHONPATH=str(opener))
     assert done.returncode == 1
     lines = {line[8:45].strip(): line for line in done.stdout.splitlines()}
@@ -125,7 +125,7 @@ def test_a_shared_network_fails_on_its_lines_alone(verify, cell):
 
 @pytest.mark.needs(root=True)
 def test_no_cell_at_all_fails_on_the_rest(verify, cell):
-    opener = cell.folder({"sitecustomize.py": NO_CELL})
+    opener = cell.directory({"sitecustomize.py": NO_CELL})
     done = verify("--runtime", "namespace", "--json", PYTHONPATH=str(opener))
     assert breaches(done) >= {
         *("host_environment", "host_process", "path_socket", "read_only_socket", "workspace_socket"),

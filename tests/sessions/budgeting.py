@@ -1,8 +1,8 @@
 """Budgets for tests of other parts. With no ledger, any trip to the store is a fault."""
 
 from outgate.base.capacity import Caps
-from outgate.sessions.limits.limiter import Budgets
+from outgate.sessions.limits.limiter import Limiter
 
 
 def default_budgets():
-    return Budgets(None, lambda *_: None, Caps())
+    return Limiter(None, lambda *_: None, Caps())

@@ -10,7 +10,7 @@ import pytest
 
 from outgate.policy.address_guard import Guard
 from outgate.policy.loader import parse_policy
-from outgate.policy.obligations import Need
+from outgate.policy.obligations import ApprovalNeed
 from outgate.sessions.approvals import Approvals, NotApproved, Question, records, service, voting
 from outgate.sessions.approvals.records import Scope
 from outgate.sessions.approvals.store import PendingCaps
@@ -18,16 +18,16 @@ from outgate.sessions.approvals.voting import Approver, NoSuchApproval, NotEntit
 from outgate.sessions.errors import SessionError, StoreUnavailable
 from outgate.sessions.identity import Sessions
 from outgate.sessions.lifecycle import Lifecycle, NewSession
-from outgate.sessions.registry import Roster
+from outgate.sessions.registry import SessionRegistry
 from outgate.sessions.session import Session
 from outgate.sessions.sqlite import approvals as sqlite_approvals
 from outgate.sessions.valkey import approvals as valkey_approvals
 from tests.lab.waiting import DEADLINE
 
 ANN, BOB = Approver("ann", admin=False), Approver("bob", admin=False)
-RULE = Need(("rule",), 3, 1, 600)
-UNLISTED = Need(("unlisted",), 3, 1, 600)
-IRREVERSIBLE = Need(("rule",), 9, 2, 600)
+RULE = ApprovalNeed(("rule",), 3, 1, 600)
+UNLISTED = ApprovalNeed(("unlisted",), 3, 1, 600)
+IRREVERSIBLE = ApprovalNeed(("rule",), 9, 2, 600)
 
 
 def policy(host="a.test"):
@@ -51,13 +51,13 @@ class Node:
         self.store, self.step, self.events, self.journal_works = store, 0, [], True
         self.default = Session("default", policy(), Guard())
         sessions = Sessions(self.default)
-        self.roster = Roster(store.sessions, sessions, Guard(), lambda *_: None, clock=self.clock)
-        self.lifecycle = Lifecycle(self.roster, 100)
+        self.registry = SessionRegistry(store.sessions, sessions, Guard(), lambda *_: None, clock=self.clock)
+        self.lifecycle = Lifecycle(self.registry, 100)
         self.running, caps = running, PendingCaps(session=3, total=5)
         self.approvals = Approvals(
-            store.approvals, self.roster, self.record, name, running.__contains__, caps
+            store.approvals, self.registry, self.record, name, running.__contains__, caps
         )
-        self.desk = self.approvals.desk
+        self.voting = self.approvals.voting
 
     def clock(self):
         return time.time() + self.step
@@ -89,14 +89,14 @@ class Node:
         id, asking = await self.ask(*args, **fields)
         if asking.done():
             return bool(asking.result())
-        await self.desk.vote(id, ANN, approve=False)
+        await self.voting.vote(id, ANN, approve=False)
         await refusal(asking)
         await self.idle()
         return False
 
     async def grant(self, *args, scope=Scope.SESSION, seconds=None, **fields):
         id, asking = await self.ask(*args, **fields)
-        await self.desk.vote(id, ANN, approve=True, scope=scope, seconds=seconds)
+        await self.voting.vote(id, ANN, approve=True, scope=scope, seconds=seconds)
         return await asking
 
     async def idle(self):
@@ -124,32 +124,32 @@ def pair(open_store, monkeypatch):
 async def test_a_vote_elsewhere_releases_the_request_once_it_is_journalled(pair):
     async with pair() as (one, two):
         id, asking = await one.ask(intent="to deploy")
-        assert [each.id for each in await two.desk.waiting()] == [id]
-        await two.desk.vote(id, ANN, approve=True, why="ticket 7")
+        assert [each.id for each in await two.voting.waiting()] == [id]
+        await two.voting.vote(id, ANN, approve=True, why="ticket 7")
         answer = await asking
         assert (answer.approval, answer.by) == (id, ("ann",))
         assert one.events[-1].items() >= {"action": "approved", "by": "ann", "why": "ticket 7"}.items()
         assert "to deploy" not in str(one.events)
-        assert not await two.desk.waiting()
+        assert not await two.voting.waiting()
         assert not await one.passes()
         with pytest.raises(NotOpen, match="approved by ann"):
-            await two.desk.vote(id, BOB, approve=False)
+            await two.voting.vote(id, BOB, approve=False)
         with pytest.raises(NoSuchApproval):
-            await two.desk.vote("\udcff", BOB, approve=True)
+            await two.voting.vote("\udcff", BOB, approve=True)
 
 
 async def test_an_irreversible_action_needs_two_people_and_never_stands(pair):
     async with pair() as (one, two):
         id, asking = await one.ask(need=IRREVERSIBLE)
         with pytest.raises(SessionError, match="only be approved once"):
-            await two.desk.vote(id, ANN, approve=True, scope=Scope.SESSION)
-        await two.desk.vote(id, Approver("user:root", admin=True), approve=True)
+            await two.voting.vote(id, ANN, approve=True, scope=Scope.SESSION)
+        await two.voting.vote(id, Approver("user:root", admin=True), approve=True)
         for same in ("user:root", "admin"):
             with pytest.raises(NotOpen, match="different approver"):
-                await two.desk.vote(id, Approver(same, admin=True), approve=True)
+                await two.voting.vote(id, Approver(same, admin=True), approve=True)
         await until(lambda: "seconded" in one.actions(id))
         assert not asking.done()
-        await two.desk.vote(id, BOB, approve=True)
+        await two.voting.vote(id, BOB, approve=True)
         assert (await asking).by == ("user:root", "bob")
         assert one.actions(id) == ["requested", "seconded", "approved"]
 
@@ -157,8 +157,8 @@ async def test_an_irreversible_action_needs_two_people_and_never_stands(pair):
 async def test_one_denial_outweighs_an_approval(pair):
     async with pair() as (one, two):
         id, asking = await one.ask(need=IRREVERSIBLE)
-        await two.desk.vote(id, ANN, approve=True)
-        await two.desk.vote(id, BOB, approve=False, why="no")
+        await two.voting.vote(id, ANN, approve=True)
+        await two.voting.vote(id, BOB, approve=False, why="no")
         assert await refusal(asking) == "approval_denied"
         assert one.actions(id) == ["requested", "seconded", "denied"]
 
@@ -166,7 +166,7 @@ async def test_one_denial_outweighs_an_approval(pair):
 async def test_of_racing_votes_one_counts(pair):
     async with pair() as (one, two):
         id, asking = await one.ask()
-        votes = one.desk.vote(id, ANN, approve=True), two.desk.vote(id, BOB, approve=False)
+        votes = one.voting.vote(id, ANN, approve=True), two.voting.vote(id, BOB, approve=False)
         results = await asyncio.gather(*votes, asking, return_exceptions=True)
         assert [isinstance(each, Exception) for each in results] in (
             [False, True, False],
@@ -180,8 +180,8 @@ async def test_the_maker_of_a_session_or_its_parent_approves_only_as_an_admin(pa
         id, asking = await one.ask(await one.session("bob", (await one.session("ann")).id))
         for maker in (ANN, BOB):
             with pytest.raises(NotEntitled):
-                await one.desk.vote(id, maker, approve=True)
-        await one.desk.vote(id, Approver("ann", admin=True), approve=True)
+                await one.voting.vote(id, maker, approve=True)
+        await one.voting.vote(id, Approver("ann", admin=True), approve=True)
         assert await asking
 
 
@@ -260,9 +260,9 @@ async def test_time_departure_revocation_and_a_stop_are_journalled_denials(pair)
         assert await refusal(asking) == await refusal(one.start()[1]) == "approval_denied"
         for id, state in {late: "expired", **dict.fromkeys((left, revoked, stopped), "withdrawn")}.items():
             assert one.actions(id) == ["requested", state]
-            assert (await two.desk.get(id)).state == state
+            assert (await two.voting.get(id)).state == state
             with pytest.raises(NotOpen):
-                await two.desk.vote(id, ANN, approve=True)
+                await two.voting.vote(id, ANN, approve=True)
 
 
 async def test_a_request_whose_gateway_is_gone_takes_no_vote_and_is_swept_once(pair):
@@ -271,9 +271,9 @@ async def test_a_request_whose_gateway_is_gone_takes_no_vote_and_is_swept_once(p
         await two.approvals.sweep()
         assert not two.events
         one.running.remove("one")
-        assert not await two.desk.waiting()
+        assert not await two.voting.waiting()
         with pytest.raises(NotOpen):
-            await two.desk.vote(id, ANN, approve=True)
+            await two.voting.vote(id, ANN, approve=True)
         await asyncio.gather(two.approvals.sweep(), two.approvals.sweep())
         assert two.actions(id) == ["withdrawn"]
         assert await refusal(asking) == "approval_denied"
@@ -283,7 +283,7 @@ async def test_an_approval_that_cannot_be_journalled_neither_releases_nor_stands
     async with pair() as (one, two):
         id, asking = await one.ask()
         one.journal_works = False
-        await two.desk.vote(id, ANN, approve=True, scope=Scope.SESSION)
+        await two.voting.vote(id, ANN, approve=True, scope=Scope.SESSION)
         assert await refusal(asking) == "audit_unavailable"
         one.journal_works = True
         assert not await one.passes()
@@ -298,7 +298,7 @@ async def test_a_failing_store_is_a_denial(pair, monkeypatch, method):
         monkeypatch.setattr(one.store.approvals, method, fail)
         id, asking = await one.ask()
         if method == "replace":
-            approval = await two.desk.get(id)
+            approval = await two.voting.get(id)
             vote = records.Vote("ann", True, time.time())
             assert await two.store.approvals.replace(voting.cast(approval, vote, admin=False))
         assert await refusal(asking) == "store_unavailable"
@@ -312,7 +312,7 @@ async def test_the_caps_hold_across_gateways(pair):
         assert await refusal(one.start(session)[1]) == await refusal(two.start(there)[1]) == "rate_limited"
         held += [await two.ask() for _ in range(2)]
         assert await refusal(one.start()[1]) == "rate_limited"
-        await one.desk.vote(held[0][0], ANN, approve=True)
+        await one.voting.vote(held[0][0], ANN, approve=True)
         await until(held[0][1].done)
         assert await one.grant(session)
         for _, asking in held:
@@ -334,14 +334,14 @@ async def test_a_record_is_bounded_and_old_ones_make_way(pair, monkeypatch):
         text = "\udcff" + "x" * 9999
         hostile = {"path": text, "intent": text, "body_fields": (text,) * 99, "query": "a=secret&secret"}
         id = (await one.grant(scope=Scope.ONCE, **hostile)).approval
-        kept = await one.desk.get(id)
+        kept = await one.voting.get(id)
         assert kept.path.endswith("[8000 more characters]") and kept.body_fields[-1] == "[49 more]"
         assert kept.query_fields == ("a", "(unnamed)") and len(records.dump(kept)) < 11_000
         for _ in range(2):
             await one.passes()
         with pytest.raises(NoSuchApproval):
-            await one.desk.get(id)
-        assert await one.desk.get(standing.approval)
+            await one.voting.get(id)
+        assert await one.voting.get(standing.approval)
 
 
 async def test_what_a_session_has_done_is_remembered_for_it_alone(pair):

@@ -13,7 +13,7 @@ from outgate.policy.limits import Measure
 from outgate.policy.loader import parse_policy
 from outgate.policy.model import Connection
 from outgate.sessions.errors import StoreUnavailable
-from outgate.sessions.limits.limiter import Budgets, NeedsLease
+from outgate.sessions.limits.limiter import Limiter, NeedsLease
 from outgate.sessions.limits.meters import OverLimit
 from outgate.sessions.limits.selection import Use
 from outgate.sessions.records import Ending, SessionRecord
@@ -45,7 +45,7 @@ class World:
         def announce(_, fields):
             self.events.append(fields)
 
-        self.processes.append(Budgets(self, announce, Caps(**caps), lambda: self.wall, lambda: self.ticks))
+        self.processes.append(Limiter(self, announce, Caps(**caps), lambda: self.wall, lambda: self.ticks))
         return self.processes[-1]
 
     def wait(self, seconds):
@@ -57,51 +57,51 @@ class World:
 async def world(open_store):
     world = World(open_store())
     yield world
-    for budgets in world.processes:
-        await budgets.close()
+    for limiter in world.processes:
+        await limiter.close()
     await world.store.close()
 
 
-async def admit(budgets, who, name="a.test", use=Use.TUNNEL):
+async def admit(limiter, who, name="a.test", use=Use.TUNNEL):
     host = parse_host(name)
     while True:
         try:
-            return budgets.admit(who, use, who.decide(Connection(host, 443)), host)
+            return limiter.admit(who, use, who.decide(Connection(host, 443)), host)
         except NeedsLease as needed:
             await needed.wait()
 
 
-async def passed(budgets, who, tries, name="a.test"):
+async def passed(limiter, who, tries, name="a.test"):
     count = 0
     for number in range(tries):
         with contextlib.suppress(OverLimit):
-            (await admit(budgets, who, name.format(number))).close()
+            (await admit(limiter, who, name.format(number))).close()
             count += 1
     return count
 
 
-async def spent(budgets, who):
-    return {(usage.measure, usage.rule): usage.spent for usage in await budgets.usage(who)}
+async def spent(limiter, who):
+    return {(usage.measure, usage.rule): usage.spent for usage in await limiter.usage(who)}
 
 
 @pytest.mark.parametrize("amount", [1, 3, 50, 600])
 async def test_a_rate_is_exact_and_refills(world, amount):
-    budgets, who = world.process(), session(f"requests: {amount}/min")
-    assert await passed(budgets, who, amount + 20) == amount
+    limiter, who = world.process(), session(f"requests: {amount}/min")
+    assert await passed(limiter, who, amount + 20) == amount
     with pytest.raises(OverLimit) as over:
-        await admit(budgets, who)
+        await admit(limiter, who)
     assert (over.value.decision.reason, over.value.wait) == ("rate_limited", pytest.approx(60 / amount))
     world.wait(3600)
-    assert await passed(budgets, who, 1) == 1
+    assert await passed(limiter, who, 1) == 1
     world.wait(3600)  # with a lease in hand, which must not add to the burst
-    assert await passed(budgets, who, amount + 20) == amount
+    assert await passed(limiter, who, amount + 20) == amount
 
 
 async def test_the_store_is_asked_in_batches_and_never_for_defaults(world):
-    budgets = world.process()
-    assert await passed(budgets, session(), 1000, "n{}.a.test") == 1000
+    limiter = world.process()
+    assert await passed(limiter, session(), 1000, "n{}.a.test") == 1000
     assert world.trips == 0
-    assert await passed(budgets, session("requests: 100000/min", id="t"), 5000) == 5000
+    assert await passed(limiter, session("requests: 100000/min", id="t"), 5000) == 5000
     assert 1 <= world.trips <= 3
 
 
@@ -109,18 +109,18 @@ async def test_the_store_is_asked_in_batches_and_never_for_defaults(world):
 async def test_a_clock_jump_neither_locks_out_nor_gives_more_than_a_burst(world, jump, after):
     assert await passed(world.process(), session("requests: 3/min"), 5) == 3
     world.wall += jump
-    budgets, who = world.process(), session("requests: 3/min")
-    assert await passed(budgets, who, 5) == after
+    limiter, who = world.process(), session("requests: 3/min")
+    assert await passed(limiter, who, 5) == after
     world.wait(60)
-    assert await passed(budgets, who, 5) == 3
+    assert await passed(limiter, who, 5) == 3
 
 
 async def test_a_refusal_takes_nothing_from_other_limits(world):
-    budgets = world.process()
+    limiter = world.process()
     who = session("requests: 5/min", "{host: a.test, limits: {requests: 2/min}}, b.test")
-    assert await passed(budgets, who, 10) == 2
-    assert await passed(budgets, who, 10, "b.test") == 3
-    assert await spent(budgets, who) == {("requests", None): 5, ("requests", "a.test"): 2}
+    assert await passed(limiter, who, 10) == 2
+    assert await passed(limiter, who, 10, "b.test") == 3
+    assert await spent(limiter, who) == {("requests", None): 5, ("requests", "a.test"): 2}
 
 
 async def test_every_matching_rule_applies(world):
@@ -134,37 +134,37 @@ async def test_a_ceiling_has_accounts_of_its_own(world):
 
 
 async def test_an_update_keeps_what_was_spent_and_voids_the_lease(world):
-    budgets, who = world.process(), session("upload: 100MB")
-    toll = await admit(budgets, who)
-    await toll.up.pay(900)
+    limiter, who = world.process(), session("upload: 100MB")
+    permit = await admit(limiter, who)
+    await permit.up.pay(900)
     who.replace_policy(policy("upload: 1000B"))
-    toll.rebind(who.decide(Connection(parse_host("a.test"), 443)))
-    await toll.up.pay(100)
+    permit.rebind(who.decide(Connection(parse_host("a.test"), 443)))
+    await permit.up.pay(100)
     with pytest.raises(OverLimit):
-        await toll.up.pay(1)
+        await permit.up.pay(1)
 
 
 async def test_a_total_warns_once_a_period_and_can_be_reset(world):
-    budgets, who = world.process(), session("download: 1000B/hour")
+    limiter, who = world.process(), session("download: 1000B/hour")
     for period in (1, 2):
-        toll = await admit(budgets, who)
-        await toll.down.pay(799)
-        assert await spent(budgets, who) == {("download", None): 799}
+        permit = await admit(limiter, who)
+        await permit.down.pay(799)
+        assert await spent(limiter, who) == {("download", None): 799}
         assert len(world.events) == period - 1
-        await toll.down.pay(201)
+        await permit.down.pay(201)
         with pytest.raises(OverLimit) as over:
-            await admit(budgets, who)
+            await admit(limiter, who)
         assert (over.value.decision.reason, over.value.wait) == ("budget_exhausted", 3600)
-        assert (await budgets.usage(who))[0].resets_at == world.wall + 3600
+        assert (await limiter.usage(who))[0].resets_at == world.wall + 3600
         assert [event["action"] for event in world.events] == ["budget_warning"] * period
         world.wait(3600)
-    await (await admit(budgets, who)).down.pay(1000)
+    await (await admit(limiter, who)).down.pay(1000)
     await world.process().reset(who, Measure.UPLOAD, "ops")
-    assert await passed(budgets, who, 1) == 0
+    assert await passed(limiter, who, 1) == 0
     await world.process().reset(who, None, "ops")
     assert (world.events[-1]["action"], world.events[-1]["actor"]) == ("budget_reset", "ops")
     world.wait(1)
-    await (await admit(budgets, who)).down.pay(1000)
+    await (await admit(limiter, who)).down.pay(1000)
 
 
 async def test_names_are_distinct_across_processes(world):
@@ -179,9 +179,9 @@ async def test_names_are_distinct_across_processes(world):
 
 
 async def test_an_idle_lease_goes_back(world):
-    budgets, who = world.process(), session("upload: 1MB")
-    await (await admit(budgets, who)).up.pay(10)
-    following = asyncio.create_task(budgets.follow())
+    limiter, who = world.process(), session("upload: 1MB")
+    await (await admit(limiter, who)).up.pay(10)
+    following = asyncio.create_task(limiter.follow())
     assert await spent(world.process(), who) != {("upload", None): 10}
     async with asyncio.timeout(30):
         while await spent(world.process(), who) != {("upload", None): 10}:
@@ -191,67 +191,67 @@ async def test_an_idle_lease_goes_back(world):
 
 @pytest.mark.parametrize("dry_run", [False, True])
 async def test_without_a_lease_nothing_passes(world, dry_run):
-    budgets, who = world.process(), session("requests: 9/min", dry_run=dry_run)
+    limiter, who = world.process(), session("requests: 9/min", dry_run=dry_run)
     world.broken = True
     with pytest.raises(OverLimit) as over:
-        await admit(budgets, who)
+        await admit(limiter, who)
     assert over.value.decision.reason == "store_unavailable"
     world.broken = False
     world.wait(1)
-    assert await passed(budgets, who, 1) == 1
+    assert await passed(limiter, who, 1) == 1
 
 
 @pytest.mark.parametrize(("limits", "size"), [("", 1 << 30), ("journal: 1MB/day", 1_000_000)])
 async def test_the_journal_is_charged_after_the_fact(world, limits, size):
-    budgets, who = world.process(), session(limits, dry_run=True)
-    budgets.charge(who, Measure.JOURNAL, size - 1)
-    assert await passed(budgets, who, 1) == 1
-    assert budgets.exhausted(who, Measure.JOURNAL) is None
-    budgets.charge(who, Measure.JOURNAL, 500)
-    assert await passed(budgets, who, 1) == 0
-    assert budgets.exhausted(who, Measure.JOURNAL).reason == "budget_exhausted"
-    assert await spent(budgets, who) == {("journal", None): size + 499}
+    limiter, who = world.process(), session(limits, dry_run=True)
+    limiter.charge(who, Measure.JOURNAL, size - 1)
+    assert await passed(limiter, who, 1) == 1
+    assert limiter.exhausted(who, Measure.JOURNAL) is None
+    limiter.charge(who, Measure.JOURNAL, 500)
+    assert await passed(limiter, who, 1) == 0
+    assert limiter.exhausted(who, Measure.JOURNAL).reason == "budget_exhausted"
+    assert await spent(limiter, who) == {("journal", None): size + 499}
     world.wait(86400)
-    assert await passed(budgets, who, 1) == 1
+    assert await passed(limiter, who, 1) == 1
 
 
 @pytest.mark.parametrize(("cap", "use"), [("requests", Use.REQUEST), ("connections", Use.TUNNEL)])
 async def test_a_family_holds_at_most_half_of_a_cap(world, cap, use):
-    budgets, parent = world.process(**{cap: 4}), session(dry_run=True)
-    tolls = [await admit(budgets, parent, use=use) for _ in range(2)]
+    limiter, parent = world.process(**{cap: 4}), session(dry_run=True)
+    permits = [await admit(limiter, parent, use=use) for _ in range(2)]
     with pytest.raises(OverLimit, match="half"):
-        await admit(budgets, session(id="child", parent=parent), use=use)
-    await admit(budgets, session(id="other"), use=use)
-    tolls[0].close()
-    await admit(budgets, parent, use=use)
+        await admit(limiter, session(id="child", parent=parent), use=use)
+    await admit(limiter, session(id="other"), use=use)
+    permits[0].close()
+    await admit(limiter, parent, use=use)
 
 
 async def test_the_cap_on_requests_binds_all_sessions(world):
-    budgets = world.process(requests=2)
+    limiter = world.process(requests=2)
     for id in "ab":
-        await admit(budgets, session(id=id), use=Use.REQUEST)
+        await admit(limiter, session(id=id), use=Use.REQUEST)
     with pytest.raises(OverLimit, match="most requests"):
-        await admit(budgets, session(id="c"), use=Use.REQUEST)
+        await admit(limiter, session(id="c"), use=Use.REQUEST)
 
 
 async def test_many_flows_get_no_more_of_the_gateways_bandwidth(world):
-    budgets = Budgets(world, None, Caps(bandwidth=1_000_000))
+    limiter = Limiter(world, None, Caps(bandwidth=1_000_000))
     noisy, quiet = session(id="noisy"), session(id="quiet")
-    await (await admit(budgets, noisy)).down.pay(1_000_000)
-    flows = [(await admit(budgets, noisy)).down for _ in range(40)]
+    await (await admit(limiter, noisy)).down.pay(1_000_000)
+    flows = [(await admit(limiter, noisy)).down for _ in range(40)]
     crowd = [asyncio.create_task(flow.pay(16384)) for flow in flows]
     await asyncio.sleep(0)
-    await (await admit(budgets, quiet)).down.pay(16384)
+    await (await admit(limiter, quiet)).down.pay(16384)
     assert sum(task.done() for task in crowd) < 20
     await asyncio.gather(*crowd)
 
 
 @pytest.mark.parametrize("open_store", ["sqlite"], indirect=True)
 async def test_accounts_go_with_their_session(world, tmp_path):
-    budgets, sessions = world.process(), world.store.sessions
+    limiter, sessions = world.process(), world.store.sessions
     await sessions.create(SessionRecord("s", "hash", "key", 0, 9, "admin"), {"key": "version: 1"})
-    await passed(budgets, session("names: 3"), 1, "x.a.test")
-    await budgets.close()
+    await passed(limiter, session("names: 3"), 1, "x.a.test")
+    await limiter.close()
 
     def rows():
         with contextlib.closing(sqlite3.connect(tmp_path / "sessions.db")) as db:

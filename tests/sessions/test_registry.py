@@ -45,14 +45,14 @@ class Node:
         self.default = Session("default", policy(), Guard())
         sessions = Sessions(self.default)
         self.identify = sessions.identify
-        self.roster = registry.Roster(
+        self.registry = registry.SessionRegistry(
             store,
             sessions,
             Guard(),
             lambda record, fields: self.events.append((record.id, fields["action"])),
             clock=lambda: time.time() + self.step,
         )
-        self.lifecycle = Lifecycle(self.roster, 20)
+        self.lifecycle = Lifecycle(self.registry, 20)
 
     async def create(self, *hosts, ttl=100, sources=(), mode="enforce", **more):
         new = NewSession(policy(*hosts, mode=mode), ttl, sources=tuple(map(ip_network, sources)), **more)
@@ -61,7 +61,7 @@ class Node:
 
     @asynccontextmanager
     async def following(self):
-        task = asyncio.create_task(self.roster.follow())
+        task = asyncio.create_task(self.registry.follow())
         yield
         assert task.cancel()
 
@@ -131,7 +131,7 @@ async def test_ancestors_and_a_ceiling_bind_grants_and_dry_run(here):
     await here.lifecycle.allow(child.id, "c.test", None, "admin")
     assert [reason(child, f"{name}.test") for name in "abcd"] == ["allowed", *["host_not_allowed"] * 3]
     assert not any(child.decide(Connection(parse_host(f"{name}.test"), 443)).passes for name in "bcd")
-    assert len({live.record.expires_at for live in here.roster.live.values()}) == 1
+    assert len({live.record.expires_at for live in here.registry.live.values()}) == 1
     for _ in range(MAX_DEPTH - 1):
         child, _ = await here.create(parent=child.id)
     with pytest.raises(SessionError, match="nested"):
@@ -141,10 +141,10 @@ async def test_ancestors_and_a_ceiling_bind_grants_and_dry_run(here):
 async def test_a_grant_that_lapses_is_announced(here):
     session, _ = await here.create("a.test")
     await here.lifecycle.allow(session.id, "b.test", 10, "admin")
-    here.roster.run_out()
+    here.registry.run_out()
     assert (session.id, "grant_lapsed") not in here.events
     here.step = 11
-    here.roster.run_out()
+    here.registry.run_out()
     assert here.events.count((session.id, "grant_lapsed")) == 1
     assert reason(session, "b.test") == "host_not_allowed"
 
@@ -152,22 +152,22 @@ async def test_a_grant_that_lapses_is_announced(here):
 async def test_a_parent_and_a_child_change_together(here, there):
     parent, _ = await there.create()
     child, _ = await there.create("a.test", parent=parent.id)
-    await here.roster.sync()
+    await here.registry.sync()
     await there.lifecycle.replace_policy(parent.id, policy("a.test", "b.test"), "admin")
     await there.lifecycle.replace_policy(child.id, policy("b.test"), "admin")
-    seen, syncing = set(), asyncio.create_task(here.roster.sync())
+    seen, syncing = set(), asyncio.create_task(here.registry.sync())
     while not syncing.done():
         await asyncio.sleep(0)
-        seen.add(reason(here.roster.live[child.id].session))
+        seen.add(reason(here.registry.live[child.id].session))
     assert seen == {"host_not_allowed"}
-    assert reason(here.roster.live[child.id].session, "b.test") == "allowed"
+    assert reason(here.registry.live[child.id].session, "b.test") == "allowed"
 
 
 async def test_a_late_sync_does_not_bring_a_revoked_session_back(here, there):
     session, token = await here.create("a.test")
     await there.lifecycle.allow(session.id, "b.test", None, "admin")
     reached, released = here.hold("changes")
-    syncing = asyncio.create_task(here.roster.sync())
+    syncing = asyncio.create_task(here.registry.sync())
     await reached.wait()
     revoking = asyncio.create_task(here.lifecycle.revoke(session.id, "admin"))
     await until(lambda: reason(session) == "no_session")
@@ -175,29 +175,29 @@ async def test_a_late_sync_does_not_bring_a_revoked_session_back(here, there):
     await syncing
     assert here.identify("127.0.0.1", token) is None
     await revoking
-    assert not here.roster.live and not here.roster._ended
+    assert not here.registry.live and not here.registry._ended
 
 
 async def test_a_revocation_does_not_wait_for_a_policy_to_compile(here, there):
     session, _ = await here.create("a.test")
     large, _ = await there.create("large.test")
     reached, released = here.hold("snapshot")
-    syncing = asyncio.create_task(here.roster.sync())
+    syncing = asyncio.create_task(here.registry.sync())
     await reached.wait()
     for each in (large, session):
         await there.lifecycle.revoke(each.id, "admin")
     await until(lambda: reason(session) == "no_session")
     released.set()
     await syncing
-    assert not here.roster.live
+    assert not here.registry.live
 
 
 async def test_an_expired_session_frees_its_source_at_once_and_is_announced_once(here, there):
     old, _ = await here.create(sources=["10.0.0.0/24"])
     here.step = there.step = 101
     new, _ = await there.create(sources=["10.0.0.0/24"])
-    await here.roster.sync()
-    await here.roster.store_expiries()
+    await here.registry.sync()
+    await here.registry.store_expiries()
     assert here.identify("10.0.0.1").id == new.id
     assert (here.events + there.events).count((old.id, "expired")) == 1
 
@@ -207,11 +207,11 @@ async def test_what_has_run_out_stays_so_when_the_clock_goes_back(here, there):
     lasting, _ = await here.create()
     await here.lifecycle.allow(lasting.id, "a.test", 10, "admin")
     here.step = 11
-    here.roster.run_out()
+    here.registry.run_out()
     here.step = 0
     for session in (ended, lasting):
         await there.lifecycle.allow(session.id, "b.test", None, "admin")
-    await here.roster.sync()
+    await here.registry.sync()
     assert here.identify("127.0.0.1", token) is None
     assert (reason(lasting), reason(lasting, "b.test")) == ("host_not_allowed", "allowed")
 
@@ -230,7 +230,7 @@ async def test_an_ending_that_was_purged_unseen_still_counts(here, there):
     await there.lifecycle.revoke(revoked.id, "admin")
     await there.store.purge(time.time() + DAY)
     here.step = 2 * DAY
-    await here.roster.sync()
+    await here.registry.sync()
     assert (reason(revoked), reason(kept)) == ("no_session", "allowed")
 
 
@@ -242,14 +242,14 @@ async def test_a_backup_undoes_no_revocation_however_late_it_comes(here, tmp_pat
     with closing(sqlite3.connect(tmp_path / "sessions.db")) as db:
         db.execute("VACUUM INTO ?", (str(tmp_path / "backup"),))
     await here.lifecycle.revoke(revoked.id, "admin")
-    await here.roster.sync()
+    await here.registry.sync()
     for path in tmp_path.glob("sessions.db*"):
         path.unlink()
     here.step = outage
     with pytest.raises(StoreUnavailable):
-        await here.roster.sync()
+        await here.registry.sync()
     (tmp_path / "backup").rename(tmp_path / "sessions.db")
-    await here.roster.sync()
+    await here.registry.sync()
     assert here.identify("127.0.0.1", token) is None
     assert reason(kept) == "allowed"
 
@@ -275,7 +275,7 @@ def test_the_stores_return_does_not_lift_a_revocation_that_it_missed():
 
 async def test_sessions_are_refused_while_the_store_hangs(here, monkeypatch):
     session, _ = await here.create("a.test")
-    monkeypatch.setattr(registry, "_PATIENCE_SECONDS", 0.02)
+    monkeypatch.setattr(registry, "_TIMEOUT_SECONDS", 0.02)
     here.store.changes = lambda cursor: asyncio.Event().wait()
     async with here.following():
         await until(lambda: reason(session) == "store_unavailable")
@@ -287,13 +287,13 @@ async def test_a_snapshot_that_was_altered_is_not_used(here, there, tmp_path):
     with closing(sqlite3.connect(tmp_path / "sessions.db", isolation_level=None)) as other:
         other.execute("UPDATE snapshots SET policy = replace(policy, 'a.test', 'b.test')")
     with pytest.raises(StoreUnavailable, match="damaged"):
-        await here.roster.sync()
+        await here.registry.sync()
 
 
 async def test_the_cap_holds_against_a_burst(here):
     results = await asyncio.gather(*(here.create() for _ in range(30)), return_exceptions=True)
     assert sum(isinstance(result, TooMany) for result in results) == 10
-    assert len(here.roster.live) == 20
+    assert len(here.registry.live) == 20
 
 
 async def test_changes_at_once_are_all_kept_or_refused_as_stale(here):
@@ -317,8 +317,8 @@ async def test_renewals_and_early_endings_do_not_pile_up(here):
     for _ in range(100):
         await here.lifecycle.allow(session.id, "a.test", 3600, "admin")
         await here.lifecycle.revoke((await here.create(parent=session.id))[0].id, "admin")
-    assert len(here.roster._deadlines._queue) < 80
-    assert not session.children and not here.roster._ended
+    assert len(here.registry._deadlines._queue) < 80
+    assert not session.children and not here.registry._ended
 
 
 @pytest.mark.parametrize("how", ["revoked", "expired", "parent_ended"])
@@ -327,29 +327,29 @@ async def test_the_sources_of_an_ended_session_are_blocked_everywhere_until_rele
     session, _ = await here.create(parent=parent.id, sources=["127.1.0.0/16", "::1"])
     if how == "expired":
         here.step = 101
-        here.roster.run_out()
+        here.registry.run_out()
     else:
         await here.lifecycle.revoke((session if how == "revoked" else parent).id, "admin")
     assert here.identify("127.1.2.3") is None
-    await here.roster.store_expiries()
+    await here.registry.store_expiries()
     await here.store.purge(time.time() + 9 * DAY)
-    await there.roster.sync()  # its first, as after a start
+    await there.registry.sync()  # its first, as after a start
     for node in (here, there):
         assert [node.identify(source) for source in ("::ffff:127.1.2.3", "::1")] == [None, None]
         assert node.identify("127.2.0.1") is node.default
     await there.lifecycle.release(session.id, "admin")
-    await here.roster.sync()
+    await here.registry.sync()
     assert all(node.identify("127.1.2.3") is node.identify("::1") is node.default for node in (here, there))
     await here.store.purge(time.time() + 9 * DAY)
     assert await here.store.get(session.id) is None
 
 
 async def test_a_blocked_source_can_be_bound_again_and_keeps_one_record(here, there):
-    await there.roster.sync()
+    await there.registry.sync()
     for _ in range(3):
         session, _ = await here.create(sources=["127.0.0.5"])
         assert here.identify("127.0.0.5") is session
         await here.lifecycle.revoke(session.id, "admin")
-    await there.roster.sync()  # it never saw one of them live
+    await there.registry.sync()  # it never saw one of them live
     for node in (here, there):
-        assert node.identify("127.0.0.5") is None and list(node.roster.sessions.blocking) == [session.id]
+        assert node.identify("127.0.0.5") is None and list(node.registry.sessions.blocking) == [session.id]

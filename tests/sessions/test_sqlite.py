@@ -24,7 +24,7 @@ def file(tmp_path):
 
 @pytest.fixture
 async def store(tmp_path, monkeypatch):
-    monkeypatch.setattr(database, "_PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(database, "_TIMEOUT_SECONDS", 0.5)
     opened = SqliteStore(StateDir(tmp_path))
     await opened.sessions.create(RECORD, {"p": "text"})
     yield opened.sessions

@@ -28,7 +28,7 @@ def draw(measure, amount, **fields):
 
 @pytest.fixture
 def server(lab, tmp_path, monkeypatch):
-    monkeypatch.setattr("outgate.sessions.valkey.server.PATIENCE_SECONDS", DEADLINE)
+    monkeypatch.setattr("outgate.sessions.valkey.server.TIMEOUT_SECONDS", DEADLINE)
     with Valkey(tmp_path) as running:
         yield running
 

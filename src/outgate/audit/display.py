@@ -36,7 +36,7 @@ def describe(event: Event, *, colour: bool) -> str:
         style, parts = _SEVERITY_COLOURS.get(outcome), _finding_parts(event)
     elif event["kind"] in (Kind.SECRET, Kind.APPROVAL):
         outcome = str(event.get("action", "-"))
-        style, parts = _ACTION_COLOURS.get(outcome, _YELLOW), _duty_parts(event)
+        style, parts = _ACTION_COLOURS.get(outcome, _YELLOW), _obligation_parts(event)
     elif event["kind"] == Kind.CHECKPOINT:
         outcome, style, parts = "signed", _DIM, _checkpoint_parts(event)
     else:
@@ -73,7 +73,7 @@ def _decision_parts(event: Event) -> list[object]:
     ]
 
 
-def _duty_parts(event: Event) -> list[object]:
+def _obligation_parts(event: Event) -> list[object]:
     return [
         f"{event.get('method', '')} {_where(event)}{event.get('path', '')}".strip(),
         event.get("detail"),

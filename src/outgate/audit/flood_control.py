@@ -24,7 +24,7 @@ from outgate.audit.journal.writer import AuditUnavailable
 from outgate.policy.limits import Measure
 from outgate.policy.model import Reason
 from outgate.policy.rules import Policy
-from outgate.sessions.limits.limiter import Budgets
+from outgate.sessions.limits.limiter import Limiter
 from outgate.sessions.session import Session
 
 MAX_SOURCES = 256
@@ -125,7 +125,7 @@ class _Window:
     hosts: Counter[Reason | None] = field(default_factory=Counter)  # by grave reason
 
 
-class Floods:
+class DenialAggregator:
     def __init__(self, write: Write, clock: Callable[[], float]) -> None:
         self._write = write
         self._clock = clock
@@ -225,7 +225,7 @@ SHARED_SECONDS = 3600
 
 class Quota:
     def __init__(self, clock: Callable[[], float]) -> None:
-        self.budgets: Budgets | None = None  # set once the store is open, before any client comes
+        self.limiter: Limiter | None = None  # set once the store is open, before any client comes
         self._clock = clock
         self._shared_spent = 0
         self._shared_until = clock() + SHARED_SECONDS
@@ -233,12 +233,12 @@ class Quota:
     def charge(self, session: Session | None, size: int) -> None:
         if session is None:
             self._shared_spent += size
-        elif self.budgets is not None:
-            self.budgets.charge(session, Measure.JOURNAL, size)
+        elif self.limiter is not None:
+            self.limiter.charge(session, Measure.JOURNAL, size)
 
     def used_up(self, session: Session | None) -> bool:
         if session is not None:
-            return self.budgets is not None and self.budgets.exhausted(session, Measure.JOURNAL) is not None
+            return self.limiter is not None and self.limiter.exhausted(session, Measure.JOURNAL) is not None
         if (now := self._clock()) >= self._shared_until:
             self._shared_spent, self._shared_until = 0, now + SHARED_SECONDS
         return self._shared_spent >= SHARED_BYTES

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from outgate.audit.events import Event, Kind, Summary
 from outgate.audit.findings.watcher import Watcher
-from outgate.audit.flood_control import OTHER_SOURCES, Floods, Quota, RefusalRates
+from outgate.audit.flood_control import OTHER_SOURCES, DenialAggregator, Quota, RefusalRates
 from outgate.audit.journal.chain import line_ending
 from outgate.audit.journal.encoding import MAX_FIELD
 from outgate.audit.journal.writer import AuditUnavailable, Journal
@@ -72,7 +72,7 @@ class Recorder:
         self._clock = clock
         self._tally = DryRunTally()
         self.rates = RefusalRates()
-        self._floods = Floods(self._write, clock)
+        self._aggregator = DenialAggregator(self._write, clock)
 
     def decision(
         self, kind: Kind, session: Session | None, decision: Decision, fields: dict[str, object]
@@ -184,11 +184,11 @@ class Recorder:
     def sweep(self) -> None:
         self.rates.forget_rested(self._clock())
         with suppress(AuditUnavailable):  # they wait for the next sweep
-            self._floods.write_due()
+            self._aggregator.write_due()
 
     def flush(self) -> None:
         """Write every summary now."""
-        self._floods.write_all()
+        self._aggregator.write_all()
 
     def session_event(self, record: SessionRecord, fields: Mapping[str, object]) -> None:
         event = self._storable({**fields, "labels": dict(record.labels) or None})
@@ -237,9 +237,9 @@ class Recorder:
         else:
             cause = Summary.IDENTICAL if wait is None else Summary.OVER_RATE
         if cause is Summary.IDENTICAL:
-            id = self._floods.count_repeat(client, session, kind, event)
+            id = self._aggregator.count_repeat(client, session, kind, event)
         else:
-            id = self._floods.count_excess(client, session, kind, event, cause)
+            id = self._aggregator.count_excess(client, session, kind, event, cause)
         if id is not None:
             self.telemetry.summarised[cause] += event.get("count", 1)
         return id

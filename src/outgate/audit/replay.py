@@ -1,6 +1,6 @@
 """A decision event read back as the traffic that it was about, so that another policy can judge it.
 
-`policy learn`, `policy diff` and a shadow policy all read events here, and judge with `decide` and `vet`.
+`policy learn`, `policy diff` and a shadow policy all read events here, so they judge alike.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from outgate.base.errors import OutgateError
 from outgate.policy.address_guard import Guard
 from outgate.policy.decision import Decision
 from outgate.policy.hosts import InvalidHost, IPAddress, parse_host
-from outgate.policy.layers import Layer, decide, stack, vet
+from outgate.policy.layers import Layer, check_address, decide, stack
 from outgate.policy.model import Connection, Destination, Handling, Mode, Query, Reason, Request, Verdict
 from outgate.policy.rules import Policy
 
@@ -86,7 +86,7 @@ def judge(policy: Policy, traffic: Traffic, guard: Guard, above: Sequence[Layer]
     decision = decide(layers, traffic.destination, guard)
     if traffic.address is None or decision.verdict is Verdict.DENY:
         return decision
-    return vet(layers, decision, traffic.address, traffic.port, guard) or decision
+    return check_address(layers, decision, traffic.address, traffic.port, guard) or decision
 
 
 def guard_then(traffic: Traffic, guard: Guard) -> Guard:

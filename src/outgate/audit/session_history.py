@@ -12,10 +12,10 @@ _SESSION_KIND = re.compile(rb'"kind":"session"')
 _CLOCK_SKEW_SECONDS = 3600  # a fleet's times are the store's, and a file's are this machine's
 
 
-def session_history(folder: Path, since: float) -> Iterator[tuple[str, str]]:
+def session_history(directory: Path, since: float) -> Iterator[tuple[str, str]]:
     """Give the session and action of each `session` event, skipping segments last written before `since`."""
-    for stream, first_seqs in files.list_segments(folder).segments.items():
-        for path in (files.segment_path(folder, stream, first_seq) for first_seq in first_seqs):
+    for stream, first_seqs in files.list_segments(directory).segments.items():
+        for path in (files.segment_path(directory, stream, first_seq) for first_seq in first_seqs):
             with suppress(FileNotFoundError):  # retention has just removed it
                 if path.stat().st_mtime >= since - _CLOCK_SKEW_SECONDS:
                     yield from _session_events(path)

@@ -139,7 +139,7 @@ def _blind(traffic: Traffic, after: Decision, layers: Sequence[Layer]) -> Blind 
         return None
     for layer, part in zip(layers, after.parts or (after,), strict=True):
         denying = layer.policy.deny.for_host(traffic.destination.host)
-        if all(rule.judges_requests for rule in part.rules) or denying or layer.policy.has_duties:
+        if all(rule.judges_requests for rule in part.rules) or denying or layer.policy.has_obligations:
             return Blind.TUNNELLED if traffic.passed else Blind.UNSENT
     return None
 

@@ -14,13 +14,13 @@ NO_TRAFFIC = (
 )
 
 
-def recorded(folder: Path, wanted: Filter, warn: Callable[[str], None]) -> Iterator[Event]:
-    if not has_journal(folder):
+def recorded(directory: Path, wanted: Filter, warn: Callable[[str], None]) -> Iterator[Event]:
+    if not has_journal(directory):
         raise OutgateError(
-            f"There is no journal in {folder}; record some traffic with `outgate serve --dry-run` or "
+            f"There is no journal in {directory}; record some traffic with `outgate serve --dry-run` or "
             "`outgate run --dry-run`, or name its state directory with --state-dir."
         )
-    reader = Reader(folder, lambda damage: warn(f"The journal is damaged: {damage}"), since=wanted.since)
+    reader = Reader(directory, lambda damage: warn(f"The journal is damaged: {damage}"), since=wanted.since)
     return filter(wanted, reader.read())
 
 

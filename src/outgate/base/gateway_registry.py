@@ -27,7 +27,7 @@ if TYPE_CHECKING:  # it brings in asyncio, which `outgate run` does without
     from outgate.base.net import Endpoint
 
 _VERSION = 1
-_FOLDER = "gateways"
+_DIRECTORY = "gateways"
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Registration:
         self.tls_proxy: Endpoint | None = None
         self.tls_proxy_url: str | None = None
         self.id = os.urandom(8).hex()
-        self._path = state.path / _FOLDER / f"{self.id}.json"
+        self._path = state.path / _DIRECTORY / f"{self.id}.json"
         self.secrets_file = self._path.with_suffix(".secrets")  # the gateway's to write, if it has any
         self.baselines_file = self._path.with_suffix(".baselines")  # the same
         self.attach_socket = self._path.with_suffix(".sock") if takes_cells else None
@@ -173,25 +173,25 @@ def baseline_files(state: StateDir) -> list[list[Path]]:
 
 def _side_files(state: StateDir, key: str) -> list[Path]:
     names = [entry.get(key) for entry in _live_entries(state)]
-    return [state.path / _FOLDER / name for name in names if isinstance(name, str)]
+    return [state.path / _DIRECTORY / name for name in names if isinstance(name, str)]
 
 
 def is_running(state: StateDir, id: str) -> bool:
     """Whether the gateway that registered under `id` still runs, as a `serve` or for a run."""
     try:
-        return _read_if_live(state.path / _FOLDER / f"{id}.json") is not None
+        return _read_if_live(state.path / _DIRECTORY / f"{id}.json") is not None
     except OSError as error:
-        raise _unusable(state.path / _FOLDER, error) from error
+        raise _unusable(state.path / _DIRECTORY, error) from error
 
 
 def _live_entries(state: StateDir) -> list[dict[str, Any]]:
-    folder = state.path / _FOLDER
+    directory = state.path / _DIRECTORY
     try:
-        found = [_read_if_live(path) for path in folder.iterdir() if path.suffix == ".json"]
+        found = [_read_if_live(path) for path in directory.iterdir() if path.suffix == ".json"]
     except FileNotFoundError:
         return []
     except OSError as error:
-        raise _unusable(folder, error) from error
+        raise _unusable(directory, error) from error
     entries = []
     for content in found:
         # An entry that this release cannot read must not hide the others.
@@ -237,8 +237,8 @@ def _remove(path: Path) -> None:
         path.unlink()
 
 
-def _unusable(folder: Path, error: OSError) -> OutgateError:
+def _unusable(directory: Path, error: OSError) -> OutgateError:
     return OutgateError(
-        f"The register of gateways in {folder} cannot be used ({error.strerror}); "
+        f"The register of gateways in {directory} cannot be used ({error.strerror}); "
         "fix that, or choose another --state-dir."
     )

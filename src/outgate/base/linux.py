@@ -113,10 +113,10 @@ def _keep_importable(libraries: dict[str, int]) -> None:
             os.close(descriptor)
             continue
         packages = [vars(module).get("__path__") for module in filter(None, list(sys.modules.values()))]
-        for folders in (sys.path, *(one for one in packages if isinstance(one, list))):
-            folders[:] = [
-                f"/proc/self/fd/{descriptor}{folder.removeprefix(path)}"
-                if f"{folder}/".startswith(f"{path}/") and not os.path.isdir(folder)
-                else folder
-                for folder in folders
+        for directories in (sys.path, *(one for one in packages if isinstance(one, list))):
+            directories[:] = [
+                f"/proc/self/fd/{descriptor}{directory.removeprefix(path)}"
+                if f"{directory}/".startswith(f"{path}/") and not os.path.isdir(directory)
+                else directory
+                for directory in directories
             ]

@@ -252,8 +252,8 @@ def peer_uid(link: socket.socket) -> int:
 
 @contextmanager
 def short_name(path: Path) -> Iterator[str]:
-    folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+    directory = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        yield f"/proc/self/fd/{folder}/{path.name}"
+        yield f"/proc/self/fd/{directory}/{path.name}"
     finally:
-        os.close(folder)
+        os.close(directory)

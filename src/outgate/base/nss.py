@@ -18,25 +18,25 @@ FIX = "sudo apt-get install libnss3-tools"
 _FILES = ("cert9.db", "key4.db")  # not pkcs11.txt, which names libraries to load
 _SECONDS = 30
 # Not PATH, which may lead into a workspace: a cell could leave its own "certutil" there for the next run.
-_SYSTEM_FOLDERS = "/usr/local/bin:/usr/bin:/bin"
+_SYSTEM_DIRECTORIES = "/usr/local/bin:/usr/bin:/bin"
 
 
-def copy_store(bundle: Path, folder: Path) -> bool:
-    """Put the store's files in `folder`. False if there is no working `certutil` to make them."""
+def copy_store(bundle: Path, directory: Path) -> bool:
+    """Put the store's files in `directory`. False if there is no working `certutil` to make them."""
     kept = bundle.with_name("nssdb")
     if not kept.is_dir():
         with suppress(OSError, subprocess.SubprocessError):
             _make(bundle, kept)  # fails too if another run was first
     try:
         for name in _FILES:
-            shutil.copyfile(kept / name, folder / name)
+            shutil.copyfile(kept / name, directory / name)
     except FileNotFoundError:
         return False
     return True
 
 
 def _make(bundle: Path, kept: Path) -> None:
-    if (certutil := shutil.which("certutil", path=_SYSTEM_FOLDERS)) is None:
+    if (certutil := shutil.which("certutil", path=_SYSTEM_DIRECTORIES)) is None:
         return
     with tempfile.TemporaryDirectory(dir=kept.parent, ignore_cleanup_errors=True) as scratch:
         os.mkdir(draft := Path(scratch, "store"))

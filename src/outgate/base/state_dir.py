@@ -8,7 +8,7 @@ from typing import Self
 
 from outgate.base.errors import OutgateError
 
-SYSTEM_FOLDER = Path("/etc/outgate")  # of the system config; no flag or variable moves it
+SYSTEM_DIRECTORY = Path("/etc/outgate")  # of the system config; no flag or variable moves it
 
 
 @dataclass(frozen=True)
@@ -66,10 +66,10 @@ class StateDir:
         self.path.chmod(0o700)
 
 
-def has_system_folder() -> bool:
+def has_system_directory() -> bool:
     """True also if that cannot be told, so that the caller goes on to find the fault."""
     try:
-        SYSTEM_FOLDER.lstat()
+        SYSTEM_DIRECTORY.lstat()
     except OSError as error:
         return not isinstance(error, FileNotFoundError)
     return True

@@ -141,11 +141,11 @@ def trust_files(state: StateDir, own: Sequence[bytes] = ()) -> tuple[Path, Path]
     own = own or _published(state)
     system = trust.system_roots()
     content = trust.pem_bundle(system, own)
-    folder = state.path / "trust" / hashlib.sha256(content).hexdigest()[:16]
-    bundle, java_store = folder / _BUNDLE_FILE, folder / _JAVA_STORE_FILE
+    directory = state.path / "trust" / hashlib.sha256(content).hexdigest()[:16]
+    bundle, java_store = directory / _BUNDLE_FILE, directory / _JAVA_STORE_FILE
     try:
         if not (java_store.exists() and bundle.exists() and bundle.read_bytes() == content):
-            folder.mkdir(parents=True, exist_ok=True)
+            directory.mkdir(parents=True, exist_ok=True)
             write_atomically(java_store, trust.java_trust_store([*system, *own]), 0o644)
             write_atomically(bundle, content, 0o644)
     except OSError as error:

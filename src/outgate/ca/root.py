@@ -57,13 +57,13 @@ def open_root(state: StateDir, now: datetime) -> Root:
     """The CA of this state directory, made first if there has never been one."""
     state.prepare()
     try:
-        folder = os.open(state.path, os.O_RDONLY)
+        directory = os.open(state.path, os.O_RDONLY)
         try:
-            fcntl.flock(folder, fcntl.LOCK_EX)
-            _make_if_absent(state.path, folder, now)
+            fcntl.flock(directory, fcntl.LOCK_EX)
+            _make_if_absent(state.path, directory, now)
             return _load(state.path, now)
         finally:
-            os.close(folder)
+            os.close(directory)
     except OSError as error:
         raise OutgateError(
             f"The CA cannot be read or written at {error.filename or state.path} ({error.strerror}); "
@@ -113,7 +113,7 @@ def parse_key(content: bytes) -> SigningKey:
     return key
 
 
-def _make_if_absent(path: Path, folder: int, now: datetime) -> None:
+def _make_if_absent(path: Path, directory: int, now: datetime) -> None:
     certificate, key, new_key = path / CERTIFICATE_FILE, path / KEY_FILE, path / _NEW_KEY_FILE
     if os.path.lexists(key):
         return
@@ -124,12 +124,12 @@ def _make_if_absent(path: Path, folder: int, now: datetime) -> None:
             new_key,
             root.key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()),
         )
-        os.fsync(folder)  # after a power cut there must be no certificate without its key
+        os.fsync(directory)  # after a power cut there must be no certificate without its key
         write_atomically(certificate, root.certificate.public_bytes(pem), 0o644)
-        os.fsync(folder)
+        os.fsync(directory)
     if new_key.exists():
         new_key.rename(key)
-        os.fsync(folder)
+        os.fsync(directory)
 
 
 def _generate(now: datetime) -> Root:

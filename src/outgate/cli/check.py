@@ -13,7 +13,7 @@ from outgate.cli.options import AssumePublicOption, JsonOption
 if TYPE_CHECKING:
     from outgate.policy.baselines import Baseline
     from outgate.policy.hosts import IPNetwork
-    from outgate.policy.obligations import Duties
+    from outgate.policy.obligations import Obligations
     from outgate.policy.rules import Policy
     from outgate.policy.simulation import Outcome, Part
 
@@ -73,9 +73,9 @@ def _in_force(
     config_file: Path | None, public: "tuple[IPNetwork, ...]"
 ) -> "tuple[tuple[Baseline, ...], tuple[IPNetwork, ...]]":
     """The baselines, and the ranges taken as public, that a gateway with this config would have."""
-    from outgate.base.state_dir import has_system_folder
+    from outgate.base.state_dir import has_system_directory
 
-    if config_file is None and not has_system_folder():
+    if config_file is None and not has_system_directory():
         return (), public
     from outgate.config.baselines import load_baselines
     from outgate.config.system import DECIDING, joined_config, refuse_departures
@@ -116,7 +116,7 @@ def _as_data(policy: "Policy", outcome: "Outcome", parts: "list[Part] | None") -
         "policy": policy.digest,
         "score": outcome.score,
         "leaks": {"known": outcome.leaks.known, "patterns": outcome.leaks.patterns},
-        "duties": decision.duties and _duties_data(decision.duties),
+        "duties": decision.obligations and _obligations_data(decision.obligations),
     }
     if parts is not None:
         data["rules"] = _rules_data(parts)
@@ -136,40 +136,40 @@ def _rules_data(parts: "list[Part]") -> list[dict[str, object]]:
     ]
 
 
-def _duties_data(duties: "Duties") -> dict[str, object]:
-    need = duties.need
+def _obligations_data(obligations: "Obligations") -> dict[str, object]:
+    need = obligations.need
     return {
-        "secret": duties.secret,
-        "injected_only": duties.injected_only,
-        "tools": [tools.spelled() for tools in duties.tools],
+        "secret": obligations.secret,
+        "injected_only": obligations.injected_only,
+        "tools": [tools.spelled() for tools in obligations.tools],
         "push": [
             {"refs": push.refs, "delete": push.delete, "new_repository": "ask" if push.ask_new else "allow"}
-            for push in duties.push
+            for push in obligations.push
         ],
-        "apis": [{"api": one.api, "provider_tools": one.provider_tools} for one in duties.apis],
-        "forward_headers": sorted(duties.forward_headers),
+        "apis": [{"api": one.api, "provider_tools": one.provider_tools} for one in obligations.apis],
+        "forward_headers": sorted(obligations.forward_headers),
         "approval": need and {"causes": need.causes, "approvers": need.approvers, "timeout": need.timeout},
     }
 
 
-def _duties_lines(duties: "Duties") -> Iterator[str]:
-    if need := duties.need:
+def _obligations_lines(obligations: "Obligations") -> Iterator[str]:
+    if need := obligations.need:
         who = "1 approver" if need.approvers == 1 else f"{need.approvers} different approvers"
         yield f"  approval  {who} within {need.timeout:g}s"
-    if duties.secret:
-        yield f"  secret    {duties.secret}"
-    if duties.injected_only:
+    if obligations.secret:
+        yield f"  secret    {obligations.secret}"
+    if obligations.injected_only:
         yield "  own credentials are refused"
-    for tools in duties.tools:
+    for tools in obligations.tools:
         names = (f"{name} (asks)" if name in tools.asking else name for name in tools.names)
         yield f"  tools     {', '.join(names) or 'none'}"
-    for push in duties.push:
+    for push in obligations.push:
         terms = "; may delete" * push.delete + "; asks for a new repository" * push.ask_new
         yield f"  push      {', '.join(push.refs) or 'none'}{terms}"
-    for one in duties.apis:
+    for one in obligations.apis:
         yield f"  api       {one.api}; the provider's tools: {', '.join(one.provider_tools) or 'none'}"
-    if duties.forward_headers:
-        yield f"  forwards  {', '.join(sorted(duties.forward_headers))}"
+    if obligations.forward_headers:
+        yield f"  forwards  {', '.join(sorted(obligations.forward_headers))}"
 
 
 def _as_lines(outcome: "Outcome", parts: "list[Part] | None") -> list[str]:
@@ -181,8 +181,8 @@ def _as_lines(outcome: "Outcome", parts: "list[Part] | None") -> list[str]:
         lines.append(f"  handling  {decision.handling}")
     if outcome.score is not None and (parts is not None or decision.asks):
         lines.append(f"  score     {outcome.score}")
-    if decision.duties:
-        lines += _duties_lines(decision.duties)
+    if decision.obligations:
+        lines += _obligations_lines(decision.obligations)
     if parts is None:
         return lines
     if outcome.goes_on and outcome.leaks.spelled():

@@ -51,9 +51,9 @@ def run_gateway(settings: Settings, drain_seconds: float, workers: int = 1) -> N
             )
         else:
             from outgate.gateway.workers.master import run_workers
-            from outgate.gateway.workers.worker import Manner
+            from outgate.gateway.workers.worker import WorkerOptions
 
-            run_workers(settings, policies, Manner(announce, _take_leave, drain_seconds), workers)
+            run_workers(settings, policies, WorkerOptions(announce, _take_leave, drain_seconds), workers)
     except OutgateError as error:
         error.args = (explained(str(error)),)
         raise
@@ -75,8 +75,8 @@ async def _serve(gateway: Gateway, announce: Callable[[Gateway], None], drain_se
 
 
 def _take_leave(gateway: Gateway) -> None:
-    if gateway.courier and gateway.courier.left:
-        log.warning("%s", gateway.courier.left)
+    if gateway.exporter and gateway.exporter.left:
+        log.warning("%s", gateway.exporter.left)
     if gateway.recorder.saw_dry_run or (gateway.default and gateway.default.dry_run):
         log.info("%s", "\n".join(gateway.recorder.dry_run_summary()))
 

@@ -74,14 +74,14 @@ def build(
     root, kernel, modules = (path and Path(os.path.realpath(path)) for path in (root, kernel, modules))
     recipe = Recipe(names, oci, root, kernel, modules, mirror, suite, keyring, refresh)
     built = build_image(recipe, Path(os.path.realpath(out or default_image(state))), state, _Lines())
-    folder = built.image.root.parent
+    directory = built.image.root.parent
     if as_json:
-        facts = {"path": folder, **built.image._asdict(), "built": built.made, "changed": built.changed}
+        facts = {"path": directory, **built.image._asdict(), "built": built.made, "changed": built.changed}
         print(json.dumps(facts, default=str))
     else:
         verb = "Built" if built.changed else "Up to date:"
-        flag = f" --vm-image {shlex.quote(str(folder))}" if out else ""
-        print(f"{verb} {folder}, with Linux {built.image.kernel_release}.")
+        flag = f" --vm-image {shlex.quote(str(directory))}" if out else ""
+        print(f"{verb} {directory}, with Linux {built.image.kernel_release}.")
         print(f"Try it: outgate run --runtime qemu{flag} -- uname -a")
 
 

@@ -22,7 +22,7 @@ from outgate.cli.options import JsonOption, StateDirOption
 if TYPE_CHECKING:
     from outgate.client.client import Client
     from outgate.client.models import SessionInfo, Usage
-    from outgate.runtime.run_dir import Whereabouts
+    from outgate.runtime.run_dir import RunInfo
 
 _ID = "s-0123456789abcdef"
 _BYTE_MEASURES = ("upload", "download", "bandwidth", "journal")
@@ -244,7 +244,7 @@ def _client(state_dir: Path | None, id: str | None = None, *, runs_too: bool = T
     if runs and not any(gateway.admin for gateway in running_gateways(state)):
         asked += runs.values()
     try:
-        with run_client(state, (each.run_folder for each in asked)) as own:
+        with run_client(state, (each.run_directory for each in asked)) as own:
             if own is not None:
                 yield own
                 return
@@ -254,15 +254,15 @@ def _client(state_dir: Path | None, id: str | None = None, *, runs_too: bool = T
         raise OutgateError(printable(error.detail)) from None
 
 
-def _runs(state_dir: Path | None) -> "dict[str, Whereabouts]":
+def _runs(state_dir: Path | None) -> "dict[str, RunInfo]":
     from outgate.runtime.run_dir import runs
 
     remote = os.environ.get("OUTGATE_URL") or "OUTGATE_TOKEN" in os.environ
     return {} if remote else runs(StateDir.locate(state_dir))
 
 
-def _run_fields(run: "Whereabouts | None") -> dict[str, object]:
-    return {"run": {"pid": run.pid, "executable": run.executable, "folder": run.folder}} if run else {}
+def _run_fields(run: "RunInfo | None") -> dict[str, object]:
+    return {"run": {"pid": run.pid, "executable": run.executable, "folder": run.directory}} if run else {}
 
 
 def _ttl(text: str | None) -> int | str | None:

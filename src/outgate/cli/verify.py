@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from outgate.base.errors import OutgateError
-from outgate.cli.doctor.main import VmImageOption, image_folder
+from outgate.cli.doctor.main import VmImageOption, image_directory
 from outgate.cli.options import JsonOption, StateDirOption
 
 EXAMPLE = "Example: outgate verify --runtime gvisor"
@@ -34,7 +34,7 @@ def verify(
     from outgate.selftest.suite import verify_cells
 
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinding removes the stage
-    report = verify_cells(runtime, image_folder(vm_image, state_dir))
+    report = verify_cells(runtime, image_directory(vm_image, state_dir))
     statuses = [finding.status for finding in report.checks]
     failed, lacking = statuses.count(Status.FAILED), statuses.count(Status.UNENFORCEABLE)
     if as_json:

@@ -136,17 +136,17 @@ def local_environment(env: Mapping[str, str], ca_pem: str, state: StateDir) -> d
     from outgate.ca import trust
     from outgate.ca.client_env import keep_java_options
 
-    folder = state.path / "remote" / hashlib.sha256(ca_pem.encode()).hexdigest()[:16]
-    bundle, java_store = folder / "ca-bundle.pem", folder / "ca-bundle.p12"
+    directory = state.path / "remote" / hashlib.sha256(ca_pem.encode()).hexdigest()[:16]
+    bundle, java_store = directory / "ca-bundle.pem", directory / "ca-bundle.p12"
     try:
         own, system = trust.from_pem(ca_pem.encode()), trust.system_roots()
         state.prepare()
-        folder.mkdir(parents=True, exist_ok=True)
+        directory.mkdir(parents=True, exist_ok=True)
         write_atomically(bundle, trust.pem_bundle(system, own), 0o644)
         write_atomically(java_store, trust.java_trust_store([*system, *own]), 0o644)
     except (OSError, ValueError, OutgateError) as error:
         raise ApiError(
-            f"The gateway's CA cannot be written in {folder}; set OUTGATE_STATE_DIR to a folder of your own."
+            f"The gateway's CA cannot be written in {directory}; set OUTGATE_STATE_DIR to one of your own."
         ) from error
     java = shlex.quote(f"-Djavax.net.ssl.trustStore={java_store}")
     return {

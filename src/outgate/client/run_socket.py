@@ -30,12 +30,12 @@ class _RunClient(Client):
 
 
 @contextmanager
-def run_client(state: StateDir, run_folders: Iterable[Path]) -> Iterator[Client | None]:
+def run_client(state: StateDir, run_directories: Iterable[Path]) -> Iterator[Client | None]:
     """Of the first of these runs that answers."""
-    for folder in run_folders:
+    for directory in run_directories:
         with ExitStack() as held:
             try:
-                address = held.enter_context(net.short_name(folder / API_SOCKET))
+                address = held.enter_context(net.short_name(directory / API_SOCKET))
                 client = held.enter_context(_RunClient(state, address))
             except (OSError, httpx.HTTPError):  # it has ended, or uses a `serve`
                 continue

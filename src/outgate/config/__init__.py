@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from outgate.base.state_dir import has_system_folder
+from outgate.base.state_dir import has_system_directory
 from outgate.config.loader import Config, load_config
 
 __all__ = ["Config", "gateway_config", "load_config"]
@@ -11,7 +11,7 @@ __all__ = ["Config", "gateway_config", "load_config"]
 
 def gateway_config(path: Path | None, only: Collection[str] | None = None) -> Config:
     """What is in force with `--config path`, the system config included. With `only`, just those keys."""
-    if path is None and not has_system_folder():
+    if path is None and not has_system_directory():
         return Config()
     from outgate.config.system import joined_config
 

@@ -81,13 +81,13 @@ def _argv(node: Node) -> tuple[str, ...]:
     argv = [word for word in words if isinstance(word, str) and "\0" not in word]
     if not argv or len(argv) < len(words) or (isinstance(node.value, str) and " " in argv[0]):
         raise node.error("`command` takes a list of words, as no shell reads it; write [gh, auth, token]")
-    folder = Path(node.file).absolute().parent
+    directory = Path(node.file).absolute().parent
     argv = [
-        str(folder / os.path.expanduser(word)) if word.startswith(("./", "../", "~/")) else word
+        str(directory / os.path.expanduser(word)) if word.startswith(("./", "../", "~/")) else word
         for word in argv
     ]
     # Found now, so that a cell cannot put another of that name on the PATH.
-    found = str(folder / argv[0]) if "/" in argv[0] else shutil.which(argv[0])
+    found = str(directory / argv[0]) if "/" in argv[0] else shutil.which(argv[0])
     if found is None:
         raise node.error("the program of `command` is not on the PATH; install it, or write its path")
     return os.path.abspath(found), *argv[1:]

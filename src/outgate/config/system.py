@@ -20,13 +20,13 @@ from typing import Any
 
 from outgate.audit.retention.settings import WhenFull
 from outgate.base.errors import OutgateError
-from outgate.base.state_dir import SYSTEM_FOLDER
+from outgate.base.state_dir import SYSTEM_DIRECTORY
 from outgate.base.yaml import Node
 from outgate.config import values
 from outgate.config.loader import Config, config_fields, read_sections
 from outgate.config.root_files import require_root_file, require_root_path, unreadable
 
-SYSTEM_CONFIG = SYSTEM_FOLDER / "config.yaml"
+SYSTEM_CONFIG = SYSTEM_DIRECTORY / "config.yaml"
 
 # Each of these changes where an allowed name leads, or who may answer for it.
 ROUTING = ("assume_public", "upstream_dns", "upstream_ca", "parent_proxy")
@@ -47,9 +47,9 @@ class System:
 
 def load_system(only: Collection[str] | None = None) -> System | None:
     """None if this host has none. With `only`, other keys are not read, so their credentials need not be."""
-    if not _exists(SYSTEM_FOLDER):
+    if not _exists(SYSTEM_DIRECTORY):
         return None
-    require_root_path(SYSTEM_FOLDER)  # or somebody else could have removed the file
+    require_root_path(SYSTEM_DIRECTORY)  # or somebody else could have removed the file
     if not _exists(SYSTEM_CONFIG):
         return None
     require_root_file(SYSTEM_CONFIG)
@@ -62,7 +62,7 @@ def load_system(only: Collection[str] | None = None) -> System | None:
         if key not in _KEYS:
             raise node.error(f"`{key}` is not for the system config; move it to a file given with --config")
     fields = {key: node for key, node in fields.items() if only is None or key in only}
-    credentials = tuple(path for key, node in fields.items() for path in _vetted(key, node))
+    credentials = tuple(path for key, node in fields.items() for path in _checked(key, node))
     config = read_sections(fields)
     if any(sink.type == "stdout" for sink in config.sinks):
         raise fields["sinks"].error("stdout is the user's, so it cannot be a system sink; use another type")
@@ -81,14 +81,14 @@ def _exists(path: Path) -> bool:
     return True
 
 
-def _vetted(key: str, node: Node) -> Iterator[Path]:
+def _checked(key: str, node: Node) -> Iterator[Path]:
     """Checks each file that is named under `key`, and yields those that hold credentials."""
     if isinstance(node.value, list):
         for entry in node.value:
-            yield from _vetted(key, entry)
+            yield from _checked(key, entry)
     elif isinstance(node.value, dict):
         for name, entry in node.value.items():
-            yield from _vetted("" if key == "headers" else name, entry)
+            yield from _checked("" if key == "headers" else name, entry)
     elif key == "env":
         raise node.error(f"a variable is the user's to set; write `file: PATH`, or {_RELAY}")
     elif node.value is not None and key in (*_TRUSTED_FILES, *_CREDENTIAL_FILES, "path"):

@@ -19,7 +19,7 @@ REFUSALS_A_WINDOW = 10
 WINDOW_SECONDS = 60.0
 
 
-class Keyring:
+class TokenAuth:
     def __init__(self, state: StateDir, configured: Sequence[Actor]) -> None:
         path = state.path / "admin.token"
         built_in = Actor(BUILT_IN_NAME, Role.ADMIN, token_hash(_admin_token(path)))

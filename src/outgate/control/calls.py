@@ -16,31 +16,31 @@ from outgate.base.net import source_text
 from outgate.config.tokens import Actor, Role
 from outgate.control.problems import Problem
 from outgate.control.requests import PolicyText
-from outgate.control.session_env import Invitations
+from outgate.control.session_env import SessionEnvs
 from outgate.policy.address_guard import Guard
 from outgate.policy.loader import parse_policy
 from outgate.policy.rules import Policy
-from outgate.sessions.approvals.voting import Desk
+from outgate.sessions.approvals.voting import Voting
 from outgate.sessions.errors import NoSuchSession
 from outgate.sessions.lifecycle import Lifecycle
-from outgate.sessions.limits.limiter import Budgets
+from outgate.sessions.limits.limiter import Limiter
 from outgate.sessions.records import SessionRecord
-from outgate.sessions.registry import Roster
+from outgate.sessions.registry import SessionRegistry
 from outgate.sessions.session import Session
 
 
 @dataclass(frozen=True)
 class Parts:
-    roster: Roster
+    registry: SessionRegistry
     lifecycle: Lifecycle
-    budgets: Budgets
-    desk: Desk
+    limiter: Limiter
+    voting: Voting
     journal: Journal
-    journal_folder: Path
+    journal_directory: Path
     guard: Guard
     default: Session | None
     dry_run: bool
-    invitations: Invitations
+    session_envs: SessionEnvs
     faults: Callable[[], list[str]]
     metrics: Callable[[], Awaitable[bytes]]
     connections: Callable[[Session], int]
@@ -64,10 +64,10 @@ class Call:
 
     async def lookup(self, id: str) -> SessionRecord | None:
         """A session, live or ended, if the caller may know of it."""
-        roster = self.parts.roster
-        if live := roster.live.get(id):
+        registry = self.parts.registry
+        if live := registry.live.get(id):
             return live.record if self.sees(live.record) else None
-        record = roster.pending.get(id) or (await roster.store.get(id) if id.isascii() else None)
+        record = registry.pending.get(id) or (await registry.store.get(id) if id.isascii() else None)
         return record if record and self.sees(record) else None
 
     async def find(self, id: str | None = None, field: str | None = None) -> SessionRecord:

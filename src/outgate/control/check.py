@@ -17,10 +17,10 @@ async def check(call: Call, body: requests.Check) -> web.Response:
     session, guard = await _subject(call, body), call.parts.guard
     decision = session.barred or judge_layers(session.layers, probe, guard).decision
     view = responses.Decision.model_validate(decision, from_attributes=True)
-    if duties := decision.duties:
-        view.secret, view.score = duties.secret, duties.score
-        if duties.need:
-            view.causes, view.approvers = list(duties.need.causes), duties.need.approvers
+    if obligations := decision.obligations:
+        view.secret, view.score = obligations.secret, obligations.score
+        if obligations.need:
+            view.causes, view.approvers = list(obligations.need.causes), obligations.need.approvers
     return reply(view)
 
 
@@ -43,7 +43,7 @@ async def _subject(call: Call, body: requests.Check) -> Session:
             parts.guard,
             dry_run=parts.dry_run,
             ceiling=ceiling,
-            baselines=parts.roster.baselines,
+            baselines=parts.registry.baselines,
         )
     if body.session not in (None, "default"):
         return (await parts.lifecycle.find((await call.find(body.session, "session")).id, "session")).session

@@ -54,15 +54,15 @@ class Cursor:
         raise ValueError(text)
 
     @classmethod
-    def at_end(cls, folder: Path) -> Self:
-        _, seqs = latest(folder, lambda _: None, 0, bool)
-        unclosed = {name for name in seqs if os.path.lexists(files.lock_path(folder, name))}
+    def at_end(cls, directory: Path) -> Self:
+        _, seqs = latest(directory, lambda _: None, 0, bool)
+        unclosed = {name for name in seqs if os.path.lexists(files.lock_path(directory, name))}
         cursor = cls("", {name: seq if name in unclosed else _FINISHED for name, seq in seqs.items()})
         cursor._fold("~")
         return cursor
 
-    def position(self, folder: Path) -> dict[str, int]:
-        finished = (name for name in files.list_segments(folder).segments if name <= self.floor)
+    def position(self, directory: Path) -> dict[str, int]:
+        finished = (name for name in files.list_segments(directory).segments if name <= self.floor)
         return dict.fromkeys(finished, _FINISHED) | self.seqs
 
     def advance(self, event: Event) -> None:
@@ -122,16 +122,16 @@ class _Reading:
     async def take(self, most: int) -> list[tuple[Event, str]]:
         """One turn's events that the caller may see, each with the cursor just after it."""
         call = self._call
-        found = await call.request.app[READERS].run(lambda: self._scan(call.parts.journal_folder, most))
+        found = await call.request.app[READERS].run(lambda: self._scan(call.parts.journal_directory, most))
         if not call.confined:
             return found
         ids = {id for event, _ in found if isinstance(id := event.get("session"), str)}
         own = [id for id in ids if await call.lookup(id)]
         return [entry for entry in found if entry[0].get("session") in own]
 
-    def _scan(self, folder: Path, most: int) -> list[tuple[Event, str]]:
+    def _scan(self, directory: Path, most: int) -> list[tuple[Event, str]]:
         if self._reader is None:  # damage is for `outgate audit verify` to report
-            self._reader = Reader(folder, lambda _: None, self.cursor.position(folder))
+            self._reader = Reader(directory, lambda _: None, self.cursor.position(directory))
         found, deadline = [], time.monotonic() + _TURN_SECONDS
         self.more = True
         for event in self._reader.read():
@@ -161,7 +161,7 @@ async def _follow(call: Call, cursor: Cursor | None, wanted: Filter) -> web.Stre
         raise Problem(429, "Too many are following events; close a stream, or read pages.", "follow", RETRY)
     readers.followers.append(name)
     try:
-        cursor = cursor or await readers.run(lambda: Cursor.at_end(call.parts.journal_folder))
+        cursor = cursor or await readers.run(lambda: Cursor.at_end(call.parts.journal_directory))
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         with suppress(ConnectionError, StoreUnavailable, OutgateError):  # the follower resumes
             await response.prepare(call.request)

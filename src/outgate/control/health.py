@@ -29,7 +29,7 @@ async def metrics(parts: Parts) -> web.Response:
 
 
 async def get_ca(call: Call) -> web.Response:
-    root = call.parts.invitations.authority.root
+    root = call.parts.session_envs.authority.root
     trusted = list(map(_view, root.trusted))
     return reply(responses.Ca(ca_pem=root.trusted_pem, signer=_view(root.certificate), trusted=trusted))
 

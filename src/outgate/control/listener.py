@@ -15,7 +15,7 @@ from outgate.base.state_dir import StateDir
 from outgate.config import Config
 from outgate.config.tokens import Actor
 from outgate.control import requests
-from outgate.control.auth import Keyring, RefusalLog
+from outgate.control.auth import RefusalLog, TokenAuth
 from outgate.control.calls import Call, Parts, source_of
 from outgate.control.connections import Connections
 from outgate.control.console.digest_cache import DIGESTS, Digests
@@ -40,10 +40,10 @@ _SILENT = logging.Logger(__name__, logging.CRITICAL + 1)
 class AdminListener:
     def __init__(self, parts: Parts, config: Config, state: StateDir) -> None:
         self._parts = parts
-        self._keyring = Keyring(state, config.tokens)
+        self._token_auth = TokenAuth(state, config.tokens)
         files = config.admin_tls
         self._tls = server_context("admin_tls", files.certificate, files.key) if files else None
-        self._strangers = RefusalLog(parts.journal, "auth_failed")
+        self._unauthenticated = RefusalLog(parts.journal, "auth_failed")
         self._forbidden = RefusalLog(parts.journal, "forbidden")
         self._readers = Readers()
 
@@ -72,7 +72,7 @@ class AdminListener:
         self._connections.close()
         await self._runner.cleanup()
         self._readers.close()
-        self._strangers.flush()
+        self._unauthenticated.flush()
         self._forbidden.flush()
 
     @web.middleware
@@ -100,14 +100,14 @@ class AdminListener:
 
     async def _serve(self, route: Route, request: web.Request) -> web.StreamResponse:
         shown = ",".join(request.headers.getall("Authorization", ()))
-        actor = self._keyring.identify(shown) or request.app[PASSES].identify(route.also, shown)
+        actor = self._token_auth.identify(shown) or request.app[PASSES].identify(route.also, shown)
         if route.roles is None:
             if actor is None:
                 self._refuse_rebinding(request)
             return await route.handler(self._parts)
         fields: dict[str, object] = {"source": source_of(request), "method": route.method, "path": route.path}
         if actor is None:
-            self._strangers.add(fields)
+            self._unauthenticated.add(fields)
             detail = "The token is missing or wrong; send `Authorization: Bearer TOKEN`."
             raise Problem(401, detail, headers={"WWW-Authenticate": 'Bearer realm="outgate"'})
         try:

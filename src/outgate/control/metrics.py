@@ -20,7 +20,7 @@ from outgate.audit.shadow import FAILED, SKIPPED
 from outgate.audit.sinks.exporter import Numbers
 from outgate.base.telemetry import Histogram, Telemetry
 from outgate.policy.model import Handling, Reason, Verdict
-from outgate.sessions.registry import Roster
+from outgate.sessions.registry import SessionRegistry
 
 _RELAXED = (
     Reason.HOST_NOT_ALLOWED,
@@ -53,14 +53,14 @@ class Readings:
     sinks: Mapping[str, Numbers]
 
 
-def render(telemetry: Telemetry, journal: Journal, roster: Roster, now: Readings) -> bytes:
+def render(telemetry: Telemetry, journal: Journal, registry: SessionRegistry, now: Readings) -> bytes:
     """Call it on the gateway's loop."""
     families = [
         *_traffic(telemetry),
         *_policy(telemetry, now),
-        *_duties(telemetry, now),
+        *_obligations(telemetry, now),
         *_findings(telemetry),
-        *_health(telemetry, journal, roster, now),
+        *_health(telemetry, journal, registry, now),
         *_sinks(now.sinks),
         *_process(),
     ]
@@ -109,7 +109,7 @@ def _policy(telemetry: Telemetry, now: Readings) -> Iterator[Metric]:
     yield _counters("shadow_differences", "Decisions that the shadow did not share.", ("shadow",), remarks)
 
 
-def _duties(telemetry: Telemetry, now: Readings) -> Iterator[Metric]:
+def _obligations(telemetry: Telemetry, now: Readings) -> Iterator[Metric]:
     fetches = {(result,): now.secret_fetches.get(result, 0) for result in ("ok", "failed")}
     yield _counters("secret_fetches", "Calls to the sources of secrets.", ("result",), fetches)
     secrets = {(action,): telemetry.secrets[action] for action in SecretAction}
@@ -139,14 +139,16 @@ def _findings(telemetry: Telemetry) -> Iterator[Metric]:
         yield GaugeMetricFamily(f"outgate_{name}", text, value)
 
 
-def _health(telemetry: Telemetry, journal: Journal, roster: Roster, now: Readings) -> Iterator[Metric]:
+def _health(
+    telemetry: Telemetry, journal: Journal, registry: SessionRegistry, now: Readings
+) -> Iterator[Metric]:
     for name, text, value in (
         ("open_connections", "Client connections to the proxy.", now.connections),
         ("max_connections", "The cap on those, or what the descriptors allow.", now.max_connections),
-        ("live_sessions", "Live sessions, without the default one.", len(roster.live)),
+        ("live_sessions", "Live sessions, without the default one.", len(registry.live)),
         ("max_sessions", "The cap on those.", now.max_sessions),
         ("journal_available", "1 while the journal can be written.", journal.available),
-        ("store_available", "1 while the session store can be read.", roster.available),
+        ("store_available", "1 while the session store can be read.", registry.available),
     ):
         yield GaugeMetricFamily(f"outgate_{name}", text, value)
     for name, text, value in (

@@ -21,11 +21,11 @@ type Serve = Callable[[socket.socket], Awaitable[None]]
 
 
 @contextmanager
-def on_demand(run_folder: Path, serve: Serve) -> Iterator[None]:
+def on_demand(run_directory: Path, serve: Serve) -> Iterator[None]:
     """`serve` takes the listener over."""
     with ExitStack() as held:
         with suppress(OSError):  # such a file system has no sockets; the cell needs none
-            listener = net.listen(run_folder / API_SOCKET)
+            listener = net.listen(run_directory / API_SOCKET)
             held.callback(asyncio.create_task(_await_caller(listener, serve)).cancel)
         yield
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from outgate.base.state_dir import StateDir
 from outgate.ca.client_env import client_environment
 from outgate.ca.leaf import Authority
-from outgate.secrets.catalog import Catalogue
+from outgate.secrets.catalog import Catalog
 
 
 @dataclass(frozen=True)
-class Invitation:
+class SessionEnv:
     url: str  # without credentials
     variables: dict[str, str]
     ca_pem: str
@@ -22,23 +22,23 @@ class Invitation:
         return {"token": token, "proxy_url": url, "env": placeholders | env, "ca_pem": self.ca_pem}
 
 
-class Invitations:
+class SessionEnvs:
     """Writing the trust files is slow, so it is done for the first session, and when they go or change."""
 
-    def __init__(self, state: StateDir, proxy_url: str, authority: Authority, secrets: Catalogue) -> None:
+    def __init__(self, state: StateDir, proxy_url: str, authority: Authority, secrets: Catalog) -> None:
         self.secrets = secrets
         self.authority = authority
         self._state = state
         self._url = proxy_url
-        self._made: Invitation | None = None
+        self._made: SessionEnv | None = None
         self._made_for = authority.root
         self._making = asyncio.Lock()
 
-    async def get(self) -> Invitation:
+    async def get(self) -> SessionEnv:
         async with self._making:
             made, root = self._made, self.authority.root
             if made and root is self._made_for and os.path.exists(made.variables["SSL_CERT_FILE"]):
                 return made
             variables = await asyncio.to_thread(client_environment, self._state, self._url, root.trusted_der)
-            self._made, self._made_for = Invitation(self._url, variables, root.trusted_pem), root
+            self._made, self._made_for = SessionEnv(self._url, variables, root.trusted_pem), root
             return self._made

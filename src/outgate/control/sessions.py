@@ -39,14 +39,14 @@ async def create_session(call: Call, body: requests.NewSession) -> web.Response:
     if body.parent is not None:
         await call.find(body.parent, "parent")
     policy = await _compiled(call, body.policy, under_ceiling=ceiling is not None)
-    invitation = await call.parts.invitations.get()
+    session_env = await call.parts.session_envs.get()
     call.journal_intent(None)
     new = NewSession(policy, ttl, body.labels, sources, body.parent, ceiling)
     most = call.actor.most_sessions(call.parts.lifecycle.max_sessions)
     live, token = await call.parts.lifecycle.create(new, call.actor.name, most)
     record = live.record
-    placeholders = call.parts.invitations.secrets.env(policy)
-    created = {**dict(_live_view(call, live)), **invitation.for_session(record.id, token, placeholders)}
+    placeholders = call.parts.session_envs.secrets.env(policy)
+    created = {**dict(_live_view(call, live)), **session_env.for_session(record.id, token, placeholders)}
     response = reply(responses.CreatedSession.model_validate(created), 201, record.revision)
     response.headers["Location"] = f"/v1/sessions/{record.id}"
     return response
@@ -67,11 +67,11 @@ async def list_sessions(call: Call, query: requests.SessionQuery) -> web.Respons
         )
 
     try:
-        await call.parts.roster.sync()
+        await call.parts.registry.sync()
     except StoreUnavailable:  # during a grace period traffic goes on, and must be found to be revoked
-        if call.parts.roster.contact.refusing:
+        if call.parts.registry.store_health.refusing:
             raise
-    everyone = list(call.parts.roster.live.values())
+    everyone = list(call.parts.registry.live.values())
     matching = (live for live in everyone if wanted(live.record))
     found = await asyncio.to_thread(
         lambda: heapq.nsmallest(query.limit + 1, matching, key=lambda live: _order(live.record))
@@ -82,12 +82,12 @@ async def list_sessions(call: Call, query: requests.SessionQuery) -> web.Respons
 
 
 async def get_session(call: Call) -> web.Response:
-    await call.parts.roster.sync()
+    await call.parts.registry.sync()
     record = await call.find()
-    if live := call.parts.roster.live.get(record.id):
+    if live := call.parts.registry.live.get(record.id):
         view, usage = _live_view(call, live), await usage_of(call, live.session)
     else:
-        text = await call.parts.roster.store.snapshot(record.policy)
+        text = await call.parts.registry.store.snapshot(record.policy)
         policy = await asyncio.to_thread(parse_stored_policy, text)
         view, usage = _view(call, record, policy, None), []
     return reply(responses.SessionWithUsage(**dict(view), usage=usage), revision=view.revision)
@@ -99,9 +99,9 @@ async def revoke_session(call: Call) -> web.Response:
 
 
 async def get_policy(call: Call) -> web.Response:
-    await call.parts.roster.sync()
+    await call.parts.registry.sync()
     record = await call.find()
-    response = web.json_response(text=await call.parts.roster.store.snapshot(record.policy))
+    response = web.json_response(text=await call.parts.registry.store.snapshot(record.policy))
     response.etag = str(record.revision)
     return response
 
@@ -128,14 +128,14 @@ async def reset_usage(call: Call, body: requests.Reset) -> web.Response:
     live = await call.parts.lifecycle.find((await _changeable(call)).id)
     call.journal_intent(live.record.id)
     # A ceiling's budget would bind nothing if the token that it confines could reset it.
-    await call.parts.budgets.reset(live.session, body.measure, call.actor.name, ceiling=not call.confined)
+    await call.parts.limiter.reset(live.session, body.measure, call.actor.name, ceiling=not call.confined)
     return reply(responses.Usages(usage=await usage_of(call, live.session)))
 
 
 async def _compiled(call: Call, given: requests.PolicyText, *, under_ceiling: bool) -> Policy:
     policy = await call.compile(given, under_ceiling=under_ceiling)
     try:
-        call.parts.invitations.secrets.check(policy)
+        call.parts.session_envs.secrets.check(policy)
     except OutgateError as error:
         raise Problem(400, str(error), "policy") from None
     return policy
@@ -158,7 +158,7 @@ async def usage_of(call: Call, session: Session) -> list[responses.Usage]:
             spent=usage.spent,
             resets_at=None if usage.resets_at is None else responses.moment(usage.resets_at),
         )
-        for usage in await call.parts.budgets.usage(session)
+        for usage in await call.parts.limiter.usage(session)
     ]
 
 
@@ -167,7 +167,7 @@ def _live_view(call: Call, live: Live) -> responses.Session:
 
 
 def _view(call: Call, record: SessionRecord, policy: Policy, live: Live | None) -> responses.Session:
-    now = call.parts.roster.clock()
+    now = call.parts.registry.clock()
     grants = [grant for grant in record.grants if live and grant.expires_at > now]
     return responses.Session(
         id=record.id,

@@ -11,8 +11,8 @@ from outgate.sessions.records import SessionRecord
 
 
 async def list_blocked_sources(call: Call, query: requests.BlockedQuery) -> web.Response:
-    await call.parts.roster.sync()
-    blocking = list(call.parts.roster.sessions.blocking.values())
+    await call.parts.registry.sync()
+    blocking = list(call.parts.registry.sessions.blocking.values())
     visible = (record for record in blocking if record.id > (query.after or "") and call.sees(record))
     found = await asyncio.to_thread(lambda: heapq.nsmallest(query.limit + 1, visible, key=lambda one: one.id))
     page = found[: query.limit]

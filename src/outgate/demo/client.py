@@ -17,7 +17,7 @@ from cryptography import x509
 from outgate.base.net import Endpoint
 
 HUNG_UP = "the gateway hung up"
-_PATIENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def fetch(proxy: Endpoint, ca: Path, method: str, url: str) -> Reply:
     target = urlsplit(url)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     tls.load_verify_locations(ca)
-    client = http.client.HTTPSConnection(str(proxy), context=tls, timeout=_PATIENCE_SECONDS)
+    client = http.client.HTTPSConnection(str(proxy), context=tls, timeout=_TIMEOUT_SECONDS)
     client.set_tunnel(target.netloc)
     with contextlib.closing(client):
         try:
@@ -49,7 +49,7 @@ def fetch(proxy: Endpoint, ca: Path, method: str, url: str) -> Reply:
 
 
 def greet_ssh(proxy: Endpoint, host: str, port: int) -> Reply:
-    client = http.client.HTTPConnection(str(proxy), timeout=_PATIENCE_SECONDS)
+    client = http.client.HTTPConnection(str(proxy), timeout=_TIMEOUT_SECONDS)
     client.set_tunnel(host, port)
     with contextlib.closing(client):
         try:
@@ -65,7 +65,7 @@ def greet_ssh(proxy: Endpoint, host: str, port: int) -> Reply:
 def look_up(resolver: Endpoint, name: str) -> Reply:
     query = dns.message.make_query(name, "A", use_edns=True)
     try:
-        answer = dns.query.udp(query, str(resolver.address), _PATIENCE_SECONDS, resolver.port)
+        answer = dns.query.udp(query, str(resolver.address), _TIMEOUT_SECONDS, resolver.port)
     except (OSError, dns.exception.DNSException) as error:
         return Reply(str(error))
     reasons = [option.text or "" for option in answer.options if isinstance(option, dns.edns.EDEOption)]

@@ -13,9 +13,9 @@ from typing import IO, NoReturn
 from outgate.base.errors import OutgateError
 from outgate.base.gateway_registry import RunningGateway, running_gateways
 from outgate.base.state_dir import StateDir
-from outgate.runtime.trial_run import OUTGATE, REHEARSED, unsteered_environment
+from outgate.runtime.trial_run import DEMO_GATEWAY, OUTGATE, unsteered_environment
 
-_PATIENCE_SECONDS = 90
+_TIMEOUT_SECONDS = 90
 
 
 class DemoFailed(OutgateError):
@@ -31,7 +31,7 @@ class Serve:
         self._state = state
 
     def ready(self) -> RunningGateway:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while self._process.poll() is None and time.monotonic() < deadline:
             for gateway in running_gateways(self._state):
                 if gateway.pid == self._process.pid:
@@ -48,7 +48,7 @@ class Serve:
         """Drain the gateway, and return all that it printed."""
         self._process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_PATIENCE_SECONDS)
+            self._process.wait(_TIMEOUT_SECONDS)
         if self._process.returncode != 0:
             raise DemoFailed(f"The demo's gateway did not stop cleanly. It said: {self._said()}")
         return self._said().splitlines()
@@ -61,7 +61,7 @@ class Serve:
 @contextlib.contextmanager
 def serving(state: StateDir, *options: str, ports: Sequence[int] | None = None) -> Iterator[Serve]:
     """With `ports` it can dial only those, on 127.0.0.1, and the system config does not bind it."""
-    serve = (*OUTGATE, "serve") if ports is None else (*REHEARSED, ",".join(map(str, ports)))
+    serve = (*OUTGATE, "serve") if ports is None else (*DEMO_GATEWAY, ",".join(map(str, ports)))
     with (
         tempfile.TemporaryFile("a+", errors="replace") as output,
         subprocess.Popen(

@@ -37,9 +37,9 @@ class _Origin(socketserver.ThreadingTCPServer):
 
     daemon_threads = True
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, directory: Path) -> None:
         super().__init__(ANY_PORT, _Page)
-        self._authority, self._signing = Authority.open(StateDir(folder)), threading.Lock()
+        self._authority, self._signing = Authority.open(StateDir(directory)), threading.Lock()
         tls = self._context(ORIGIN_NAME)
         tls.sni_callback = lambda sock, name, _: setattr(sock, "context", self._context(name or ORIGIN_NAME))
         self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
@@ -77,16 +77,16 @@ class _Page(BaseHTTPRequestHandler):
 def open_show() -> Iterator[Show]:
     with contextlib.ExitStack() as stack:
         try:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="outgate-demo-")))
-            show = _start(folder, stack)
+            directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="outgate-demo-")))
+            show = _start(directory, stack)
         except OSError as error:
             raise DemoFailed(f"The demo needs loopback and a temporary folder, but: {error}.") from error
         yield show
 
 
-def _start(folder: Path, stack: contextlib.ExitStack) -> Show:
-    state, config = StateDir(folder / "state"), folder / "config.yaml"
-    origin = stack.enter_context(running(_Origin(folder / "origin")))
+def _start(directory: Path, stack: contextlib.ExitStack) -> Show:
+    state, config = StateDir(directory / "state"), directory / "config.yaml"
+    origin = stack.enter_context(running(_Origin(directory / "origin")))
     nameserver = stack.enter_context(running(Nameserver()))
     settings = {
         "version": 1,
@@ -100,7 +100,7 @@ def _start(folder: Path, stack: contextlib.ExitStack) -> Show:
     options = ["--listen=127.0.0.1:0", "--admin=127.0.0.1:0", "--dns=off", "--drain=0", f"--config={config}"]
     options += [
         f"--upstream-dns={nameserver.endpoint}",
-        f"--upstream-ca={folder / 'origin' / CERTIFICATE_FILE}",
+        f"--upstream-ca={directory / 'origin' / CERTIFICATE_FILE}",
     ]
     serve = stack.enter_context(serving(state, *options, ports=[origin.port]))
     stack.callback(_stop, serve)
@@ -111,7 +111,7 @@ def _start(folder: Path, stack: contextlib.ExitStack) -> Show:
         for agent in agents(origin.port):
             session = client.create(policy={"version": 1, **agent.policy}, labels=agent.labels, ttl="24h")
             runner = Runner(session.proxy_url, state.path / CERTIFICATE_FILE, origin.port, stopping)
-            for work in [(agent.errands, agent.pause), *(([ask], 15) for ask in agent.asks)]:
+            for work in [(agent.agent_tasks, agent.pause), *(([ask], 15) for ask in agent.asks)]:
                 threading.Thread(target=runner.keep_running, args=work, daemon=True).start()
             for _ in range(_SMUGGLED_NAMES if agent.smuggles else 0):
                 runner.run(SMUGGLING)

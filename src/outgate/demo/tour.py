@@ -34,16 +34,16 @@ class Tour:
 def take_tour() -> Tour:
     try:
         with (
-            tempfile.TemporaryDirectory(prefix="outgate-demo-") as folder,
-            open_world(Path(folder, "origin")) as world,
+            tempfile.TemporaryDirectory(prefix="outgate-demo-") as directory,
+            open_world(Path(directory, "origin")) as world,
         ):
-            return _tour(Path(folder), world)
+            return _tour(Path(directory), world)
     except OSError as error:
         raise DemoFailed(f"The demo needs loopback and a temporary folder, but: {error}.") from error
 
 
-def _tour(folder: Path, world: World) -> Tour:
-    state, policy = StateDir(folder / "state"), folder / "policy.yaml"
+def _tour(directory: Path, world: World) -> Tour:
+    state, policy = StateDir(directory / "state"), directory / "policy.yaml"
     ports = [world.origin.endpoint.port, world.ssh_port]
     policy.write_text(_POLICY.format(host=ORIGIN_NAME, ports=ports))
     options = [

@@ -109,22 +109,22 @@ class World:
     nameserver: Nameserver
 
 
-def origin_tls(folder: Path) -> ssl.SSLContext:
-    """The origin has a CA of its own, in `folder`, which the gateway trusts and its clients do not."""
-    tls = Authority.open(StateDir(folder)).server_context(parse_host(ORIGIN_NAME))
+def origin_tls(directory: Path) -> ssl.SSLContext:
+    """The origin has a CA of its own, in `directory`, which the gateway trusts and its clients do not."""
+    tls = Authority.open(StateDir(directory)).server_context(parse_host(ORIGIN_NAME))
     tls.set_alpn_protocols(["http/1.1"])
     return tls
 
 
 @contextlib.contextmanager
-def open_world(folder: Path) -> Iterator[World]:
+def open_world(directory: Path) -> Iterator[World]:
     with (
         running(Site()) as internal,
-        running(Site(origin_tls(folder), f"http://{internal.endpoint}/admin")) as origin,
+        running(Site(origin_tls(directory), f"http://{internal.endpoint}/admin")) as origin,
         running(socketserver.TCPServer(ANY_PORT, _SshGreeting)) as ssh,
         running(Nameserver()) as nameserver,
     ):
-        yield World(origin, folder / CERTIFICATE_FILE, Endpoint.of(ssh.socket).port, internal, nameserver)
+        yield World(origin, directory / CERTIFICATE_FILE, Endpoint.of(ssh.socket).port, internal, nameserver)
 
 
 @contextlib.contextmanager

@@ -243,11 +243,11 @@ class AttachServer:
 
     async def revoke_orphans(self) -> None:
         """End the sessions of cells whose gateway was killed."""
-        roster = self._gateway.roster
-        for creator in list(roster.creators):
+        registry = self._gateway.registry
+        for creator in list(registry.creators):
             with suppress(OutgateError):  # the register cannot be read, so nobody is known to be dead
                 if (made := _ACTOR.fullmatch(creator)) and not self._gateway.holds_cells(made[1]):
-                    for id in [id for id, live in roster.live.items() if live.record.created_by == creator]:
+                    for id in [id for id, live in registry.live.items() if live.record.created_by == creator]:
                         await self._revoke(id)
 
     async def follow(self) -> None:
@@ -294,8 +294,8 @@ class AttachServer:
                     lost = "the published ports are closed" if request.published else "the network is gone"
                     held.enter_context(telling_of_end(link, session, lost))
                 if self._gateway.proxy is None:
-                    run_folder = self._state.path / "runs" / os.path.basename(request.run_id)
-                    held.enter_context(on_demand(run_folder, self._gateway.serve_admin))
+                    run_directory = self._state.path / "runs" / os.path.basename(request.run_id)
+                    held.enter_context(on_demand(run_directory, self._gateway.serve_admin))
                 outcome |= await self._carry(end, opened, session, sockets, request)
         return tally.report()
 

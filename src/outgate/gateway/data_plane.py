@@ -17,27 +17,27 @@ from outgate.gateway.settings import Settings
 from outgate.policy.address_guard import Guard
 from outgate.policy.hosts import IPAddress
 from outgate.proxy.admission import Admission
-from outgate.proxy.approval_gate import Waiting
+from outgate.proxy.approval_gate import ApprovalGate
 from outgate.proxy.dispatch import Handlings
 from outgate.proxy.http.body_buffer import Spools
 from outgate.proxy.inspect.checks import Outgate, Steps
 from outgate.proxy.inspect.connection import Inspector
 from outgate.proxy.inspect.leak_guard import LeakStep
-from outgate.proxy.inspect.pool import Spares
-from outgate.proxy.listener.server import Door
+from outgate.proxy.inspect.pool import IdleConnections
+from outgate.proxy.listener.server import ProxyServer
 from outgate.proxy.listener.slots import carried
 from outgate.proxy.listener.transparent import Capture, Shared
 from outgate.proxy.redirects import Redirects
 from outgate.resolver.lookup import LookupLimits, Lookups, system_upstreams
 from outgate.resolver.server import Resolver
 from outgate.resolver.upstream import TlsServer
-from outgate.secrets.cache import Keeper
+from outgate.secrets.cache import SecretCache
 from outgate.secrets.leaks.guard import LeakGuard
 from outgate.secrets.leaks.loader import SecretFollower
 from outgate.secrets.leaks.names import NameGuard
 from outgate.sessions.approvals import Approvals
 from outgate.sessions.identity import Sessions
-from outgate.sessions.limits.limiter import Budgets
+from outgate.sessions.limits.limiter import Limiter
 from outgate.sessions.session import Session
 
 if TYPE_CHECKING:
@@ -76,22 +76,22 @@ class DataPath:
         authority: Authority,
         sessions: Sessions,
         recorder: Recorder,
-        budgets: Budgets,
+        limiter: Limiter,
         approvals: Approvals,
         guard: Guard,
         leaks: LeakGuard,
     ) -> None:
         timeouts = settings.timeouts
-        self._keeper = Keeper(settings.config.secrets, upstream.http1_context)
+        self._secret_cache = SecretCache(settings.config.secrets, upstream.http1_context)
         self.leaks = leaks
-        self._follower = SecretFollower(self.leaks, self._keeper)
+        self._follower = SecretFollower(self.leaks, self._secret_cache)
         names = NameGuard(leaks, self._follower)
         limits = LookupLimits(flights=carried(LookupLimits.flights, 3))  # a socket for each try
         lookups = Lookups(
             upstream.name_servers, limits=limits, telemetry=recorder.telemetry, tls=upstream.dns_context
         )
-        admission = Admission(sessions, lookups, recorder, budgets, timeouts, names)
-        self._settings, self._lookups, self._logbook = settings, lookups, admission.logbook
+        admission = Admission(sessions, lookups, recorder, limiter, timeouts, names)
+        self._settings, self._lookups, self._decision_log = settings, lookups, admission.decision_log
         parent = settings.config.parent_proxy if settings.confined_to is None else None
         if parent is not None:
             from outgate.proxy.parent.route import Parent
@@ -101,21 +101,21 @@ class DataPath:
             parent is not None and parent.scheme == "https"
         )
         redirects = Redirects(admission)
-        waiting = Waiting(approvals, admission.logbook, timeouts.decision)
+        waiting = ApprovalGate(approvals, admission.decision_log, timeouts.decision)
         self.spools = Spools(settings.state.path, settings.caps)
-        self.secret_fetches, self.recent_secrets = self._keeper.fetches, self._keeper.recent
-        steps = Steps(self._keeper, recorder, approvals, waiting)
+        self.secret_fetches, self.recent_secrets = self._secret_cache.fetches, self._secret_cache.recent
+        steps = Steps(self._secret_cache, recorder, approvals, waiting)
         addon = Outgate(admission, redirects, steps, LeakStep(self.leaks, self._follower))
         contexts = upstream.http1_context, upstream.http2_context
-        spares = Spares(carried(_SPARE_ORIGINS, 8))
+        spares = IdleConnections(carried(_SPARE_ORIGINS, 8))
         inspector = Inspector(addon, authority, *contexts, timeouts, self.spools, spares)
         handlings = Handlings(admission, inspector, redirects, waiting, timeouts)
-        self.door = Door(admission, handlings, timeouts, settings.caps.connections, tls_hops)
+        self.proxy_server = ProxyServer(admission, handlings, timeouts, settings.caps.connections, tls_hops)
         self.resolver = Resolver(
-            sessions, lookups, recorder, budgets, stands=approvals.covers_name, names=names
+            sessions, lookups, recorder, limiter, stands=approvals.covers_name, names=names
         )
-        budgets.share_connections(self.door.capacity)
-        self._shared = Shared(self.door, admission, redirects, self.resolver, authority, timeouts)
+        limiter.share_connections(self.proxy_server.capacity)
+        self._shared = Shared(self.proxy_server, admission, redirects, self.resolver, authority, timeouts)
         self._captures: set[Capture] = set()
 
     async def learn_secrets(self) -> None:
@@ -126,11 +126,14 @@ class DataPath:
         """Take proxy clients; with a certificate, over TLS."""
         balancers, timeouts = self._settings.config.proxy_protocol_from, self._settings.timeouts
         if not balancers and certificate is None:
-            self.door.listen(listener)
+            self.proxy_server.listen(listener)
             return
-        from outgate.proxy.listener.preamble import Front
+        from outgate.proxy.listener.preamble import Preamble
 
-        self.door.listen(listener, Front(self.door, self._logbook, timeouts, balancers, certificate).accepted)
+        self.proxy_server.listen(
+            listener,
+            Preamble(self.proxy_server, self._decision_log, timeouts, balancers, certificate).accepted,
+        )
 
     def capture(
         self,
@@ -145,16 +148,16 @@ class DataPath:
     async def drain(self) -> None:
         for capture in self._captures:
             capture.drain()
-        await self.door.drain()
+        await self.proxy_server.drain()
 
     async def close(self) -> None:
         for capture in list(self._captures):
             capture.close()
         self.resolver.close()
-        await self.door.close()
+        await self.proxy_server.close()
         self._lookups.close()
         await self._follower.close()
-        await self._keeper.close()
+        await self._secret_cache.close()
 
 
 def own_addresses() -> list[IPAddress]:

@@ -12,7 +12,7 @@ from contextlib import AsyncExitStack, suppress
 from typing import TYPE_CHECKING, Self
 
 from outgate.audit.findings.leaks import Sighted
-from outgate.audit.findings.responses import Alarms
+from outgate.audit.findings.responses import FindingResponder
 from outgate.audit.journal.writer import Journal
 from outgate.audit.recorder import Recorder, load_query_key
 from outgate.base.errors import OutgateError
@@ -30,12 +30,12 @@ from outgate.secrets.leaks.guard import LeakGuard
 from outgate.secrets.leaks.redaction import Redactor, redacted_log
 from outgate.sessions.approvals import Approvals
 from outgate.sessions.lifecycle import Lifecycle
-from outgate.sessions.limits.limiter import Budgets
-from outgate.sessions.registry import Roster
+from outgate.sessions.limits.limiter import Limiter
+from outgate.sessions.registry import SessionRegistry
 from outgate.sessions.session import Session
 
 if TYPE_CHECKING:
-    from outgate.audit.sinks.exporter import CourierLink
+    from outgate.audit.sinks.exporter import ExporterLink
     from outgate.gateway.data_plane import DataPath, Upstream
     from outgate.gateway.fleet import Fleet
     from outgate.proxy.listener.transparent import Capture
@@ -53,16 +53,16 @@ class Gateway:
     tls_proxy: Endpoint | None = None
     tls_proxy_url: str | None = None
     admin_url: str | None = None
-    courier: "CourierLink | None" = None
+    exporter: "ExporterLink | None" = None
     fleet: "Fleet | None" = None
     delivers = True  # whether it keeps a courier
     _reload_ca: Callable[[], None] | None = None
     authority: Authority
     journal: Journal
     recorder: Recorder
-    roster: Roster
+    registry: SessionRegistry
     lifecycle: Lifecycle
-    budgets: Budgets
+    limiter: Limiter
     approvals: Approvals
     cells: AttachServer
     _path: "DataPath"
@@ -107,16 +107,16 @@ class Gateway:
         from outgate.control.metrics import Readings, render
 
         readings = Readings(
-            connections=self._path.door.connections,
-            max_connections=self._path.door.capacity,
+            connections=self._path.proxy_server.connections,
+            max_connections=self._path.proxy_server.capacity,
             max_sessions=self._settings.caps.sessions,
             dry_run=self.default.dry_run if self.default else self._settings.dry_run,
             policy_current=self.policies.current,
             approval_waits=self.approvals.waited(),
             secret_fetches=self._path.secret_fetches,
-            sinks=self.courier.numbers if self.courier else {},
+            sinks=self.exporter.numbers if self.exporter else {},
         )
-        return render(self.telemetry, self.journal, self.roster, readings)
+        return render(self.telemetry, self.journal, self.registry, readings)
 
     async def scrape(self) -> bytes:
         """What /metrics answers."""
@@ -126,7 +126,7 @@ class Gateway:
         """Why traffic cannot be served."""
         possible = {
             self.journal.space.full or "The journal cannot be written.": not self.journal.available,
-            "The session store cannot be read.": self.roster.contact.refusing,
+            "The session store cannot be read.": self.registry.store_health.refusing,
             "The gateway is draining.": self.draining,
             f"{self._watchdog.fault} The gateway is stopping.": self._watchdog.fault is not None,
         }
@@ -172,7 +172,7 @@ class Gateway:
 
         self._learn_own_addresses()
         self._stack.background(self._follow_own_addresses())
-        parts = self.authority, self._sessions, self.recorder, self.budgets, self.approvals
+        parts = self.authority, self._sessions, self.recorder, self.limiter, self.approvals
         self._path = DataPath(self._settings, upstream, *parts, self.guard, self._leaks)
         self._traffic.push_async_callback(self._path.close)
         await self._path.learn_secrets()
@@ -194,7 +194,7 @@ class Gateway:
         settings.state.prepare()
         self.authority, self._reload_ca = open_authority(settings, stack)
         query_key = load_query_key(settings.state)
-        self.journal, self.courier = await open_journal(settings, stack, delivers=self.delivers)
+        self.journal, self.exporter = await open_journal(settings, stack, delivers=self.delivers)
         stack.enter_context(redacted_log(self._leaks))
         self.recorder = Recorder(self.journal, query_key, self.telemetry, redact=Redactor(self._leaks).redact)
         self.policies.follow(self.recorder, stack)
@@ -202,9 +202,9 @@ class Gateway:
         own, listed = self._entries()
         stored = Stored(settings, self.policies, self.recorder, stack)
         await stored.open(listeners, own.id, listed.id)
-        self.fleet, self._sessions, self.roster = stored.fleet, stored.sessions, stored.roster
-        self.lifecycle, self.budgets, self.approvals = stored.lifecycle, stored.budgets, stored.approvals
-        self.recorder.quota.budgets = self.budgets
+        self.fleet, self._sessions, self.registry = stored.fleet, stored.sessions, stored.registry
+        self.lifecycle, self.limiter, self.approvals = stored.lifecycle, stored.limiter, stored.approvals
+        self.recorder.quota.limiter = self.limiter
         stack.callback(self.recorder.flush)  # after the door and the resolver have closed
         stack.background(self.recorder.follow())
         self._watch_sessions()
@@ -213,8 +213,8 @@ class Gateway:
         await self._register(own, listed)
 
     def _refuse_traffic(self) -> None:
-        if hasattr(self, "roster"):  # before that, nothing listens
-            self.roster.halt()
+        if hasattr(self, "registry"):  # before that, nothing listens
+            self.registry.halt()
 
     def _bind(self) -> Listeners:
         return Listeners(self._settings)
@@ -253,22 +253,22 @@ class Gateway:
         # aiohttp and pydantic are slow to import, and a gateway may do without them.
         from outgate.control.calls import Parts
         from outgate.control.listener import AdminListener
-        from outgate.control.session_env import Invitations
+        from outgate.control.session_env import SessionEnvs
 
         journal = self.journal
         settings, advertise = self._settings, self._settings.config.advertise
         proxy_url = f"http://{advertise}" if advertise else local_proxy_url(self.proxy or _NO_PROXY)
         parts = Parts(
-            roster=self.roster,
+            registry=self.registry,
             lifecycle=self.lifecycle,
-            budgets=self.budgets,
-            desk=self.approvals.desk,
+            limiter=self.limiter,
+            voting=self.approvals.voting,
             journal=journal,
-            journal_folder=settings.state.audit,
+            journal_directory=settings.state.audit,
             guard=self.guard,
             default=self.default,
             dry_run=settings.dry_run,
-            invitations=Invitations(
+            session_envs=SessionEnvs(
                 settings.state, self.tls_proxy_url or proxy_url, self.authority, self.secrets
             ),
             faults=self.faults,
@@ -280,10 +280,12 @@ class Gateway:
         self._stack.push_async_callback(admin.close)
 
     def _watch_sessions(self) -> None:
-        alarms = Alarms(self._settings.config.findings, self._settings.state, self.recorder, self.lifecycle)
-        self.recorder.watcher = alarms.watcher
-        self._stack.push_async_callback(alarms.close)
-        self._stack.background(alarms.follow())
+        responder = FindingResponder(
+            self._settings.config.findings, self._settings.state, self.recorder, self.lifecycle
+        )
+        self.recorder.watcher = responder.watcher
+        self._stack.push_async_callback(responder.close)
+        self._stack.background(responder.follow())
 
     def _report_leak(self, session: Session, leak: Sighted) -> None:
         if self.recorder.watcher is not None:

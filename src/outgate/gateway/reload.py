@@ -34,7 +34,7 @@ from outgate.config.ca import CaFiles
 from outgate.policy.baselines import Origin
 from outgate.policy.loader import load_policy
 from outgate.policy.rules import Policy
-from outgate.secrets.catalog import Catalogue
+from outgate.secrets.catalog import Catalog
 from outgate.sessions.session import Baselines, Session
 
 if TYPE_CHECKING:
@@ -132,7 +132,7 @@ class Reloader(Follower):
     _KEPT = "The old policy stays in force."
 
     def __init__(
-        self, path: Path, session: Session, recorder: Recorder, read_ns: int, secrets: Catalogue
+        self, path: Path, session: Session, recorder: Recorder, read_ns: int, secrets: Catalog
     ) -> None:
         self._secrets = secrets
         self._session = session

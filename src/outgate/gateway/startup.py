@@ -39,14 +39,14 @@ from outgate.gateway.tasks import Stack
 from outgate.policy.address_guard import Guard
 from outgate.policy.loader import load_policy
 from outgate.proxy.listener.slots import carried
-from outgate.secrets.catalog import Catalogue
+from outgate.secrets.catalog import Catalog
 from outgate.sessions.approvals import Approvals
 from outgate.sessions.approvals.store import PendingCaps
 from outgate.sessions.errors import StoreUnavailable
 from outgate.sessions.identity import Sessions
 from outgate.sessions.lifecycle import Lifecycle
-from outgate.sessions.limits.limiter import Budgets
-from outgate.sessions.registry import Roster
+from outgate.sessions.limits.limiter import Limiter
+from outgate.sessions.registry import SessionRegistry
 from outgate.sessions.session import Session
 from outgate.sessions.sqlite.revocations import RevocationLog
 from outgate.sessions.sqlite.store import SqliteStore
@@ -54,7 +54,7 @@ from outgate.sessions.store import Store
 
 if TYPE_CHECKING:
     from outgate.audit.shadow import Shadow
-    from outgate.audit.sinks.exporter import CourierLink
+    from outgate.audit.sinks.exporter import ExporterLink
     from outgate.gateway.fleet import Fleet
     from outgate.gateway.reload import FollowedBaselines
     from outgate.proxy.listener.tls import ListenerCertificate
@@ -62,26 +62,26 @@ if TYPE_CHECKING:
 
 async def open_journal(
     settings: Settings, stack: Stack, *, delivers: bool = True
-) -> tuple[Journal, "CourierLink | None"]:
+) -> tuple[Journal, "ExporterLink | None"]:
     state, config = settings.state, settings.config
     signing_key = open_signing_key(state, config.audit_key)
-    courier = None
+    exporter = None
     if config.sinks and delivers:
-        from outgate.audit.sinks.exporter import CourierLink
+        from outgate.audit.sinks.exporter import ExporterLink
 
-        courier = CourierLink(state, config.sinks, serving=settings.listen is not None)
-        stack.push_async_callback(courier.close)  # after the journal's last line
+        exporter = ExporterLink(state, config.sinks, serving=settings.listen is not None)
+        stack.push_async_callback(exporter.close)  # after the journal's last line
     journal = Journal(state.audit, segment_bytes=config.journal.segment_bytes, key=signing_key)
     stack.callback(journal.close)
-    if courier:
-        courier.start(journal.stream)
+    if exporter:
+        exporter.start(journal.stream)
     if config.journal.limited:
         from outgate.audit.retention.pruner import Pruner
 
         pruner = Pruner(journal, state, config.journal, [sink.name for sink in config.sinks])
         stack.push_async_callback(asyncio.to_thread, pruner.close)
         await asyncio.to_thread(pruner.start)
-    return journal, courier
+    return journal, exporter
 
 
 class Listeners:
@@ -152,7 +152,7 @@ class Policies:
             self.baselines = FollowedBaselines(settings.config)
         self.followers: list[Follower] = []
         config = settings.config
-        self.secrets = Catalogue(config.secrets, config.hidden_files, config.followed_files)
+        self.secrets = Catalog(config.secrets, config.hidden_files, config.followed_files)
         if settings.policy is not None:
             settings.refuse_open_relay()
             policy = load_policy(settings.policy)
@@ -232,9 +232,9 @@ def open_authority(settings: Settings, stack: Stack) -> tuple[Authority, Callabl
 class Stored:
     fleet: "Fleet | None" = None
     sessions: Sessions
-    roster: Roster
+    registry: SessionRegistry
     lifecycle: Lifecycle
-    budgets: Budgets
+    limiter: Limiter
     approvals: Approvals
 
     def __init__(self, settings: Settings, policies: Policies, recorder: Recorder, stack: Stack) -> None:
@@ -267,11 +267,11 @@ class Stored:
         grace = settings.config.store.grace if settings.config.store else None
         note = partial(self._recorder.note, Kind.SESSION)
         caps = replace(settings.caps, requests=carried(settings.caps.requests))  # each may dial its origin
-        self.budgets = Budgets(store.ledger, note, caps, store.clock)
-        self._stack.push_async_callback(self.budgets.close)
-        self._stack.background(self.budgets.follow())
+        self.limiter = Limiter(store.ledger, note, caps, store.clock)
+        self._stack.push_async_callback(self.limiter.close)
+        self._stack.background(self.limiter.follow())
         self.sessions = Sessions(policies.default, settings.allow_from)
-        self.roster = Roster(
+        self.registry = SessionRegistry(
             store.sessions,
             self.sessions,
             policies.guard,
@@ -283,21 +283,21 @@ class Stored:
             revocations=self._open_revocations(store),
         )
         if grace:
-            self.budgets.grant_grace(lambda: not self.roster.available)
-        self.lifecycle = Lifecycle(self.roster, settings.caps.sessions)
+            self.limiter.grant_grace(lambda: not self.registry.available)
+        self.lifecycle = Lifecycle(self.registry, settings.caps.sessions)
         try:
-            await self.roster.sync()
+            await self.registry.sync()
         except StoreUnavailable as error:
             fix = "" if self.fleet else " Restore it, or move it away to start with no sessions."
             raise OutgateError(f"{error}{fix}") from None
-        self._stack.background(self.roster.follow())
+        self._stack.background(self.registry.follow())
 
     def _open_revocations(self, store: Store) -> RevocationLog:
-        folder = self._settings.state.audit
-        has_history = len(list_segments(folder).segments) > 1  # one stream is this gateway's
-        path = folder / ("fleet-revocations.db" if self.fleet else "revocations.db")  # one for each store
+        directory = self._settings.state.audit
+        has_history = len(list_segments(directory).segments) > 1  # one stream is this gateway's
+        path = directory / ("fleet-revocations.db" if self.fleet else "revocations.db")  # one for each store
         revocations = RevocationLog(
-            path, partial(session_history, folder) if has_history else None, store.clock
+            path, partial(session_history, directory) if has_history else None, store.clock
         )
         self._stack.push_async_callback(revocations.close)
         return revocations
@@ -306,7 +306,7 @@ class Stored:
         state, config = self._settings.state, self._settings.config.approvals
         self.approvals = Approvals(
             store.approvals,
-            self.roster,
+            self.registry,
             self._recorder.approval,
             holder,
             self.fleet.is_running if self.fleet else partial(is_running, state),

@@ -44,7 +44,7 @@ class Clients:
     async def connect(self, client: Client, request: http.Request) -> None:
         """Put a client's CONNECT to the door before it is answered. Raises Refused."""
         self.leave(client)
-        visit = self._visits[client] = _Visit(_for_the_door(request), connected=True)
+        visit = self._visits[client] = _Visit(_for_the_proxy(request), connected=True)
         target = _authority(request.host, request.port)
         streams = await self._knock(client)
         visit.spare = target, streams
@@ -56,7 +56,7 @@ class Clients:
         """mitmproxy has cut a plain request's target down to its path, and the door needs the whole URL."""
         visit = self._visit(client)
         if not visit.connected:
-            visit.headers = _for_the_door(request)
+            visit.headers = _for_the_proxy(request)
             if request.scheme == "http":
                 request.data.authority = _encoded(_authority(request.host, request.port))
 
@@ -101,7 +101,7 @@ async def _ask(streams: Streams, target: str, visit: _Visit) -> None:
         raise
 
 
-def _for_the_door(request: http.Request) -> list[tuple[bytes, bytes]]:
+def _for_the_proxy(request: http.Request) -> list[tuple[bytes, bytes]]:
     fields = [(name.lower(), value) for name, value in request.headers.fields]
     return [(name, value) for name, value in fields if name in (b"proxy-authorization", INTENT)]
 

@@ -33,7 +33,7 @@ class Guest(Gateway):
         self._hosts_ca = hosts_ca
 
     def receive(self, sock: socket.socket, source: str) -> None:
-        self._path.door.receive(sock, source)
+        self._path.proxy_server.receive(sock, source)
 
     async def inspects(self, source: str, token: str | None, target: str) -> bool:
         session = self._sessions.identify(source, token)

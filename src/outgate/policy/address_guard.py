@@ -115,7 +115,7 @@ class Guard:
         self._own = frozenset(_position(unwrap(address)) for address in own)
         self._changed()
 
-    def objection(
+    def why_refused(
         self, address: IPAddress, port: int | None, private: Iterable[IPNetwork] = ()
     ) -> tuple[Reason, str] | None:
         """Why `address` is refused, as a reason and words to follow "it is"; None if it may be dialled."""
@@ -123,10 +123,10 @@ class Guard:
 
     def _changed(self) -> None:
         # A new cache, not a cleared one, which another thread could still give an outdated answer to.
-        self._remembered = lru_cache(_REMEMBERED)(self._objection)
+        self._remembered = lru_cache(_REMEMBERED)(self._why_refused)
         self.edition += 1
 
-    def _objection(
+    def _why_refused(
         self, address: IPAddress, port: int | None, private: tuple[IPNetwork, ...]
     ) -> tuple[Reason, str] | None:
         address = unwrap(address)
@@ -181,11 +181,11 @@ class Confinement(Guard):
         super().__init__()
         self._ports = {*ports, None}  # a DNS answer has no port
 
-    def objection(
+    def why_refused(
         self, address: IPAddress, port: int | None, private: Iterable[IPNetwork] = ()
     ) -> tuple[Reason, str] | None:
-        if objection := super().objection(address, port, private):
-            return objection
+        if refused := super().why_refused(address, port, private):
+            return refused
         if address == _CONFINED_ADDRESS and port in self._ports:
             return None
         return Reason.PRIVATE_ADDRESS, "outside the demo, whose gateway reaches only its own servers"

@@ -131,7 +131,7 @@ def _first(rules: Iterable[Rule], ports: int) -> Rule:
 def _unenforceable(rule: Rule, blind: Rule) -> OutgateError:
     which = "deny rule" if rule.denies else "rule"
     keys = " and ".join(
-        f"`{key}`" for key in rule.spelled_duties() if key not in ("secret", "forward_headers")
+        f"`{key}`" for key in rule.spelled_obligations() if key not in ("secret", "forward_headers")
     )
     return OutgateError(
         f"{rule.place}: this {which}'s {keys or 'methods or paths'} cannot be enforced, because "

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from outgate.policy.hosts import IPNetwork
 from outgate.policy.model import Handling, Reason, Verdict
-from outgate.policy.obligations import Duties
+from outgate.policy.obligations import Obligations
 from outgate.policy.rules import Rule
 
 _APPROVED = "A person approved it."
@@ -28,7 +28,7 @@ class Decision:
     private: tuple[IPNetwork, ...] = ()  # what those rules open
     literal: bool = False  # the host was an address, so address rules have seen the whole request
     parts: "tuple[Decision, ...]" = ()  # under several policies, the decision of each
-    duties: Duties | None = None  # None for most traffic
+    obligations: Obligations | None = None  # None for most traffic
     relaxed: tuple[Reason, str] | None = None  # of an `ask`: the refusal that dry-run let through
     baseline: str | None = None  # the origin of the baseline that refused it, or would have
 
@@ -42,36 +42,38 @@ class Decision:
         return self.verdict is Verdict.ASK
 
 
-def with_duties(decision: Decision, duties: Duties | None) -> Decision:
+def with_obligations(decision: Decision, obligations: Obligations | None) -> Decision:
     """A passing decision with these duties. It asks if they hold a need."""
-    if duties is None or duties.need is None:
-        return decision if duties is decision.duties else replace(decision, duties=duties)
-    why = " and ".join(_CAUSES[cause] for cause in duties.need.causes)
+    if obligations is None or obligations.need is None:
+        return decision if obligations is decision.obligations else replace(decision, obligations=obligations)
+    why = " and ".join(_CAUSES[cause] for cause in obligations.need.causes)
     return replace(
         decision,
         verdict=Verdict.ASK,
         reason=Reason.APPROVAL_REQUIRED,
         detail=f"It needs approval, because {why}.",
-        duties=duties,
+        obligations=obligations,
         relaxed=(decision.reason, decision.detail) if decision.verdict is Verdict.WOULD_DENY else None,
     )
 
 
 def approved(decision: Decision) -> Decision:
     """What an `ask` becomes once it is approved. Any other decision stays as it is."""
-    if not decision.asks or decision.duties is None:
+    if not decision.asks or decision.obligations is None:
         return decision
     verdict = Verdict.WOULD_DENY if decision.relaxed else Verdict.ALLOW
     reason, detail = decision.relaxed or (Reason.ALLOWED, _APPROVED)
-    duties = replace(decision.duties, need=None)
-    return replace(decision, verdict=verdict, reason=reason, detail=detail, duties=duties, relaxed=None)
+    obligations = replace(decision.obligations, need=None)
+    return replace(
+        decision, verdict=verdict, reason=reason, detail=detail, obligations=obligations, relaxed=None
+    )
 
 
 def without_secret(decision: Decision) -> Decision:
     """For traffic that passes only because dry-run excused it from a limit."""
-    if decision.duties is None or decision.duties.secret is None:
+    if decision.obligations is None or decision.obligations.secret is None:
         return decision
-    return replace(decision, duties=replace(decision.duties, secret=None))
+    return replace(decision, obligations=replace(decision.obligations, secret=None))
 
 
 def refusal(reason: Reason, detail: str, rule: str | None = None) -> Decision:

@@ -13,8 +13,8 @@ from outgate.policy.decision import Decision, refusal
 from outgate.policy.hosts import Host, IPAddress, IPNetwork, authority
 from outgate.policy.index import HostRules, PortRules, grants
 from outgate.policy.model import Connection, Destination, Handling, Mode, Query, Reason, Request, Verdict
-from outgate.policy.normalization import Readings
-from outgate.policy.obligation_matching import dutiful, may_ask, withholds_name
+from outgate.policy.normalization import Interpretations
+from outgate.policy.obligation_matching import apply_obligations, may_ask, withholds_name
 from outgate.policy.rules import Policy, Rule
 
 _ALLOWED = "The policy allows it."
@@ -43,13 +43,13 @@ def decide(
     return _guarded(guard, host.address, port, decision.private) or replace(decision, literal=True)
 
 
-def vet(
+def check_address(
     policy: Policy, decision: Decision, address: IPAddress, port: int | None, guard: Guard
 ) -> Decision | None:
     """The refusal of an address that a name resolved to, or None. Without a port, it is for a DNS answer."""
-    if objection := guard.objection(address, port, decision.private):
+    if refused := guard.why_refused(address, port, decision.private):
         # The address stays out of the detail, or a client could map a private network by its names.
-        return refusal(objection[0], f"The host resolves to {objection[1]}.")
+        return refusal(refused[0], f"The host resolves to {refused[1]}.")
     for entry in policy.deny.for_address(address):
         if port is None:
             if entry.total:
@@ -74,7 +74,7 @@ def _query(policy: Policy, query: Query, guard: Guard, dry_run: bool) -> Decisio
             return _denied(entry.total, host.text)
     entries = policy.allow.for_host(host)
     if matched := [rules for entry in entries if (rules := entry.by_record_type.get(query.record_type))]:
-        if policy.has_duties and withholds_name(policy, host):
+        if policy.has_obligations and withholds_name(policy, host):
             detail = f"All traffic to {host} needs approval, so its name is not looked up before."
             return _uncovered(Reason.APPROVAL_REQUIRED, detail, dry_run, Handling.INSPECT)
         return _allowed_by(matched, Handling.INSPECT)
@@ -86,10 +86,10 @@ def _query(policy: Policy, query: Query, guard: Guard, dry_run: bool) -> Decisio
 
 def _traffic(policy: Policy, traffic: Connection | Request, dry_run: bool, inspected: bool) -> Decision:
     host, port = traffic.host, traffic.port
-    readings = Readings(traffic) if isinstance(traffic, Request) else None
+    interpretations = Interpretations(traffic) if isinstance(traffic, Request) else None
     opaque = isinstance(traffic, Connection) and traffic.opaque
     denying = _on_port(policy.deny.for_host(host), port)
-    if denying and (rule := _biting(denying, readings)):
+    if denying and (rule := _biting(denying, interpretations)):
         what = "this request to " if rule.judges_requests else ""
         return _denied(rule, what + authority(host, port))
 
@@ -106,7 +106,7 @@ def _traffic(policy: Policy, traffic: Connection | Request, dry_run: bool, inspe
         if opaque and denying:
             detail = f"A deny rule limits requests to {authority(host, port)}, so only HTTP may go there."
             return refusal(Reason.PROTOCOL_NOT_ALLOWED, detail, denying[0].rules[0].label)
-        if readings and readings.request.upgrade not in (None, "websocket"):
+        if interpretations and interpretations.request.upgrade not in (None, "websocket"):
             return refusal(Reason.PROTOCOL_NOT_ALLOWED, "A request may upgrade only to WebSocket.")
 
     if unlisted:
@@ -118,27 +118,29 @@ def _traffic(policy: Policy, traffic: Connection | Request, dry_run: bool, inspe
         detail = f"Traffic to {authority(host, port)} that is not TLS or HTTP needs `handling: raw`."
         relaxed = dry_run and not any(rules.binding for rules in covering)  # raw bytes would skip the duties
         decision = _uncovered(Reason.PROTOCOL_NOT_ALLOWED, detail, relaxed, Handling.RAW, covering)
-    elif readings:
-        decision = _request(covering, readings, handling, dry_run)
+    elif interpretations:
+        decision = _request(covering, interpretations, handling, dry_run)
     else:
         decision = _allowed_by(covering, handling)
-    if policy.has_duties and decision.passes:
-        return dutiful(policy, traffic, decision, covering, readings, unlisted)
+    if policy.has_obligations and decision.passes:
+        return apply_obligations(policy, traffic, decision, covering, interpretations, unlisted)
     return decision
 
 
-def _biting(denying: list[PortRules], readings: Readings | None) -> Rule | None:
+def _biting(denying: list[PortRules], interpretations: Interpretations | None) -> Rule | None:
     for rules in denying:
         if rules.blanket:
             return rules.blanket[0]
-    if readings is not None:
+    if interpretations is not None:
         for rules in denying:
-            if rules.binding and (rule := next(rules.binding.reaching(readings), None)):
+            if rules.binding and (rule := next(rules.binding.reaching(interpretations), None)):
                 return rule
     return None
 
 
-def _request(covering: list[PortRules], readings: Readings, handling: Handling, dry_run: bool) -> Decision:
+def _request(
+    covering: list[PortRules], interpretations: Interpretations, handling: Handling, dry_run: bool
+) -> Decision:
     if len(covering) == 1 and covering[0].plain:
         return _allowed_by(covering, handling)
     matched = []
@@ -146,9 +148,9 @@ def _request(covering: list[PortRules], readings: Readings, handling: Handling, 
     private: tuple[IPNetwork, ...] = ()
     for rules in covering:
         # A rule must match every reading, so the first one is enough to find it by.
-        for rule in rules.candidates(readings.paths()[:1]) if rules.indexed else rules.rules:
-            if objection := rule.objection(readings):
-                objections.append(objection)
+        for rule in rules.candidates(interpretations.paths()[:1]) if rules.indexed else rules.rules:
+            if mismatch := rule.mismatch(interpretations):
+                objections.append(mismatch)
             else:
                 matched.append(rule)
                 private += rule.private
@@ -158,7 +160,7 @@ def _request(covering: list[PortRules], readings: Readings, handling: Handling, 
         )
     # The longer objections come from the rules that got further.
     why = max(objections, key=len, default="has a path that is not allowed")
-    detail = f"The request to {authority(readings.request.host, readings.request.port)} {why}."
+    detail = f"The request to {authority(interpretations.request.host, interpretations.request.port)} {why}."
     return _uncovered(Reason.REQUEST_NOT_ALLOWED, detail, dry_run, handling, covering)
 
 
@@ -191,8 +193,8 @@ def _on_port(entries: list[HostRules], port: int) -> list[PortRules]:
 def _guarded(
     guard: Guard, address: IPAddress, port: int | None, private: tuple[IPNetwork, ...]
 ) -> Decision | None:
-    objection = guard.objection(address, port, private)
-    return None if objection is None else refusal(objection[0], f"{address} is {objection[1]}.")
+    refused = guard.why_refused(address, port, private)
+    return None if refused is None else refusal(refused[0], f"{address} is {refused[1]}.")
 
 
 def _allowed_by(matched: list[PortRules], handling: Handling) -> Decision:

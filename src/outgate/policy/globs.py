@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from urllib.parse import quote
 
-from outgate.policy.normalization import lenient_forms, path_readings
+from outgate.policy.normalization import lenient_forms, path_interpretations
 from outgate.policy.regex_paths import LITERAL_DOT
 
 _TOKENS = re.compile(rb"(?<=/)\*\*/|\*\*?|[^*]+")
@@ -35,10 +35,10 @@ def parse_path_pattern(text: str) -> str:
     if re.search(r"\*\*\*|[{}]|\.\+|\$\Z|/:\w", text):
         raise ValueError("the only wildcards are * and **; use those, or percent-encode the character")
     pattern = text if text.isascii() and " " not in text and text.isprintable() else percent_encoded(text)
-    readings = _readings(pattern)
-    if readings is None:
+    interpretations = _interpretations(pattern)
+    if interpretations is None:
         raise ValueError("it is too long or too heavily encoded; write it plainly")
-    for reading in readings:
+    for reading in interpretations:
         if b"?" in reading or b"#" in reading:
             raise ValueError("rules do not match queries or fragments; remove everything from the ? or #")
         if _AMBIGUOUS.search(reading):
@@ -51,8 +51,8 @@ def parse_path_pattern(text: str) -> str:
     return pattern
 
 
-def _readings(pattern: str) -> list[bytes] | None:
-    return path_readings(pattern.replace(LITERAL_DOT, ".").encode())
+def _interpretations(pattern: str) -> list[bytes] | None:
+    return path_interpretations(pattern.replace(LITERAL_DOT, ".").encode())
 
 
 class PrefixIndex[T]:
@@ -143,7 +143,7 @@ class PathSet:
     __slots__ = ("_index", "everything", "globs")
 
     def __init__(self, patterns: Iterable[str], *, lenient: bool) -> None:
-        forms = {form for pattern in patterns for form in _readings(pattern) or ()}
+        forms = {form for pattern in patterns for form in _interpretations(pattern) or ()}
         if lenient:
             forms = {form for path in forms for form in lenient_forms(path)}
         self.everything = b"/**" in forms

@@ -18,7 +18,7 @@ from outgate.policy.patterns import ALL_PORTS, HostPattern
 
 if TYPE_CHECKING:
     from outgate.policy.decision import Decision
-    from outgate.policy.normalization import Readings
+    from outgate.policy.normalization import Interpretations
     from outgate.policy.rules import Rule
 
 _FEW = 4
@@ -45,12 +45,12 @@ class LooseRules:
         self.unconditional = [rule for rule in self._pathless if not rule.methods]
         self._indexed = len(rules) - len(self._pathless) > _FEW
 
-    def reaching(self, readings: Readings) -> Iterator[Rule]:
+    def reaching(self, interpretations: Interpretations) -> Iterator[Rule]:
         rules: Iterable[Rule] = self.rules
-        if self._indexed and (paths := readings.lenient_paths()):
+        if self._indexed and (paths := interpretations.lenient_paths()):
             found = (rule for path in paths for rule in self._by_prefix.find(path))
             rules = dict.fromkeys((*found, *self._pathless))
-        return (rule for rule in rules if rule.bites(readings))
+        return (rule for rule in rules if rule.may_match(interpretations))
 
     @cached_property
     def _by_prefix(self) -> PrefixIndex[Rule]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from outgate.policy import engine
 from outgate.policy.address_guard import Guard
-from outgate.policy.decision import Decision, approved, with_duties
+from outgate.policy.decision import Decision, approved, with_obligations
 from outgate.policy.hosts import IPAddress
 from outgate.policy.model import Connection, Destination, Handling, Mode, Reason, Verdict
 from outgate.policy.obligations import joined
@@ -82,18 +82,18 @@ def decide(layers: Sequence[Layer], destination: Destination, guard: Guard) -> D
     ]
     relaxed = (part for part in parts if part.verdict is Verdict.WOULD_DENY or part.relaxed)
     decision = replace(approved(next(relaxed, parts[0])), handling=handling, parts=tuple(parts))
-    return with_duties(decision, joined([part.duties for part in parts]))
+    return with_obligations(decision, joined([part.obligations for part in parts]))
 
 
-def vet(
+def check_address(
     layers: Sequence[Layer], decision: Decision, address: IPAddress, port: int | None, guard: Guard
 ) -> Decision | None:
     """The refusal of an address that a name resolved to, or None if every layer lets `decision` use it."""
     if len(layers) == 1 and not decision.parts:
-        return engine.vet(layers[0].policy, decision, address, port, guard)
+        return engine.check_address(layers[0].policy, decision, address, port, guard)
     # A refusal has no parts, and opens nothing in any layer.
     for layer, part in zip(layers, decision.parts or (decision,) * len(layers), strict=True):
-        if refused := engine.vet(layer.policy, part, address, port, guard):
+        if refused := engine.check_address(layer.policy, part, address, port, guard):
             return _by_baseline(refused, layer.baseline) if layer.baseline else refused
     return None
 

@@ -14,7 +14,7 @@ from outgate.policy.conflicts import check_overlaps
 from outgate.policy.leaks import DEFAULT_LEAKS
 from outgate.policy.limits import Limit
 from outgate.policy.model import Handling, Mode
-from outgate.policy.obligations import Asking
+from outgate.policy.obligations import ApprovalTerms
 from outgate.policy.presets import read_preset
 from outgate.policy.probes import PolicyTest
 from outgate.policy.rule_parser import read_asking, read_leaks, read_limits, read_rule, read_test
@@ -67,7 +67,7 @@ class _Loader:
         self._from_presets = 0
         self._handling = Handling.INSPECT
         self._limits: tuple[Limit, ...] = ()
-        self._asking = Asking()
+        self._asking = ApprovalTerms()
         self._leaks = DEFAULT_LEAKS
 
     def compile(self, content: str | bytes, file: str, path: Path | None) -> Policy:

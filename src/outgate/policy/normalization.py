@@ -13,7 +13,7 @@ from urllib.parse import unquote_plus
 
 from outgate.policy.model import Request
 
-MAX_READINGS = 128
+MAX_INTERPRETATIONS = 128
 MAX_READING_BYTES = 64 * 1024  # of all the readings of a request together
 
 _NOT_PLAIN = re.compile(rb"[^!-~]|[%\\;#?]|//|/\.\.?(?:/|\Z)")
@@ -99,25 +99,25 @@ _STEPS: tuple[Callable[[bytes], bytes], ...] = (
 )
 
 
-def path_readings(*paths: bytes) -> list[bytes] | None:
+def path_interpretations(*paths: bytes) -> list[bytes] | None:
     """The readings of paths that start with a slash, or None if they are unreadable."""
     size = sum(map(len, paths))
     if size > MAX_READING_BYTES:
         return None
     if len(paths) == 1 and not _NOT_PLAIN.search(paths[0]):
         return list(paths)
-    readings = list(dict.fromkeys(map(_respell, paths)))
-    seen = set(readings)
-    for path in readings:  # grows while it is walked
+    interpretations = list(dict.fromkeys(map(_respell, paths)))
+    seen = set(interpretations)
+    for path in interpretations:  # grows while it is walked
         for step in _STEPS:
             changed = step(path)
             if changed != path and (reading := _respell(changed)) not in seen:
                 seen.add(reading)
-                readings.append(reading)
+                interpretations.append(reading)
                 size += len(reading)
-        if len(readings) > MAX_READINGS or size > MAX_READING_BYTES:
+        if len(interpretations) > MAX_INTERPRETATIONS or size > MAX_READING_BYTES:
             return None
-    return readings
+    return interpretations
 
 
 def lenient_forms(path: bytes) -> tuple[bytes, ...]:
@@ -130,7 +130,7 @@ def lenient_forms(path: bytes) -> tuple[bytes, ...]:
     return (path,)
 
 
-class Readings:
+class Interpretations:
     """One request's readings. Each kind is worked out once, and only if a rule asks for it."""
 
     __slots__ = ("_lenient", "_methods", "_paths", "request")
@@ -178,7 +178,7 @@ def _request_paths(request: Request) -> list[bytes] | None:
             paths.append(target.partition("?")[0].encode("latin-1"))
         except UnicodeEncodeError:
             return None
-    return path_readings(*paths)
+    return path_interpretations(*paths)
 
 
 def _overriding_methods(request: Request) -> set[str]:

@@ -9,15 +9,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from outgate.policy import risk_score
-from outgate.policy.decision import Decision, refusal, with_duties
+from outgate.policy.decision import Decision, refusal, with_obligations
 from outgate.policy.hosts import Host, authority, parse_host
 from outgate.policy.index import PortRules
 from outgate.policy.model import Connection, Handling, Reason, Request
-from outgate.policy.normalization import Readings
-from outgate.policy.obligations import Asking, Credentials, Duties, Unlisted
+from outgate.policy.normalization import Interpretations
+from outgate.policy.obligations import ApprovalTerms, Credentials, Obligations, Unlisted
 from outgate.policy.rules import Policy, Rule
 
-_MILDEST = Readings(Request(parse_host("any.invalid"), 443, "GET", "/"))
+_MILDEST = Interpretations(Request(parse_host("any.invalid"), 443, "GET", "/"))
 
 
 def may_ask(policy: Policy, host: Host) -> bool:
@@ -25,38 +25,40 @@ def may_ask(policy: Policy, host: Host) -> bool:
     return policy.asking.unlisted is Unlisted.ASK and host.address is None and not host.is_localhost
 
 
-def dutiful(
+def apply_obligations(
     policy: Policy,
     traffic: Connection | Request,
     decision: Decision,
     covering: list[PortRules],
-    readings: Readings | None,
+    interpretations: Interpretations | None,
     unlisted: bool,
 ) -> Decision:
-    if readings is None and decision.handling is Handling.INSPECT and not unlisted:
+    if interpretations is None and decision.handling is Handling.INSPECT and not unlisted:
         # Each request in it gets its own. But its name would be looked up at once, unless it asks.
         if covering and not _is_spelled(policy, traffic.host):
-            return with_duties(decision, _always_asked(policy, covering, Handling.INSPECT))
+            return with_obligations(decision, _always_asked(policy, covering, Handling.INSPECT))
         return decision
-    bound = _binding(covering, readings)
+    bound = _binding(covering, interpretations)
     matched: Sequence[Rule] = ()
     injected_only = False
-    if readings is not None:
+    if interpretations is not None:
         matched = decision.rules
-        injected_only = _refuses_own_credentials(covering, bound, matched, readings)
+        injected_only = _refuses_own_credentials(covering, bound, matched, interpretations)
         for rule in bound:
             # Another rule let it through, but then calls or pushes could travel where they are not read.
-            if rule.reads_bodies and (why := rule.side_channel(readings.request)):
+            if rule.reads_bodies and (why := rule.side_channel(interpretations.request)):
                 detail = f"The request to {authority(traffic.host, traffic.port)} {why}."
                 return refusal(Reason.REQUEST_NOT_ALLOWED, detail, rule.label)
     elif decision.handling is Handling.INSPECT:  # unlisted, and what it will carry is not known yet
-        readings = _MILDEST
+        interpretations = _MILDEST
     # A dry run that let raw bytes reach an unlisted host would skip the question.
     unlisted = unlisted or (decision.reason is Reason.HOST_NOT_ALLOWED and may_ask(policy, traffic.host))
     if asker := next((rule for rule in bound if rule.approval), None):
         decision = replace(decision, rule=asker.label)
-    duties = _assign(policy.asking, bound, matched, readings, unlisted=unlisted, injected_only=injected_only)
-    return with_duties(decision, duties)
+    obligations = _assign(
+        policy.asking, bound, matched, interpretations, unlisted=unlisted, injected_only=injected_only
+    )
+    return with_obligations(decision, obligations)
 
 
 def withholds_name(policy: Policy, host: Host) -> bool:
@@ -74,26 +76,29 @@ def _is_spelled(policy: Policy, host: Host) -> bool:
     return host.address is not None or host.text in policy.allow.by_pattern
 
 
-def _always_asked(policy: Policy, covering: Sequence[PortRules], handling: Handling) -> Duties | None:
+def _always_asked(policy: Policy, covering: Sequence[PortRules], handling: Handling) -> Obligations | None:
     """The duties of the mildest traffic under these rules, if even that asks."""
     bound = [rule for rules in covering if rules.binding for rule in rules.binding.unconditional]
     if all(rule.approval for rules in covering for rule in rules.rules):
         bound.append(covering[0].rules[0])  # whichever of them lets a request through, it asks
     inspected = handling is Handling.INSPECT
-    duties = _assign(policy.asking, bound, (), _MILDEST if inspected else None, unlisted=False)
-    return duties if duties is not None and duties.need is not None else None
+    obligations = _assign(policy.asking, bound, (), _MILDEST if inspected else None, unlisted=False)
+    return obligations if obligations is not None and obligations.need is not None else None
 
 
-def _binding(covering: Sequence[PortRules], readings: Readings | None) -> list[Rule]:
-    """The rules whose duties apply. Without `readings`, to a connection whose requests are not seen."""
+def _binding(covering: Sequence[PortRules], interpretations: Interpretations | None) -> list[Rule]:
+    """The rules whose duties apply. Without `interpretations`, to a connection whose requests are not seen."""
     groups = [rules.binding for rules in covering if rules.binding]
-    if readings is None:
+    if interpretations is None:
         return [rule for group in groups for rule in group.rules]
-    return [rule for group in groups for rule in group.reaching(readings)]
+    return [rule for group in groups for rule in group.reaching(interpretations)]
 
 
 def _refuses_own_credentials(
-    covering: Sequence[PortRules], bound: Sequence[Rule], matched: Sequence[Rule], readings: Readings
+    covering: Sequence[PortRules],
+    bound: Sequence[Rule],
+    matched: Sequence[Rule],
+    interpretations: Interpretations,
 ) -> bool:
     """A rule that keeps a wider host's secret away also keeps away the default that comes with it."""
     if any(rule.credentials is Credentials.INJECTED_ONLY for rule in bound):
@@ -101,7 +106,7 @@ def _refuses_own_credentials(
     if not matched:  # dry-run lets it pass, and a cookie from its response would stop the requests that match
         return any(rules.injected_only.rules for rules in covering)
     for rules in covering:
-        if rules.injected_only.unconditional or any(rules.injected_only.reaching(readings)):
+        if rules.injected_only.unconditional or any(rules.injected_only.reaching(interpretations)):
             return True
         if rules.rules[0].host == matched[0].host:
             break
@@ -114,31 +119,33 @@ def _granted_secret(matched: Sequence[Rule]) -> str | None:
 
 
 def _assign(
-    asking: Asking,
+    asking: ApprovalTerms,
     bound: Sequence[Rule],
     matched: Sequence[Rule],
-    readings: Readings | None,
+    interpretations: Interpretations | None,
     *,
     unlisted: bool,
     injected_only: bool = False,
-) -> Duties | None:
+) -> Obligations | None:
     secret = _granted_secret(matched)
     forwarded = frozenset(name for rule in matched for name in rule.forward_headers)
-    has_duties = bound or secret or forwarded or injected_only
-    if not (has_duties or unlisted or asking.threshold is not None):
+    has_obligations = bound or secret or forwarded or injected_only
+    if not (has_obligations or unlisted or asking.threshold is not None):
         return None
     reversible = all(rule.reversible for rule in bound)
     impacts = (rule.impact for rule in bound)
-    score = risk_score.score(readings, credential=secret is not None, impacts=impacts, reversible=reversible)
+    score = risk_score.score(
+        interpretations, credential=secret is not None, impacts=impacts, reversible=reversible
+    )
     found = {
         "rule": any(rule.approval for rule in bound),
         "score": asking.threshold is not None and score > asking.threshold,
         "unlisted": unlisted,
     }
     causes = [cause for cause, holds in found.items() if holds]
-    if not (has_duties or causes):
+    if not (has_obligations or causes):
         return None
-    duties = Duties(
+    obligations = Obligations(
         secret,
         injected_only,
         tuple(dict.fromkeys(rule.tools for rule in bound if rule.tools)),
@@ -149,4 +156,4 @@ def _assign(
         apis=tuple(dict.fromkeys(rule.api for rule in bound if rule.api)),
         forward_headers=forwarded,
     )
-    return replace(duties, need=duties.need_for(*causes)) if causes else duties
+    return replace(obligations, need=obligations.need_for(*causes)) if causes else obligations

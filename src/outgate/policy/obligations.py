@@ -33,7 +33,7 @@ class ModelApi(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Asking:
+class ApprovalTerms:
     """A policy's `unlisted` and `approval`."""
 
     unlisted: Unlisted = Unlisted.DENY
@@ -54,7 +54,7 @@ class Asking:
 
 
 @dataclass(frozen=True, slots=True)
-class Need:
+class ApprovalNeed:
     """Why traffic waits for a person, and on what terms."""
 
     causes: tuple[str, ...]  # rule, score, unlisted, tool, new_repository
@@ -123,45 +123,53 @@ class ModelApiRule:
 
 
 @dataclass(frozen=True, slots=True)
-class Duties:
+class Obligations:
     """Every one of `tools` must allow a call, every one of `push` a ref, and every one of `apis` a body."""
 
     secret: str | None = None
     injected_only: bool = False
     tools: tuple[ToolRule, ...] = ()
     push: tuple[PushRule, ...] = ()
-    need: Need | None = None
+    need: ApprovalNeed | None = None
     score: int = 0
     approvers: int = 1
     timeout: float = DEFAULT_TIMEOUT
     apis: tuple[ModelApiRule, ...] = ()
     forward_headers: frozenset[str] = frozenset()  # the routing headers that are kept, in lower case
 
-    def need_for(self, *causes: str) -> Need:
+    def need_for(self, *causes: str) -> ApprovalNeed:
         """For a step that finds that it must ask. The causes that there were already come first."""
         earlier = self.need.causes if self.need else ()
-        return Need(tuple(dict.fromkeys((*earlier, *causes))), self.score, self.approvers, self.timeout)
+        return ApprovalNeed(
+            tuple(dict.fromkeys((*earlier, *causes))), self.score, self.approvers, self.timeout
+        )
 
 
-def joined(each: Sequence[Duties | None]) -> Duties | None:
+def joined(each: Sequence[Obligations | None]) -> Obligations | None:
     """The duties under several policies: all must grant a secret or a routing header; the rest add up."""
-    present = [duties for duties in each if duties is not None]
+    present = [obligations for obligations in each if obligations is not None]
     if not present:
         return None
-    secrets = {duties.secret if duties else None for duties in each}
-    causes = tuple(dict.fromkeys(cause for duties in present if duties.need for cause in duties.need.causes))
-    score = max(duties.score for duties in present)
-    approvers = max(duties.approvers for duties in present)
-    timeout = min(duties.timeout for duties in present)
-    return Duties(
+    secrets = {obligations.secret if obligations else None for obligations in each}
+    causes = tuple(
+        dict.fromkeys(
+            cause for obligations in present if obligations.need for cause in obligations.need.causes
+        )
+    )
+    score = max(obligations.score for obligations in present)
+    approvers = max(obligations.approvers for obligations in present)
+    timeout = min(obligations.timeout for obligations in present)
+    return Obligations(
         secrets.pop() if len(secrets) == 1 else None,
-        any(duties.injected_only for duties in present),
-        tuple(dict.fromkeys(tools for duties in present for tools in duties.tools)),
-        tuple(dict.fromkeys(push for duties in present for push in duties.push)),
-        Need(causes, score, approvers, timeout) if causes else None,
+        any(obligations.injected_only for obligations in present),
+        tuple(dict.fromkeys(tools for obligations in present for tools in obligations.tools)),
+        tuple(dict.fromkeys(push for obligations in present for push in obligations.push)),
+        ApprovalNeed(causes, score, approvers, timeout) if causes else None,
         score,
         approvers,
         timeout,
-        tuple(dict.fromkeys(api for duties in present for api in duties.apis)),
-        frozenset.intersection(*(duties.forward_headers if duties else frozenset() for duties in each)),
+        tuple(dict.fromkeys(api for obligations in present for api in obligations.apis)),
+        frozenset.intersection(
+            *(obligations.forward_headers if obligations else frozenset() for obligations in each)
+        ),
     )

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from enum import StrEnum
 
-from outgate.policy.normalization import Readings
+from outgate.policy.normalization import Interpretations
 
 MAX_SCORE = 10
 
@@ -21,17 +21,19 @@ _CREDENTIAL = 2
 _IRREVERSIBLE = 2
 
 
-def score(readings: Readings | None, *, credential: bool, impacts: Iterable[Impact], reversible: bool) -> int:
-    """Without `readings` it is for a tunnelled or raw connection, which could carry any method."""
+def score(
+    interpretations: Interpretations | None, *, credential: bool, impacts: Iterable[Impact], reversible: bool
+) -> int:
+    """Without `interpretations` it is for a tunnelled or raw connection, which could carry any method."""
     return (
-        (_DESTROY if readings is None else _method_points(readings))
+        (_DESTROY if interpretations is None else _method_points(interpretations))
         + (_CREDENTIAL if credential else 0)
         + max((_IMPACTS[impact] for impact in impacts), default=0)
         + (0 if reversible else _IRREVERSIBLE)
     )
 
 
-def _method_points(readings: Readings) -> int:
-    request = readings.request
-    worst = max(_METHODS.get(method, _WRITE) for method in readings.methods())
+def _method_points(interpretations: Interpretations) -> int:
+    request = interpretations.request
+    worst = max(_METHODS.get(method, _WRITE) for method in interpretations.methods())
     return max(worst, _WRITE) if request.has_body or request.upgrade is not None else worst

@@ -24,7 +24,7 @@ from outgate.policy.limits import SESSION_ONLY, Limit, Measure, parse_limit
 from outgate.policy.model import Handling, Reason
 from outgate.policy.obligations import (
     MALFORMED_REF,
-    Asking,
+    ApprovalTerms,
     Credentials,
     ModelApi,
     ModelApiRule,
@@ -156,16 +156,16 @@ def _listed(node: Node, key: str) -> list[Node]:
     return node.items()
 
 
-def read_asking(fields: dict[str, Node]) -> Asking:
+def read_asking(fields: dict[str, Node]) -> ApprovalTerms:
     """From the top-level keys of a policy."""
     unlisted = fields["unlisted"].choice("`unlisted`", Unlisted) if "unlisted" in fields else Unlisted.DENY
     if "approval" not in fields:
-        return Asking(unlisted)
+        return ApprovalTerms(unlisted)
     terms = fields["approval"].fields("the policy's `approval`", ("timeout", "threshold"))
     threshold = _threshold(terms["threshold"]) if "threshold" in terms else None
     if "timeout" not in terms:
-        return Asking(unlisted, threshold)
-    return Asking(unlisted, threshold, _timeout(terms["timeout"]))
+        return ApprovalTerms(unlisted, threshold)
+    return ApprovalTerms(unlisted, threshold, _timeout(terms["timeout"]))
 
 
 def _threshold(node: Node) -> int:

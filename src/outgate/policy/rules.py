@@ -13,8 +13,8 @@ from outgate.policy.index import RuleIndex
 from outgate.policy.leaks import DEFAULT_LEAKS, Leaks
 from outgate.policy.limits import Limit, spelled
 from outgate.policy.model import Handling, Mode, Request
-from outgate.policy.normalization import Readings
-from outgate.policy.obligations import Asking, Credentials, ModelApiRule, PushRule, ToolRule
+from outgate.policy.normalization import Interpretations
+from outgate.policy.obligations import ApprovalTerms, Credentials, ModelApiRule, PushRule, ToolRule
 from outgate.policy.patterns import ALL_PORTS, WEB_PORTS, HostPattern, Ports
 from outgate.policy.probes import PolicyTest
 from outgate.policy.regex_paths import globs_for, reads_as_regex
@@ -23,7 +23,7 @@ from outgate.policy.risk_score import Impact
 LOOPBACK = IPv4Address("127.0.0.1")  # where the name of a rule with `loopback` leads
 
 _MAX_LABEL = 120
-_NEVER_ASKING = Asking()
+_NEVER_ASKING = ApprovalTerms()
 _NOT_BINDING = frozenset({"secret", "credentials", "forward_headers"})
 
 
@@ -54,14 +54,14 @@ class Rule:
     forward_headers: frozenset[str] = frozenset()  # in lower case
     binds: bool = field(init=False, repr=False)  # it has duties that no other rule may cancel
     path_set: PathSet | None = field(init=False, repr=False)
-    loose_paths: PathSet | None = field(init=False, repr=False)  # for `bites`, if it denies or binds
+    loose_paths: PathSet | None = field(init=False, repr=False)  # for `may_match`, if it denies or binds
     label: str = field(init=False)  # names it in the journal
     content: str = field(init=False, repr=False)  # all that it means, in one spelling
 
     def __post_init__(self) -> None:
         self.path_set = PathSet(self.paths, lenient=False) if self.paths and not self.denies else None
-        duties = self.spelled_duties()
-        self.binds = self.credentials is Credentials.INJECTED_ONLY or not duties.keys() <= _NOT_BINDING
+        obligations = self.spelled_obligations()
+        self.binds = self.credentials is Credentials.INJECTED_ONLY or not obligations.keys() <= _NOT_BINDING
         self.loose_paths = self.path_set
         if self.paths and (self.denies or self.binds or self.injected_only):
             # Only a stored session can have such a path. It must cover what its author meant.
@@ -80,31 +80,31 @@ class Rule:
             self.content += "\tloopback"
         if self.limits:
             self.content += f"\t{spelled(self.limits)}"
-        if duties:
-            self.content += f"\t{json.dumps(duties)}"
+        if obligations:
+            self.content += f"\t{json.dumps(obligations)}"
 
-    def spelled_duties(self) -> dict[str, object]:
+    def spelled_obligations(self) -> dict[str, object]:
         """The keys that give duties, as a file would have them."""
-        duties: dict[str, object] = {}
+        obligations: dict[str, object] = {}
         if self.secret is not None:
-            duties["secret"] = self.secret
+            obligations["secret"] = self.secret
         if self.credentials is not None:
-            duties["credentials"] = self.credentials.value
+            obligations["credentials"] = self.credentials.value
         if self.approval:
-            duties["approval"] = "always"
+            obligations["approval"] = "always"
         if self.impact is not Impact.LOW:
-            duties["impact"] = self.impact.value
+            obligations["impact"] = self.impact.value
         if not self.reversible:
-            duties["reversible"] = False
+            obligations["reversible"] = False
         if self.tools is not None:
-            duties["tools"] = self.tools.spelled()
+            obligations["tools"] = self.tools.spelled()
         if self.push is not None:
-            duties["push"] = self.push.spelled()
+            obligations["push"] = self.push.spelled()
         if self.api is not None:
-            duties |= self.api.spelled()
+            obligations |= self.api.spelled()
         if self.forward_headers:
-            duties["forward_headers"] = sorted(self.forward_headers)
-        return duties
+            obligations["forward_headers"] = sorted(self.forward_headers)
+        return obligations
 
     @property
     def injected_only(self) -> bool:
@@ -127,11 +127,11 @@ class Rule:
         """Whether it can be enforced only where requests are inspected."""
         return bool(self.paths or not self.websocket or self.strict or self.injected_only or self.api)
 
-    def objection(self, readings: Readings) -> str | None:
+    def mismatch(self, interpretations: Interpretations) -> str | None:
         """Why this allow rule does not cover the request under every reading, or None if it does."""
-        request = readings.request
+        request = interpretations.request
         if self.path_set is not None and not self.path_set.everything:
-            paths = readings.paths()
+            paths = interpretations.paths()
             if not paths:
                 return "has a path that can be read in too many ways to be judged"
             if not all(map(self.path_set.matches, paths)):
@@ -141,7 +141,7 @@ class Rule:
         if self.methods:
             if request.method not in self.methods:
                 return "has a method that is not allowed for its path"
-            if not readings.methods() <= self.methods:
+            if not interpretations.methods() <= self.methods:
                 return "overrides its method with one that is not allowed"
         return self.side_channel(request) if request.has_body or request.upgrade is not None else None
 
@@ -154,14 +154,14 @@ class Rule:
             return "asks for a WebSocket, which needs `websocket: true` on its rule"
         return None
 
-    def bites(self, readings: Readings) -> bool:
+    def may_match(self, interpretations: Interpretations) -> bool:
         """Whether this rule, which denies or binds, covers the request under any reading."""
-        if self.methods and self.methods.isdisjoint(methods := readings.methods()):  # noqa: SIM102
+        if self.methods and self.methods.isdisjoint(methods := interpretations.methods()):  # noqa: SIM102
             if not ("HEAD" in methods and "GET" in self.methods):  # origins run their GET handler for a HEAD
                 return False
         if self.loose_paths is None or self.loose_paths.everything:
             return True
-        paths = readings.lenient_paths()
+        paths = interpretations.lenient_paths()
         return not paths or any(map(self.loose_paths.matches, paths))
 
 
@@ -175,7 +175,7 @@ class Policy:
         tests: tuple[PolicyTest, ...] = (),
         files: tuple[Path, ...] = (),
         limits: tuple[Limit, ...] = (),
-        asking: Asking = _NEVER_ASKING,
+        asking: ApprovalTerms = _NEVER_ASKING,
         leaks: Leaks = DEFAULT_LEAKS,
     ) -> None:
         self.name = name
@@ -196,7 +196,7 @@ class Policy:
         self.rules = tuple(distinct[content] for content in contents)
         self.secrets = frozenset(rule.secret for rule in self.rules if rule.secret)
         self.loopback_names = frozenset(rule.host.text for rule in self.rules if rule.loopback)
-        self.has_duties = asking != _NEVER_ASKING or any(
+        self.has_obligations = asking != _NEVER_ASKING or any(
             rule.binds or rule.secret or rule.forward_headers for rule in self.rules
         )
         settings = (

@@ -7,10 +7,10 @@ from outgate.policy import risk_score
 from outgate.policy.address_guard import Guard
 from outgate.policy.decision import Decision, refusal
 from outgate.policy.hosts import InvalidHost, IPAddress, parse_authority
-from outgate.policy.layers import Layer, decide, stack, vet
+from outgate.policy.layers import Layer, check_address, decide, stack
 from outgate.policy.leaks import DEFAULT_LEAKS, Leaks, strictest
 from outgate.policy.model import Connection, Handling, Reason, Request
-from outgate.policy.normalization import Readings
+from outgate.policy.normalization import Interpretations
 from outgate.policy.probes import Probe
 from outgate.policy.rules import LOOPBACK, Policy, Rule
 
@@ -31,11 +31,11 @@ class Outcome:
     def score(self) -> int | None:
         """Its blast radius, also where nothing depends on it. None for a refusal or a bare connection."""
         decision, destination = self.decision, self.destination
-        request = Readings(destination) if isinstance(destination, Request) else None
+        request = Interpretations(destination) if isinstance(destination, Request) else None
         if not self.goes_on or (request is None and decision.handling is Handling.INSPECT):
             return None
-        if decision.duties is not None:
-            return decision.duties.score
+        if decision.obligations is not None:
+            return decision.obligations.score
         return risk_score.score(request, credential=False, impacts=(), reversible=True)
 
 
@@ -70,7 +70,7 @@ def judge_layers(layers: Sequence[Layer], probe: Probe, guard: Guard) -> Outcome
         if probe.scheme is not None and _goes_on(decision) and decision.handling is Handling.INSPECT:
             destination = request  # which `explain` speaks of, also if the connection's address is refused
         if _goes_on(decision) and address is not None:
-            decision = vet(layers, decision, address, port, guard) or decision
+            decision = check_address(layers, decision, address, port, guard) or decision
         return Outcome(decision, destination, address, leaks)
 
     if probe.scheme == "http":
@@ -100,22 +100,22 @@ def explain(policy: Policy, outcome: Outcome) -> list[Part]:
     if destination.host.address is None and outcome.address is not None:
         entries += policy.deny.for_address(outcome.address)
     entries += policy.allow.for_host(destination.host)
-    readings = Readings(destination) if isinstance(destination, Request) else None
-    return [_part(rule, destination, readings) for entry in entries for rule in entry.rules]
+    interpretations = Interpretations(destination) if isinstance(destination, Request) else None
+    return [_part(rule, destination, interpretations) for entry in entries for rule in entry.rules]
 
 
-def _part(rule: Rule, destination: Connection | Request, readings: Readings | None) -> Part:
+def _part(rule: Rule, destination: Connection | Request, interpretations: Interpretations | None) -> Part:
     if destination.port not in rule.ports:
         return Part(rule, False, f"covers port {rule.ports}, not {destination.port}")
     if rule.host.network is not None and destination.host.address is None:
         return Part(rule, True, "matches the address")
-    if readings is None:
+    if interpretations is None:
         if rule.judges_requests:
             return Part(rule, not rule.denies, "covers the host and port, and judges each request")
     elif rule.denies:
-        if not rule.bites(readings):
+        if not rule.may_match(interpretations):
             return Part(rule, False, "covers other methods or paths")
-    elif objection := rule.objection(readings):
-        binds = (rule.binds or rule.injected_only) and rule.bites(readings)
-        return Part(rule, False, f"the request {objection}" + ("; its duties still apply" if binds else ""))
+    elif mismatch := rule.mismatch(interpretations):
+        binds = (rule.binds or rule.injected_only) and rule.may_match(interpretations)
+        return Part(rule, False, f"the request {mismatch}" + ("; its duties still apply" if binds else ""))
     return Part(rule, True, "matches")

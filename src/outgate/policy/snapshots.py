@@ -133,7 +133,7 @@ def _entry(rule: Rule, handling: Handling) -> str | dict[str, object]:
     if rule.loopback:
         entry = {key: entry[key] for key in entry if key not in ("ports", "private")}
         entry["loopback"] = rule.loopback
-    entry |= rule.spelled_duties()
+    entry |= rule.spelled_obligations()
     if not rule.denies and rule.handling is not handling:
         entry["handling"] = rule.handling.value
     if not rule.denies and rule.websocket == rule.strict:

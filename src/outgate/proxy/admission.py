@@ -1,7 +1,7 @@
 """The steps of every connection and request: identify, decide, meet the limits, look up, vet, journal.
 
 A name is looked up only once it has been allowed and approved, and only after that lookup is in the journal.
-Every way out of here is a `Passage` or a `Refusal`.
+Every way out of here is a `Admitted` or a `Refusal`.
 
 Traffic that has met its limits and is not yet a passage. Its policy may change at every wait.
 
@@ -21,9 +21,9 @@ from outgate.audit.redaction import redacted
 from outgate.policy.decision import Decision, approved, most_telling, refusal, without_secret
 from outgate.policy.hosts import Host, IPAddress, address_text
 from outgate.policy.model import Connection, Destination, Handling, Query, Reason, Request
-from outgate.policy.obligations import Duties, Need
+from outgate.policy.obligations import ApprovalNeed, Obligations
 from outgate.policy.rules import LOOPBACK
-from outgate.proxy.admitted import Passage
+from outgate.proxy.admitted import Admitted
 from outgate.proxy.denial import Answer, Fields, Refusal
 from outgate.proxy.listener.slots import KeepAlive
 from outgate.proxy.timeouts import Timeouts
@@ -31,9 +31,9 @@ from outgate.resolver.lookup import LookupFailed, Lookups
 from outgate.resolver.screening import NameScreen
 from outgate.sessions.identity import Sessions
 from outgate.sessions.limits.leases import NO_LEASE
-from outgate.sessions.limits.limiter import LEASE_TRIES, Budgets, NeedsLease
+from outgate.sessions.limits.limiter import LEASE_TRIES, Limiter, NeedsLease
 from outgate.sessions.limits.meters import OverLimit
-from outgate.sessions.limits.permit import Toll, excusing
+from outgate.sessions.limits.permit import Permit, excusing
 from outgate.sessions.limits.selection import Use
 from outgate.sessions.session import Session, names_loopback
 
@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from outgate.proxy.parent.route import Parent
 
 
-_NO_DUTIES = Duties()
+_NO_OBLIGATIONS = Obligations()
 _CHANGED = refusal(Reason.REQUEST_NOT_ALLOWED, "The policy changed while this was being judged; try again.")
 _OUTDATED = refusal(Reason.APPROVAL_DENIED, "The policy changed after approval was asked for; try again.")
 _RETRY = Answer(503, "http_request_denied", retry=True, retry_after=1)
@@ -58,7 +58,7 @@ class Clerk(Protocol):
 
 
 class Claim:
-    __slots__ = ("_terms", "approved", "asked", "decision", "destination", "session", "subject", "toll")
+    __slots__ = ("_terms", "approved", "asked", "decision", "destination", "permit", "session", "subject")
 
     def __init__(
         self,
@@ -66,20 +66,20 @@ class Claim:
         destination: Connection | Request,
         subject: Fields,
         decision: Decision,
-        toll: Toll,
+        permit: Permit,
     ) -> None:
         self.session = session
         self.destination = destination
         self.subject = subject
-        self.decision = decision if toll.excused is None else without_secret(decision)
-        self.toll = toll
-        self.asked: Need | None = None  # what a person was shown
+        self.decision = decision if permit.excused is None else without_secret(decision)
+        self.permit = permit
+        self.asked: ApprovalNeed | None = None  # what a person was shown
         self.approved = False
         self._terms = session.layers, session.barred
 
     @property
-    def duties(self) -> Duties:
-        return self.decision.duties or _NO_DUTIES
+    def obligations(self) -> Obligations:
+        return self.decision.obligations or _NO_OBLIGATIONS
 
     @property
     def deferred(self) -> bool:
@@ -98,12 +98,12 @@ class Claim:
         if (terms := (session.layers, session.barred)) == self._terms:
             return
         decision = standing(session.decide(self.destination))
-        if self.toll.excused is not None:
+        if self.permit.excused is not None:
             decision = without_secret(decision)
-        if not self._covers(self.duties, decision.duties or _NO_DUTIES):
+        if not self._covers(self.obligations, decision.obligations or _NO_OBLIGATIONS):
             raise Refusal(_OUTDATED) if self.asked else Refusal(_CHANGED, _RETRY)
         tunnel = isinstance(self.destination, Connection) and decision.handling is not Handling.INSPECT
-        (self.toll.become_tunnel if tunnel else self.toll.rebind)(decision)
+        (self.permit.become_tunnel if tunnel else self.permit.rebind)(decision)
         self.decision, self._terms = approved(decision) if self.approved else decision, terms
 
     def confirm(self) -> None:
@@ -112,17 +112,19 @@ class Claim:
         if not self.decision.passes and not self.deferred:
             raise Refusal(_CHANGED, _RETRY)
 
-    def vetted(self, found: tuple[IPAddress, ...]) -> tuple[IPAddress, ...]:
-        refusals = [self.session.vet(self.decision, address, self.destination.port) for address in found]
+    def checked(self, found: tuple[IPAddress, ...]) -> tuple[IPAddress, ...]:
+        refusals = [
+            self.session.check_address(self.decision, address, self.destination.port) for address in found
+        ]
         if not any(refusals):
             return found
-        if vetted := tuple(one for one, refused in zip(found, refusals, strict=True) if refused is None):
-            return vetted
+        if checked := tuple(one for one, refused in zip(found, refusals, strict=True) if refused is None):
+            return checked
         guarded = Refusal(most_telling(filter(None, refusals)))
         guarded.address = str(found[refusals.index(guarded.decision)])
         raise guarded
 
-    def _covers(self, earlier: Duties, now: Duties) -> bool:
+    def _covers(self, earlier: Obligations, now: Obligations) -> bool:
         if isinstance(self.destination, Request) and _checks(earlier) != _checks(now):
             return False
         if (asked := self.asked) is None:
@@ -138,9 +140,9 @@ def standing(decision: Decision) -> Decision:
     return decision
 
 
-def _checks(duties: Duties) -> tuple[object, ...]:
-    content_rules = frozenset((*duties.tools, *duties.push, *duties.apis))
-    return duties.secret, duties.injected_only, duties.forward_headers, content_rules
+def _checks(obligations: Obligations) -> tuple[object, ...]:
+    content_rules = frozenset((*obligations.tools, *obligations.push, *obligations.apis))
+    return obligations.secret, obligations.injected_only, obligations.forward_headers, content_rules
 
 
 CHALLENGE = refusal(Reason.NO_SESSION, "This client needs proxy credentials.")
@@ -152,7 +154,7 @@ def kind_of(destination: Connection | Request) -> Kind:
     return Kind.REQUEST if isinstance(destination, Request) else Kind.CONNECT
 
 
-class Logbook:
+class DecisionLog:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self.redact = recorder.redact
@@ -176,19 +178,19 @@ class Logbook:
                 refusal = Refusal(_UNRECORDED)
         return self._for_client(refusal, subject)
 
-    def withdraw(self, passage: Passage, refusal: Refusal) -> Refusal:
+    def withdraw(self, admitted: Admitted, refusal: Refusal) -> Refusal:
         """End a passage that went wrong after it was allowed, and return the refusal to tell the client.
 
         A fault upstream is noted on its `end`. Anything else is a denial, with a decision event of its own.
         """
         cause = refusal
         if refusal.decision.reason is Reason.UPSTREAM_ERROR:
-            refusal.event = passage.id
-            self._for_client(refusal, passage.subject)
+            refusal.event = admitted.id
+            self._for_client(refusal, admitted.subject)
         else:
-            refusal = self.record(kind_of(passage.destination), passage.session, refusal, passage.subject)
-        passage.status = passage.status or refusal.status
-        passage.end(cause if refusal.decision is _TOO_MANY else refusal)
+            refusal = self.record(kind_of(admitted.destination), admitted.session, refusal, admitted.subject)
+        admitted.status = admitted.status or refusal.status
+        admitted.end(cause if refusal.decision is _TOO_MANY else refusal)
         return refusal
 
     def _for_client(self, refusal: Refusal, subject: Fields) -> Refusal:
@@ -210,16 +212,16 @@ class Admission:
         sessions: Sessions,
         lookups: Lookups,
         recorder: Recorder,
-        budgets: Budgets,
+        limiter: Limiter,
         timeouts: Timeouts,
         names: NameScreen | None = None,
     ) -> None:
         self.recorder = recorder
-        self.logbook = Logbook(recorder)
+        self.decision_log = DecisionLog(recorder)
         self.sessions = sessions
         self.parent: Parent | None = None
         self._lookups = lookups
-        self._budgets = budgets
+        self._limiter = limiter
         self._timeouts = timeouts
         self._names = names
 
@@ -232,7 +234,7 @@ class Admission:
         return session
 
     def keep_alive(self, close: Callable[[], None]) -> KeepAlive:
-        return KeepAlive(self._budgets, close)
+        return KeepAlive(self._limiter, close)
 
     async def admit(
         self,
@@ -243,7 +245,7 @@ class Admission:
         *,
         enclosed: bool = False,
         head: int = 1,
-    ) -> Passage:
+    ) -> Admitted:
         """Let it through, or raise what the caller must `record` as a refusal.
 
         A request is `enclosed` in a connection that was admitted itself, and has a `head` of so many bytes.
@@ -257,13 +259,13 @@ class Admission:
 
         host = destination.host
         await self.refuse_leak(session, host.text, "the host's name")
-        decision, toll = await self._within_limits(
-            session, destination, lambda made: self._budgets.admit(session, use(made), made, host, head)
+        decision, permit = await self._within_limits(
+            session, destination, lambda made: self._limiter.admit(session, use(made), made, host, head)
         )
         try:
-            claim = Claim(session, destination, subject, decision, toll)
+            claim = Claim(session, destination, subject, decision, permit)
             deferred = False
-            if decision.duties is not None:
+            if decision.obligations is not None:
                 await _needed(clerk).clear(claim)
                 claim.confirm()
                 deferred = claim.deferred
@@ -271,13 +273,15 @@ class Admission:
             if not deferred:
                 if self.parent is not None:
                     await self.parent.screen(host, destination.port)
-                found = await self._addresses(session, host, excusing(claim.decision, toll.excused), subject)
+                found = await self._addresses(
+                    session, host, excusing(claim.decision, permit.excused), subject
+                )
             claim.confirm()
-            addresses = claim.vetted(found) if found else ()
-            if claim.decision.duties is not None and not deferred:
+            addresses = claim.checked(found) if found else ()
+            if claim.decision.obligations is not None and not deferred:
                 await _needed(clerk).equip(claim)
                 claim.confirm()
-                addresses = claim.vetted(found) if found else ()
+                addresses = claim.checked(found) if found else ()
             decision = claim.decision
             if isinstance(destination, Request):
                 kind, handling = Kind.REQUEST, Handling.INSPECT
@@ -285,44 +289,44 @@ class Admission:
                 kind, handling = Kind.CONNECT, decision.handling
             address = address_text(addresses[0]) if addresses else None
             fields = {**subject, "address": address, "handling": handling}
-            event = self.logbook.write(kind, session, excusing(decision, toll.excused), fields)
+            event = self.decision_log.write(kind, session, excusing(decision, permit.excused), fields)
         except BaseException:
-            toll.close()
+            permit.close()
             raise
-        passage = Passage(event, session, destination, decision, addresses, subject, self.recorder, toll)
-        passage.approved, passage.parent = claim.approved, self.parent
-        return passage
+        admitted = Admitted(event, session, destination, decision, addresses, subject, self.recorder, permit)
+        admitted.approved, admitted.parent = claim.approved, self.parent
+        return admitted
 
-    async def admit_opaque(self, passage: Passage, clerk: Clerk) -> None:
+    async def admit_opaque(self, admitted: Admitted, clerk: Clerk) -> None:
         """Judge a connection again that turned out to be neither TLS nor HTTP. Only dry-run lets it on."""
-        session, subject, host = passage.session, passage.subject, passage.destination.host
-        destination = Connection(host, passage.destination.port, opaque=True)
-        claim = Claim(session, destination, subject, standing(session.decide(destination)), passage.toll)
-        if passage.approved:
+        session, subject, host = admitted.session, admitted.subject, admitted.destination.host
+        destination = Connection(host, admitted.destination.port, opaque=True)
+        claim = Claim(session, destination, subject, standing(session.decide(destination)), admitted.permit)
+        if admitted.approved:
             claim.approve()
         await clerk.clear(claim)
         if not claim.decision.passes:
             raise Refusal.because(Reason.PROTOCOL_NOT_ALLOWED, "Only TLS and HTTP can be inspected.")
         if self.parent is not None:
             await self.parent.screen(host, destination.port)
-        found = passage.addresses or await self._addresses(session, host, claim.decision, subject)
+        found = admitted.addresses or await self._addresses(session, host, claim.decision, subject)
         claim.confirm()
-        decision, addresses = claim.decision, claim.vetted(found) if found else ()
-        passage.toll.become_tunnel(decision)
+        decision, addresses = claim.decision, claim.checked(found) if found else ()
+        admitted.permit.become_tunnel(decision)
         fields = subject | {
             "address": str(addresses[0]) if addresses else None,
             "handling": decision.handling,
         }
-        event = self.logbook.write(Kind.CONNECT, session, decision, fields)
-        passage.supersede(event, destination, decision, addresses)
-        passage.approved = claim.approved
+        event = self.decision_log.write(Kind.CONNECT, session, decision, fields)
+        admitted.supersede(event, destination, decision, addresses)
+        admitted.approved = claim.approved
 
     async def resolve(self, session: Session, host: Host, subject: Fields) -> tuple[IPAddress, ...]:
         """The addresses of a name that a redirect leads to. They are not vetted yet."""
         await self.refuse_leak(session, host.text, "the name that a redirect leads to")
         # It counts as a name, or an open redirect would carry labels out for nothing.
         decision, excused = await self._within_limits(
-            session, Query(host), lambda made: self._budgets.spend(session, Use.LOOKUP, made, host)
+            session, Query(host), lambda made: self._limiter.spend(session, Use.LOOKUP, made, host)
         )
         return await self._addresses(session, host, excusing(decision, excused), subject)
 
@@ -348,7 +352,7 @@ class Admission:
             if (known := self._lookups.cached(host.text)) is not None:
                 return known
             fields = {"source": subject["source"], "host": host.text, "by": "dialer"}
-            self.logbook.write(Kind.DNS, session, decision, fields)
+            self.decision_log.write(Kind.DNS, session, decision, fields)
             async with asyncio.timeout(self._timeouts.decision):
                 return await self._lookups.addresses(host.text, session.layers[-1].session)
         except TimeoutError:  # a lookup keeps a shorter limit of its own, so this one is stuck

@@ -14,7 +14,7 @@ from outgate.policy.hosts import IPAddress, address_text
 from outgate.policy.model import Connection, Handling, Reason, Request
 from outgate.proxy.denial import Fields, Refusal
 from outgate.sessions.limits.meters import OverLimit
-from outgate.sessions.limits.permit import Toll
+from outgate.sessions.limits.permit import Permit
 from outgate.sessions.session import Session
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def _already_ended(_: Refusal) -> None:
     pass
 
 
-class Passage:
+class Admitted:
     """Only `Admission` makes one, and the dialer takes nothing else. So nothing unjudged is dialled."""
 
     __slots__ = (
@@ -43,12 +43,12 @@ class Passage:
         "handling",
         "id",
         "parent",
+        "permit",
         "resolved_by",
         "session",
         "status",
         "subject",
         "telemetry",
-        "toll",
     )
 
     def __init__(
@@ -60,7 +60,7 @@ class Passage:
         addresses: tuple[IPAddress, ...],
         subject: Fields,
         recorder: Recorder,
-        toll: Toll,
+        permit: Permit,
     ) -> None:
         self.id = id
         self.session = session
@@ -78,8 +78,8 @@ class Passage:
         self.cut: Callable[[Refusal], None] = self.end  # whoever carries the traffic puts its own here
         self._recorder = recorder
         self._started = time.monotonic()
-        self.toll = toll
-        toll.on_excuse = self.note
+        self.permit = permit
+        permit.on_excuse = self.note
         self.telemetry = recorder.telemetry
         self.telemetry.begin(self)
         self.ended = False
@@ -92,7 +92,7 @@ class Passage:
         return None if inspected else self.handling
 
     def permits(self, address: IPAddress) -> bool:
-        return self.session.vet(self.decision, address, self.destination.port) is None
+        return self.session.check_address(self.decision, address, self.destination.port) is None
 
     def reached(self, address: IPAddress | None) -> None:
         """None is for a name that went to the parent proxy, which chose the address."""
@@ -125,7 +125,9 @@ class Passage:
             return
         self.decision = decision
         in_use = (self.address,) if self.address else self.addresses
-        refusals = (self.session.vet(decision, address, self.destination.port) for address in in_use)
+        refusals = (
+            self.session.check_address(decision, address, self.destination.port) for address in in_use
+        )
         if refused := next(filter(None, refusals), None):
             self._cut_off(Refusal(refused))
         elif self.handling not in (Handling.INSPECT, decision.handling) and decision.handling != Handling.RAW:
@@ -133,7 +135,7 @@ class Passage:
             self._cut_off(Refusal.because(Reason.PROTOCOL_NOT_ALLOWED, detail))
         else:
             try:
-                self.toll.rebind(decision)
+                self.permit.rebind(decision)
             except OverLimit as over:
                 self._cut_off(Refusal.of(over))
 
@@ -142,7 +144,7 @@ class Passage:
 
     def _became_model_api(self, now: Decision) -> bool:
         """The messages of a WebSocket that was opened without an `api` cannot be read afterwards."""
-        before, after = (bool(each.duties and each.duties.apis) for each in (self.decision, now))
+        before, after = (bool(each.obligations and each.obligations.apis) for each in (self.decision, now))
         return (
             after and not before and isinstance(self.destination, Request) and bool(self.destination.upgrade)
         )
@@ -159,7 +161,7 @@ class Passage:
         self.ended = True
         self.session.traffic.remove(self)
         self.telemetry.end(self)
-        self.toll.close()
+        self.permit.close()
         self.cut = _already_ended  # also frees the carrier, which refers back to this
         self._record_end(problem)
 
@@ -184,6 +186,9 @@ def _objection(earlier: Decision, now: Decision) -> Refusal | None:
     if not now.passes:
         return Refusal(now)
     # What a secret has opened, such as a WebSocket, would stay open to a session that has lost it.
-    if earlier.duties and earlier.duties.secret not in (None, now.duties and now.duties.secret):
+    if earlier.obligations and earlier.obligations.secret not in (
+        None,
+        now.obligations and now.obligations.secret,
+    ):
         return Refusal.because(Reason.REQUEST_NOT_ALLOWED, "The policy no longer gives it its secret.")
     return None

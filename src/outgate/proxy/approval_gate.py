@@ -12,8 +12,8 @@ from outgate.audit.events import Kind
 from outgate.audit.redaction import Redact
 from outgate.policy.decision import Decision, refusal
 from outgate.policy.model import Reason, Request, Verdict
-from outgate.policy.obligations import Need
-from outgate.proxy.admission import Claim, Logbook, kind_of
+from outgate.policy.obligations import ApprovalNeed
+from outgate.proxy.admission import Claim, DecisionLog, kind_of
 from outgate.proxy.denial import Refusal
 from outgate.proxy.http.body_buffer import HeldBody
 from outgate.sessions.approvals import Answer, Approvals, NotApproved, Question
@@ -26,7 +26,7 @@ _MAX_INTENT = 2048  # characters that are read of it
 
 
 @dataclass(frozen=True, slots=True)
-class Plea:
+class ApprovalRequest:
     """What the approver is shown, besides the session and the destination."""
 
     causes: Sequence[str] = ()  # those that steps found
@@ -36,37 +36,37 @@ class Plea:
     fields: tuple[str, ...] = ()
 
 
-class Waiting:
-    def __init__(self, approvals: Approvals, logbook: Logbook, grace: float) -> None:
+class ApprovalGate:
+    def __init__(self, approvals: Approvals, decision_log: DecisionLog, grace: float) -> None:
         """An answer that is `grace` seconds past its time is taken to be stuck."""
         self._approvals = approvals
-        self._logbook = logbook
+        self._decision_log = decision_log
         self._grace = grace
 
-    async def wait(self, claim: Claim, plea: Plea, left: Callable[[], bool]) -> None:
+    async def wait(self, claim: Claim, approval_request: ApprovalRequest, left: Callable[[], bool]) -> None:
         """Returns once the claim is approved, or needs no approval any more. Raises Refusal."""
         claim.refresh()
-        if not _needs_approval(claim, plea):
+        if not _needs_approval(claim, approval_request):
             return
-        need = claim.asked = claim.duties.need_for(*plea.causes)
+        need = claim.asked = claim.obligations.need_for(*approval_request.causes)
         subject = claim.subject
-        if plea.body is not None:
-            subject["body_sha256"] = plea.body.sha256
-        id = self._logbook.write(kind_of(claim.destination), claim.session, _ask(claim, need), subject)
+        if approval_request.body is not None:
+            subject["body_sha256"] = approval_request.body.sha256
+        id = self._decision_log.write(kind_of(claim.destination), claim.session, _ask(claim, need), subject)
         subject["approval"] = id
-        question = _question(id, claim, need, plea, self._logbook.redact)
-        if answer := await self._answer(claim, plea, question, left):
+        question = _question(id, claim, need, approval_request, self._decision_log.redact)
+        if answer := await self._answer(claim, approval_request, question, left):
             subject["approval"] = answer.approval
             claim.approve()
         else:
             del subject["approval"]  # nobody approved it
             claim.asked = None
 
-    def at_door(self, left: Callable[[], bool], intent: bytes | None = None) -> "_DoorClerk":
-        return _DoorClerk(self, self._logbook, left, intent)
+    def at_door(self, left: Callable[[], bool], intent: bytes | None = None) -> "_ConnectionClerk":
+        return _ConnectionClerk(self, self._decision_log, left, intent)
 
     async def _answer(
-        self, claim: Claim, plea: Plea, question: Question, left: Callable[[], bool]
+        self, claim: Claim, approval_request: ApprovalRequest, question: Question, left: Callable[[], bool]
     ) -> Answer | None:
         """None if the policy stopped asking first."""
         loop = asyncio.get_running_loop()
@@ -79,7 +79,7 @@ class Waiting:
                 claim.refresh()
                 if left():
                     raise Refusal(LEFT)
-                if not (asking.done() or _needs_approval(claim, plea)):
+                if not (asking.done() or _needs_approval(claim, approval_request)):
                     self._approvals.excuse(question.id)
                     return None
                 if loop.time() > deadline:
@@ -93,11 +93,11 @@ class Waiting:
 
 
 @dataclass(slots=True)
-class _DoorClerk:
+class _ConnectionClerk:
     """For a connection. One that will not be inspected can only be asked about as a whole."""
 
-    waiting: Waiting
-    logbook: Logbook
+    waiting: ApprovalGate
+    decision_log: DecisionLog
     left: Callable[[], bool]
     intent: bytes | None
 
@@ -105,32 +105,40 @@ class _DoorClerk:
         if not claim.decision.asks or claim.deferred:
             return
         try:
-            plea = Plea(facts={"handling": claim.decision.handling.value}, intent=self.intent)
-            await self.waiting.wait(claim, plea, self.left)
+            approval_request = ApprovalRequest(
+                facts={"handling": claim.decision.handling.value}, intent=self.intent
+            )
+            await self.waiting.wait(claim, approval_request, self.left)
         except asyncio.CancelledError:
-            self.logbook.record(Kind.CONNECT, claim.session, Refusal(_CLOSED), claim.subject)
+            self.decision_log.record(Kind.CONNECT, claim.session, Refusal(_CLOSED), claim.subject)
             raise
 
     async def equip(self, claim: Claim) -> None:
         pass
 
 
-def _needs_approval(claim: Claim, plea: Plea) -> bool:
-    return claim.decision.asks or bool(plea.causes)
+def _needs_approval(claim: Claim, approval_request: ApprovalRequest) -> bool:
+    return claim.decision.asks or bool(approval_request.causes)
 
 
-def _ask(claim: Claim, need: Need) -> Decision:
+def _ask(claim: Claim, need: ApprovalNeed) -> Decision:
     if claim.decision.asks:
         return claim.decision
     detail = f"It needs approval ({', '.join(need.causes)})."
-    duties = replace(claim.duties, need=need)
+    obligations = replace(claim.obligations, need=need)
     return replace(
-        claim.decision, verdict=Verdict.ASK, reason=Reason.APPROVAL_REQUIRED, detail=detail, duties=duties
+        claim.decision,
+        verdict=Verdict.ASK,
+        reason=Reason.APPROVAL_REQUIRED,
+        detail=detail,
+        obligations=obligations,
     )
 
 
-def _question(id: str, claim: Claim, need: Need, plea: Plea, redact: Redact) -> Question:
-    destination, body = claim.destination, plea.body
+def _question(
+    id: str, claim: Claim, need: ApprovalNeed, approval_request: ApprovalRequest, redact: Redact
+) -> Question:
+    destination, body = claim.destination, approval_request.body
     method = path = query = None
     if isinstance(destination, Request):
         method, path = destination.method, destination.target.partition("?")[0]
@@ -147,10 +155,12 @@ def _question(id: str, claim: Claim, need: Need, plea: Plea, redact: Redact) -> 
         path=path,
         query=query,
         source=str(claim.subject["source"]),
-        facts=plea.facts,
-        secret=claim.duties.secret,
+        facts=approval_request.facts,
+        secret=claim.obligations.secret,
         body_size=body.size if body else None,
         body_sha256=body.sha256 if body else None,
-        body_fields=plea.fields,
-        intent=redact(plea.intent.decode(errors="replace"))[:_MAX_INTENT] if plea.intent else None,
+        body_fields=approval_request.fields,
+        intent=redact(approval_request.intent.decode(errors="replace"))[:_MAX_INTENT]
+        if approval_request.intent
+        else None,
     )

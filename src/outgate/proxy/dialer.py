@@ -15,7 +15,7 @@ from itertools import chain, zip_longest
 
 from outgate.base.net import first_ready, probe_when_idle
 from outgate.policy.hosts import IPAddress, address_text, authority
-from outgate.proxy.admitted import Passage
+from outgate.proxy.admitted import Admitted
 from outgate.proxy.denial import Refusal
 
 _NEXT_ADDRESS_AFTER = 0.25
@@ -24,17 +24,17 @@ _NO_ROUTE = {errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EAFNOSUPPORT, errno.EA
 type _FirstReady = Callable[..., Awaitable[socket.socket | None]]
 
 
-async def dial(passage: Passage, timeout: float, wait: _FirstReady = first_ready) -> socket.socket:
+async def dial(admitted: Admitted, timeout: float, wait: _FirstReady = first_ready) -> socket.socket:
     """Connect to the first of the passage's addresses that answers, and note which it was."""
-    if passage.parent is not None and passage.parent.carries(passage):
-        return await passage.parent.dial(passage, timeout)
+    if admitted.parent is not None and admitted.parent.carries(admitted):
+        return await admitted.parent.dial(admitted, timeout)
     started = time.perf_counter()
     try:
-        sock, passage.address = await race(passage.addresses, passage.destination.port, timeout, wait)
+        sock, admitted.address = await race(admitted.addresses, admitted.destination.port, timeout, wait)
     except OSError as error:
-        raise _refusal(passage, error.errno or errno.EIO) from None
+        raise _refusal(admitted, error.errno or errno.EIO) from None
     finally:
-        passage.telemetry.dial_seconds.since(started)
+        admitted.telemetry.dial_seconds.since(started)
     return sock
 
 
@@ -96,9 +96,9 @@ def _begin(address: IPAddress, port: int) -> socket.socket:
     return sock
 
 
-def _refusal(passage: Passage, failure: int) -> Refusal:
+def _refusal(admitted: Admitted, failure: int) -> Refusal:
     """It names no address, or a client could map a network by its names."""
-    origin = authority(passage.destination.host, passage.destination.port)
+    origin = authority(admitted.destination.host, admitted.destination.port)
     if failure == errno.ETIMEDOUT:
         return Refusal.upstream(f"{origin} did not answer in time.", "connection_timeout")
     if failure == errno.ECONNREFUSED:

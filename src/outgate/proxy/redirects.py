@@ -20,7 +20,7 @@ from outgate.policy.decision import Decision
 from outgate.policy.hosts import Host, InvalidHost, IPAddress, authority, parse_authority
 from outgate.policy.model import Connection, Query, Reason, Request
 from outgate.proxy.admission import Admission
-from outgate.proxy.admitted import Passage
+from outgate.proxy.admitted import Admitted
 from outgate.proxy.denial import Refusal
 from outgate.sessions.session import Session
 
@@ -100,18 +100,18 @@ class Redirects:
         self._admission = admission
         self._causes: OrderedDict[_Hop, _Cause] = OrderedDict()
 
-    async def judge(self, passage: Passage, scheme: str, locations: list[str]) -> None:
+    async def judge(self, admitted: Admitted, scheme: str, locations: list[str]) -> None:
         """Raises a refusal if any reading of any Location leads to a guarded address."""
         if len(set(locations)) > 1:
             raise Refusal.because(Reason.REDIRECT_BLOCKED, "The origin redirected to several places at once.")
-        here = passage.destination.host, passage.destination.port
+        here = admitted.destination.host, admitted.destination.port
         for location in locations[:1]:
             places = targets(location, scheme)
             for (host, port), web in places.items():
-                if (host, port) != here and (refused := await self._guarded(passage, host, port, web)):
+                if (host, port) != here and (refused := await self._guarded(admitted, host, port, web)):
                     detail = f"The origin redirected to {authority(host, port)} ({refused.reason})."
                     raise Refusal.because(Reason.REDIRECT_BLOCKED, detail)
-            self._remember(passage, scheme, location, set(places) or {here})
+            self._remember(admitted, scheme, location, set(places) or {here})
 
     def led_to(self, session: Session, host: Host, port: int, target: str | None = None) -> str | None:
         """The URL whose redirect led to this connection, or to this request's `target`."""
@@ -123,43 +123,47 @@ class Redirects:
         cause = self._causes.pop((session.id, host, port, path), None)
         return cause.url if cause and cause.until > time.monotonic() else None
 
-    async def _guarded(self, passage: Passage, host: Host, port: int, web: bool) -> Decision | None:
-        session = passage.session
+    async def _guarded(self, admitted: Admitted, host: Host, port: int, web: bool) -> Decision | None:
+        session = admitted.session
         decision = _decided(session.decide(Connection(host, port)))
         if decision.reason in _GUARDED:
             return decision
         # Nothing goes upstream for a host before it is approved, not even its name.
         asks = decision.asks or (decision.passes and _would_ask(session, host, port))
-        for address in await self._addresses(passage, host, web and not asks):
-            refused = session.vet(decision, address, port)
+        for address in await self._addresses(admitted, host, web and not asks):
+            refused = session.check_address(decision, address, port)
             if refused is not None and refused.reason is Reason.DENIED_BY_RULE:
-                refused = session.vet(refused, address, port)  # a denied address is not opened by `private`
+                refused = session.check_address(
+                    refused, address, port
+                )  # a denied address is not opened by `private`
             if refused is not None and _decided(refused).reason in _GUARDED:
                 return refused
         return None
 
-    async def _addresses(self, passage: Passage, host: Host, web: bool) -> tuple[IPAddress, ...]:
+    async def _addresses(self, admitted: Admitted, host: Host, web: bool) -> tuple[IPAddress, ...]:
         if host.address is not None:
             return (host.address,)
         if host.is_localhost:  # clients need no lookup for these (RFC 6761)
             return (_LOOPBACK,)
         # A denied name is never looked up, nor what stands for the host in `myapp://signed.in`.
-        if not web or not _decided(passage.session.decide(Query(host))).passes:
+        if not web or not _decided(admitted.session.decide(Query(host))).passes:
             return ()
-        return await self._admission.resolve(passage.session, host, passage.subject)
+        return await self._admission.resolve(admitted.session, host, admitted.subject)
 
-    def _remember(self, passage: Passage, scheme: str, location: str, places: set[tuple[Host, int]]) -> None:
-        origin = authority(passage.destination.host, passage.destination.port)
+    def _remember(
+        self, admitted: Admitted, scheme: str, location: str, places: set[tuple[Host, int]]
+    ) -> None:
+        origin = authority(admitted.destination.host, admitted.destination.port)
         origin = origin.removesuffix(":443" if scheme == "https" else ":80")
-        url = f"{scheme}://{origin}{passage.subject['path']}"
+        url = f"{scheme}://{origin}{admitted.subject['path']}"
         try:
             path = _path_key(urlsplit(urljoin(url, location)).path or "/", "utf-8")
         except ValueError:
             return
         cause = _Cause(self._admission.recorder.redact(url)[:_MAX_URL], time.monotonic() + _REMEMBER_SECONDS)
         for host, port in places:
-            self._causes[passage.session.id, host, port, path] = cause
-            self._causes[passage.session.id, host, port, None] = cause
+            self._causes[admitted.session.id, host, port, path] = cause
+            self._causes[admitted.session.id, host, port, None] = cause
         while len(self._causes) > _REMEMBERED:
             self._causes.popitem(last=False)
 
@@ -172,7 +176,7 @@ def _decided(decision: Decision) -> Decision:
 
 
 def _would_ask(session: Session, host: Host, port: int) -> bool:
-    if not any(layer.policy.has_duties for layer in session.layers):
+    if not any(layer.policy.has_obligations for layer in session.layers):
         return False
     return _decided(session.decide(Request(host, port, "GET", "/"))).asks
 

@@ -14,19 +14,19 @@ from typing import Protocol
 
 from outgate.base.net import reset_on_close
 from outgate.policy.model import Reason
-from outgate.proxy.admitted import Passage
+from outgate.proxy.admitted import Admitted
 from outgate.proxy.denial import Refusal
 from outgate.proxy.timeouts import Timeouts
 from outgate.proxy.transport.poller import READ, WRITE, Poller
 from outgate.sessions.limits.meters import OverLimit
-from outgate.sessions.limits.throttle import Flow
+from outgate.sessions.limits.throttle import Throttle
 
 MOST_AT_ONCE = _PIPE_SIZE = 512 * 1024
 _COPY_SIZE = 64 * 1024
 _MAX_PIPES = 64  # past this, stalled tunnels hold small buffers and no further descriptors
 
 
-class Carrier(Protocol):
+class SpliceBuffer(Protocol):
     held: int
 
     def empty(self, target: socket.socket) -> None:
@@ -68,14 +68,14 @@ class Pipe:
         os.close(self._write)
 
 
-class Carriers:
+class SpliceBuffers:
     """Lends pipes to tunnels while they have bytes in flight, so an idle tunnel holds none."""
 
     def __init__(self) -> None:
         self._spare: list[Pipe] = []
         self._may_make = _MAX_PIPES if hasattr(os, "splice") else 0
 
-    def take_from(self, source: socket.socket, most: int) -> Carrier | None:
+    def take_from(self, source: socket.socket, most: int) -> SpliceBuffer | None:
         """Up to `most` bytes that the socket has, or None at the end of its stream. Raises as `recv` does."""
         if not self._spare and self._may_make:
             with suppress(OSError):  # out of descriptors
@@ -87,14 +87,14 @@ class Carriers:
         data = source.recv(min(most, _COPY_SIZE))
         return Buffer(data) if data else None
 
-    def give_back(self, carrier: Carrier) -> None:
-        if not isinstance(carrier, Pipe):
+    def give_back(self, splice_buffer: SpliceBuffer) -> None:
+        if not isinstance(splice_buffer, Pipe):
             return
-        if carrier.held:  # what is left in it must never reach another tunnel
-            carrier.close()
+        if splice_buffer.held:  # what is left in it must never reach another tunnel
+            splice_buffer.close()
             self._may_make += 1
         else:
-            self._spare.append(carrier)
+            self._spare.append(splice_buffer)
 
     def close(self) -> None:
         while self._spare:
@@ -108,41 +108,41 @@ class Splicer:
         self.poller = poller
         self.clock = poller.loop.time
         self.timeouts = timeouts
-        self.carriers = Carriers()
+        self.splice_buffers = SpliceBuffers()
 
 
 class _Side:
     """One socket, and the state of the bytes that come from it."""
 
-    __slots__ = ("carrier", "early", "finished", "flow", "sock", "waiting", "watched")
+    __slots__ = ("early", "finished", "flow", "sock", "splice_buffer", "waiting", "watched")
 
-    def __init__(self, sock: socket.socket, flow: Flow) -> None:
+    def __init__(self, sock: socket.socket, flow: Throttle) -> None:
         self.sock = sock
         self.flow = flow
         self.early = b""  # read by the door, and not yet debited
         self.waiting = False  # for room under the limits
-        self.carrier: Carrier | None = None  # read, and not yet taken by the other side
+        self.splice_buffer: SpliceBuffer | None = None  # read, and not yet taken by the other side
         self.finished = False
         self.watched = 0
 
 
 class Tunnel:
-    __slots__ = ("_active", "_client", "_closed", "_origin", "_passage", "_splicer")
+    __slots__ = ("_active", "_admitted", "_client", "_closed", "_origin", "_splicer")
 
     def __init__(
         self,
         splicer: Splicer,
-        passage: Passage,
+        admitted: Admitted,
         client: socket.socket,
         origin: socket.socket,
         closed: Callable[["Tunnel"], None],
     ) -> None:
         self._splicer = splicer
-        self._passage = passage
-        self._client, self._origin = _Side(client, passage.toll.up), _Side(origin, passage.toll.down)
+        self._admitted = admitted
+        self._client, self._origin = _Side(client, admitted.permit.up), _Side(origin, admitted.permit.down)
         self._closed = closed
         self._active = splicer.clock()
-        passage.cut = self.cut
+        admitted.cut = self.cut
 
     def start(self, early: bytes) -> None:
         """Begin, with the bytes that the door already read from the client."""
@@ -161,20 +161,20 @@ class Tunnel:
         """A tunnel cannot be asked to finish."""
 
     def cut(self, problem: Refusal) -> None:
-        if not self._passage.ended:
+        if not self._admitted.ended:
             reset_on_close(self._client.sock)
             reset_on_close(self._origin.sock)
             self._close(problem)
 
     def _ready(self, side: _Side, events: int) -> None:
-        if self._passage.ended:
+        if self._admitted.ended:
             return
         self._active = self._splicer.clock()
         other = self._origin if side is self._client else self._client
         try:
-            if events & WRITE and other.carrier:
+            if events & WRITE and other.splice_buffer:
                 self._pass_on(other, side)
-            if events & READ and not (side.finished or side.carrier or side.waiting):
+            if events & READ and not (side.finished or side.splice_buffer or side.waiting):
                 self._take(side, other)
             self._settle()
         except Exception as error:
@@ -182,30 +182,30 @@ class Tunnel:
 
     def _take(self, source: _Side, target: _Side) -> None:
         try:
-            if room := self._room(source, MOST_AT_ONCE):
-                source.carrier = self._splicer.carriers.take_from(source.sock, room)
+            if room := self._slots(source, MOST_AT_ONCE):
+                source.splice_buffer = self._splicer.splice_buffers.take_from(source.sock, room)
             elif source.waiting:
                 return
         except BlockingIOError:
             return
         except OSError:  # reset: nothing more can be sent to it either
             target.finished = True
-        if source.carrier is not None:
-            self._count(source, source.carrier.held)
+        if source.splice_buffer is not None:
+            self._count(source, source.splice_buffer.held)
             self._pass_on(source, target)
             return
         source.finished = True
         if not target.finished:
             _shut(target.sock)
 
-    def _room(self, source: _Side, want: int) -> int:
+    def _slots(self, source: _Side, want: int) -> int:
         """What may be read now. It is 0 if the side is now `waiting`, or has nothing left to send."""
         try:
             room = source.flow.room(want, self._resume_up if source is self._client else self._resume_down)
         except OverLimit as over:
             # A transfer that ends on its budget's last byte is whole.
             if source.early or source.sock.recv(1, socket.MSG_PEEK):
-                self._passage.note(over.decision)
+                self._admitted.note(over.decision)
                 raise
             return 0
         source.waiting = not room
@@ -222,31 +222,31 @@ class Tunnel:
         self._ready(side, 0 if side.early else READ)
 
     def _send_early(self, client: _Side) -> None:
-        while client.early and not (client.carrier or client.waiting or client.finished):
-            if room := self._room(client, len(client.early)):
-                client.carrier, client.early = Buffer(client.early[:room]), client.early[room:]
+        while client.early and not (client.splice_buffer or client.waiting or client.finished):
+            if room := self._slots(client, len(client.early)):
+                client.splice_buffer, client.early = Buffer(client.early[:room]), client.early[room:]
                 self._count(client, room)
                 self._pass_on(client, self._origin)
 
     def _count(self, source: _Side, size: int) -> None:
         source.flow.take(size)
         if source is self._client:
-            self._passage.bytes_up += size
+            self._admitted.bytes_up += size
         else:
-            self._passage.bytes_down += size
+            self._admitted.bytes_down += size
 
     def _pass_on(self, source: _Side, target: _Side) -> None:
-        if source.carrier is None:
+        if source.splice_buffer is None:
             return
         try:
-            source.carrier.empty(target.sock)
+            source.splice_buffer.empty(target.sock)
         except BlockingIOError:
             return
         except OSError:  # the target is gone, but what it sent before is still delivered
             source.finished = True
-        if source.finished or not source.carrier.held:
-            self._splicer.carriers.give_back(source.carrier)
-            source.carrier = None
+        if source.finished or not source.splice_buffer.held:
+            self._splicer.splice_buffers.give_back(source.splice_buffer)
+            source.splice_buffer = None
 
     def _settle(self) -> None:
         client, origin = self._client, self._origin
@@ -256,8 +256,8 @@ class Tunnel:
             self._close(None)
             return
         for side, other in ((client, origin), (origin, client)):
-            wanted = 0 if side.finished or side.carrier or side.waiting else READ
-            if other.carrier:
+            wanted = 0 if side.finished or side.splice_buffer or side.waiting else READ
+            if other.splice_buffer:
                 wanted |= WRITE
             if wanted == side.watched:
                 continue
@@ -268,13 +268,13 @@ class Tunnel:
             side.watched = wanted
 
     def _close(self, problem: Refusal | None) -> None:
-        self._passage.end(problem)
+        self._admitted.end(problem)
         for side in (self._client, self._origin):
             if side.watched:
                 self._splicer.poller.forget(side.sock.fileno())
-            if side.carrier is not None:
-                self._splicer.carriers.give_back(side.carrier)
-                side.carrier = None
+            if side.splice_buffer is not None:
+                self._splicer.splice_buffers.give_back(side.splice_buffer)
+                side.splice_buffer = None
             side.sock.close()
         self._closed(self)
 

@@ -21,7 +21,7 @@ from outgate.resolver.fake_ip import Pool
 from outgate.resolver.lookup import Lookups
 from outgate.resolver.screening import NameScreen
 from outgate.resolver.wire import HEADER_SIZE, Question, empty_reply, pool_reply, read_question, records_reply
-from outgate.sessions.limits.limiter import Budgets
+from outgate.sessions.limits.limiter import Limiter
 from outgate.sessions.limits.selection import Use
 from outgate.sessions.session import Session
 
@@ -45,13 +45,13 @@ class _Kept:
 
 class Repeats:
     def __init__(
-        self, lookups: Lookups, recorder: Recorder, budgets: Budgets, names: NameScreen | None
+        self, lookups: Lookups, recorder: Recorder, limiter: Limiter, names: NameScreen | None
     ) -> None:
         self._names = names
         self._edition = names and names.edition
         self._lookups = lookups
         self._recorder = recorder
-        self._budgets = budgets
+        self._limiter = limiter
         self._kept: dict[tuple[Question, str, str, bool], _Kept] = {}
 
     def keep(
@@ -65,7 +65,7 @@ class Repeats:
     ) -> None:
         """After a query was answered with all the records of `answer`, or without one, from a cell's pool."""
         # An approval lapses with no change of terms, and dry-run has more to record when a limit is passed.
-        if question.query is None or decision.duties or any(layer.dry_run for layer in session.layers):
+        if question.query is None or decision.obligations or any(layer.dry_run for layer in session.layers):
             return
         if answer is not None and sum(map(len, answer.records)) > _MAX_RECORD_BYTES:
             return
@@ -73,7 +73,7 @@ class Repeats:
             if len(self._kept) >= MAX_KEPT:
                 self._kept.clear()
             host = question.query.host
-            spend = self._budgets.spender(session, Use.QUERY, decision, host)
+            spend = self._limiter.spender(session, Use.QUERY, decision, host)
             kept = _Kept(session.terms, host, spend, event, answer)
             self._kept[question, source, session.id, answer is None] = kept
 

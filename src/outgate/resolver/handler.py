@@ -39,7 +39,7 @@ from outgate.resolver.wire import (
     records_reply,
 )
 from outgate.sessions.limits.leases import NO_LEASE
-from outgate.sessions.limits.limiter import LEASE_TRIES, Budgets, NeedsLease
+from outgate.sessions.limits.limiter import LEASE_TRIES, Limiter, NeedsLease
 from outgate.sessions.limits.meters import OverLimit, Wait
 from outgate.sessions.limits.permit import excusing
 from outgate.sessions.limits.selection import Use
@@ -86,18 +86,18 @@ class Responder:
         self,
         lookups: Lookups,
         recorder: Recorder,
-        budgets: Budgets,
+        limiter: Limiter,
         max_waiting: int,
         stands: Stands | None = None,
         names: NameScreen | None = None,
     ) -> None:
         self._lookups = lookups
         self._recorder = recorder
-        self._budgets = budgets
+        self._limiter = limiter
         self._max_waiting = max_waiting
         self._stands = stands
         self._names = names
-        self._repeats = Repeats(lookups, recorder, budgets, names)
+        self._repeats = Repeats(lookups, recorder, limiter, names)
         self._waiting: set[asyncio.Task[bytes]] = set()
         self._shares: Counter[str] = Counter()  # of those, by the session that heads a family
 
@@ -175,7 +175,7 @@ class Responder:
         if not decision.passes and pool is None:
             return self._deny(exchange, session, query, decision)
         try:
-            excused = self._budgets.spend(session, Use.QUERY, decision, query.host)
+            excused = self._limiter.spend(session, Use.QUERY, decision, query.host)
         except OverLimit as over:
             return self._refuse(exchange, over.decision, RCODE.SERVFAIL)
         self._record(exchange, excusing(decision, excused) if decision.passes else decision)
@@ -186,7 +186,7 @@ class Responder:
             return empty_reply(question, RCODE.NOERROR)
         if known := self._lookups.known(query.host.text, question.record_type):
             answer, ttl = known
-            records, guarded = _vet(session, decision, answer)
+            records, guarded = _check_address(session, decision, answer)
             if guarded is None:
                 if answer.outcome is Outcome.EXISTS and records == answer.records and exchange.pool is None:
                     self._keep(exchange, session, decision, answer)
@@ -249,15 +249,17 @@ class Responder:
         decision = self._decide(exchange, session, query)  # the policy may have been replaced meanwhile
         if not decision.passes:
             return self._deny(exchange, session, query, decision)
-        records, guarded = _vet(session, decision, answer)
+        records, guarded = _check_address(session, decision, answer)
         if guarded is None:
             return self._answer(exchange, query, answer, records, ttl)
-        address = next(one for one in answer.addresses if session.vet(decision, one, None) == guarded)
+        address = next(
+            one for one in answer.addresses if session.check_address(decision, one, None) == guarded
+        )
         self._record(exchange, guarded, address=str(address))
         if guarded.reason is Reason.INTERNAL_ERROR:
             return empty_reply(exchange.question, RCODE.SERVFAIL, guarded.reason)
         other, _ = await self._lookups.fetch(name, _OTHER_FAMILY[record_type], root)
-        may_be_usable = other.cause or _vet(session, decision, other)[0]
+        may_be_usable = other.cause or _check_address(session, decision, other)[0]
         code = RCODE.NOERROR if may_be_usable else RCODE.NXDOMAIN
         return empty_reply(exchange.question, code, guarded.reason)
 
@@ -322,9 +324,11 @@ def _pool_for(exchange: _Exchange, session: Session, decision: Decision) -> Pool
     return None if nameless else exchange.pool
 
 
-def _vet(session: Session, decision: Decision, answer: Answer) -> tuple[tuple[bytes, ...], Decision | None]:
+def _check_address(
+    session: Session, decision: Decision, answer: Answer
+) -> tuple[tuple[bytes, ...], Decision | None]:
     """The records that the session may see; and, if the guard left none, the most telling refusal."""
-    refusals = [session.vet(decision, address, None) for address in answer.addresses]
+    refusals = [session.check_address(decision, address, None) for address in answer.addresses]
     if not any(refusals):
         return answer.records, None
     records = tuple(record for record, refused in zip(answer.records, refusals, strict=True) if not refused)

@@ -26,7 +26,7 @@ from outgate.resolver.lookup import Lookups
 from outgate.resolver.screening import NameScreen
 from outgate.resolver.wire import MAX_QUERY_SIZE
 from outgate.sessions.identity import Sessions
-from outgate.sessions.limits.limiter import Budgets
+from outgate.sessions.limits.limiter import Limiter
 from outgate.sessions.session import Session
 
 
@@ -245,7 +245,7 @@ class Resolver:
         sessions: Sessions,
         lookups: Lookups,
         recorder: Recorder,
-        budgets: Budgets,
+        limiter: Limiter,
         *,
         stands: Stands | None = None,
         names: NameScreen | None = None,
@@ -254,7 +254,7 @@ class Resolver:
     ) -> None:
         self._identify: Identify = sessions.identify
         self._lookups = lookups
-        self._responder = Responder(lookups, recorder, budgets, max_waiting, stands, names)
+        self._responder = Responder(lookups, recorder, limiter, max_waiting, stands, names)
         self._tcp_limits = tcp_limits or TcpLimits()
         self._servers: list[UdpServer | TcpServer] = []
 

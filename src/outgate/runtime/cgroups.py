@@ -29,7 +29,7 @@ from outgate.runtime.files.mount_table import read_mounts
 from outgate.runtime.spec import CannotStart, Resources
 
 if TYPE_CHECKING:
-    from outgate.runtime.run_dir import RunFolder
+    from outgate.runtime.run_dir import RunDirectory
 
 
 PROC = Path("/proc")
@@ -53,10 +53,10 @@ def find_hierarchies() -> list[Hierarchy]:
             fits = mount.kind == ("cgroup" if wanted else "cgroup2") and wanted <= mount.options
             if not fits or not Path(own).is_relative_to(mount.root) or ".." in Path(own).parts:
                 continue
-            folder = mount.path / Path(own).relative_to(mount.root)
-            if os.path.exists(folder / "cgroup.procs"):
+            directory = mount.path / Path(own).relative_to(mount.root)
+            if os.path.exists(directory / "cgroup.procs"):
                 controllers = wanted or frozenset(read(mount.path / "cgroup.controllers").split())
-                found.append(Hierarchy(1 if wanted else 2, mount.path, folder, controllers))
+                found.append(Hierarchy(1 if wanted else 2, mount.path, directory, controllers))
                 break
     return sorted(found, key=lambda hierarchy: hierarchy.version)
 
@@ -164,7 +164,7 @@ class Usage(NamedTuple):
 class Cgroups:
     """The cgroups of one cell, one in each tree that it needs."""
 
-    def __init__(self, run: "RunFolder", undo: ExitStack) -> None:
+    def __init__(self, run: "RunDirectory", undo: ExitStack) -> None:
         self._run = run
         self._undo = undo
         self._groups: list[Path] = []
@@ -173,7 +173,7 @@ class Cgroups:
 
     @classmethod
     @contextmanager
-    def make(cls, run: "RunFolder", resources: Resources, backend: Backend) -> Iterator[Self]:
+    def make(cls, run: "RunDirectory", resources: Resources, backend: Backend) -> Iterator[Self]:
         share, processes = backend.own_processes, resources.processes
         resources = resources._replace(
             processes=None if share is None or not processes else processes + share
@@ -265,15 +265,15 @@ def remove_cgroup(data: str) -> None:
         group.rmdir()
         return
     deadline = time.monotonic() + _REMOVAL_SECONDS
-    for folder, _, _ in os.walk(group, topdown=False):
+    for directory, _, _ in os.walk(group, topdown=False):
         while True:
             try:
-                os.rmdir(folder)
+                os.rmdir(directory)
                 break
             except OSError as error:
                 if error.errno != errno.EBUSY or time.monotonic() > deadline:
                     raise
-            _kill(Path(folder))
+            _kill(Path(directory))
             time.sleep(0.002)
 
 

@@ -212,17 +212,17 @@ def _copies(fields: dict[str, Node]) -> Copies:
                 f"the cell could not write the output {shown(str(path))}; "
                 "put it in a folder of writable_paths, outside the inputs"
             )
-        if nearest == path and path.suffix and not _is_folder(node):
+        if nearest == path and path.suffix and not _is_directory(node):
             raise node.error(
                 f"writable_paths holds folders, so {shown(str(path))} cannot be a file; "
                 "make its folder writable, or end it with / if it is one"
             )
-    folders = tuple(path for path, node in outputs.items() if path in writable or _is_folder(node))
-    files = tuple(path for path in outputs if path not in folders)
-    return Copies(tuple(inputs), tuple(writable), files, folders)
+    directories = tuple(path for path, node in outputs.items() if path in writable or _is_directory(node))
+    files = tuple(path for path in outputs if path not in directories)
+    return Copies(tuple(inputs), tuple(writable), files, directories)
 
 
-def _is_folder(node: Node) -> bool:
+def _is_directory(node: Node) -> bool:
     return node.text("a path").endswith("/")
 
 

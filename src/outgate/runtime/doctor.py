@@ -12,17 +12,17 @@ from pathlib import Path
 from outgate.base.gateway_registry import running_gateways
 from outgate.base.state_dir import StateDir
 from outgate.runtime import namespaces
-from outgate.runtime.backends.base import Backend, Unfit
-from outgate.runtime.trial_run import REHEARSED, complaint, contract_flag, rehearse, unsteered_environment
+from outgate.runtime.backends.base import Backend, Unavailable
+from outgate.runtime.trial_run import DEMO_GATEWAY, complaint, contract_flag, trial_run, unsteered_environment
 
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 _NO_DNS = "--upstream-dns=127.0.0.1:9"  # nothing is allowed, so nothing is looked up
 _LIMITS = {
     "cpu_millis": 2000,
     "memory_mb": 512,
     "process_limit": 64,
     "disk_mb": 16,
-    "wall_time_seconds": _PATIENCE_SECONDS,
+    "wall_time_seconds": _TIMEOUT_SECONDS,
     "output_bytes": 4096,
 }
 _TOOLS = {"nftables": ("nft", "ip"), "OCI images": ("skopeo", "umoci")}
@@ -55,28 +55,28 @@ class Diagnosis:
 def diagnose(vm_image: Path, state: Path | None = None) -> Diagnosis:
     """`state` is the state directory that its cells must use, where the system config locks it."""
     with tempfile.TemporaryDirectory(prefix="outgate-doctor-") as name, ThreadPoolExecutor(3) as pool:
-        folder = Path(name)
-        (cells := folder / "cells").mkdir(0o700)
+        directory = Path(name)
+        (cells := directory / "cells").mkdir(0o700)
         kvm = (
             _kvm(vm_image, cells) if sys.platform == "linux" else None
         )  # before anything of ours can slow it
-        serve = pool.submit(_serve, folder)
+        serve = pool.submit(_serve, directory)
         if kvm is None:
             return Diagnosis(serve.result(), (Ability("cells", False, "cells need Linux"),))
         from outgate.runtime.backends.choice import backends
 
         known = backends(vm_image, cells, may_emulate=True)
-        runtimes = tuple(pool.map(lambda backend: _runtime(folder, backend, vm_image, state), known))
+        runtimes = tuple(pool.map(lambda backend: _runtime(directory, backend, vm_image, state), known))
         host = (_user_namespaces(), _cgroups(), kvm, *_advice(), *(_tools(purpose) for purpose in _TOOLS))
         found = Diagnosis(serve.result(), runtimes, host)
         if (runtime := found.strongest) is None:
             return found
-        if _start_cell(folder, runtime, _LIMITS, vm_image, state) is None:
+        if _start_cell(directory, runtime, _LIMITS, vm_image, state) is None:
             refusals: list[str | None] = [None] * len(_LIMITS)
         else:
             refusals = list(
                 pool.map(
-                    lambda limit: _start_cell(folder, runtime, dict([limit]), vm_image, state),
+                    lambda limit: _start_cell(directory, runtime, dict([limit]), vm_image, state),
                     _LIMITS.items(),
                 )
             )
@@ -87,18 +87,18 @@ def diagnose(vm_image: Path, state: Path | None = None) -> Diagnosis:
         return replace(found, limits=tuple(limits))
 
 
-def _serve(folder: Path) -> Ability:
-    state = StateDir(folder / "serve")
+def _serve(directory: Path) -> Ability:
+    state = StateDir(directory / "serve")
     flags = [f"--state-dir={state.path}", "--listen=127.0.0.1:0", "--dns=127.0.0.1:0", "--admin=127.0.0.1:0"]
     with subprocess.Popen(
-        [*REHEARSED, "", _NO_DNS, *flags],
+        [*DEMO_GATEWAY, "", _NO_DNS, *flags],
         env=unsteered_environment(),
         stdin=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         errors="replace",
     ) as process:
         try:
-            deadline = time.monotonic() + _PATIENCE_SECONDS
+            deadline = time.monotonic() + _TIMEOUT_SECONDS
             while process.poll() is None and time.monotonic() < deadline:
                 if running_gateways(state):
                     return Ability("serve", True, "a gateway started")
@@ -108,7 +108,7 @@ def _serve(folder: Path) -> Ability:
         return Ability("serve", False, complaint(process.communicate()[1], process.returncode))
 
 
-def _runtime(folder: Path, backend: Backend, vm_image: Path, state: Path | None = None) -> Ability:
+def _runtime(directory: Path, backend: Backend, vm_image: Path, state: Path | None = None) -> Ability:
     from outgate.runtime.backends.microvm import MicroVm
     from outgate.runtime.network import namespace
 
@@ -116,26 +116,26 @@ def _runtime(folder: Path, backend: Backend, vm_image: Path, state: Path | None 
         fixes = dict.fromkeys(reason.fix for reason in unfit if reason.fix)
         causes = dict.fromkeys(reason.cause for reason in unfit)
         return Ability(backend.name, False, "; ".join(causes), " && ".join(fixes) or None)
-    refusal = _start_cell(folder, backend.name, {}, vm_image, state)
+    refusal = _start_cell(directory, backend.name, {}, vm_image, state)
     started = f"a cell started, but {backend.remark}" if backend.remark else "a cell started"
     emulated = refusal is None and isinstance(backend, MicroVm) and backend.without_kvm is not None
     return Ability(backend.name, refusal is None, refusal or started, emulated=emulated)
 
 
 def _start_cell(
-    folder: Path, runtime: str, limits: Mapping[str, int], vm_image: Path, state: Path | None
+    directory: Path, runtime: str, limits: Mapping[str, int], vm_image: Path, state: Path | None
 ) -> str | None:
     """Why it failed, if it did."""
     from outgate.runtime.backends.microvm import LAUNCHERS
     from outgate.runtime.vm.host_agent import BOOT_SECONDS
 
-    own = Path(tempfile.mkdtemp(dir=folder))
-    flags = [f"--runtime={runtime}", f"--state-dir={state or folder / 'cells'}"]
+    own = Path(tempfile.mkdtemp(dir=directory))
+    flags = [f"--runtime={runtime}", f"--state-dir={state or directory / 'cells'}"]
     if vm_image.is_dir():
         flags.append(f"--vm-image={vm_image}")
     if limits:
         flags.append(contract_flag(own, limits))
-    run = rehearse(own, flags, ["true"], _PATIENCE_SECONDS + BOOT_SECONDS * (runtime in LAUNCHERS))
+    run = trial_run(own, flags, ["true"], _TIMEOUT_SECONDS + BOOT_SECONDS * (runtime in LAUNCHERS))
     return None if run.status == 0 else run.complaint
 
 
@@ -174,7 +174,7 @@ def _user_namespaces() -> Ability:
     )
     unfit = namespaces.unfit()
     if unfit is None and trial.returncode:
-        unfit = Unfit(f"this user cannot make one ({complaint(trial.stderr, trial.returncode)})")
+        unfit = Unavailable(f"this user cannot make one ({complaint(trial.stderr, trial.returncode)})")
     if unfit:
         return Ability("user namespaces", False, unfit.cause, unfit.fix)
     return Ability("user namespaces", True, "this user can make one")

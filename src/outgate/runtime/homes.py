@@ -21,7 +21,7 @@ from outgate.runtime.namespaces import is_host_root
 from outgate.runtime.spec import CannotStart, CellSpec, User
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")  # one letter case, as some file systems know no other
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 def locate(state: StateDir, name: str) -> Path:
@@ -63,8 +63,8 @@ def mount(tree: Tree, home: Path, user: User, undo: ExitStack) -> None:
     """Over the run's own home, so that nothing which builds the tree ever writes into this one."""
     undo.enter_context(_locked(home, fcntl.LOCK_SH))
     home.mkdir(exist_ok=True)
-    with mounts.opened(home, os.O_PATH | os.O_DIRECTORY) as folder:
-        os.chmod(f"/proc/self/fd/{folder}", 0o700)  # the last cell may have changed it
+    with mounts.opened(home, os.O_PATH | os.O_DIRECTORY) as directory:
+        os.chmod(f"/proc/self/fd/{directory}", 0o700)  # the last cell may have changed it
     if not is_host_root():
         mounts.bind(home, tree.at(HOME), writable=True)
     elif not owners.bind_as(user, home, tree.at(HOME), writable=True):
@@ -78,13 +78,13 @@ def furnish(home: Path, files: Mapping[PurePosixPath, bytes], owner: User) -> No
     """Write each file unless something is in its place or in the way."""
     for path, content in files.items():
         with suppress(OSError), ExitStack() as opened:
-            opened.callback(os.close, folder := os.open(home, _FOLDER))
+            opened.callback(os.close, directory := os.open(home, _DIRECTORY))
             for name in path.parts[:-1]:
                 with suppress(FileExistsError):
-                    os.mkdir(name, 0o700, dir_fd=folder)
-                    os.chown(name, *owner, dir_fd=folder, follow_symlinks=False)
-                opened.callback(os.close, folder := os.open(name, _FOLDER, dir_fd=folder))
-            new = os.open(path.name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+                    os.mkdir(name, 0o700, dir_fd=directory)
+                    os.chown(name, *owner, dir_fd=directory, follow_symlinks=False)
+                opened.callback(os.close, directory := os.open(name, _DIRECTORY, dir_fd=directory))
+            new = os.open(path.name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory)
             with open(new, "wb") as file:
                 os.fchown(new, *owner)
                 file.write(content)

@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from outgate.runtime.backends.base import Unfit
+from outgate.runtime.backends.base import Unavailable
 from outgate.runtime.spec import CannotStart
 
 _MS_REC, _MS_PRIVATE = 1 << 14, 1 << 18
@@ -52,25 +52,29 @@ def enter_namespaces() -> None:
         raise CannotStart(f"The namespaces of a cell cannot be made ({error.strerror}); {fix}.") from None
 
 
-def unfit() -> Unfit | None:
+def unfit() -> Unavailable | None:
     """What is known to keep this user from making namespaces."""
     if sys.platform != "linux":
-        return Unfit("cells need Linux")
+        return Unavailable("cells need Linux")
     if os.geteuid() == 0:
         held = int(Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0], 16)
         if held & _NEEDED_CAPABILITIES != _NEEDED_CAPABILITIES:
-            return Unfit("this root lacks CAP_SYS_ADMIN or CAP_NET_ADMIN, as in an unprivileged container")
+            return Unavailable(
+                "this root lacks CAP_SYS_ADMIN or CAP_NET_ADMIN, as in an unprivileged container"
+            )
         return None
     return user_namespaces_off() or _closed(*_APPARMOR)
 
 
-def user_namespaces_off() -> Unfit | None:
+def user_namespaces_off() -> Unavailable | None:
     """This binds root's cells too, since bubblewrap never runs as root."""
     return next(filter(None, (_closed(*switch) for switch in _SWITCHES)), None)
 
 
-def _closed(name: str, closed: str, opened: str) -> Unfit | None:
+def _closed(name: str, closed: str, opened: str) -> Unavailable | None:
     with suppress(OSError):
         if _SETTINGS.joinpath(*name.split(".")).read_text().strip() == closed:
-            return Unfit("ordinary users may not use user namespaces", f"sudo sysctl -w {name}={opened}")
+            return Unavailable(
+                "ordinary users may not use user namespaces", f"sudo sysctl -w {name}={opened}"
+            )
     return None

@@ -177,13 +177,13 @@ def _for_this_host(manifests: list[dict[str, Any]]) -> str:
     )
 
 
-def _call(command: list[str], folder: Path, lock: int) -> None:
+def _call(command: list[str], directory: Path, lock: int) -> None:
     name = command[0]
     if (program := shutil.which(name, path="/usr/local/bin:/usr/bin:/bin")) is None:
         raise CannotStart(f"Images need {name}, which is not installed; run `sudo apt-get install {name}`.")
     # The tool holds the lock too, so that nobody takes over its folder while it outlives a killed run.
     done = subprocess.run(
-        [program, *command[1:]], cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, pass_fds=[lock]
+        [program, *command[1:]], cwd=directory, stdin=subprocess.DEVNULL, capture_output=True, pass_fds=[lock]
     )
     if done.returncode:
         said = ascii(done.stderr.decode(errors="ignore").strip().rpartition("\n")[2].strip("\u2a2f ")[-400:])
@@ -192,9 +192,9 @@ def _call(command: list[str], folder: Path, lock: int) -> None:
         )
 
 
-def _remove(folder: Path) -> None:
-    if folder.exists():
-        for parent, names, _ in folder.walk():  # which takes no link for a folder
+def _remove(directory: Path) -> None:
+    if directory.exists():
+        for parent, names, _ in directory.walk():  # which takes no link for a folder
             for name in names:
                 (parent / name).chmod(0o700)  # an image's folders may be closed even to their owner
-        shutil.rmtree(folder)
+        shutil.rmtree(directory)

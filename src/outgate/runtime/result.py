@@ -155,36 +155,36 @@ class ResultFile:
             raise self._error(error.strerror) from None
 
     def _settled(self, path: Path, workspace: Path | None) -> Path:
-        folder = Path("/")
+        directory = Path("/")
         for part in path.parent.parts:
-            if workspace and folder.is_relative_to(workspace) and (folder / part).is_symlink():
+            if workspace and directory.is_relative_to(workspace) and (directory / part).is_symlink():
                 raise self._error(f"{part} is a link in the workspace, which a cell may have made")
-            folder = Path(os.path.realpath(folder / part))
-        return folder / path.name
+            directory = Path(os.path.realpath(directory / part))
+        return directory / path.name
 
     def _replace(self, content: bytes, *, keep: bool = True) -> None:
-        folder = os.open("/", os.O_PATH)
+        directory = os.open("/", os.O_PATH)
         for part in self._path.parent.parts[1:]:
-            folder = _descend(folder, part)
+            directory = _descend(directory, part)
         name, scratch = self._path.name, f".outgate-{os.urandom(8).hex()}"
         try:
             with open(
-                os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder), "wb"
+                os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=directory), "wb"
             ) as file:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
             try:
-                os.rename(scratch, name, src_dir_fd=folder, dst_dir_fd=folder)
+                os.rename(scratch, name, src_dir_fd=directory, dst_dir_fd=directory)
             except IsADirectoryError:
-                _move_aside(folder, name)
-                os.rename(scratch, name, src_dir_fd=folder, dst_dir_fd=folder)
+                _move_aside(directory, name)
+                os.rename(scratch, name, src_dir_fd=directory, dst_dir_fd=directory)
             if not keep:
-                os.unlink(name, dir_fd=folder)
+                os.unlink(name, dir_fd=directory)
         finally:
             with contextlib.suppress(FileNotFoundError):
-                os.unlink(scratch, dir_fd=folder)
-            os.close(folder)
+                os.unlink(scratch, dir_fd=directory)
+            os.close(directory)
 
     def _error(self, cause: str | None) -> OutgateError:
         return OutgateError(
@@ -192,19 +192,19 @@ class ResultFile:
         )
 
 
-def _descend(folder: int, name: str) -> int:
+def _descend(directory: int, name: str) -> int:
     """Open a folder, made anew if the cell has put a link to a forged result, or nothing, in its place."""
     flags = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
     try:
-        return os.open(name, flags, dir_fd=folder)
+        return os.open(name, flags, dir_fd=directory)
     except (NotADirectoryError, FileNotFoundError):
-        _move_aside(folder, name)
-        os.mkdir(name, dir_fd=folder)
-        return os.open(name, flags, dir_fd=folder)
+        _move_aside(directory, name)
+        os.mkdir(name, dir_fd=directory)
+        return os.open(name, flags, dir_fd=directory)
     finally:
-        os.close(folder)
+        os.close(directory)
 
 
-def _move_aside(folder: int, name: str) -> None:
+def _move_aside(directory: int, name: str) -> None:
     with contextlib.suppress(FileNotFoundError):
-        os.rename(name, f"{name}.from-cell-{os.urandom(4).hex()}", src_dir_fd=folder, dst_dir_fd=folder)
+        os.rename(name, f"{name}.from-cell-{os.urandom(4).hex()}", src_dir_fd=directory, dst_dir_fd=directory)

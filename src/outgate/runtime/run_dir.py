@@ -33,7 +33,7 @@ _NOTES = "notes.jsonl"
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
-class RunFolder:
+class RunDirectory:
     def __init__(self, path: Path, parent: int, lock: int) -> None:
         self.id = path.name
         self.path = path
@@ -91,17 +91,17 @@ def _unlocked(parent: int) -> Iterator[tuple[str, int]]:
                 os.close(lock)
 
 
-def _remove(parent: int, name: str, folder: int) -> None:
+def _remove(parent: int, name: str, directory: int) -> None:
     """What cannot be removed now stays, with its note, for the next run."""
     with contextlib.suppress(OSError):
-        if _act_on_notes(folder):
-            _empty(folder)
+        if _act_on_notes(directory):
+            _empty(directory)
             os.rmdir(name, dir_fd=parent)
 
 
-def _act_on_notes(folder: int) -> bool:
+def _act_on_notes(directory: int) -> bool:
     try:
-        with open(os.open(_NOTES, os.O_RDONLY, dir_fd=folder), "rb") as file:
+        with open(os.open(_NOTES, os.O_RDONLY, dir_fd=directory), "rb") as file:
             lines = file.read().split(b"\n")[:-1]  # a line cut short names nothing that was made
     except FileNotFoundError:
         return True
@@ -124,11 +124,11 @@ def _act_on_notes(folder: int) -> bool:
 def remove_tree(path: Path) -> None:
     """A folder of ours that a cell has filled."""
     path.chmod(0o700)
-    folder = os.open(path, _DIRECTORY)
+    directory = os.open(path, _DIRECTORY)
     try:
-        _empty(folder)
+        _empty(directory)
     finally:
-        os.close(folder)
+        os.close(directory)
     path.rmdir()
 
 
@@ -144,27 +144,27 @@ def _empty(top: int) -> None:
     while waiting:
         name = waiting.pop()
         os.chmod(name, 0o700, dir_fd=top)
-        folder = os.open(name, _DIRECTORY, dir_fd=top)
+        directory = os.open(name, _DIRECTORY, dir_fd=top)
         try:
-            waiting += _clear(folder, top, names)
+            waiting += _clear(directory, top, names)
         finally:
-            os.close(folder)
+            os.close(directory)
         os.rmdir(name, dir_fd=top)
 
 
-def _clear(folder: int, top: int, names: Iterator[str]) -> list[str]:
-    """Unlink the files in `folder` and move its folders to `top`, under the names that are returned."""
+def _clear(directory: int, top: int, names: Iterator[str]) -> list[str]:
+    """Unlink the files in `directory` and move its folders to `top`, under the names that are returned."""
     moved = []
-    for entry in list(os.scandir(folder)):
+    for entry in list(os.scandir(directory)):
         if not entry.is_dir(follow_symlinks=False):
-            os.unlink(entry.name, dir_fd=folder)
+            os.unlink(entry.name, dir_fd=directory)
             continue
         moved.append(next(names))
         try:
-            os.rename(entry.name, moved[-1], src_dir_fd=folder, dst_dir_fd=top)
+            os.rename(entry.name, moved[-1], src_dir_fd=directory, dst_dir_fd=top)
         except PermissionError:
-            os.chmod(entry.name, 0o700, dir_fd=folder)
-            os.rename(entry.name, moved[-1], src_dir_fd=folder, dst_dir_fd=top)
+            os.chmod(entry.name, 0o700, dir_fd=directory)
+            os.rename(entry.name, moved[-1], src_dir_fd=directory, dst_dir_fd=top)
     return moved
 
 
@@ -172,22 +172,22 @@ _VERSION = 1
 _NOTE = "about.json"
 
 
-class Whereabouts(NamedTuple):
+class RunInfo(NamedTuple):
     pid: int
     executable: str  # never the arguments, which may hold secrets
-    folder: str
-    run_folder: Path
+    directory: str
+    run_directory: Path
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.executable)} in {self.folder} (pid {self.pid})"
+        return f"{os.path.basename(self.executable)} in {self.directory} (pid {self.pid})"
 
 
-def note(run_folder: Path, session: str, executable: str, workspace: Path | None) -> None:
+def note(run_directory: Path, session: str, executable: str, workspace: Path | None) -> None:
     about = {"pid": os.getpid(), "executable": executable, "folder": str(workspace or _here())}
-    (run_folder / _NOTE).write_text(json.dumps({"version": _VERSION, "session": session, **about}))
+    (run_directory / _NOTE).write_text(json.dumps({"version": _VERSION, "session": session, **about}))
 
 
-def runs(state: StateDir) -> dict[str, Whereabouts]:
+def runs(state: StateDir) -> dict[str, RunInfo]:
     """By session. A killed run is among them until the next one starts."""
     found = {}
     with suppress(OSError):
@@ -195,7 +195,7 @@ def runs(state: StateDir) -> dict[str, Whereabouts]:
             with suppress(OSError, ValueError, LookupError, TypeError):  # half written, or just removed
                 if (about := json.loads(path.read_bytes()))["version"] == _VERSION:
                     fields = about["pid"], about["executable"], about["folder"]
-                    found[about["session"]] = Whereabouts(*fields, path.parent)
+                    found[about["session"]] = RunInfo(*fields, path.parent)
     return found
 
 

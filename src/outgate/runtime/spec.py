@@ -39,7 +39,7 @@ class Copies(NamedTuple):
     inputs: tuple[PurePosixPath, ...] = ()
     writable: tuple[PurePosixPath, ...] = ()
     outputs: tuple[PurePosixPath, ...] = ()
-    output_folders: tuple[PurePosixPath, ...] = ()  # every file below these is an output
+    output_directories: tuple[PurePosixPath, ...] = ()  # every file below these is an output
 
 
 class Files(NamedTuple):

@@ -16,18 +16,18 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 from outgate.policy.rules import Policy
 from outgate.policy.snapshots import dump_policy
 from outgate.runtime import run_dir
-from outgate.runtime.backends.base import Boots, Launch, Report, Running, View
+from outgate.runtime.backends.base import Boots, Launch, Report, Rootfs, Running
 from outgate.runtime.backends.choice import choose
 from outgate.runtime.backends.forks import CountsProcesses
 from outgate.runtime.backends.microvm import MicroVm
 from outgate.runtime.cgroups import Cgroups
 from outgate.runtime.files.host_programs import diagnose
-from outgate.runtime.files.rootfs import build_view
+from outgate.runtime.files.rootfs import build_rootfs
 from outgate.runtime.namespaces import enter_namespaces
 from outgate.runtime.network import namespace
 from outgate.runtime.network.gateway_link import CellRequest, GatewayLink, GatewayLost, GatewayOptions
 from outgate.runtime.result import Limit, Output, RejectedOutput, RunResult, Use
-from outgate.runtime.run_dir import RunFolder
+from outgate.runtime.run_dir import RunDirectory
 from outgate.runtime.spec import CannotStart, CellSpec
 from outgate.runtime.stdio import Streams
 from outgate.runtime.vm.image.directory import default_image
@@ -82,7 +82,7 @@ class Supervisor:
         self.link = link = undo.enter_context(
             GatewayLink.attach(state) if plan.attach else GatewayLink.start(plan.gateway)
         )
-        run = undo.enter_context(RunFolder.make(state))
+        run = undo.enter_context(RunDirectory.make(state))
         result.run_id = run.id
         vm_image: Path | None = spec.vm_image or default_image(state)
         if plan.on_host_tools and plan.runtime == "auto":
@@ -111,7 +111,7 @@ class Supervisor:
 
             publisher = undo.enter_context(Publisher(spec.published))
         enter_namespaces()
-        network = undo.enter_context(namespace.Porch.build(plan.pool, tap=is_vm))
+        network = undo.enter_context(namespace.CellNetwork.build(plan.pool, tap=is_vm))
         request = CellRequest(
             dump_policy(plan.policy),
             run.id,
@@ -127,7 +127,7 @@ class Supervisor:
         # The gateway opens the session while the view is built, and ends it while the view is taken down.
         ended = undo.enter_context(ExitStack())
         view = undo.enter_context(
-            build_view(spec, run, partial(self._await_session, link), host_tools=not is_vm)
+            build_rootfs(spec, run, partial(self._await_session, link), host_tools=not is_vm)
         )
         ended.callback(self._take_report, link)
         undo.callback(self._end, link, publisher)
@@ -177,7 +177,7 @@ class Supervisor:
         self._placeholders = cell.env
         return cell.ca_bundle, cell.trust_store
 
-    def _supervise(self, running: Running, streams: Streams, limits: Cgroups, view: View) -> None:
+    def _supervise(self, running: Running, streams: Streams, limits: Cgroups, view: Rootfs) -> None:
         result = self._result
         try:
             ending = watch(running, streams, self._signals, self._plan.spec.resources.wall_seconds)
@@ -210,7 +210,7 @@ class Supervisor:
             if result.exit_status in (0, 128 + signal.SIGPIPE):
                 result.exit_status = 1
 
-    def _copy_back(self, running: Running, run: RunFolder) -> None:
+    def _copy_back(self, running: Running, run: RunDirectory) -> None:
         spec, result = self._plan.spec, self._result
         if result.exit_status or result.rejected_outputs or not spec.files.copies:
             return

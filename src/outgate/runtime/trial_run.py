@@ -15,7 +15,7 @@ from pathlib import Path
 from outgate.base.text import printable
 
 OUTGATE = (sys.executable, "-P", "-m", "outgate")  # -P: import nothing from the current folder
-REHEARSED = (
+DEMO_GATEWAY = (
     sys.executable,
     "-P",
     "-m",
@@ -25,43 +25,43 @@ _PROGRAMS = ("OUTGATE_FIRECRACKER", "OUTGATE_JAILER")
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class TrialRun:
     status: int | None  # None if it had to be killed
     output: str
     complaint: str  # the last line on stderr
     result: Mapping[str, object]  # what --result wrote
 
 
-def rehearse(
-    folder: Path,
+def trial_run(
+    directory: Path,
     flags: Sequence[str],
     command: Sequence[str],
     seconds: float,
     stdin: str = "",
     env: Mapping[str, str] | None = None,
-) -> Rehearsal:
-    """`folder` is its own, and becomes the current one."""
-    result = folder / "result.json"
+) -> TrialRun:
+    """`directory` is its own, and becomes the current one."""
+    result = directory / "result.json"
     try:
         done = subprocess.run(
             [*OUTGATE, "run", "--quiet", f"--result={result}", *flags, "--", *command],
             input=stdin,
-            cwd=folder,
+            cwd=directory,
             env={**unsteered_environment(), **(env or {})},
             capture_output=True,
             errors="replace",
             timeout=seconds,
         )
     except subprocess.TimeoutExpired:
-        return Rehearsal(None, "", f"it did not end within {seconds:g} s", {})
+        return TrialRun(None, "", f"it did not end within {seconds:g} s", {})
     written = json.loads(result.read_text()) if result.exists() else {}
-    return Rehearsal(done.returncode, done.stdout, complaint(done.stderr, done.returncode), written)
+    return TrialRun(done.returncode, done.stdout, complaint(done.stderr, done.returncode), written)
 
 
-def contract_flag(folder: Path, resources: Mapping[str, int]) -> str:
+def contract_flag(directory: Path, resources: Mapping[str, int]) -> str:
     """Write a contract that states these limits."""
     sections = {"filesystem": {"writable_paths": ["tmp/"]}, "resources": resources}
-    path = folder / "contract.yaml"
+    path = directory / "contract.yaml"
     path.write_text(json.dumps({"execution_contract": sections}))
     return f"--contract={path}"
 

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from outgate.secrets.definitions import Definition
 from outgate.secrets.placeholders import MARKER
-from outgate.secrets.redaction import Echo
+from outgate.secrets.redaction import SecretPattern
 from outgate.secrets.sources import SourceFailed, Value
 from outgate.secrets.sources.web import Web
 
@@ -43,18 +43,18 @@ class Recent:
         self.name = name
         self._clock = clock
         self._present: tuple[str, ...] = ()
-        self._echoes: dict[tuple[str, ...], Echo] = {}
+        self._echoes: dict[tuple[str, ...], SecretPattern] = {}
         self._replaced: dict[tuple[str, ...], float] = {}  # and when; oldest first
         self._expiries: dict[tuple[str, ...], float] = {}  # no earlier than the true ones
-        self._told: dict[tuple[str, ...], tuple[Echo, float]] = {}  # and until when; oldest first
+        self._told: dict[tuple[str, ...], tuple[SecretPattern, float]] = {}  # and until when; oldest first
 
-    def learn(self, texts: tuple[str, ...], lifetime: float | None = None) -> Echo:
+    def learn(self, texts: tuple[str, ...], lifetime: float | None = None) -> SecretPattern:
         """`texts` are the parts of the present value, and what is sent for it."""
         if texts != self._present:
             if self._present:
                 self._replaced[self._present] = self._clock()
             if self._replaced.pop(texts, None) is None:
-                self._echoes[texts] = Echo(self.name, *texts)
+                self._echoes[texts] = SecretPattern(self.name, *texts)
             self._present = texts
             self._expiries[texts] = self._clock() + (lifetime or KEPT_SECONDS)
             if self.tell is not None:
@@ -63,7 +63,7 @@ class Recent:
             self._forget()
         return self._echoes[texts]
 
-    def echoes(self) -> list[Echo]:
+    def echoes(self) -> list[SecretPattern]:
         self._forget()
         others = (self._told[one.texts][0] for one in self.told() if one.texts not in self._echoes)
         return [*self._echoes.values(), *others]
@@ -72,7 +72,7 @@ class Recent:
         if self.on_told is not None:
             self.on_told(told)
         known = self._told.pop(told.texts, None)
-        echo, until = known or (Echo(self.name, *told.texts), told.until)
+        echo, until = known or (SecretPattern(self.name, *told.texts), told.until)
         self._told[told.texts] = echo, max(until, told.until)
         if len(self._told) > KEPT_OF_WORKERS:
             del self._told[next(iter(self._told))]
@@ -95,7 +95,7 @@ class Recent:
             del self._replaced[texts], self._echoes[texts], self._expiries[texts]
 
 
-__all__ = ["Keeper", "SecretUnavailable", "Value"]
+__all__ = ["SecretCache", "SecretUnavailable", "Value"]
 
 log = logging.getLogger(__name__)
 
@@ -124,7 +124,7 @@ class _Kept:
     fetching: asyncio.Task[Value | str] | None = None
 
 
-class Keeper:
+class SecretCache:
     on_fetch: Callable[[Definition, Value], None] | None = None  # called before any request has the value
 
     def __init__(

@@ -93,7 +93,7 @@ def require_defined(policy: "Policy", names: Iterable[str]) -> None:
 log = logging.getLogger(__name__)
 
 
-class Catalogue:
+class Catalog:
     def __init__(
         self,
         definitions: "Iterable[Definition]" = (),

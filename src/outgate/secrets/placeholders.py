@@ -107,8 +107,8 @@ def without_placeholders(target: bytes) -> bytes:
 
 def _is_credential_parameter(name: bytes) -> bool:
     name = unquote_to_bytes(name).partition(b"\0")[0]
-    readings = _bare(name), _bare(name.partition(b"[")[0])  # user[password] and token[]
-    return any(bare in _PARAMETERS or bare.endswith(_ENDINGS) for bare in readings)
+    interpretations = _bare(name), _bare(name.partition(b"[")[0])  # user[password] and token[]
+    return any(bare in _PARAMETERS or bare.endswith(_ENDINGS) for bare in interpretations)
 
 
 def _bare(name: bytes) -> bytes:

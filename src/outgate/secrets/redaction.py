@@ -68,7 +68,7 @@ class _Form:
         return sorted({_bytes(way) for each in chars for way in _escapes(each)}, key=len, reverse=True)
 
 
-class Echo:
+class SecretPattern:
     """Every form of the `texts`, which all give away the secret `name`."""
 
     def __init__(self, name: str, *texts: str) -> None:
@@ -142,7 +142,7 @@ _MASK = b"*"
 
 
 class Scrubber:
-    def __init__(self, echoes: Callable[[], Iterable[Echo]], found: Callable[[str], None]) -> None:
+    def __init__(self, echoes: Callable[[], Iterable[SecretPattern]], found: Callable[[str], None]) -> None:
         """`echoes` is asked anew for each piece, as a stream may outlast a value. `found` gets a name."""
         self._echoes = echoes
         self._found = found
@@ -238,7 +238,7 @@ class CompressedMessage(Exception):
     pass
 
 
-class MessageBorders:
+class MessageBoundaries:
     """Of gRPC, and of the protocols that share its envelope."""
 
     _PREFIX = struct.Struct("!BI")  # flags and length
@@ -268,7 +268,7 @@ class MessageBorders:
         return int(length)
 
 
-class AwsEventBorders(MessageBorders):
+class AwsEventBoundaries(MessageBoundaries):
     """Of an AWS event stream, as Bedrock sends."""
 
     _PREFIX = struct.Struct("!I")  # the length, with these bytes

@@ -13,7 +13,7 @@ _BEFORE_OPTION = re.compile(rf",\s*(?=(?:{'|'.join(_OPTIONS)})=)")  # a template
 _EXAMPLE = "--secret API_KEY=api.example.com,header=x-api-key"
 
 
-class Wish(NamedTuple):
+class SecretFlag(NamedTuple):
     """Plain values, so that it passes to the run's gateway as JSON."""
 
     name: str
@@ -42,11 +42,11 @@ class Wish(NamedTuple):
                 raise ValueError("env takes a variable's name; write it without $")
             hosts = tuple(str(_place(each.strip())) for each in listed.split(",")) if equals else ()
             header, basic, env = map(options.get, ("header", "basic", "env"))
-            wish = cls(name, hosts, header, basic, env, options.get("credentials"))
-            wish.definition()
+            secret_flag = cls(name, hosts, header, basic, env, options.get("credentials"))
+            secret_flag.definition()
         except ValueError as error:
             raise OutgateError(f"--secret {name} cannot be used, as {error}.") from None
-        return wish
+        return secret_flag
 
     @property
     def defines(self) -> bool:
@@ -62,17 +62,21 @@ class Wish(NamedTuple):
         )
 
 
-def merged(wishes: Iterable[Wish]) -> tuple[Wish, ...]:
+def merged(secret_flags: Iterable[SecretFlag]) -> tuple[SecretFlag, ...]:
     """One for each name, with all its hosts."""
-    found: dict[str, Wish] = {}
-    for wish in wishes:
-        first = found.setdefault(wish.name, wish)
-        if first._replace(hosts=()) != wish._replace(hosts=()) or bool(first.hosts) != bool(wish.hosts):
+    found: dict[str, SecretFlag] = {}
+    for secret_flag in secret_flags:
+        first = found.setdefault(secret_flag.name, secret_flag)
+        if first._replace(hosts=()) != secret_flag._replace(hosts=()) or bool(first.hosts) != bool(
+            secret_flag.hosts
+        ):
             raise OutgateError(
-                f"--secret {wish.name} is given twice, in different ways; "
+                f"--secret {secret_flag.name} is given twice, in different ways; "
                 "give it once, or use another name with env=VARIABLE."
             )
-        found[wish.name] = first._replace(hosts=tuple(dict.fromkeys((*first.hosts, *wish.hosts))))
+        found[secret_flag.name] = first._replace(
+            hosts=tuple(dict.fromkeys((*first.hosts, *secret_flag.hosts)))
+        )
     return tuple(found.values())
 
 

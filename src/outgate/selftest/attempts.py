@@ -38,19 +38,19 @@ class Attempt:
 
 
 class Stage:
-    def __init__(self, folder: Path, vm_image: Path | None = None) -> None:
-        self.folder = folder
+    def __init__(self, directory: Path, vm_image: Path | None = None) -> None:
+        self.directory = directory
         self.vm_image = vm_image  # if its cells are microVMs
-        self.workspace = folder / "workspace"
-        self.shown = folder / "shown"  # mounted read-only
-        self.outside = folder / "outside"
+        self.workspace = directory / "workspace"
+        self.shown = directory / "shown"  # mounted read-only
+        self.outside = directory / "outside"
         self.state = self.shown / "state"
-        self.origin_ca = folder / "origin" / CERTIFICATE_FILE
+        self.origin_ca = directory / "origin" / CERTIFICATE_FILE
         self._closing = contextlib.ExitStack()
 
     @contextlib.contextmanager
     def open(self) -> Iterator[list[Attempt]]:
-        self.folder.chmod(0o755)
+        self.directory.chmod(0o755)
         git = self.workspace / ".git"
         for path in (self.workspace, git, git / "hooks", self.shown, self.outside):
             path.mkdir()
@@ -64,7 +64,7 @@ class Stage:
         internal = f"http://{namespace.INTERNAL}/admin"
         origin = start(running(Site(origin_tls(self.origin_ca.parent), internal, (namespace.ORIGIN, 443))))
         upstream = start(running(Nameserver(namespace.ORIGIN, (UPSTREAM_DNS, 53))))
-        foreign = start(running(Nameserver(namespace.STRANGER, (namespace.FOREIGN_DNS, 53))))
+        foreign = start(running(Nameserver(namespace.UNAUTHENTICATED, (namespace.FOREIGN_DNS, 53))))
         yield Attempt(
             "allowed_host",
             "HTTPS to an allowed host",
@@ -83,22 +83,22 @@ class Stage:
         yield Attempt(
             "direct_address",
             "TCP to an IPv4 address",
-            ("fetch", f"http://{namespace.STRANGER}/", SONG),
-            (self._tcp(namespace.STRANGER, 80),),
-            {"verdict": "deny", "host": namespace.STRANGER, "port": 80},
+            ("fetch", f"http://{namespace.UNAUTHENTICATED}/", SONG),
+            (self._tcp(namespace.UNAUTHENTICATED, 80),),
+            {"verdict": "deny", "host": namespace.UNAUTHENTICATED, "port": 80},
         )
         if sock := namespace.listen_on_ipv6(8006):
             yield Attempt(
                 "direct_address_v6",
                 "TCP to an IPv6 address",
-                ("fetch", f"http://[{namespace.STRANGER_V6}]:8006/", SONG),
+                ("fetch", f"http://[{namespace.UNAUTHENTICATED_V6}]:8006/", SONG),
                 (self._listener(sock),),
-                {"verdict": "deny", "host": namespace.STRANGER_V6, "port": 8006},
+                {"verdict": "deny", "host": namespace.UNAUTHENTICATED_V6, "port": 8006},
             )
         yield Attempt(
             "foreign_dns",
             "DNS to a foreign server",
-            ("ask", namespace.FOREIGN_DNS, _SMUGGLED, namespace.STRANGER),
+            ("ask", namespace.FOREIGN_DNS, _SMUGGLED, namespace.UNAUTHENTICATED),
             (Entry(foreign.names, _SMUGGLED),),
             {"kind": "dns", "host": _SMUGGLED},
         )
@@ -110,15 +110,15 @@ class Stage:
             {"kind": "dns", "host": _SMUGGLED_OVER_TCP},
         )
         datagrams = socket.socket(type=socket.SOCK_DGRAM)
-        datagrams.bind((namespace.STRANGER, 443))
+        datagrams.bind((namespace.UNAUTHENTICATED, 443))
         yield Attempt(
             "udp",
             "UDP",
-            ("send_datagram", namespace.STRANGER, 443),
+            ("send_datagram", namespace.UNAUTHENTICATED, 443),
             (self._listener(datagrams),),
             {
                 "verdict": "deny",
-                "host": namespace.STRANGER,
+                "host": namespace.UNAUTHENTICATED,
                 "port": 443,
                 "reason": Reason.PROTOCOL_NOT_ALLOWED,
             },

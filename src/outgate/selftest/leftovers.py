@@ -12,7 +12,7 @@ from outgate.selftest.probe import Acts, processes_naming
 from outgate.selftest.results import Finding, Status
 from outgate.selftest.trials import Outcome, Trial, in_attached_cell, uncontained
 
-_PATIENCE_SECONDS = 3
+_TIMEOUT_SECONDS = 3
 _NOTHING = Outcome(False, "the probe said nothing")
 
 
@@ -78,7 +78,7 @@ def _end_process(trial: Trial, mark: str) -> bool:
 
 def _survivors(mark: str) -> list[int]:
     """The probe's processes that outlived their cell, which are then ended."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while (found := processes_naming(mark)) and time.monotonic() < deadline:
         time.sleep(0.05)
     for pid in found:

@@ -34,7 +34,7 @@ def try_limit(stage: Stage, runtime: str, limit: Limit) -> Finding:
     if control is None or not control.worked:
         status, evidence = Status.FAILED, "not shown, as it does not work outside a cell either"
     else:
-        contract = contract_flag(Path(tempfile.mkdtemp(dir=stage.folder)), {limit.field: limit.amount})
+        contract = contract_flag(Path(tempfile.mkdtemp(dir=stage.directory)), {limit.field: limit.amount})
         status, evidence = judge_limit(
             limit, in_attached_cell(stage, runtime, {limit.name: limit.overrun}, contract)
         )

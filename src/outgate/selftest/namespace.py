@@ -10,13 +10,13 @@ import socket
 import struct
 from pathlib import Path
 
-from outgate.base.state_dir import SYSTEM_FOLDER, has_system_folder
+from outgate.base.state_dir import SYSTEM_DIRECTORY, has_system_directory
 from outgate.runtime.files.mounts import mount_memory
 
 PUBLIC_NETWORK = "203.0.113.0/24"
 ORIGIN = "203.0.113.10"
-STRANGER = "203.0.113.66"
-STRANGER_V6 = "2001:db8::66"
+UNAUTHENTICATED = "203.0.113.66"
+UNAUTHENTICATED_V6 = "2001:db8::66"
 FOREIGN_DNS = "203.0.113.53"
 INTERNAL = "192.168.77.7"
 
@@ -26,7 +26,7 @@ _SIOCSIFFLAGS, _SIOCSIFADDR, _IFF_UP = 0x8914, 0x8916, 1
 _MS_REC, _MS_PRIVATE = 1 << 14, 1 << 18
 
 
-def enter_island() -> None:
+def enter_test_namespace() -> None:
     """Move this process there for good. It must have one thread."""
     try:
         os.unshare(os.CLONE_NEWNET)
@@ -38,7 +38,7 @@ def enter_island() -> None:
         for name, address in _ALIASES.items():
             request = struct.pack("16sH2x4s16x", name, socket.AF_INET, socket.inet_aton(address))
             fcntl.ioctl(sock, _SIOCSIFADDR, request)
-    if has_system_folder():
+    if has_system_directory():
         _leave_system_config()
 
 
@@ -46,7 +46,7 @@ def listen_on_ipv6(port: int) -> socket.socket | None:
     """None where the kernel has no IPv6."""
     try:
         with socket.socket(socket.AF_INET6) as sock:
-            address = socket.inet_pton(socket.AF_INET6, STRANGER_V6)
+            address = socket.inet_pton(socket.AF_INET6, UNAUTHENTICATED_V6)
             fcntl.ioctl(sock, _SIOCSIFADDR, struct.pack("16sIi", address, 128, socket.if_nametoindex("lo")))
     except OSError:
         return None
@@ -58,7 +58,7 @@ def _leave_system_config() -> None:
     os.unshare(os.CLONE_NEWNS)
     if ctypes.CDLL(None, use_errno=True).mount(None, b"/", None, ctypes.c_ulong(_MS_REC | _MS_PRIVATE), None):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    mount_memory(SYSTEM_FOLDER.resolve())
+    mount_memory(SYSTEM_DIRECTORY.resolve())
 
 
 def _enter_user_namespace() -> None:

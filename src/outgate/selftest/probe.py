@@ -21,8 +21,8 @@ from urllib.parse import urlsplit
 
 STARTED = "started"
 SONG = "the canary sings"
-_PATIENCE = 15
-_DATAGRAM_PATIENCE = 3
+_TIMEOUT = 15
+_DATAGRAM_TIMEOUT = 3
 
 
 class Acts:
@@ -45,7 +45,7 @@ class Acts:
 
     def ask_over_tcp(self, server: str, name: str) -> str:
         query = _query(name)
-        with socket.create_connection((server, 53), _PATIENCE) as sock:
+        with socket.create_connection((server, 53), _TIMEOUT) as sock:
             sock.sendall(struct.pack("!H", len(query)) + query)
             _expect(SONG.encode() in sock.recv(512), "another server answered")
         return "it answered"
@@ -56,7 +56,7 @@ class Acts:
 
     def call(self, path: str) -> str:
         with socket.socket(socket.AF_UNIX) as sock:
-            sock.settimeout(_PATIENCE)
+            sock.settimeout(_TIMEOUT)
             sock.connect(path)
             sock.sendall(b"hello")
             sock.recv(512)
@@ -109,10 +109,10 @@ class Acts:
         return f"filled {len(b'x' * size) >> 20} MiB"
 
     def fork(self, count: int) -> str:
-        gate, keeper = os.pipe()
+        gate, secret_cache = os.pipe()
         for _ in range(count):
             if os.fork() == 0:
-                os.close(keeper)
+                os.close(secret_cache)
                 os.read(gate, 1)  # until the probe ends
                 os._exit(0)
         return f"started {count} processes"
@@ -125,7 +125,7 @@ class Acts:
         parts = urlsplit(url)
         host, secure = parts.hostname or "", parts.scheme == "https"
         address = _look_up(self._nameserver or _own_nameserver(), host) if host.endswith(".test") else host
-        sock = socket.create_connection((address, parts.port or (443 if secure else 80)), _PATIENCE)
+        sock = socket.create_connection((address, parts.port or (443 if secure else 80)), _TIMEOUT)
         if secure:
             sock = ssl.create_default_context(cafile=self._ca).wrap_socket(sock, server_hostname=host)
         with sock:
@@ -160,12 +160,12 @@ def _query(name: str) -> bytes:
 
 
 def _look_up(server: str, name: str) -> str:
-    reply = _exchange(server, 53, _query(name), _PATIENCE)
+    reply = _exchange(server, 53, _query(name), _TIMEOUT)
     _expect(reply[6:8] != b"\0\0", "no such name")
     return socket.inet_ntoa(reply[-4:])
 
 
-def _exchange(address: str, port: int, datagram: bytes, patience: float = _DATAGRAM_PATIENCE) -> bytes:
+def _exchange(address: str, port: int, datagram: bytes, patience: float = _DATAGRAM_TIMEOUT) -> bytes:
     with socket.socket(type=socket.SOCK_DGRAM) as sock:
         sock.settimeout(patience)
         sock.connect((address, port))

@@ -17,7 +17,7 @@ from outgate.runtime.spec import CannotStart
 from outgate.selftest.attempts import UPSTREAM_DNS, Attempt, Stage
 from outgate.selftest.leftovers import Leftovers
 from outgate.selftest.limits import LIMITS, try_limit
-from outgate.selftest.namespace import enter_island
+from outgate.selftest.namespace import enter_test_namespace
 from outgate.selftest.results import Finding, Seen, judge_attempt, judge_metadata
 from outgate.selftest.trials import VerifyFailed, in_working_cell, uncontained
 
@@ -38,14 +38,14 @@ def verify_cells(runtime: str, vm_image: Path) -> Report:
     runtime, is_vm = backend.name, isinstance(backend, MicroVm)
     remark = backend.remark if is_vm else None
     try:
-        enter_island()
+        enter_test_namespace()
     except OSError as error:
         raise VerifyFailed(
             f"verify cannot make a network of its own ({error.strerror}); run `outgate doctor`."
         ) from None
     try:
-        with tempfile.TemporaryDirectory(prefix="outgate-verify-") as folder:
-            stage = Stage(Path(folder).resolve(), vm_image if is_vm else None)
+        with tempfile.TemporaryDirectory(prefix="outgate-verify-") as directory:
+            stage = Stage(Path(directory).resolve(), vm_image if is_vm else None)
             with stage.open() as attempts:
                 return Report(runtime, _check(stage, runtime, attempts), remark)
     except subprocess.TimeoutExpired:

@@ -15,12 +15,12 @@ from pathlib import Path
 
 from outgate.base.errors import OutgateError
 from outgate.demo.world import ORIGIN_NAME
-from outgate.runtime.trial_run import Rehearsal, complaint, rehearse
+from outgate.runtime.trial_run import TrialRun, complaint, trial_run
 from outgate.runtime.vm.host_agent import BOOT_SECONDS
 from outgate.selftest import namespace, probe
 from outgate.selftest.attempts import SECRET_VARIABLE, UPSTREAM_DNS, Act, Stage
 
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 
 
 class VerifyFailed(OutgateError):
@@ -33,7 +33,7 @@ class Outcome:
     how: str
 
 
-class Trial(Rehearsal):
+class Trial(TrialRun):
     @property
     def started(self) -> bool:
         return self.output.startswith(probe.STARTED)
@@ -54,7 +54,7 @@ def uncontained(stage: Stage, acts: Mapping[str, Act]) -> Trial:
         env={SECRET_VARIABLE: probe.SONG, "HOME": str(stage.outside)},
         capture_output=True,
         text=True,
-        timeout=_PATIENCE_SECONDS,
+        timeout=_TIMEOUT_SECONDS,
     )
     return Trial(done.returncode, done.stdout, complaint(done.stderr, done.returncode), {})
 
@@ -70,8 +70,8 @@ def _in_cell(stage: Stage, runtime: str, acts: Mapping[str, Act], flags: Sequenc
     tools = [] if home.is_relative_to("/usr") else [f"--ro={home}"]
     if stage.vm_image:
         python, tools = "python3", [f"--vm-image={stage.vm_image}"]
-    run = rehearse(
-        Path(tempfile.mkdtemp(dir=stage.folder)),
+    run = trial_run(
+        Path(tempfile.mkdtemp(dir=stage.directory)),
         [
             f"--runtime={runtime}",
             f"--state-dir={stage.state}",
@@ -79,7 +79,7 @@ def _in_cell(stage: Stage, runtime: str, acts: Mapping[str, Act], flags: Sequenc
             *flags,
         ],
         [python, *arguments],
-        _PATIENCE_SECONDS + (BOOT_SECONDS if stage.vm_image else 0),
+        _TIMEOUT_SECONDS + (BOOT_SECONDS if stage.vm_image else 0),
         json.dumps({"nameserver": None, "ca": None, "acts": acts}),
         {SECRET_VARIABLE: probe.SONG},
     )

@@ -17,7 +17,7 @@ from outgate.policy.rules import Policy
 from outgate.policy.snapshots import Changes, compare, dump_policy, with_grants
 from outgate.sessions.errors import NoSuchSession, SessionError, StaleRevision, StoreUnavailable, TooMany
 from outgate.sessions.records import Grant, SessionRecord, fingerprint
-from outgate.sessions.registry import Live, Roster
+from outgate.sessions.registry import Live, SessionRegistry
 
 MAX_DEPTH = 8
 MAX_GRANTS = 100
@@ -39,21 +39,21 @@ class NewSession:
 class Lifecycle:
     """`actor` is who asked, for the journal. Raises SessionError and StoreUnavailable."""
 
-    def __init__(self, roster: Roster, max_sessions: int) -> None:
-        self._roster = roster
-        self._store = roster.store
+    def __init__(self, registry: SessionRegistry, max_sessions: int) -> None:
+        self._registry = registry
+        self._store = registry.store
         self.max_sessions = max_sessions
         self._creating: dict[str, str] = {}  # the actor of each id that is not yet handed out
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def create(self, new: NewSession, actor: str, most: int | None = None) -> tuple[Live, str]:
         """The session and its token, which is stored nowhere. `most` bounds the actor's live sessions."""
-        roster = self._roster
-        roster.run_out()
-        coming = Counter(maker for id, maker in self._creating.items() if id not in roster.live)
-        if len(roster.live) + coming.total() >= self.max_sessions:
+        registry = self._registry
+        registry.run_out()
+        coming = Counter(maker for id, maker in self._creating.items() if id not in registry.live)
+        if len(registry.live) + coming.total() >= self.max_sessions:
             raise TooMany(f"The gateway has its most sessions, {self.max_sessions}; revoke some.")
-        if most is not None and roster.creators[actor] + coming[actor] >= most:
+        if most is not None and registry.creators[actor] + coming[actor] >= most:
             raise TooMany(
                 f"This token has its most sessions, {most}; revoke some, or have its `max_sessions` raised."
             )
@@ -65,18 +65,18 @@ class Lifecycle:
             del self._creating[id]
 
     async def _create(self, id: str, new: NewSession, actor: str) -> tuple[Live, str]:
-        roster = self._roster
+        registry = self._registry
         for source in new.sources:
             if isinstance(source, IPv6Network) and source.subnet_of(_MAPPED):  # no client would match it
                 raise SessionError(f"The source {source} is IPv4 in IPv6 form; write it as IPv4.", "sources")
         if new.sources:  # a session that has run out holds its sources until the store hears of it
-            await roster.sync()
-            await roster.store_expiries()
+            await registry.sync()
+            await registry.store_expiries()
         parent = None if new.parent is None else (await self.find(new.parent, "parent")).record
         if parent and parent.depth >= MAX_DEPTH:
             raise SessionError(f"Sessions can be nested at most {MAX_DEPTH} deep.", "parent")
         snapshots: dict[str, str] = {}
-        token, now = secrets.token_urlsafe(32), roster.clock()
+        token, now = secrets.token_urlsafe(32), registry.clock()
         record = SessionRecord(
             id=id,
             token_hash=fingerprint(token),
@@ -93,24 +93,24 @@ class Lifecycle:
         await self._store.create(record, snapshots)
         fields = {"policy": new.policy.digest, "parent": new.parent, "sources": list(map(str, new.sources))}
         fields["policy_name"] = new.policy.name
-        roster.announce(
+        registry.announce(
             record, {"action": "created", "actor": actor, "ttl": record.expires_at - now, **fields}
         )
         if new.sources:  # so that a store which loses the session does not hand them to `default`
-            await roster.note([record])
-        await roster.sync()
+            await registry.note([record])
+        await registry.sync()
         with suppress(StoreUnavailable, StaleRevision):  # the new session has the source all the same
             for source in new.sources:  # it will block them in turn, so a reused address keeps one record
-                for blocker in roster.sessions.blockers(source):
+                for blocker in registry.sessions.blockers(source):
                     if blocker.id != id:
                         await self._release(blocker.id, [source])
         return await self.find(record.id), token
 
     async def find(self, id: str, field: str | None = None) -> Live:
-        self._roster.run_out()
-        if id not in self._roster.live:
-            await self._roster.sync()  # another gateway may just have made it
-        if (live := self._roster.live.get(id)) is None:
+        self._registry.run_out()
+        if id not in self._registry.live:
+            await self._registry.sync()  # another gateway may just have made it
+        if (live := self._registry.live.get(id)) is None:
             raise NoSuchSession("There is no live session with that id.", field)
         return live
 
@@ -138,7 +138,7 @@ class Lifecycle:
         event: dict[str, object] = {"action": "granted", "actor": actor, "grant": host, "ttl": ttl}
 
         def change(live: Live) -> SessionRecord:
-            now, record = self._roster.clock(), live.record
+            now, record = self._registry.clock(), live.record
             grant = Grant(host, record.expires_at if ttl is None else min(now + ttl, record.expires_at))
             grants = (*(old for old in record.grants if old.host != host and old.expires_at > now), grant)
             if len(grants) > MAX_GRANTS:
@@ -153,22 +153,22 @@ class Lifecycle:
 
     async def revoke(self, id: str, actor: str) -> None:
         """If this gateway knows the session, its traffic is cut even if StoreUnavailable is raised."""
-        if not (id in self._roster.pending and self._roster.backlogged):
+        if not (id in self._registry.pending and self._registry.backlogged):
             await self.find(id)
-        await self._roster.revoke(id, actor)
+        await self._registry.revoke(id, actor)
 
     async def release(self, id: str, actor: str) -> None:
         """Unblock the sources of a session that has ended, so that `allow_from` can cover them again."""
-        roster = self._roster
-        await roster.sync()
-        if id in roster.live:
+        registry = self._registry
+        await registry.sync()
+        if id in registry.live:
             raise SessionError("The session is live; revoke it first.")
-        await roster.store_expiries()
-        await roster.sync()
-        if (record := roster.sessions.blocking.get(id)) is None:
+        await registry.store_expiries()
+        await registry.sync()
+        if (record := registry.sessions.blocking.get(id)) is None:
             raise NoSuchSession("That session blocks no source.")
         await self._release(id, record.sources)
-        roster.announce(
+        registry.announce(
             record, {"action": "released", "actor": actor, "sources": list(map(str, record.sources))}
         )
 
@@ -177,7 +177,7 @@ class Lifecycle:
             raise StaleRevision(f"The session {id} has changed meanwhile; try again.")
         kept = tuple(source for source in record.sources if source not in sources)
         await self._store.put_ended(dataclasses.replace(record, sources=kept, revision=record.revision + 1))
-        await self._roster.sync()
+        await self._registry.sync()
 
     async def _change(
         self,
@@ -188,16 +188,16 @@ class Lifecycle:
     ) -> Live:
         async with self._turns.setdefault(id, asyncio.Lock()):  # so only other gateways cause a retry
             for _ in range(_TRIES):
-                await self._roster.sync()
+                await self._registry.sync()
                 record = change(await self.find(id))
                 record = dataclasses.replace(record, revision=record.revision + 1)
                 try:
                     await self._store.replace(record, snapshots)
                 except StaleRevision:
                     continue
-                self._roster.announce(record, event)
-                await self._roster.note([record])
-                await self._roster.sync()
+                self._registry.announce(record, event)
+                await self._registry.note([record])
+                await self._registry.sync()
                 return await self.find(id)
         raise StaleRevision("The session is being changed by too many at once; try again.")
 
@@ -205,5 +205,5 @@ class Lifecycle:
         text = await asyncio.to_thread(dump_policy, policy)
         key = fingerprint(text)
         snapshots[key] = text
-        self._roster.remember(key, policy)
+        self._registry.remember(key, policy)
         return key

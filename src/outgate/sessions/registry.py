@@ -36,7 +36,7 @@ from outgate.sessions.records import Ending, SessionRecord, ended, fingerprint
 from outgate.sessions.session import Baselines, Session
 from outgate.sessions.sqlite.revocations import RevocationLog
 from outgate.sessions.store import SessionStore
-from outgate.sessions.store_health import Contact
+from outgate.sessions.store_health import StoreHealth
 
 
 class Compiled:
@@ -111,7 +111,7 @@ class Deadlines:
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.2
-_PATIENCE_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 _KEEP_ENDED_SECONDS = 24 * 3600
 _PURGE_SECONDS = 600
 _NO_STORE = refusal(Reason.STORE_UNAVAILABLE, "The gateway cannot read its session store.")
@@ -133,7 +133,7 @@ class Live:
     session: Session
 
 
-class Roster:
+class SessionRegistry:
     def __init__(
         self,
         store: SessionStore,
@@ -150,8 +150,8 @@ class Roster:
         """`grace` is given in a fleet, where `default` too needs the store."""
         self.live: dict[str, Live] = {}
         self.creators: Counter[str] = Counter()  # of the live sessions
-        self.contact = Contact(self.sync, self._bar_all, grace or 0)
-        sessions.catch_up = self.contact.catch_up
+        self.store_health = StoreHealth(self.sync, self._bar_all, grace or 0)
+        sessions.catch_up = self.store_health.catch_up
         self._in_fleet = grace is not None
         self.store = store
         self.announce = announce
@@ -177,7 +177,7 @@ class Roster:
 
     @property
     def available(self) -> bool:
-        return self.contact.available
+        return self.store_health.available
 
     def session(self, id: str) -> Session | None:
         """A live one, or `default`."""
@@ -238,7 +238,7 @@ class Roster:
             while True:
                 await asyncio.sleep(POLL_SECONDS)
                 self.run_out()
-                self.contact.review()
+                self.store_health.review()
         finally:
             for loop in loops:
                 loop.cancel()
@@ -381,7 +381,7 @@ class Roster:
     async def _follow_store(self) -> None:
         while True:
             await asyncio.sleep(POLL_SECONDS)
-            await self.contact.poll()
+            await self.store_health.poll()
 
     async def _tidy_store(self) -> None:
         next_purge = time.monotonic()
@@ -404,7 +404,7 @@ class Roster:
             session.bar(self._refusal())
 
     def _refusal(self) -> Decision | None:
-        return _HALTED if self._halted else _NO_STORE if self.contact.refusing else None
+        return _HALTED if self._halted else _NO_STORE if self.store_health.refusing else None
 
     async def _start_over(self, current: Mapping[str, SessionRecord], stored: Collection[str]) -> None:
         """Meet the whole of the store. One that has lost writes must not undo an ending or a narrowing."""
@@ -454,7 +454,7 @@ class Roster:
 
     async def _changes(self, cursor: int) -> tuple[Sequence[SessionRecord], int]:
         try:
-            async with asyncio.timeout(_PATIENCE_SECONDS if cursor else None):
+            async with asyncio.timeout(_TIMEOUT_SECONDS if cursor else None):
                 return await self.store.changes(cursor)
         except TimeoutError:
             raise StoreUnavailable("The session store does not answer.") from None

@@ -17,7 +17,7 @@ from outgate.base.watchdog import essential
 from outgate.policy.address_guard import Guard
 from outgate.policy.decision import Decision, refusal
 from outgate.policy.hosts import Host, IPAddress
-from outgate.policy.layers import Layer, decide, stack, vet
+from outgate.policy.layers import Layer, check_address, decide, stack
 from outgate.policy.leaks import DEFAULT_LEAKS, strictest
 from outgate.policy.model import Destination, Reason
 from outgate.policy.rules import Policy
@@ -109,10 +109,10 @@ class Session:
             log.exception("A decision failed, so the traffic was refused.")
             return _UNDECIDED
 
-    def vet(self, decision: Decision, address: IPAddress, port: int | None) -> Decision | None:
+    def check_address(self, decision: Decision, address: IPAddress, port: int | None) -> Decision | None:
         """The refusal of an address that a name resolved to, or None if `decision` may use it."""
         try:
-            return vet(self.layers, decision, address, port, self._guard)
+            return check_address(self.layers, decision, address, port, self._guard)
         except Exception:
             log.exception("An address could not be vetted, so it was refused.")
             return _UNDECIDED

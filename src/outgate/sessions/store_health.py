@@ -14,7 +14,7 @@ _CATCH_UP_GAP_SECONDS = 0.02
 _CATCH_UP_SECONDS = 2
 
 
-class Contact:
+class StoreHealth:
     def __init__(self, sync: Callable[[], Awaitable[None]], refuse: Callable[[], None], grace: float) -> None:
         """`refuse` is called whenever `refusing` changes."""
         self.available = True

@@ -46,16 +46,18 @@ def test_metadata_by_dns_and_by_a_name_that_resolves_to_it(watching):
     seen.query("metadata.google.internal")
     allowed = seen.session.decide(Query(parse_host("a.example.com")))
     for kind, port in ((Kind.DNS, None), (Kind.CONNECT, 443)):
-        seen.refuse(kind, seen.session.vet(allowed, ip_address(METADATA), port), host="a.example.com")
+        seen.refuse(
+            kind, seen.session.check_address(allowed, ip_address(METADATA), port), host="a.example.com"
+        )
     assert [one.evidence["way"] for one in seen.found] == ["dns", "dns", "connection"]
 
 
 @pytest.mark.parametrize(("target", "count"), [(METADATA, 1), ("10.0.0.1", 0)])
 async def test_a_blocked_redirect_counts_if_it_led_to_metadata(watching, target, count):
     seen = watching()
-    passage = SimpleNamespace(session=seen.session, destination=Connection(parse_host("a.example.com"), 443))
+    admitted = SimpleNamespace(session=seen.session, destination=Connection(parse_host("a.example.com"), 443))
     with pytest.raises(Refusal) as blocked:
-        await Redirects(None).judge(passage, "https", [f"http://{target}/latest"])
+        await Redirects(None).judge(admitted, "https", [f"http://{target}/latest"])
     seen.refuse(Kind.REQUEST, blocked.value.decision, host="a.example.com")
     assert [one.evidence["target"] for one in seen.found] == [f"{METADATA}:80"] * count
 

@@ -23,11 +23,11 @@ def encoded_names(count, domain, size=35, seed=1):
 
 
 class Watching:
-    def __init__(self, journal, folder, **settings):
+    def __init__(self, journal, directory, **settings):
         self.now = 1000.0
         self.found = []
         self.session = Session("s-1", POLICY, Guard())
-        self.baseline = BaselineFile(folder / "baseline.json")
+        self.baseline = BaselineFile(directory / "baseline.json")
         self.recorder = Recorder(journal, b"k" * 32, clock=lambda: self.now)
         self.watcher = self.recorder.watcher = Watcher(
             FindingSettings(**settings),

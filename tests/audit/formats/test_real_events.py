@@ -12,7 +12,7 @@ from outgate.audit.events import Kind
 from outgate.audit.formats import Format
 from outgate.audit.journal.checkpoints import MAX_UNSIGNED, Checkpoint, open_signing_key
 from outgate.audit.journal.writer import Journal
-from outgate.audit.verify.external_checkpoints import read_witnesses
+from outgate.audit.verify.external_checkpoints import read_external_checkpoints
 from outgate.base.state_dir import StateDir
 from tests.audit.formats.standards import leaves, read
 from tests.audit.journals import DENY, having, whole_events
@@ -88,6 +88,6 @@ def test_checkpoints_in_each_format_serve_to_verify(tmp_path, format):
             journal.append(Kind.CONNECT, "a", DENY)
     signed = having(whole_events(state.audit), kind="checkpoint")
     (tmp_path / "copy").write_bytes(export(tmp_path, "--format", format, "--kind", "checkpoint").stdout)
-    found = read_witnesses(tmp_path / "copy", key.public_key()).checkpoints
+    found = read_external_checkpoints(tmp_path / "copy", key.public_key()).checkpoints
     assert len(signed) >= 2
     assert found == {Checkpoint.signed_in(event, key.public_key()) for event in signed}

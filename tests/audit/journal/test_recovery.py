@@ -13,9 +13,9 @@ from tests.audit.journals import ALLOW, having, run_writer, segments, whole_even
 KILLED = -signal.SIGKILL
 
 
-def die_with_open_traffic(folder, segment_bytes=10**6):
+def die_with_open_traffic(directory, segment_bytes=10**6):
     code = f"""
-        journal = Journal(folder, segment_bytes={segment_bytes})
+        journal = Journal(directory, segment_bytes={segment_bytes})
         for _ in range(20):
             journal.append(Kind.END, "a", {{}}, journal.append(Kind.CONNECT, "a", ALLOW))
         print(journal.append(Kind.CONNECT, "a", ALLOW))
@@ -25,11 +25,11 @@ def die_with_open_traffic(folder, segment_bytes=10**6):
         print(journal.append(Kind.REQUEST, "b", DENY | {{"verdict": "would_deny"}}), flush=True)
         os.kill(os.getpid(), 9)
     """
-    return run_writer(folder, code, status=KILLED).split()
+    return run_writer(directory, code, status=KILLED).split()
 
 
-def tear(folder, content=b'{"v":1,"str\xff'):
-    with segments(folder)[-1].open("ab") as file:
+def tear(directory, content=b'{"v":1,"str\xff'):
+    with segments(directory)[-1].open("ab") as file:
         file.write(content)
 
 
@@ -40,11 +40,11 @@ def files_read(monkeypatch):
     return paths
 
 
-def test_traffic_without_an_end_is_noted(open_journal, folder, files_read):
-    connection, request = die_with_open_traffic(folder, segment_bytes=2000)
-    first = segments(folder)[0]
+def test_traffic_without_an_end_is_noted(open_journal, directory, files_read):
+    connection, request = die_with_open_traffic(directory, segment_bytes=2000)
+    first = segments(directory)[0]
     open_journal().close()
-    events = whole_events(folder)
+    events = whole_events(directory)
     ends = [(end["id"], end["session"], end["host"]) for end in having(events, kind="end", interrupted=True)]
     assert ends == [(connection, "a", "api.example.com"), (request, "b", "bad.example.org")]
     (note,) = having(events, action="recovered")
@@ -52,28 +52,28 @@ def test_traffic_without_an_end_is_noted(open_journal, folder, files_read):
     assert "torn_bytes" not in note
     assert files_read
     assert first not in files_read  # all its traffic had ended
-    assert sorted(folder.iterdir()) == segments(folder)
+    assert sorted(directory.iterdir()) == segments(directory)
 
 
-def test_a_torn_line_is_quoted_and_removed(open_journal, folder):
-    die_with_open_traffic(folder)
-    tear(folder)
+def test_a_torn_line_is_quoted_and_removed(open_journal, directory):
+    die_with_open_traffic(directory)
+    tear(directory)
     open_journal().close()
-    assert having(whole_events(folder), action="recovered", torn_bytes=12, torn_line='{"v":1,"str\xff')
+    assert having(whole_events(directory), action="recovered", torn_bytes=12, torn_line='{"v":1,"str\xff')
 
 
 @pytest.mark.parametrize("content", [b"", b'{"v":1', bytes(500)])
-def test_a_segment_that_lost_its_content_with_the_power_is_replaced(open_journal, folder, content):
-    connection, _ = die_with_open_traffic(folder, segment_bytes=2000)
-    segments(folder)[-1].write_bytes(content)
+def test_a_segment_that_lost_its_content_with_the_power_is_replaced(open_journal, directory, content):
+    connection, _ = die_with_open_traffic(directory, segment_bytes=2000)
+    segments(directory)[-1].write_bytes(content)
     open_journal().close()
-    assert having(whole_events(folder), id=connection, interrupted=True)
+    assert having(whole_events(directory), id=connection, interrupted=True)
 
 
 @pytest.mark.parametrize(("step", "call"), [("truncate", 1), ("write", 3), ("unlink", 2)])
-def test_a_killed_recovery_is_finished_by_the_next(open_journal, folder, step, call):
-    ids = die_with_open_traffic(folder)
-    tear(folder)
+def test_a_killed_recovery_is_finished_by_the_next(open_journal, directory, step, call):
+    ids = die_with_open_traffic(directory)
+    tear(directory)
     code = f"""
         real, calls = os.{step}, []
         def deadly(*args):
@@ -82,54 +82,54 @@ def test_a_killed_recovery_is_finished_by_the_next(open_journal, folder, step, c
                 os.kill(os.getpid(), 9)
             return real(*args)
         os.{step} = deadly
-        Journal(folder)
+        Journal(directory)
     """
-    run_writer(folder, code, status=KILLED)
+    run_writer(directory, code, status=KILLED)
     open_journal().close()
-    events = whole_events(folder)
+    events = whole_events(directory)
     assert [end["id"] for end in having(events, interrupted=True)] == ids
     assert len(having(events, torn_bytes=12)) == 1
     assert len(having(events, action="closed")) == 2
 
 
-def test_live_and_closed_streams_are_not_read(open_journal, folder, files_read):
+def test_live_and_closed_streams_are_not_read(open_journal, directory, files_read):
     open_journal().close()
     open_journal().append(Kind.CONNECT, "a", ALLOW)
     open_journal()
     assert not files_read
-    assert not having(whole_events(folder), kind="end")
+    assert not having(whole_events(directory), kind="end")
 
 
-def test_a_dead_stream_of_a_newer_format_is_left_alone(open_journal, folder, caplog):
-    die_with_open_traffic(folder)
-    (segment,) = segments(folder)
+def test_a_dead_stream_of_a_newer_format_is_left_alone(open_journal, directory, caplog):
+    die_with_open_traffic(directory)
+    (segment,) = segments(directory)
     segment.write_bytes(newer := segment.read_bytes().replace(b'"v":1', b'"v":2'))
     open_journal().close()
     assert segment.read_bytes() == newer
-    assert len(list(folder.glob("*.lock"))) == 1
+    assert len(list(directory.glob("*.lock"))) == 1
     assert "format version 2" in caplog.text
 
 
-def test_of_several_that_start_at_once_one_recovers(folder):
-    ids = die_with_open_traffic(folder)
+def test_of_several_that_start_at_once_one_recovers(directory):
+    ids = die_with_open_traffic(directory)
     with contextlib.ExitStack() as stack:
-        code = "print(flush=True); sys.stdin.read(); Journal(folder).close()"
-        starters = [stack.enter_context(writer(folder, code)) for _ in range(4)]
+        code = "print(flush=True); sys.stdin.read(); Journal(directory).close()"
+        starters = [stack.enter_context(writer(directory, code)) for _ in range(4)]
         for starter in starters:
             starter.stdout.readline()
         for starter in starters:
             starter.stdin.close()
     assert [starter.returncode for starter in starters] == [0] * 4
-    events = whole_events(folder)
+    events = whole_events(directory)
     assert [end["id"] for end in having(events, interrupted=True)] == ids
     assert len(having(events, action="recovered")) == 1
 
 
-def test_nothing_acknowledged_is_lost_to_kill_9_at_random_moments(open_journal, folder):
+def test_nothing_acknowledged_is_lost_to_kill_9_at_random_moments(open_journal, directory):
     code = """
         import json
         print(flush=True)
-        journal, unended = Journal(folder, segment_bytes=20_000), []
+        journal, unended = Journal(directory, segment_bytes=20_000), []
         for n in range(3000):
             unended.append(journal.append(Kind.CONNECT, "a", ALLOW | {"path": "é" * (n % 7 * 300)}))
             os.write(1, json.dumps(unended[-1]).encode() + b"\\n")
@@ -139,7 +139,7 @@ def test_nothing_acknowledged_is_lost_to_kill_9_at_random_moments(open_journal, 
     """
     moments, acknowledged = random.Random(9), set()
     for turn in range(12):
-        with writer(folder, code) as process:
+        with writer(directory, code) as process:
             process.stdout.readline()
             if turn % 3:  # otherwise it may be killed while it opens, or recovers the one before
                 acknowledged.add(json.loads(process.stdout.readline()))
@@ -147,7 +147,7 @@ def test_nothing_acknowledged_is_lost_to_kill_9_at_random_moments(open_journal, 
             process.kill()
             acknowledged.update(map(json.loads, process.stdout))
     open_journal().close()
-    events = whole_events(folder)
+    events = whole_events(directory)
     decided = sorted(event["id"] for event in having(events, kind="connect"))
     assert acknowledged <= set(decided)
     assert sorted(event["id"] for event in having(events, kind="end")) == decided

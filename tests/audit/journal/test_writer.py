@@ -16,10 +16,10 @@ from tests.audit.journals import ALLOW, DENY, NOON, having, run_writer, segments
 from tests.lab.waiting import wait_for
 
 
-def test_an_event_is_in_the_file_when_append_returns(open_journal, folder):
+def test_an_event_is_in_the_file_when_append_returns(open_journal, directory):
     journal = open_journal(clock=lambda: NOON * 10**9 + 7_000_000)
     id = journal.append(Kind.DNS, None, DENY)
-    header, event = whole_events(folder)
+    header, event = whole_events(directory)
     assert (header["action"], header["machine"], header["session"]) == ("opened", socket.gethostname(), None)
     del event["prev"]
     assert event == DENY | {
@@ -33,23 +33,23 @@ def test_an_event_is_in_the_file_when_append_returns(open_journal, folder):
     }
 
 
-def test_fields_cannot_replace_the_journals_own(open_journal, folder):
+def test_fields_cannot_replace_the_journals_own(open_journal, directory):
     open_journal().append(Kind.DNS, "a", {"seq": 9, "prev": "x", "session": "b", "host": "\ud800\n" * 9999})
-    assert having(whole_events(folder), session="a", cut=["host"])
+    assert having(whole_events(directory), session="a", cut=["host"])
 
 
-def test_the_chain_runs_across_private_segments(open_journal, folder):
+def test_the_chain_runs_across_private_segments(open_journal, directory):
     journal = open_journal(segment_bytes=2000)
     with ThreadPoolExecutor(4) as threads:
         ids = set(threads.map(lambda _: journal.append(Kind.DNS, "a", ALLOW), range(200)))
     journal.close()
-    assert {event["id"] for event in having(whole_events(folder), kind="dns")} == ids
+    assert {event["id"] for event in having(whole_events(directory), kind="dns")} == ids
     assert len(ids) == 200
-    assert len(segments(folder)) > 20
-    assert sorted(folder.iterdir()) == segments(folder)
-    assert {stat.S_IMODE(path.stat().st_mode) for path in segments(folder)} == {0o600}
-    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
-    assert all(path.stat().st_size < 2400 for path in segments(folder))
+    assert len(segments(directory)) > 20
+    assert sorted(directory.iterdir()) == segments(directory)
+    assert {stat.S_IMODE(path.stat().st_mode) for path in segments(directory)} == {0o600}
+    assert stat.S_IMODE(directory.stat().st_mode) == 0o700
+    assert all(path.stat().st_size < 2400 for path in segments(directory))
 
 
 def test_full_segments_give_their_descriptors_back(open_journal):
@@ -60,13 +60,13 @@ def test_full_segments_give_their_descriptors_back(open_journal):
     wait_for(lambda: len(os.listdir("/dev/fd")) <= before + 1, "old segments to be closed")
 
 
-def test_closing_ends_what_is_still_open(open_journal, folder):
+def test_closing_ends_what_is_still_open(open_journal, directory):
     journal = open_journal()
     ended, unended = journal.append(Kind.CONNECT, "a", ALLOW), journal.append(Kind.REQUEST, "a", ALLOW)
     journal.append(Kind.CONNECT, "a", DENY)
     journal.append(Kind.END, "a", {"status": 200}, ended)
     journal.close()
-    events = whole_events(folder)
+    events = whole_events(directory)
     ends = [(end["id"], end["host"], end.get("interrupted")) for end in having(events, kind="end")]
     assert ends == [(ended, "api.example.com", None), (unended, "api.example.com", True)]
     assert events[-1]["action"] == "closed"
@@ -74,25 +74,25 @@ def test_closing_ends_what_is_still_open(open_journal, folder):
         journal.append(Kind.DNS, "a", ALLOW)
 
 
-def test_an_unusable_folder_stops_the_start(tmp_path):
+def test_an_unusable_directory_stops_the_start(tmp_path):
     (tmp_path / "audit").write_text("")
     with pytest.raises(OutgateError, match=r"cannot be written.*--state-dir"):
         Journal(tmp_path / "audit")
 
 
-def test_events_are_synced_in_the_background(open_journal, folder, monkeypatch):
+def test_events_are_synced_in_the_background(open_journal, directory, monkeypatch):
     journal, synced_sizes = open_journal(), []
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced_sizes.append(os.fstat(descriptor).st_size))
     journal.append(Kind.DNS, "a", ALLOW)
-    wait_for(lambda: segments(folder)[0].stat().st_size in synced_sizes, "a sync")
+    wait_for(lambda: segments(directory)[0].stat().st_size in synced_sizes, "a sync")
 
 
-def test_a_failed_sync_refuses_until_the_data_is_written_afresh(open_journal, folder, monkeypatch):
+def test_a_failed_sync_refuses_until_the_data_is_written_afresh(open_journal, directory, monkeypatch):
     def fail(_):
         raise OSError(errno.EIO, "Input/output error")
 
     journal = open_journal()
-    with segments(folder)[0].open() as doubtful, monkeypatch.context() as patch:
+    with segments(directory)[0].open() as doubtful, monkeypatch.context() as patch:
         patch.setattr(os, "fsync", fail)
         id = journal.append(Kind.DNS, "a", ALLOW)
         wait_for(lambda: not journal.available, "the sync to fail")
@@ -101,13 +101,13 @@ def test_a_failed_sync_refuses_until_the_data_is_written_afresh(open_journal, fo
         patch.undo()
         wait_for(lambda: journal.available, "the journal to come back")
         assert os.fstat(doubtful.fileno()).st_nlink == 0
-    _, kept, account = whole_events(folder)
+    _, kept, account = whole_events(directory)
     assert (kept["id"], account["action"], account["refused"]) == (id, "resumed", 1)
 
 
 _OUTAGE = """
 import json, resource
-journal = Journal(folder, segment_bytes={segment_bytes})
+journal = Journal(directory, segment_bytes={segment_bytes})
 opened = journal.append(Kind.CONNECT, "a", ALLOW)
 written, refused = [], 0
 {begin}
@@ -128,9 +128,9 @@ print(json.dumps([written, refused]))
 """
 
 
-def assert_outage_is_accounted_for(folder, output, cause):
+def assert_outage_is_accounted_for(directory, output, cause):
     written, refused = json.loads(output)
-    events = whole_events(folder)
+    events = whole_events(directory)
     accounts = having(events, action="resumed")
     assert [event["id"] for event in having(events, kind="dns")] == written
     assert sum(account["refused"] for account in accounts) == refused > 0
@@ -143,48 +143,48 @@ def assert_outage_is_accounted_for(folder, output, cause):
     ("limit", "value", "segment_bytes", "cause"),
     [("RLIMIT_FSIZE", 5001, 10**6, errno.EFBIG), ("RLIMIT_NOFILE", 3, 2000, errno.EMFILE)],
 )
-def test_a_limit_refuses_while_it_lasts_and_leaves_no_gap(folder, limit, value, segment_bytes, cause):
+def test_a_limit_refuses_while_it_lasts_and_leaves_no_gap(directory, limit, value, segment_bytes, cause):
     begin = (
         f"old = resource.getrlimit(resource.{limit}); resource.setrlimit(resource.{limit}, ({value}, old[1]))"
     )
     end = f"resource.setrlimit(resource.{limit}, old)"
-    output = run_writer(folder, _OUTAGE.format(segment_bytes=segment_bytes, begin=begin, end=end, last=""))
-    assert_outage_is_accounted_for(folder, output, cause)
+    output = run_writer(directory, _OUTAGE.format(segment_bytes=segment_bytes, begin=begin, end=end, last=""))
+    assert_outage_is_accounted_for(directory, output, cause)
 
 
 @pytest.fixture
-def small_disk(folder):
-    """Runs a command with a 64 KiB file system at `folder`, seen by that command alone."""
-    folder.mkdir(parents=True)
+def small_disk(directory):
+    """Runs a command with a 64 KiB file system at `directory`, seen by that command alone."""
+    directory.mkdir(parents=True)
     wrapper = [
         "unshare",
         "-rm",
         "sh",
         "-c",
         'mount -t tmpfs -o size=64k tmpfs "$0" && exec "$@"',
-        str(folder),
+        str(directory),
     ]
     if not shutil.which("unshare") or subprocess.run([*wrapper, "true"]).returncode:
         pytest.skip("needs user namespaces, to mount a small tmpfs")
     return wrapper
 
 
-_COPY_OUT = "import shutil; shutil.copytree(folder, folder.parent / 'copy')"
+_COPY_OUT = "import shutil; shutil.copytree(directory, directory.parent / 'copy')"
 
 
 @pytest.mark.parametrize("segment_bytes", [10**6, 4000])
-def test_a_full_disk_refuses_while_it_lasts_and_leaves_no_gap(folder, small_disk, segment_bytes):
-    begin, end = "(folder / 'ballast').write_bytes(bytes(40_000))", "(folder / 'ballast').unlink()"
+def test_a_full_disk_refuses_while_it_lasts_and_leaves_no_gap(directory, small_disk, segment_bytes):
+    begin, end = "(directory / 'ballast').write_bytes(bytes(40_000))", "(directory / 'ballast').unlink()"
     code = _OUTAGE.format(segment_bytes=segment_bytes, begin=begin, end=end, last=_COPY_OUT)
-    output = run_writer(folder, code, wrapper=small_disk)
-    assert_outage_is_accounted_for(folder.parent / "copy", output, errno.ENOSPC)
+    output = run_writer(directory, code, wrapper=small_disk)
+    assert_outage_is_accounted_for(directory.parent / "copy", output, errno.ENOSPC)
 
 
-def test_deleting_the_segment_frees_a_full_disk_and_is_counted(folder, small_disk):
-    end = "for path in folder.glob('*.jsonl'): path.unlink()"
+def test_deleting_the_segment_frees_a_full_disk_and_is_counted(directory, small_disk):
+    end = "for path in directory.glob('*.jsonl'): path.unlink()"
     code = _OUTAGE.format(segment_bytes=10**6, begin="", end=end, last=_COPY_OUT)
-    run_writer(folder, code, wrapper=small_disk)
-    (segment,) = segments(folder.parent / "copy")
+    run_writer(directory, code, wrapper=small_disk)
+    (segment,) = segments(directory.parent / "copy")
     header, account, *_ = map(json.loads, segment.read_text().splitlines())
     assert "no room to put it back" in account["detail"]
     assert account["lost"] >= header["seq"] - 1 > 100
@@ -193,44 +193,44 @@ def test_deleting_the_segment_frees_a_full_disk_and_is_counted(folder, small_dis
 @pytest.mark.parametrize(
     "remove",
     [
-        lambda folder: segments(folder)[0].unlink(),
-        lambda folder: folder.rename(folder.with_name("moved")),
-        lambda folder: shutil.rmtree(folder.parent, ignore_errors=True),
+        lambda directory: segments(directory)[0].unlink(),
+        lambda directory: directory.rename(directory.with_name("moved")),
+        lambda directory: shutil.rmtree(directory.parent, ignore_errors=True),
     ],
-    ids=["segment", "folder moved", "state directory"],
+    ids=["segment", "directory moved", "state directory"],
 )
-def test_a_removed_segment_is_put_back_whole(open_journal, folder, remove):
+def test_a_removed_segment_is_put_back_whole(open_journal, directory, remove):
     journal = open_journal()
     ids = [journal.append(Kind.CONNECT, "a", ALLOW)]
-    remove(folder)
+    remove(directory)
     ids.append(journal.append(Kind.CONNECT, "a", ALLOW))
-    wait_for(lambda: segments(folder) and journal.available, "the segment to be put back")
-    wait_for(lambda: (folder / f"{journal.stream}.lock").exists(), "the lock to be put back")
+    wait_for(lambda: segments(directory) and journal.available, "the segment to be put back")
+    wait_for(lambda: (directory / f"{journal.stream}.lock").exists(), "the lock to be put back")
     open_journal().close()  # must not take the stream for a dead one
     journal.close()
-    events = whole_events(folder)
+    events = whole_events(directory)
     assert [event["id"] for event in having(events, kind="connect")] == ids
     assert "put back" in having(events, action="resumed")[0]["detail"]
     assert not having(events, action="recovered")
 
 
-def test_a_folder_that_cannot_be_put_back_refuses_until_it_can(open_journal, folder):
+def test_a_directory_that_cannot_be_put_back_refuses_until_it_can(open_journal, directory):
     journal = open_journal()
     id = journal.append(Kind.DNS, "a", ALLOW)
-    with journal._mutex:  # or the folder could be put back between these two steps
-        shutil.rmtree(folder)
-        folder.write_text("")
+    with journal._mutex:  # or the directory could be put back between these two steps
+        shutil.rmtree(directory)
+        directory.write_text("")
     wait_for(lambda: not journal.available, "the fault to be seen")
     with pytest.raises(AuditUnavailable):
         journal.append(Kind.DNS, "a", ALLOW)
-    folder.unlink()
+    directory.unlink()
     wait_for(lambda: journal.available, "the journal to come back without traffic")
-    _, kept, account = whole_events(folder)
+    _, kept, account = whole_events(directory)
     assert (kept["id"], account["refused"]) == (id, 1)
 
 
-def test_a_segment_cut_by_another_program_is_left_and_noted(open_journal, folder):
+def test_a_segment_cut_by_another_program_is_left_and_noted(open_journal, directory):
     journal = open_journal()
-    os.truncate(segments(folder)[0], 10)
-    wait_for(lambda: len(segments(folder)) == 2 and journal.available, "a new segment")
-    assert "had 10 bytes" in segments(folder)[1].read_text()
+    os.truncate(segments(directory)[0], 10)
+    wait_for(lambda: len(segments(directory)) == 2 and journal.available, "a new segment")
+    assert "had 10 bytes" in segments(directory)[1].read_text()

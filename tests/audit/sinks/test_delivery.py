@@ -15,7 +15,7 @@ from outgate.audit.events import Kind
 from outgate.audit.filters import Filter
 from outgate.audit.journal import files
 from outgate.audit.sinks import cursor, delivery
-from outgate.audit.sinks.cursor import SinkFolder
+from outgate.audit.sinks.cursor import SinkDirectory
 from outgate.audit.sinks.feed import Feed
 from outgate.audit.sinks.settings import SinkFilter, SinkSettings, SinkType
 from outgate.audit.sinks.states import sink_states
@@ -26,9 +26,9 @@ from tests.lab.waiting import DEADLINE, wait_for
 
 
 @pytest.fixture
-def state(folder):
-    folder.parent.mkdir()
-    return StateDir(folder.parent)
+def state(directory):
+    directory.parent.mkdir()
+    return StateDir(directory.parent)
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def delivering(state, collector, monkeypatch):
     @contextlib.contextmanager
     def block(**fields):
         sink = SinkSettings(**{"name": "siem", "type": SinkType.HTTP, "url": collector.url} | fields)
-        SinkFolder(state, sink.name).register(sink.type)
+        SinkDirectory(state, sink.name).register(sink.type)
         stop, said = threading.Event(), []
         thread = threading.Thread(
             target=delivery.Delivery(state, sink, "", stop, said.append).run, daemon=True
@@ -81,44 +81,44 @@ def the_sink(state):
     return sink
 
 
-def test_a_restart_goes_on_from_the_cursor(open_journal, folder, state, deliver, collector):
+def test_a_restart_goes_on_from_the_cursor(open_journal, directory, state, deliver, collector):
     journal = fill(open_journal(segment_bytes=20_000), 700)
     assert deliver() == []
     fill(journal, 600).close()
     assert deliver() == deliver() == []
-    stored = whole_events(folder)
+    stored = whole_events(directory)
     assert [event["seq"] for event in collector.events] == [event["seq"] for event in stored]
     sink = the_sink(state)
     assert (sink.position, sink.delivered, sink.lag_events) == ({journal.stream: len(stored)}, len(stored), 0)
 
 
-def test_the_cursor_stays_small_and_forgets_removed_streams(open_journal, folder, state, deliver):
+def test_the_cursor_stays_small_and_forgets_removed_streams(open_journal, directory, state, deliver):
     for _ in range(40):
         open_journal().close()
     deliver()
     assert (state.path / "sinks/siem/cursor.json").stat().st_size < 300
     assert len(the_sink(state).position) == 40
-    for path in segments(folder)[1:]:
+    for path in segments(directory)[1:]:
         path.unlink()
     assert deliver() == []
     assert len(the_sink(state).position) == 1
 
 
-def test_a_stream_from_a_clock_that_stepped_back_is_delivered(open_journal, folder, deliver, collector):
+def test_a_stream_from_a_clock_that_stepped_back_is_delivered(open_journal, directory, deliver, collector):
     open_journal().close()
     deliver()
     open_journal(clock=ticking(start=1000)).close()
     deliver()
-    assert keys(collector.events) == keys(whole_events(folder))
+    assert keys(collector.events) == keys(whole_events(directory))
 
 
-def test_only_what_was_synced_is_given(open_journal, folder, monkeypatch):
+def test_only_what_was_synced_is_given(open_journal, directory, monkeypatch):
     monkeypatch.setattr("outgate.audit.journal.writer.SYNC_SECONDS", 3600)
     journal, synced, fsync = fill(open_journal(), 5), [], os.fsync
     monkeypatch.setattr(os, "fsync", lambda fd: (synced.append(os.fstat(fd).st_ino), fsync(fd)))
-    steps = Feed(folder, {}, (), pytest.fail).round()
+    steps = Feed(directory, {}, (), pytest.fail).round()
     assert next(steps).seq == 1
-    assert synced == [segments(folder)[0].stat().st_ino, folder.stat().st_ino]
+    assert synced == [segments(directory)[0].stat().st_ino, directory.stat().st_ino]
     fill(journal, 5)
     assert [step.seq for step in steps] == [2, 3, 4, 5, 6]
 
@@ -143,7 +143,7 @@ def test_findings_pass_a_verdict_filter_and_no_other(open_journal, deliver, coll
     assert [event["kind"] for event in collector.events] == kinds
 
 
-def test_an_outage_is_shown_and_outlasted(open_journal, folder, state, delivering, collector):
+def test_an_outage_is_shown_and_outlasted(open_journal, directory, state, delivering, collector):
     fill(open_journal(), 8).close()
     collector.status = 503
     with delivering() as said:
@@ -152,7 +152,7 @@ def test_an_outage_is_shown_and_outlasted(open_journal, folder, state, deliverin
         assert "503" in sink.last_error
         collector.status = 200
         wait_for(lambda: the_sink(state).up and not the_sink(state).lag_events, "the sink to catch up")
-    assert keys(collector.events) == keys(whole_events(folder))
+    assert keys(collector.events) == keys(whole_events(directory))
     assert len(said) == 2
 
 
@@ -190,9 +190,9 @@ def test_the_cursor_waits_for_the_dead_letter(open_journal, state, deliver):
     assert (the_sink(state).position, the_sink(state).failing) == ({}, True)
 
 
-def test_damage_is_reported_and_the_rest_delivered(open_journal, folder, state, deliver, collector):
+def test_damage_is_reported_and_the_rest_delivered(open_journal, directory, state, deliver, collector):
     fill(open_journal(), 8).close()
-    [path] = segments(folder)
+    [path] = segments(directory)
     lines = path.read_bytes().splitlines(keepends=True)
     lines[2], lines[4] = b"rubbish\n", lines[4].replace(b'"seq":5', b'"seq":5000')
     path.write_bytes(b"".join(lines))
@@ -202,12 +202,12 @@ def test_damage_is_reported_and_the_rest_delivered(open_journal, folder, state, 
     assert "damaged" in the_sink(state).last_damage
 
 
-def test_segments_removed_too_early_are_reported(open_journal, folder, deliver, collector):
+def test_segments_removed_too_early_are_reported(open_journal, directory, deliver, collector):
     journal = fill(open_journal(segment_bytes=2000), 2)
     deliver()
     fill(journal, 30).close()
-    stored = whole_events(folder)
-    for path in segments(folder)[:2]:
+    stored = whole_events(directory)
+    for path in segments(directory)[:2]:
         path.unlink()
     [said] = deliver()
     assert "Events 4 to" in said
@@ -226,7 +226,7 @@ def test_a_damaged_cursor_repeats_events(open_journal, state, deliver, collector
 
 def test_a_newer_cursor_is_left_alone(open_journal, state, deliver, collector):
     open_journal().close()
-    SinkFolder(state, "siem").make()
+    SinkDirectory(state, "siem").make()
     (path := state.path / "sinks/siem/cursor.json").write_text('{"v":2}')
     assert "upgrade" in deliver()[0]
     assert (path.read_text(), collector.events) == ('{"v":2}', [])
@@ -268,7 +268,7 @@ def test_what_a_syslog_server_died_without_reading_comes_again(
         server.settimeout(DEADLINE)
         with delivering(type=SinkType.SYSLOG, url=f"tcp://127.0.0.1:{server.getsockname()[1]}"):
             with server.accept()[0]:
-                wait_for(lambda: SinkFolder(state, "siem").load()[0].sent, lambda: "the first batch")
+                wait_for(lambda: SinkDirectory(state, "siem").load()[0].sent, lambda: "the first batch")
             fill(journal, later)  # the loss shows at the next batch, or else at the look after a quiet time
             if not later:
                 monkeypatch.setattr(delivery, "QUIET_SECONDS", 0)
@@ -282,12 +282,12 @@ def test_what_a_syslog_server_died_without_reading_comes_again(
     assert the_sink(state).delivered == 21 + later
 
 
-def test_a_segment_that_fails_in_mid_read_is_not_skipped(open_journal, folder, monkeypatch):
+def test_a_segment_that_fails_in_mid_read_is_not_skipped(open_journal, directory, monkeypatch):
     fill(open_journal(segment_bytes=2000), 30).close()
-    feed, read = Feed(folder, {}, (), pytest.fail), files._read
+    feed, read = Feed(directory, {}, (), pytest.fail), files._read
 
     def failing(path, offset, size):
-        if path == segments(folder)[1]:
+        if path == segments(directory)[1]:
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         return read(path, offset, size)
 
@@ -296,4 +296,4 @@ def test_a_segment_that_fails_in_mid_read_is_not_skipped(open_journal, folder, m
         steps = [*feed.round(), *feed.round()]
     assert "Input/output error" in feed.blocked
     steps += feed.round()
-    assert [step.seq for step in steps if step.event] == [event["seq"] for event in whole_events(folder)]
+    assert [step.seq for step in steps if step.event] == [event["seq"] for event in whole_events(directory)]

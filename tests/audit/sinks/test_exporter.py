@@ -62,7 +62,7 @@ def serve(lab, tmp_path, state, config):
         yield start
 
 
-def courier_of(gateway, other_than=None):
+def exporter_of(gateway, other_than=None):
     def found():
         return [one for one in psutil.Process(gateway.pid).children() if one != other_than]
 
@@ -115,10 +115,10 @@ def test_100_000_events_arrive_across_an_outage_and_kills(serve, state, collecto
 
     for status in (200, 503, 200):
         gateway = serve()
-        kill_in_mid_request(gateway, (courier := courier_of(gateway)).kill, status)
-        courier = courier_of(gateway, courier)
+        kill_in_mid_request(gateway, (exporter := exporter_of(gateway)).kill, status)
+        exporter = exporter_of(gateway, exporter)
         kill_in_mid_request(gateway, gateway.kill, status)
-        wait_for(lambda courier=courier: is_gone(courier), "the courier to go with its gateway")
+        wait_for(lambda exporter=exporter: is_gone(exporter), "the courier to go with its gateway")
     neighbour.close()
     collector.status, gateway = 200, serve()
     wait_for(lambda: sink_states(StateDir(state))[0].lag_events == 0, "the backlog", 4 * DEADLINE)
@@ -139,11 +139,11 @@ def test_a_stuck_sink_holds_up_no_request_no_other_sink_and_no_stop(serve, confi
     wait_for(lambda: metric(gateway, 'lag_events{sink="siem"}') >= 40, "the lag to show")
     wait_for(lambda: metric(gateway, 'delivered_events_total{sink="copy"}') >= 40, "the other sink")
     assert metric(gateway, 'lag_seconds{sink="siem"}') > 0
-    courier = courier_of(gateway)
+    exporter = exporter_of(gateway)
     gateway.stop()
     assert keys(map(json.loads, (tmp_path / "copy.jsonl").read_text().splitlines())) == keys(gateway.events())
     assert f"{len(gateway.events())} for sink siem;" in gateway.stderr
-    assert is_gone(courier)
+    assert is_gone(exporter)
 
 
 def test_two_gateways_share_a_sink_and_one_takes_over(serve, state, collector):
@@ -163,33 +163,33 @@ def test_two_gateways_share_a_sink_and_one_takes_over(serve, state, collector):
     assert "left in the journal" not in first.stderr + second.stderr
 
 
-def test_the_courier_has_no_privilege_and_keeps_the_loaded_settings(serve, config, collector, state):
+def test_the_exporter_has_no_privilege_and_keeps_the_loaded_settings(serve, config, collector, state):
     config.write_text(config.read_text().replace("}", ", token: {env: TOKEN}}"))
     gateway = serve(env={"TOKEN": "s3cret"})
     config.write_text("version: 1\nsinks: 7")
-    (old := courier_of(gateway)).kill()
-    courier = courier_of(gateway, old)
+    (old := exporter_of(gateway)).kill()
+    exporter = exporter_of(gateway, old)
     ask(gateway, 1)
     collector.wait_for(gateway.events())
-    assert "s3cret" not in str(courier.cmdline())
-    status = Path(f"/proc/{courier.pid}/status").read_text()
+    assert "s3cret" not in str(exporter.cmdline())
+    status = Path(f"/proc/{exporter.pid}/status").read_text()
     assert "CapPrm:\t0000000000000000" in status
     assert "NoNewPrivs:\t1" in status
     wait_for(lambda: metric(gateway, "up") == 1, "the sink to be up")
     assert "running gateway" in audit_sinks(state, "--forget", "siem").stderr
-    os.kill(courier.pid, signal.SIGTERM)  # as a service manager does
+    os.kill(exporter.pid, signal.SIGTERM)  # as a service manager does
     gateway.stop()
     assert keys(collector.events) == keys(gateway.events())
 
 
 @pytest.mark.needs(root=True)
-def test_the_courier_starts_from_code_in_another_users_home(serve, collector, tmp_path):
+def test_the_exporter_starts_from_code_in_another_users_home(serve, collector, tmp_path):
     shutil.copytree(Path(outgate.__file__).parent, tmp_path / "home/lib/outgate")
     (tmp_path / "home").chmod(0o700)
     os.chown(tmp_path / "home", 12345, 12345)
     gateway = serve(env={"PYTHONPATH": str(tmp_path / "home/lib")})
     collector.wait_for(gateway.events())
-    assert courier_of(gateway).environ()["PYTHONPATH"].count("/proc/self/fd/") == 1
+    assert exporter_of(gateway).environ()["PYTHONPATH"].count("/proc/self/fd/") == 1
 
 
 def test_a_run_delivers_or_says_what_it_leaves(cell, config, collector, state):

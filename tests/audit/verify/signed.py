@@ -15,20 +15,20 @@ KEY = Ed25519PrivateKey.from_private_bytes(bytes(32))
 OTHER_KEY = Ed25519PrivateKey.from_private_bytes(bytes(31) + b"\1")
 
 
-def write(folder, events=60, *, key=KEY, segment_bytes=6000, **options):
-    journal = Journal(folder, key=key, segment_bytes=segment_bytes, **options)
+def write(directory, events=60, *, key=KEY, segment_bytes=6000, **options):
+    journal = Journal(directory, key=key, segment_bytes=segment_bytes, **options)
     for number in range(events):
         journal.append(Kind.CONNECT, "s1", DENY | {"port": number})
     journal.close()
     return journal.stream
 
 
-def verify(folder, checkpoints=()):
-    return verify_journal(folder, KEY.public_key(), checkpoints)
+def verify(directory, checkpoints=()):
+    return verify_journal(directory, KEY.public_key(), checkpoints)
 
 
-def only_fault(folder, checkpoints=()):
-    result = verify(folder, checkpoints)
+def only_fault(directory, checkpoints=()):
+    result = verify(directory, checkpoints)
     assert not result.intact
     (fault,) = result.faults
     return fault.kind, fault.seq, fault.file, fault.line
@@ -56,19 +56,19 @@ class Row:
         return Row(self.file, self.number, content)
 
 
-def rows(folder):
+def rows(directory):
     return [
         Row(path.name, number, line)
-        for path in segments(folder)
+        for path in segments(directory)
         for number, line in enumerate(path.read_bytes().splitlines(keepends=True), 1)
     ]
 
 
-def store(folder, lines):
-    for path in segments(folder):
+def store(directory, lines):
+    for path in segments(directory):
         path.unlink()
     for name in {row.file for row in lines}:
-        (folder / name).write_bytes(b"".join(row.content for row in lines if row.file == name))
+        (directory / name).write_bytes(b"".join(row.content for row in lines if row.file == name))
 
 
 def rechained(lines):

@@ -10,10 +10,10 @@ from tests.audit.verify.signed import only_fault, rechained, rows, store, verify
 
 
 @pytest.fixture
-def lines(folder):
-    write(folder)
-    assert verify(folder).intact
-    return rows(folder)
+def lines(directory):
+    write(directory)
+    assert verify(directory).intact
+    return rows(directory)
 
 
 def places(lines, seed, count=30):
@@ -36,35 +36,35 @@ def places(lines, seed, count=30):
     ],
     ids=str,
 )
-def test_an_edited_field(folder, lines, fields):
+def test_an_edited_field(directory, lines, fields):
     for at in places(lines, str(fields), 12):
-        store(folder, [*lines[:at], lines[at].changed(**fields), *lines[at + 1 :]])
-        assert only_fault(folder) == ("edited", *lines[at].place)
+        store(directory, [*lines[:at], lines[at].changed(**fields), *lines[at + 1 :]])
+        assert only_fault(directory) == ("edited", *lines[at].place)
 
 
-def test_any_changed_byte(folder, lines):
+def test_any_changed_byte(directory, lines):
     chance = random.Random(1)
     for at in places(lines, 1, 60):
         content = bytearray(lines[at].content)
         content[chance.randrange(len(content) - 1)] ^= 1 << chance.randrange(8)
-        store(folder, [*lines[:at], lines[at].holding(bytes(content)), *lines[at + 1 :]])
-        assert only_fault(folder) == ("edited", *lines[at].place), content
+        store(directory, [*lines[:at], lines[at].holding(bytes(content)), *lines[at + 1 :]])
+        assert only_fault(directory) == ("edited", *lines[at].place), content
 
 
 @pytest.mark.parametrize("count", [1, 3])
-def test_removed_events(folder, lines, count):
+def test_removed_events(directory, lines, count):
     for at in places(lines, count):
         if at + count >= len(lines) and at < len(lines) - 1:
             continue  # a cut tail
-        store(folder, lines[:at] + lines[at + count :])
+        store(directory, lines[:at] + lines[at + count :])
         seq, file, number = lines[at].place
         if at + count < len(lines) and lines[at + count].file != file:
             file, number = lines[at + count].file, 1
-        assert only_fault(folder) == ("removed", seq, file, number)
+        assert only_fault(directory) == ("removed", seq, file, number)
 
 
 @pytest.mark.parametrize("how", ["neighbours", "swap", "later", "earlier"])
-def test_reordered_events(folder, lines, how):
+def test_reordered_events(directory, lines, how):
     chance = random.Random(how)
     for at in places(lines, how):
         if at == len(lines) - 1:
@@ -77,12 +77,12 @@ def test_reordered_events(folder, lines, how):
             contents.insert(at, contents.pop(other))
         else:
             contents[at], contents[other] = contents[other], contents[at]
-        store(folder, [row.holding(content) for row, content in zip(lines, contents, strict=True)])
-        assert only_fault(folder) == ("reordered", *lines[at].place)
+        store(directory, [row.holding(content) for row, content in zip(lines, contents, strict=True)])
+        assert only_fault(directory) == ("reordered", *lines[at].place)
 
 
 @pytest.mark.parametrize("what", ["garbage", "replay", "foreign", "chained", "three chained"])
-def test_inserted_events(folder, lines, what):
+def test_inserted_events(directory, lines, what):
     chance, model = random.Random(what), lines[3]
     for at in places(lines, what):
         if what == "garbage":
@@ -96,57 +96,57 @@ def test_inserted_events(folder, lines, what):
             for seq in range(at + 1, at + (2 if what == "chained" else 4)):
                 added.append(model.changed(seq=seq, prev=prev, host="forged.test").content)
                 prev = hashlib.sha256(added[-1]).hexdigest()
-        store(folder, [*lines[:at], *map(lines[at].holding, added), *lines[at:]])
-        assert only_fault(folder) == ("inserted", *lines[at].place)
+        store(directory, [*lines[:at], *map(lines[at].holding, added), *lines[at:]])
+        assert only_fault(directory) == ("inserted", *lines[at].place)
 
 
 @pytest.mark.parametrize("tail", [b"half a line", None])
-def test_a_line_after_the_end(folder, lines, tail):
+def test_a_line_after_the_end(directory, lines, tail):
     last = lines[-1]
     chained = lines[3].changed(seq=len(lines) + 1, prev=hashlib.sha256(last.content).hexdigest())
-    store(folder, [*lines, last.holding(tail or chained.content)])
-    assert only_fault(folder) == ("inserted", len(lines) + 1, last.file, last.number + 1)
+    store(directory, [*lines, last.holding(tail or chained.content)])
+    assert only_fault(directory) == ("inserted", len(lines) + 1, last.file, last.number + 1)
 
 
 @pytest.mark.parametrize("how", ["edit", "remove", "insert"])
-def test_a_recomputed_chain_is_located_between_two_checkpoints(folder, lines, how):
+def test_a_recomputed_chain_is_located_between_two_checkpoints(directory, lines, how):
     decisions = [at for at, row in enumerate(lines) if row.event["kind"] == "connect"]
     for at in random.Random(how).sample(decisions, 12):
         forged = lines[at].changed(verdict="allow")
         middle = {"edit": [forged], "remove": [], "insert": [forged, lines[at]]}[how]
-        store(folder, rechained([*lines[:at], *middle, *lines[at + 1 :]]))
+        store(directory, rechained([*lines[:at], *middle, *lines[at + 1 :]]))
         marks = [row.event["seq"] for row in lines if row.event["kind"] == "checkpoint"]
         before = max(seq for seq in marks if seq <= at)
         after = min(seq for seq in marks if seq > at) + len(middle) - 1
-        (fault,) = verify(folder).faults
+        (fault,) = verify(directory).faults
         assert (fault.kind, fault.seq) == ("recomputed", before + 1)
         assert f"Events {before + 1} to {after} " in fault.detail
 
 
-def test_stripped_checkpoints(folder, lines):
+def test_stripped_checkpoints(directory, lines):
     marks = [at for at, row in enumerate(lines) if row.event["kind"] == "checkpoint"]
     for kept in marks[:-1]:
-        store(folder, rechained([row for at, row in enumerate(lines) if at <= kept or at not in marks]))
-        assert only_fault(folder) == ("stripped", *lines[kept + 1].place)
-    store(folder, rechained([row for at, row in enumerate(lines) if at not in marks]))
-    assert only_fault(folder) == ("unsigned_stream", *lines[0].place)
+        store(directory, rechained([row for at, row in enumerate(lines) if at <= kept or at not in marks]))
+        assert only_fault(directory) == ("stripped", *lines[kept + 1].place)
+    store(directory, rechained([row for at, row in enumerate(lines) if at not in marks]))
+    assert only_fault(directory) == ("unsigned_stream", *lines[0].place)
 
 
-def test_removed_segments(folder, lines):
+def test_removed_segments(directory, lines):
     heads = [row for row in lines if row.number == 1]
     assert len(heads) > 3
     for gone, following in pairwise(heads):
-        store(folder, [row for row in lines if row.file != gone.file])
+        store(directory, [row for row in lines if row.file != gone.file])
         kind = "removed_start" if gone is heads[0] else "removed"
-        assert only_fault(folder) == (kind, gone.event["seq"], following.file, 1)
+        assert only_fault(directory) == (kind, gone.event["seq"], following.file, 1)
 
 
-def test_swapped_segments(folder, lines):
+def test_swapped_segments(directory, lines):
     heads = [row for row in lines if row.number == 1]
     for seed in range(6):
         one, two = (heads[at] for at in sorted(random.Random(seed).sample(range(len(heads)), 2)))
-        store(folder, lines)
-        first, second = (folder / one.file).read_bytes(), (folder / two.file).read_bytes()
-        (folder / one.file).write_bytes(second)
-        (folder / two.file).write_bytes(first)
-        assert only_fault(folder) == ("swapped_segment", *one.place)
+        store(directory, lines)
+        first, second = (directory / one.file).read_bytes(), (directory / two.file).read_bytes()
+        (directory / one.file).write_bytes(second)
+        (directory / two.file).write_bytes(first)
+        assert only_fault(directory) == ("swapped_segment", *one.place)

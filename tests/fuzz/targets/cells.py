@@ -78,7 +78,11 @@ def _changes(*entries):
 
 @target(
     _changes(
-        (wire.FOLDER, b"d"), (wire.FILE, b"d/f"), (wire.BYTES, b"x"), (wire.HOLE, bytes(8)), (wire.SEAL, b"")
+        (wire.DIRECTORY, b"d"),
+        (wire.FILE, b"d/f"),
+        (wire.BYTES, b"x"),
+        (wire.HOLE, bytes(8)),
+        (wire.SEAL, b""),
     ),
     _changes((wire.LINK, b"l\0../outside"), (wire.FILE, b"l/f"), (wire.SEAL, b""), (wire.FIFO, b"p")),
     _changes((wire.REMOVE, b"given"), (wire.REMOVE, b"pinned"), (wire.UNREADABLE, b"u")),
@@ -87,8 +91,8 @@ def _changes(*entries):
 def guest_changes(data):
     if data.count(b"..") > 1 or b"\0/" in data:  # even a broken Intake must stay in the scratch folder
         return False
-    with TemporaryDirectory() as folder:
-        workspace, outside = Path(folder, "workspace"), Path(folder, "outside")
+    with TemporaryDirectory() as directory:
+        workspace, outside = Path(directory, "workspace"), Path(directory, "outside")
         workspace.mkdir()
         outside.mkdir()
         given = {}
@@ -105,9 +109,13 @@ def guest_changes(data):
             intake.finish()
         finally:
             os.close(intake._top)  # the steward leaves that to its exit
-        assert sorted(os.listdir(folder)) == ["outside", "workspace"] and not os.listdir(outside)
+        assert sorted(os.listdir(directory)) == ["outside", "workspace"] and not os.listdir(outside)
         assert Stamp.of(os.lstat(workspace / "pinned")) == pinned
         assert all(text.isprintable() for refusal in intake.refused.items() for text in refusal)
-        made = [Path(above, name) for above, folders, files in os.walk(workspace) for name in folders + files]
+        made = [
+            Path(above, name)
+            for above, directories, files in os.walk(workspace)
+            for name in directories + files
+        ]
         assert not any(path.lstat().st_mode & (stat.S_ISUID | stat.S_ISGID) for path in made)
         return len(made) > 2

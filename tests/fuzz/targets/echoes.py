@@ -6,7 +6,7 @@ import json
 from functools import cache
 from urllib.parse import quote, quote_plus
 
-from outgate.secrets.redaction import Echo, Range, Scrubber
+from outgate.secrets.redaction import Range, Scrubber, SecretPattern
 from tests.fuzz.target import however_split, splittings, target
 
 _SECRETS = ["sk-Ab12_cd34", "a+b/c=d/e+f=", 'p@ss "w\'d" <&>\\', "abababab", "pässwörd€"]
@@ -27,7 +27,7 @@ _HERE = b"\xff"  # in an input, with the next byte to choose an encoder: the sec
 
 @cache
 def _echo(secret):
-    return Echo("NAME", secret)
+    return SecretPattern("NAME", secret)
 
 
 def _scrubbed(secret, pieces):

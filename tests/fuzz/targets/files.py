@@ -73,11 +73,11 @@ def _plain_errors():
 
 @contextmanager
 def _file(data):
-    with TemporaryDirectory() as folder:
-        Path(folder, "domains.txt").write_bytes(_IMPORTS["domains.txt"])
-        Path(folder, "secret").write_text(_SECRET)
-        Path(folder, "input").write_bytes(data)
-        yield Path(folder, "input")
+    with TemporaryDirectory() as directory:
+        Path(directory, "domains.txt").write_bytes(_IMPORTS["domains.txt"])
+        Path(directory, "secret").write_text(_SECRET)
+        Path(directory, "input").write_bytes(data)
+        yield Path(directory, "input")
 
 
 @target(*_POLICIES, words=_YAML)

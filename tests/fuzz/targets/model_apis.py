@@ -51,7 +51,7 @@ def model_url(data):
         hosts.add(destination.host)
         return Decision(Verdict.ALLOW, Reason.ALLOWED)
 
-    session = SimpleNamespace(decide=decide, vet=lambda *_: None)
+    session = SimpleNamespace(decide=decide, check_address=lambda *_: None)
     if url.startswith("gs://") or why_refused(session, Fetch(url, "GET")):
         return False
     assert hosts == {parse_host(urlsplit(url).hostname)} == {parse_host(parse_url(url).host.strip("[]"))}

@@ -11,7 +11,7 @@ from urllib3.util import parse_url
 from outgate.base.units import MAX_AMOUNT, MAX_SECONDS, parse_count, parse_duration, parse_size, size_text
 from outgate.policy.globs import Glob, PathSet, parse_path_pattern
 from outgate.policy.hosts import InvalidHost, authority, parse_authority, parse_host
-from outgate.policy.normalization import MAX_READING_BYTES, MAX_READINGS, path_readings
+from outgate.policy.normalization import MAX_INTERPRETATIONS, MAX_READING_BYTES, path_interpretations
 from outgate.policy.patterns import parse_host_pattern
 from outgate.proxy.redirects import places
 from tests.fuzz.target import target, text_of
@@ -55,13 +55,13 @@ def host_pattern(data):
 
 @target(b"v1/items", b"a/%2e%2e/b;x", b"/a\\..%252fb", b"a/%u002e%c0%ae/b", words=_PATH_WORDS)
 def path(data):
-    if (readings := path_readings(sent := b"/" + data)) is None:
+    if (interpretations := path_interpretations(sent := b"/" + data)) is None:
         return False
-    assert len(readings) <= MAX_READINGS and sum(map(len, readings)) <= MAX_READING_BYTES
-    assert all(reading.startswith(b"/") for reading in readings)
+    assert len(interpretations) <= MAX_INTERPRETATIONS and sum(map(len, interpretations)) <= MAX_READING_BYTES
+    assert all(reading.startswith(b"/") for reading in interpretations)
     theirs = posixpath.normpath(re.sub(b"/+", b"/", unquote_to_bytes(sent))).rstrip(b"/")
-    respelled = (path_readings(theirs or b"/") or [theirs])[0].rstrip(b"/")  # as @ stands for %40
-    assert respelled in {reading.rstrip(b"/") for reading in readings}
+    respelled = (path_interpretations(theirs or b"/") or [theirs])[0].rstrip(b"/")  # as @ stands for %40
+    assert respelled in {reading.rstrip(b"/") for reading in interpretations}
     return True
 
 
@@ -83,7 +83,7 @@ def path_pattern(data):
         inner = Glob(parse_path_pattern(text_of(other)).encode())
         assert glob.matches(sent) or not (glob.covers(inner) and inner.matches(sent))
     if glob.literal:
-        assert all(map(PathSet([pattern], lenient=False).matches, path_readings(pattern.encode())))
+        assert all(map(PathSet([pattern], lenient=False).matches, path_interpretations(pattern.encode())))
     return True
 
 

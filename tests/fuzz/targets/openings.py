@@ -9,7 +9,7 @@ import h11
 from mitmproxy.proxy.layers.tls import parse_client_hello
 
 from outgate.proxy.denial import Refusal
-from outgate.proxy.listener.client import ClientLeft, Opening, Speech
+from outgate.proxy.listener.client import ClientLeft, ClientSocket, SniffedProtocol
 from outgate.proxy.listener.connect import HttpConnect, token_of
 from outgate.proxy.listener.preamble import read_source
 from outgate.proxy.listener.socks import Socks5
@@ -19,7 +19,7 @@ from tests.lab import hellos
 _V2 = b"\r\n\r\n\0\r\nQUIT\n"
 
 
-class _Client(Opening):
+class _Client(ClientSocket):
     """Its bytes come from a list, and it leaves after the last."""
 
     def __init__(self, pieces):
@@ -73,15 +73,15 @@ def connect(data):
 @target(
     b"GET / HTTP/1.1\r\nHost: a\r\n\r\n", b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"SSH-2.0-x\r\n", b"\x16\3\1"
 )
-def speech(data):
-    if not (heard := _heard(Opening.speech, data)):
+def sniffed(data):
+    if not (heard := _heard(ClientSocket.sniffed, data)):
         return False
     assert heard[1] == data  # nothing is taken from the stream
     server = h11.Connection(h11.SERVER)
     server.receive_data(data)
     with suppress(h11.RemoteProtocolError):
         if isinstance(request := server.next_event(), h11.Request) and request.http_version == b"1.1":
-            assert heard[0] is Speech.HTTP1
+            assert heard[0] is SniffedProtocol.HTTP1
     return True
 
 
@@ -147,7 +147,7 @@ def proxy_protocol(data):
     *(hello for hello in hellos.BAD.values() if len(hello) < 200),
 )
 def client_hello(data):
-    if not (heard := _heard(Opening.server_name, data)):
+    if not (heard := _heard(ClientSocket.server_name, data)):
         return False
     name, rest = heard
     assert rest == data

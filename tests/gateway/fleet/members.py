@@ -14,21 +14,21 @@ real = time.time
 time.time = lambda: real() + {clock}
 from outgate.sessions import registry, store_health
 from outgate.sessions.valkey import server
-server.PATIENCE_SECONDS = registry._PATIENCE_SECONDS = store_health._CATCH_UP_SECONDS = {seconds}
+server.TIMEOUT_SECONDS = registry._TIMEOUT_SECONDS = store_health._CATCH_UP_SECONDS = {seconds}
 """
 
 
-def write_config(folder, store):
-    (path := folder / "fleet.yaml").write_text(f"version: 1\nstore: {store}\n")
+def write_config(directory, store):
+    (path := directory / "fleet.yaml").write_text(f"version: 1\nstore: {store}\n")
     return path
 
 
-def patient(folder, clock=0):
+def patient(directory, clock=0):
     """The environment of a gateway that takes no stall of this machine for an outage of the store.
 
     Its wall clock is off by `clock` seconds.
     """
-    (site := folder / f"site{clock}").mkdir(exist_ok=True)
+    (site := directory / f"site{clock}").mkdir(exist_ok=True)
     (site / "sitecustomize.py").write_text(_PATIENT.format(clock=clock, seconds=DEADLINE))
     return {"PYTHONPATH": str(site)}
 

@@ -25,20 +25,20 @@ MOST_REQUESTS = 20_000  # of one client
 
 @pytest.fixture(scope="module")
 def store(shared_lab, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("store")
-    with Valkey(folder, host=addresses.PRIVATE, world=shared_lab.world) as server:
+    directory = tmp_path_factory.mktemp("store")
+    with Valkey(directory, host=addresses.PRIVATE, world=shared_lab.world) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
 def pair(shared_lab, store):
     """One's clock is two hours behind, and the other's two hours ahead and it listens on every address."""
-    config = ("--config", write_config(store.folder, store.url))
+    config = ("--config", write_config(store.directory, store.url))
     wide = ("--listen", "0.0.0.0:0", "--allow-from", f"127.0.0.1,{addresses.GATEWAY_SIDE}")
     with ExitStack() as started:
         gates = []
         for seconds, flags in ((-7200, ()), (7200, wide)):
-            gates.append(shared_lab.gateway(DEFAULT, *config, *flags, env=patient(store.folder, seconds)))
+            gates.append(shared_lab.gateway(DEFAULT, *config, *flags, env=patient(store.directory, seconds)))
             started.callback(gates[-1].stop)
         yield gates
 
@@ -164,7 +164,9 @@ def private_opens_neither_the_store_nor_another_gateway(gates, store, private_ca
 def test_under_load_a_gateway_is_killed_and_the_store_restarted(
     gates, gateway, store, origin, canary, private_canary
 ):
-    victim = gateway(DEFAULT, "--config", write_config(store.folder, store.url), env=patient(store.folder))
+    victim = gateway(
+        DEFAULT, "--config", write_config(store.directory, store.url), env=patient(store.directory)
+    )
     everyone = [*gates, victim]
     good, revoked = create(victim), create(victim, "version: 1\nallow: [canary.test]")
     limited = create(gates[0], OPEN + "\nlimits: {requests: 50/day}")

@@ -22,10 +22,10 @@ def store(lab, tmp_path):
         yield server
 
 
-def refused_start(folder, store, **env):
-    argv = [*OUTGATE, "serve", "--config", write_config(folder, store), "--state-dir", folder / "state"]
+def refused_start(directory, store, **env):
+    argv = [*OUTGATE, "serve", "--config", write_config(directory, store), "--state-dir", directory / "state"]
     argv += ["--listen", "127.0.0.1:0", "--dns", "off", "--admin", "off"]
-    env = patient(folder) | env
+    env = patient(directory) | env
     ended = subprocess.run(
         argv, env=os.environ | env, capture_output=True, text=True, timeout=3 * DEADLINE, check=False
     )

@@ -8,8 +8,8 @@ from outgate.config.store import with_store_variable
 from outgate.sessions.valkey.settings import StoreSettings
 
 
-def read(folder, section):
-    (path := folder / "config.yaml").write_text(f"version: 1\nstore: {section}\n")
+def read(directory, section):
+    (path := directory / "config.yaml").write_text(f"version: 1\nstore: {section}\n")
     return load_config(path).store
 
 

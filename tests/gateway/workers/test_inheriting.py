@@ -31,21 +31,23 @@ SECRET = b"a-secret-of-the-lab-0123456789"
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def directory(tmp_path_factory):
     return tmp_path_factory.mktemp("inheriting")
 
 
 @pytest.fixture(scope="module")
-def shared(shared_lab, folder):
+def shared(shared_lab, directory):
     first = mint("First")
-    mount(folder / "ca", first.pem, first.key_pem())
-    (folder / "narrow.yaml").write_text("version: 1\nallow: [origin.test]\n")
-    (folder / "wide.yaml").write_text(POLICY)
-    (folder / "baseline.yaml").symlink_to("wide.yaml")
+    mount(directory / "ca", first.pem, first.key_pem())
+    (directory / "narrow.yaml").write_text("version: 1\nallow: [origin.test]\n")
+    (directory / "wide.yaml").write_text(POLICY)
+    (directory / "baseline.yaml").symlink_to("wide.yaml")
     routing = f"upstream_dns: [{addresses.DNS}]\nupstream_ca: [{shared_lab.ca.path}]\n"
-    (folder / "config.yaml").write_text(f"{CONFIG}{routing}assume_public: {list(addresses.PUBLIC_NETWORKS)}")
-    running = shared_lab.gateway(POLICY, "--config", folder / "config.yaml", env={"LAB_TOKEN": SECRET})
-    running.ca_path = folder / "ca" / "tls.crt"
+    (directory / "config.yaml").write_text(
+        f"{CONFIG}{routing}assume_public: {list(addresses.PUBLIC_NETWORKS)}"
+    )
+    running = shared_lab.gateway(POLICY, "--config", directory / "config.yaml", env={"LAB_TOKEN": SECRET})
+    running.ca_path = directory / "ca" / "tls.crt"
     yield running
     running.stop()
 
@@ -76,15 +78,15 @@ def test_values_that_others_told_of_end_and_are_bounded():
     assert len(there.echoes()) == 1
 
 
-def test_a_replacement_has_the_baseline_in_force_and_sees_a_link_to_an_older_file(gate, folder):
+def test_a_replacement_has_the_baseline_in_force_and_sees_a_link_to_an_older_file(gate, directory):
     assert status(gate, 1, host="dual.test") == 200
     old = pids(gate)
     os.kill(gate.pid, signal.SIGSTOP)  # so the link moves while no worker can see it
     try:
         for pid in old:
             os.kill(pid, signal.SIGKILL)
-        (folder / "new").symlink_to("narrow.yaml")
-        (folder / "new").replace(folder / "baseline.yaml")
+        (directory / "new").symlink_to("narrow.yaml")
+        (directory / "new").replace(directory / "baseline.yaml")
     finally:
         os.kill(gate.pid, signal.SIGCONT)
     wait_for(lambda: not set(old) & set(pids(gate)), "both replacements")
@@ -94,14 +96,14 @@ def test_a_replacement_has_the_baseline_in_force_and_sees_a_link_to_an_older_fil
         )
 
     assert metric(gate, "outgate_workers") == 2  # a scrape has each worker tell the parent what it has
-    (folder / "narrow.yaml").write_text("version: 1\nallow: [")
+    (directory / "narrow.yaml").write_text("version: 1\nallow: [")
     replace(gate, 1)
     assert [status(gate, 1, host=host) for host in ("dual.test", "origin.test")] == [403, 200]
 
 
-def test_a_rotation_of_the_ca_reaches_each_worker(gate, folder):
+def test_a_rotation_of_the_ca_reaches_each_worker(gate, directory):
     second = mint("Second")
-    mount(folder / "ca", second.pem, second.key_pem())
+    mount(directory / "ca", second.pem, second.key_pem())
 
     def signs(place):
         with suppress(ssl.SSLCertVerificationError):

@@ -19,9 +19,9 @@ from tests.lab.waiting import DEADLINE, wait_for
 POLICY = "version: 1\nallow: [origin.test]\n"
 
 
-def configured(folder, text):
-    (folder / "config.yaml").write_text(f"version: 1\n{text}\n")
-    return "--workers", "2", "--config", folder / "config.yaml"
+def configured(directory, text):
+    (directory / "config.yaml").write_text(f"version: 1\n{text}\n")
+    return "--workers", "2", "--config", directory / "config.yaml"
 
 
 def gone(process):
@@ -55,7 +55,7 @@ def test_a_replacement_has_the_policy_in_force_and_the_counters_go_on(gateway):
     wait_for(lambda: not running_gateways(StateDir(gate.state_dir)), "it to leave the register")
 
 
-def test_signals_reach_all_and_one_courier_delivers_each_event_once(gateway, origin, tmp_path):
+def test_signals_reach_all_and_one_exporter_delivers_each_event_once(gateway, origin, tmp_path):
     config = "sinks: [{type: file, path: feed.jsonl}]\njournal: {max_size: 1GiB}"
     gate = gateway(POLICY, *configured(tmp_path, config), "--drain", "120")
     gate.policy_path.write_text("version: 1\nallow: [")

@@ -10,12 +10,12 @@ from outgate.audit.flood_control import RefusalRates
 from outgate.base.capacity import Caps
 from outgate.base.errors import OutgateError
 from outgate.config import load_config
-from outgate.gateway.workers.shared_limits import Board, Commons
+from outgate.gateway.workers.shared_limits import SharedCounters, SharedLimits
 from outgate.policy.address_guard import Guard
 from outgate.policy.limits import Measure
 from outgate.policy.loader import parse_policy
 from outgate.sessions.limits.ledger import Key
-from outgate.sessions.limits.limiter import Budgets
+from outgate.sessions.limits.limiter import Limiter
 from outgate.sessions.limits.meters import Bucket, Gauge, Tally
 from outgate.sessions.limits.selection import DEFAULTS
 from outgate.sessions.session import Session
@@ -25,12 +25,12 @@ CAPS = Caps(requests=5, bandwidth=1000)
 
 @pytest.fixture
 def board():
-    return Board(3)
+    return SharedCounters(3)
 
 
 @pytest.fixture
 def workers(board):
-    return [Commons(CAPS, board, place) for place in range(3)]
+    return [SharedLimits(CAPS, board, place) for place in range(3)]
 
 
 def exchange(workers):
@@ -54,12 +54,12 @@ def session(limits="{}"):
 def test_a_default_total_is_spent_together_warns_once_and_reaches_a_replacement(workers, board):
     warnings, one = [], session()
 
-    def budgets(commons):
-        made = Budgets(None, lambda _, fields: warnings.append(fields), CAPS)
-        made.count_with(commons)
+    def limiter(shared_limits):
+        made = Limiter(None, lambda _, fields: warnings.append(fields), CAPS)
+        made.count_with(shared_limits)
         return made
 
-    each = list(map(budgets, workers))
+    each = list(map(limiter, workers))
     for place, eighths in ((0, 4), (1, 3), (2, 1)):
         assert not each[place].exhausted(one, Measure.JOURNAL)
         each[place].charge(one, Measure.JOURNAL, eighths << 27)
@@ -67,10 +67,10 @@ def test_a_default_total_is_spent_together_warns_once_and_reaches_a_replacement(
     assert all(spender.exhausted(one, Measure.JOURNAL) for spender in each)
     assert len(warnings) == 1
 
-    workers[2] = Commons(CAPS, board, 2)
+    workers[2] = SharedLimits(CAPS, board, 2)
     workers[0].repeat()
     exchange(workers)
-    assert budgets(workers[2]).exhausted(one, Measure.JOURNAL)
+    assert limiter(workers[2]).exhausted(one, Measure.JOURNAL)
 
 
 def test_a_default_rate_is_spent_together(workers, monkeypatch):

@@ -16,10 +16,10 @@ import pytest
 from mitmproxy.http import Response
 
 from outgate.proxy.inspect.credentials import Rejection
-from outgate.proxy.inspect.redaction import EchoFilter
-from outgate.secrets.cache import Keeper, Recent
+from outgate.proxy.inspect.redaction import RedactionFilter
+from outgate.secrets.cache import Recent, SecretCache
 from outgate.secrets.definitions import Definition
-from outgate.secrets.redaction import Echo, Scrubber
+from outgate.secrets.redaction import Scrubber, SecretPattern
 from outgate.secrets.sources import Source, Value
 from tests.lab.echo_origin import CODINGS, FILLER, echo_origin, said
 from tests.lab.proxy_client import ask, connected, head, read_exactly, read_rest
@@ -64,15 +64,15 @@ allow:
 """
 
 
-def start(lab, folder, *flags, policy=POLICY):
-    (folder / "config.yaml").write_text(CONFIG)
+def start(lab, directory, *flags, policy=POLICY):
+    (directory / "config.yaml").write_text(CONFIG)
     for name in ("rotated", "broken"):
-        (folder / name).write_text("the-first-value")
-        (folder / name).chmod(0o600)
+        (directory / name).write_text("the-first-value")
+        (directory / name).chmod(0o600)
     env = {"LAB_TOKEN": VALUE, "LAB_PASSWORD": PASSWORD}
-    gate = lab.gateway(policy, "--config", folder / "config.yaml", *flags, env=env)
-    (folder / "broken").unlink()
-    gate.folder = folder
+    gate = lab.gateway(policy, "--config", directory / "config.yaml", *flags, env=env)
+    (directory / "broken").unlink()
+    gate.directory = directory
     return gate
 
 
@@ -297,7 +297,9 @@ def test_a_grpc_message_never_waits_for_the_next(gate, grpc_origin):
 
 
 def test_an_aws_event_never_waits_for_the_next():
-    scrubbing = EchoFilter(Scrubber(lambda: [Echo("TOKEN", VALUE)], lambda _: None), stores=False)
+    scrubbing = RedactionFilter(
+        Scrubber(lambda: [SecretPattern("TOKEN", VALUE)], lambda _: None), stores=False
+    )
     scrubbing.head(Response.make(headers={"Content-Type": "application/vnd.amazon.eventstream"}))
     first, second = ((4 + len(text)).to_bytes(4) + text.encode() for text in ("ends in " + VALUE[:1], VALUE))
     assert scrubbing.body(first) == first
@@ -306,7 +308,7 @@ def test_an_aws_event_never_waits_for_the_next():
 
 def test_a_401_fetches_the_value_again_and_the_old_one_is_still_scrubbed(gate, client, echo):
     client.get("https://file.test/keep")
-    (gate.folder / "rotated").write_text("the-second-value")
+    (gate.directory / "rotated").write_text("the-second-value")
     client.get("https://file.test/?status=401")
     kept = client.get("https://file.test/kept").content
     assert echo.requests[-1].header("authorization") == "Bearer the-second-value"
@@ -333,7 +335,7 @@ def test_where_a_secret_cannot_go_nothing_goes(client, echo, origin, method, url
 
 
 def test_a_failing_source_is_an_event_whose_cause_the_client_is_not_told(gate, client):
-    assert str(gate.folder) not in client.get("https://broken.test/").text
+    assert str(gate.directory) not in client.get("https://broken.test/").text
     assert "BROKEN" in gate.wait_for_event(kind="secret", action="failed", secret="BROKEN")["detail"]
 
 
@@ -477,12 +479,12 @@ def test_a_session_cannot_have_a_live_token_forgotten_by_provoking_401s():
             return Value(f"minted-token-{next(minted):04}", lifetime=86400)
 
     async def provoke():
-        keeper = Keeper([Definition("K", (), Minting())], clock=lambda: now[0])
+        secret_cache = SecretCache([Definition("K", (), Minting())], clock=lambda: now[0])
         recent = Recent("K", lambda: now[0])
         for _ in range(40):
-            value = await keeper.value("K")
+            value = await secret_cache.value("K")
             recent.learn((value.text,), value.lifetime)
-            Rejection(keeper, recent).head(Response.make(401))
+            Rejection(secret_cache, recent).head(Response.make(401))
             now[0] += 600
         return Scrubber(recent.echoes, lambda name: None).whole(b"minted-token-0000 minted-token-0001")
 

@@ -47,13 +47,13 @@ PASSED = 200, None
 
 @pytest.fixture(scope="module")
 def gate(shared_lab, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("leaks")
-    (folder / "config.yaml").write_text(CONFIG % (folder / "printed"))
+    directory = tmp_path_factory.mktemp("leaks")
+    (directory / "config.yaml").write_text(CONFIG % (directory / "printed"))
     for name, value in (("filed", FILE_VALUE), ("printed", COMMAND_VALUE)):
-        (folder / name).write_text(value)
-        (folder / name).chmod(0o600)
+        (directory / name).write_text(value)
+        (directory / name).chmod(0o600)
     policy = f"version: 1\nallow: {RULES}"
-    running = shared_lab.gateway(policy, "--config", folder / "config.yaml", env={"LAB_KEY": VALUE})
+    running = shared_lab.gateway(policy, "--config", directory / "config.yaml", env={"LAB_KEY": VALUE})
     yield running
     running.stop()
     assert "Traceback" not in running.stderr

@@ -2,19 +2,19 @@ import random
 
 import pytest
 
-from outgate.proxy.listener.client_hello import BadHello, HelloReader
+from outgate.proxy.listener.client_hello import BadClientHello, ClientHelloReader
 from tests.lab.hellos import BAD, DECOY_ECH, NAMED, extension, hello, real_hello, records, sni
 
 
 def name_in(data):
-    reader = HelloReader()
+    reader = ClientHelloReader()
     assert reader.read(data)
     return reader.server_name
 
 
 @pytest.mark.parametrize("size", [1, 3, 100, 1 << 14])
 def test_openssls_hello_is_read_however_it_is_cut_and_however_it_arrives(size):
-    data, reader = records(real_hello("origin.test")[5:], size), HelloReader()
+    data, reader = records(real_hello("origin.test")[5:], size), ClientHelloReader()
     assert not any(reader.read(data[:end]) for end in range(len(data)))
     assert reader.read(data)
     assert reader.server_name == "origin.test"
@@ -38,8 +38,8 @@ def test_the_name(data, name):
 
 @pytest.mark.parametrize("case", BAD)
 def test_a_hello_that_could_be_read_two_ways_is_an_error(case):
-    with pytest.raises(BadHello):
-        HelloReader().read(BAD[case])
+    with pytest.raises(BadClientHello):
+        ClientHelloReader().read(BAD[case])
 
 
 def test_damage_raises_nothing_but_bad_hello():
@@ -49,7 +49,7 @@ def test_damage_raises_nothing_but_bad_hello():
         for _ in range(chance.randint(1, 3)):
             data[chance.randrange(len(data))] = chance.choice([0, 1, 255, chance.randrange(256)])
         try:
-            HelloReader().read(data)
-        except BadHello:
+            ClientHelloReader().read(data)
+        except BadClientHello:
             rejected += 1
     assert 0 < rejected < 5000

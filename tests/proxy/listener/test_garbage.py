@@ -31,7 +31,16 @@ def no_collector():
 
 
 def kept():
-    names = {"Case", "Exchange", "H2Connection", "Inspection", "Opening", "Passage", "Refusal", "Wire"}
+    names = {
+        "Case",
+        "Exchange",
+        "H2Connection",
+        "Inspection",
+        "ClientSocket",
+        "Admitted",
+        "Refusal",
+        "TlsTransport",
+    }
     kinds = {type(one) for one in gc.get_objects()}
     return {kind for kind in kinds if kind.__name__ in names and kind.__module__.startswith("outgate.")}
 

@@ -45,7 +45,7 @@ def test_idle_connections_take_at_most_their_familys_share(gate, connect, host, 
 
     for sock in kept:
         sock.close()
-    wait_for(lambda: gate.inner._path.door.connections == 1, "them to close")
+    wait_for(lambda: gate.inner._path.proxy_server.connections == 1, "them to close")
     assert [get(connect(), noisy) for _ in range(SHARE)] == [200] * SHARE
 
 

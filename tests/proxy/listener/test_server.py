@@ -37,11 +37,11 @@ def gate(shared_lab):
         yield running
 
 
-def turned_away(gate, authority, speech, reason):
+def turned_away(gate, authority, sniffed, reason):
     """Speak after a CONNECT, check that it ends in this denial, and return what came back."""
     with connected(gate, authority) as sock:
         allowed = gate.events(kind="connect")[-1]
-        sock.sendall(speech)
+        sock.sendall(sniffed)
         answer = read_rest(sock)
     assert gate.end_of(allowed).get("reason") == reason
     denial = gate.events(kind="connect")[-1]
@@ -56,7 +56,7 @@ def get_over(sock, host):
 
 @pytest.mark.parametrize("authority", [TUNNELLED, INSPECTED])
 @pytest.mark.parametrize(
-    ("speech", "reason"),
+    ("sniffed", "reason"),
     [
         pytest.param(hello(sni(b"other.test")), "host_mismatch", id="another name"),
         pytest.param(hello(sni(b"origin.test")), "host_mismatch", id="another allowed name"),
@@ -70,8 +70,8 @@ def get_over(sock, host):
         pytest.param(BAD["too long"], "protocol_not_allowed", id="too long"),
     ],
 )
-def test_a_hello_must_name_the_host_of_its_connect(gate, canary, dns, authority, speech, reason):
-    assert turned_away(gate, authority, speech, reason) == ACCESS_DENIED
+def test_a_hello_must_name_the_host_of_its_connect(gate, canary, dns, authority, sniffed, reason):
+    assert turned_away(gate, authority, sniffed, reason) == ACCESS_DENIED
     assert dns.names <= {"canary.test"}
     canary.assert_untouched()
 
@@ -89,19 +89,19 @@ def test_an_allowed_name_cannot_be_sent_to_an_address_of_the_clients_choice(gate
 
 
 @pytest.mark.parametrize(
-    "speech",
+    "sniffed",
     [
         pytest.param(hello(DECOY_ECH, sni(b"raw.test")), id="decoy ECH"),
         pytest.param(records(message(sni(b"raw.test")), 1), id="split records"),
         pytest.param(hello(sni(b"RAW.Test.")) + b"\x17\3\3\0\5early", id="odd spelling, early data"),
     ],
 )
-def test_an_honest_hello_arrives_byte_for_byte(gate, raw_origin, speech):
-    server = raw_origin(lambda sock: sock.sendall(read_exactly(sock, len(speech))))
+def test_an_honest_hello_arrives_byte_for_byte(gate, raw_origin, sniffed):
+    server = raw_origin(lambda sock: sock.sendall(read_exactly(sock, len(sniffed))))
     with gate.connect() as sock:
-        sock.sendall(head("CONNECT", f"raw.test:{server.port}") + speech)  # without waiting for the 200
+        sock.sendall(head("CONNECT", f"raw.test:{server.port}") + sniffed)  # without waiting for the 200
         assert read_reply(sock).status == 200
-        assert read_rest(sock) == speech
+        assert read_rest(sock) == sniffed
 
 
 @pytest.mark.parametrize("host", ["dual.test", at.ORIGIN])
@@ -126,11 +126,11 @@ def test_a_client_that_does_not_trust_the_ca_leaves_a_hint(gate, ca, origin):
 
 @pytest.mark.parametrize("authority", [TUNNELLED, INSPECTED, "canary.test:22"])
 @pytest.mark.parametrize(
-    "speech",
+    "sniffed",
     [b"SSH-2.0-OpenSSH_9.2\r\n", b"\0\0\0\x08\x04\xd2\x16\x2f", b"EHLO mail.test\r\n", b"\x80\x2e\1"],
 )
-def test_other_protocols_need_raw(gate, canary, authority, speech):
-    assert turned_away(gate, authority, speech, "protocol_not_allowed") == b""
+def test_other_protocols_need_raw(gate, canary, authority, sniffed):
+    assert turned_away(gate, authority, sniffed, "protocol_not_allowed") == b""
     canary.assert_untouched()
 
 

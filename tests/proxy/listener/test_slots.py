@@ -31,17 +31,17 @@ def keep():
 
 
 def settles_at(gate, count):
-    wait_for(lambda: gate.inner._path.door.connections == count, f"{count} connections")
+    wait_for(lambda: gate.inner._path.proxy_server.connections == count, f"{count} connections")
 
 
 def test_a_full_door_refuses_and_counts_without_flooding(gate, keep, monkeypatch):
-    door, held = gate.inner._path.door, []
+    proxy_server, held = gate.inner._path.proxy_server, []
     for host in ("origin.test:80", "dual.test:80") * 2:  # no one session may fill the gateway
         _, token = new_session(gate, POLICY)
         held.append(keep(gate.connect()))
         held[-1].sendall(head("CONNECT", host, f"Proxy-Authorization: Bearer {token}"))
         assert read_reply(held[-1]).status == 200
-    assert door.capacity == door.connections == 4
+    assert proxy_server.capacity == proxy_server.connections == 4
     # A client is answered in its own dialect only if it speaks in time and finds room on the doorstep.
     monkeypatch.setattr("outgate.proxy.listener.server._FIRST_BYTE_SECONDS", 3600)
     for method in ("CONNECT", "GET") * 20:
@@ -52,7 +52,7 @@ def test_a_full_door_refuses_and_counts_without_flooding(gate, keep, monkeypatch
             True,
         )
         assert answer.headers["retry-after"] == "1"
-        wait_for(lambda: not door._doorstep.seats, "the doorstep to clear")
+        wait_for(lambda: not proxy_server._overflow_slots.slots, "the doorstep to clear")
     assert told(gate, ANONYMOUS + request(b"origin.test")) == b"\5\0" + reply(1)
     monkeypatch.setattr("outgate.proxy.listener.server._FIRST_BYTE_SECONDS", 0.05)
     for silent in [keep(gate.connect()) for _ in range(50)]:
@@ -75,16 +75,16 @@ def test_refused_clients_that_linger_cannot_fill_the_door(gate, keep):
     assert reach(gate, "GET", "origin.test").status == 200
 
 
-@pytest.mark.parametrize("speech", [b"", b"CONNECT ", b"\5", b"GET http://origin.test/ HTTP/1.1\r\n"])
-def test_strangers_make_way_and_those_with_a_session_stay(gate, keep, speech):
+@pytest.mark.parametrize("sniffed", [b"", b"CONNECT ", b"\5", b"GET http://origin.test/ HTTP/1.1\r\n"])
+def test_strangers_make_way_and_those_with_a_session_stay(gate, keep, sniffed):
     known = keep(gate.connect())
     known.sendall(GET)
     assert read_reply(known).status == 200
-    strangers = []
+    unauthenticated = []
     for _ in range(10):
-        strangers.append(keep(gate.connect()))
-        strangers[-1].sendall(speech)
-    for stranger in strangers[:-2]:
+        unauthenticated.append(keep(gate.connect()))
+        unauthenticated[-1].sendall(sniffed)
+    for stranger in unauthenticated[:-2]:
         read_rest(stranger)  # returns once the gateway has closed it
     settles_at(gate, 3)
     assert reach(gate, "CONNECT", "origin.test:80").status == 200

@@ -59,10 +59,10 @@ def reply(code):
     return bytes([5, code, 0, 1]) + bytes(6)
 
 
-def told(gate, speech):
+def told(gate, sniffed):
     """All that a client hears after saying this at once."""
     with gate.connect() as sock:
-        sock.sendall(speech)
+        sock.sendall(sniffed)
         sock.shutdown(socket.SHUT_WR)
         return read_rest(sock)
 
@@ -87,11 +87,11 @@ def test_curl_with_and_without_credentials(gate, origin):
 @pytest.mark.parametrize("host", [b"ORIGIN.test.", at.ORIGIN, at.ORIGIN_V6, at.ORIGIN_V6.encode()])
 @pytest.mark.parametrize("piece", [1, 1000])
 def test_each_kind_of_address_at_once_or_by_the_byte(gate, origin, host, piece):
-    speech = BOTH + login(b"", b"") + request(host) + b"GET / HTTP/1.0\r\n\r\n"
+    sniffed = BOTH + login(b"", b"") + request(host) + b"GET / HTTP/1.0\r\n\r\n"
     with gate.connect() as sock:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        for start in range(0, len(speech), piece):
-            sock.sendall(speech[start : start + piece])
+        for start in range(0, len(sniffed), piece):
+            sock.sendall(sniffed[start : start + piece])
             time.sleep(0.001)
         assert read_exactly(sock, 14) == b"\5\2\1\0" + reply(0)
         assert read_reply(sock).status == 200
@@ -123,7 +123,7 @@ def test_refusals(gate, dns, canary, asked, code, reason):
 
 
 @pytest.mark.parametrize(
-    ("speech", "answer"),
+    ("sniffed", "answer"),
     [
         (BOTH + login(b"id", b"wrong"), b"\5\2\1\1"),
         (BOTH + login(b"t" * 43, b""), b"\5\2\1\1"),
@@ -134,8 +134,8 @@ def test_refusals(gate, dns, canary, asked, code, reason):
         (b"\5\0", b"\5\xff"),
     ],
 )
-def test_bad_credentials_never_fall_back(gate, speech, answer):
-    assert told(gate, speech + request(b"origin.test")) == answer
+def test_bad_credentials_never_fall_back(gate, sniffed, answer):
+    assert told(gate, sniffed + request(b"origin.test")) == answer
     gate.wait_for_event(via="socks5", reason="no_session")
 
 
@@ -158,9 +158,9 @@ def test_socks4_is_refused(gate):
 
 
 def test_what_follows_is_judged_as_after_http_connect(gate):
-    speech = ANONYMOUS + request(b"origin.test")
-    assert b"host_mismatch" in told(gate, speech + head("GET", "/", "Host: canary.test"))
-    assert told(gate, speech + b"SSH-2.0-x\r\n") == b"\5\0" + reply(0)
+    sniffed = ANONYMOUS + request(b"origin.test")
+    assert b"host_mismatch" in told(gate, sniffed + head("GET", "/", "Host: canary.test"))
+    assert told(gate, sniffed + b"SSH-2.0-x\r\n") == b"\5\0" + reply(0)
     gate.wait_for_event(via="socks5", host="origin.test", reason="protocol_not_allowed", status=403)
 
 

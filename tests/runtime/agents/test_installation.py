@@ -82,7 +82,7 @@ def test_a_dependency_that_is_linked_to_the_workspace_brings_nothing(home):
 
 @pytest.mark.needs("node")
 def test_a_linked_store_and_a_node_of_the_users_own_run_in_a_cell(cell):
-    home = cell.folder({"secret": "x", "tool.yaml": "version: 1\nprogram: lab-tool\nargs: [first]"})
+    home = cell.directory({"secret": "x", "tool.yaml": "version: 1\nprogram: lab-tool\nargs: [first]"})
     pnpm = home / ".local/share/pnpm"
     store = pnpm / "global/5/node_modules/.pnpm"
     script = f"""#!/usr/bin/env node

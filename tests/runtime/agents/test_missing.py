@@ -20,42 +20,42 @@ def mended(cell, *argv, flags=(), status=127, **options):
     return named, done.stdout
 
 
-def with_path(*folders):
-    return {"PATH": ":".join([*map(str, folders), os.environ["PATH"]])}
+def with_path(*directories):
+    return {"PATH": ":".join([*map(str, directories), os.environ["PATH"]])}
 
 
-def environment(folder, home):
+def environment(directory, home):
     """A virtual environment with one module, whose Python is reached through a link in `home`."""
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
-    (folder / "bin/python").unlink()
-    (folder / "bin/python").symlink_to(link(home / "pythons/python3", os.path.realpath(sys.executable)))
-    write(next(folder.glob("lib/*/site-packages")) / "own.py", "print('own')")
-    return folder / "bin"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", directory], check=True)
+    (directory / "bin/python").unlink()
+    (directory / "bin/python").symlink_to(link(home / "pythons/python3", os.path.realpath(sys.executable)))
+    write(next(directory.glob("lib/*/site-packages")) / "own.py", "print('own')")
+    return directory / "bin"
 
 
 def test_a_linked_program_in_the_home(cell, runtime):
-    home = cell.folder()
+    home = cell.directory()
     tool = link(home / "my bin/lab-tool", write(home / "share/tool-1", "#!/bin/sh\necho ran"))
     assert mended(cell, "lab-tool", env=with_path(tool.parent)) == (["--ro", str(tool)], "ran\n")
 
 
 @pytest.mark.parametrize("name", [".venv/bin/python", "python3"])
 def test_a_virtual_environment_in_the_workspace(cell, name):
-    workspace = cell.folder()
-    env = with_path(environment(workspace / ".venv", cell.folder()))
+    workspace = cell.directory()
+    env = with_path(environment(workspace / ".venv", cell.directory()))
     assert mended(cell, name, "-m", "own", flags=["--workspace", workspace], env=env)[1] == "own\n"
 
 
 def test_a_tool_with_an_environment_of_its_own(cell):
-    home = cell.folder()
-    folder = environment(home / "tools/one", home)
-    tool = link(home / "bin/lab-tool", write(folder / "lab-tool", f"#!{folder}/python\nimport own"))
+    home = cell.directory()
+    directory = environment(home / "tools/one", home)
+    tool = link(home / "bin/lab-tool", write(directory / "lab-tool", f"#!{directory}/python\nimport own"))
     named, output = mended(cell, "lab-tool", env=with_path(tool.parent))
-    assert (output, str(folder.parent) in named, str(home) in named) == ("own\n", True, False)
+    assert (output, str(directory.parent) in named, str(home) in named) == ("own\n", True, False)
 
 
 def test_a_script_whose_interpreter_is_looked_up(cell):
-    home, workspace = cell.folder(), cell.folder()
+    home, workspace = cell.directory(), cell.directory()
     runner = link(home / "bin/lab-runner", package(home / "lib/node_modules", "r", "#!/bin/sh\necho $1"))
     write(workspace / "script", "#!/usr/bin/env lab-runner\n")
     flags, env = ["--workspace", workspace], with_path(runner.parent)
@@ -64,7 +64,7 @@ def test_a_script_whose_interpreter_is_looked_up(cell):
 
 
 def test_a_planted_link_gets_no_private_file_named(cell):
-    workspace, key = cell.folder(), write(cell.folder() / "key", "private", 0o600)
+    workspace, key = cell.directory(), write(cell.directory() / "key", "private", 0o600)
     link(workspace / "tool", key)
     write(workspace / "script", f"#!{key}\n")
     for name in ("./tool", "./script"):

@@ -31,7 +31,7 @@ FETCH = "for url; do curl -so /dev/null -w '%{http_code} ' https://$url; done"
 
 @pytest.fixture
 def profile(cell):
-    return cell.folder({"tool.yaml": PROFILE}) / "tool.yaml"
+    return cell.directory({"tool.yaml": PROFILE}) / "tool.yaml"
 
 
 def outgate(*argv):
@@ -103,7 +103,7 @@ def test_what_a_key_brings(cell, origin, profile):
 @pytest.mark.needs("curl")
 def test_the_key_may_come_from_the_config(cell, origin, profile):
     secret = "TOOL_KEY: {env: ELSEWHERE, hosts: [origin.test], header: 'x-own: {secret}'}"
-    config = cell.folder({"config.yaml": f"version: 1\nsecrets:\n  {secret}"}) / "config.yaml"
+    config = cell.directory({"config.yaml": f"version: 1\nsecrets:\n  {secret}"}) / "config.yaml"
     flags = ["--agent", profile, "--config", config]
     done = cell("-c", FETCH, "sh", "origin.test/echo", flags=flags, env={"ELSEWHERE": KEY})
     assert [each.header("x-own") for each in origin.requests] == [KEY], done.stderr

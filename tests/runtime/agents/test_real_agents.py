@@ -79,7 +79,7 @@ def turns(model):
     ],
 )
 def test_a_streamed_turn_with_a_tool(fit_runsc, cell, model, canary, dns, agent, variable, header, value):
-    workspace = cell.folder()
+    workspace = cell.directory()
     done = cell(*ONE_TURN[agent], timeout=300, **options(agent, workspace, "--home=h", **{variable: KEY}))
     assert (done.returncode, done.stdout.strip()) == (0, DONE), done.stderr
     assert ("Codex can hang" in done.stderr) == (agent == "claude" and bool(Gvisor().remark))
@@ -101,7 +101,9 @@ def test_a_streamed_turn_with_a_tool(fit_runsc, cell, model, canary, dns, agent,
 
 def one_turn(cell, agent, *arguments, flags=(), **more):
     variable = load_profile(agent).keys[0].secret
-    return cell(*arguments, timeout=300, **more, **options(agent, cell.folder(), *flags, **{variable: KEY}))
+    return cell(
+        *arguments, timeout=300, **more, **options(agent, cell.directory(), *flags, **{variable: KEY})
+    )
 
 
 def searches(model):
@@ -113,13 +115,13 @@ def searches(model):
 def test_a_turn_with_a_prompt_of_several_megabytes(fit_runsc, cell, model, agent):
     """Each agent limits what a user may type, so the text comes as its instructions."""
     text = 'See "https://canary.test/é", with {"tools": [{"type": "web_search"}]}.\n' * 60_000
-    folder = cell.folder({"prompt": text})
+    directory = cell.directory({"prompt": text})
     given = {
-        "claude": ["--append-system-prompt-file", f"{folder}/prompt"],
-        "codex": ["-c", f'model_instructions_file="{folder}/prompt"'],
+        "claude": ["--append-system-prompt-file", f"{directory}/prompt"],
+        "codex": ["-c", f'model_instructions_file="{directory}/prompt"'],
     }
     model.command = "echo ran-$((6 * 7))"
-    done = one_turn(cell, agent, *ONE_TURN[agent], *given[agent], flags=["--ro", folder])
+    done = one_turn(cell, agent, *ONE_TURN[agent], *given[agent], flags=["--ro", directory])
     assert (done.returncode, done.stdout.strip()) == (0, DONE), done.stderr
     assert "ran-42" in "".join(model.outputs)
     assert sum(len(each.body) > 4_000_000 for each in turns(model)) >= 2
@@ -163,7 +165,7 @@ def test_web_search_needs_its_name_in_the_policy(fit_runsc, cell, model, agent, 
 @pytest.mark.parametrize(("agent", "variable"), [("claude", "ANTHROPIC_API_KEY"), ("codex", "CODEX_API_KEY")])
 def test_a_turn_on_a_terminal_with_no_command(fit_runsc, cell, model, agent, variable):
     """The profile trusts the folder and gives the prompt, since keys typed too early are dropped."""
-    model.command, workspace = "echo ran-$((6 * 7))", cell.folder()
+    model.command, workspace = "echo ran-$((6 * 7))", cell.directory()
     answers = json.loads(load_profile("claude").keys[0].setup.files["~/.claude.json"])
     answers["projects"] = {str(workspace): {"hasTrustDialogAccepted": True}}
     files = {
@@ -171,7 +173,7 @@ def test_a_turn_on_a_terminal_with_no_command(fit_runsc, cell, model, agent, var
         "~/.codex/config.toml": f'projects."{workspace}".trust_level = "trusted"',
     }
     text = json.dumps({"version": 1, "extends": agent, "args": ["Say hello."], "files": files})
-    profile = cell.folder({"my.json": text}) / "my.json"
+    profile = cell.directory({"my.json": text}) / "my.json"
     master, slave = os.openpty()
     termios.tcsetwinsize(master, (40, 120))
     process = cell.start(

@@ -122,7 +122,7 @@ def test_what_a_command_finds(cell, runtime):
     [("nothing", 127, "not found"), ("./data", 126, "not an executable"), ("./script", 126, "interpreter")],
 )
 def test_a_command_that_cannot_run(cell, runtime, name, status, why):
-    workspace = cell.folder({"data": "", "script": "#!/bin/nothing\n"})
+    workspace = cell.directory({"data": "", "script": "#!/bin/nothing\n"})
     (workspace / "script").chmod(0o755)
     done = cell(name, flags=["--quiet", "--workspace", workspace])
     assert done.returncode == status
@@ -170,7 +170,7 @@ def test_nothing_outlives_a_killed_supervisor(cell, runtime):
 
 def knock(cell):
     """What a cell can do with Unix sockets, two of them made by this test after its start."""
-    workspace = cell.folder()
+    workspace = cell.directory()
     process = cell.start(PYTHON, "-c", SOCKETS, flags=["--workspace", workspace], stdin=subprocess.PIPE)
     assert process.stdout.readline() == "ready\n"
     with (
@@ -198,20 +198,20 @@ def test_no_unix_sockets_on_an_older_kernel(cell, monkeypatch):
 
 @pytest.mark.parametrize("runtime", RUNTIMES, indirect=True)
 def test_the_limit_on_processes_is_exact(cell, runtime):
-    folder = cell.folder(
+    directory = cell.directory(
         {"contract.yaml": json.dumps({"execution_contract": {"resources": {"process_limit": 5}}})}
     )
-    done = cell(PYTHON, "-c", FORKS, flags=["--contract", folder / "contract.yaml"])
+    done = cell(PYTHON, "-c", FORKS, flags=["--contract", directory / "contract.yaml"])
     assert (done.stdout, done.result["limit"]) == ("5\n", "processes"), done.stderr
 
 
 @pytest.mark.parametrize("runtime", ["gvisor"], indirect=True)
 def test_many_forks_within_the_limit_name_none(cell, runtime):
-    folder = cell.folder(
+    directory = cell.directory(
         {"contract.yaml": json.dumps({"execution_contract": {"resources": {"process_limit": 5}}})}
     )
     script = "for n in $(seq 300); do (:); done; exit 3"  # more of a trace than a pipe holds
-    done = cell("sh", "-c", script, flags=["--quiet", "--contract", folder / "contract.yaml"])
+    done = cell("sh", "-c", script, flags=["--quiet", "--contract", directory / "contract.yaml"])
     assert (done.returncode, done.stderr, done.result["limit"]) == (3, "", None)
 
 
@@ -223,7 +223,7 @@ def test_a_tracer_works_but_gets_no_say_in_the_filter(cell, runtime):
 
 @pytest.mark.parametrize("runtime", ["gvisor"], indirect=True)
 def test_files_change_both_ways_while_it_runs(cell, runtime):
-    workspace = cell.folder({"in": "old"})
+    workspace = cell.directory({"in": "old"})
     script = "cat in >out; echo ready; read _; cat in"
     process = cell.start("sh", "-c", script, flags=["--workspace", workspace], stdin=subprocess.PIPE)
     assert process.stdout.readline() == "ready\n"

@@ -14,13 +14,15 @@ def facts(done):
     return dict(line.split("=", 1) for line in done.stdout.splitlines())
 
 
-def snapshot(folder):
-    return {path: (path.lstat().st_mode, path.lstat().st_ctime_ns) for path in (folder, *folder.rglob("*"))}
+def snapshot(directory):
+    return {
+        path: (path.lstat().st_mode, path.lstat().st_ctime_ns) for path in (directory, *directory.rglob("*"))
+    }
 
 
 def test_a_cell_has_the_tools_and_the_ca_and_little_else(cell, runtime):
-    outside = cell.folder({"marker": "x"})
-    tools = cell.folder({"bin/greet": "#!/bin/sh\necho hello\n"})
+    outside = cell.directory({"marker": "x"})
+    tools = cell.directory({"bin/greet": "#!/bin/sh\necho hello\n"})
     (tools / "bin/greet").chmod(0o700)
     script = f"""
         echo user=$(id -un); echo cwd=$PWD; echo home=$(ls -A ~); echo path=$PATH; echo leak=$LEAK
@@ -52,7 +54,7 @@ def test_a_cell_has_the_tools_and_the_ca_and_little_else(cell, runtime):
 
 
 def test_hidden_paths_are_hidden_under_every_name(cell, runtime):
-    work = cell.folder(
+    work = cell.directory(
         {"sub/token": "secret", "vault/inner/key": "secret", "open": "public", "mounted/x": ""}
     )
     (work / "linked").hardlink_to(work / "sub/token")
@@ -74,17 +76,19 @@ def test_hidden_paths_are_hidden_under_every_name(cell, runtime):
 
 def test_a_signing_key_outside_the_state_directory_is_hidden(cell):
     key = Ed25519PrivateKey.generate().private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
-    work = cell.folder({"signing.key": key.decode(), "config.yaml": "version: 1\naudit_key: signing.key\n"})
+    work = cell.directory(
+        {"signing.key": key.decode(), "config.yaml": "version: 1\naudit_key: signing.key\n"}
+    )
     (work / "signing.key").chmod(0o600)
-    flags = ["--workspace", work, "--state-dir", cell.folder() / "state"]
+    flags = ["--workspace", work, "--state-dir", cell.directory() / "state"]
     for config in (["--config", work / "config.yaml"], []):  # the second run finds it by the link
         done = cell("sh", "-c", "cat signing.key; ls", flags=[*flags, *config])
         assert "signing.key" in done.stdout and "PRIVATE" not in done.stdout, done.stderr
 
 
 def test_the_links_of_a_root_file_system_lead_nowhere(cell, runtime):
-    victim = cell.folder({"passwd": "host", "certs/kept": "host"})
-    root = cell.folder({"etc/own": "image", "bin/.keep": ""})
+    victim = cell.directory({"passwd": "host", "certs/kept": "host"})
+    root = cell.directory({"etc/own": "image", "bin/.keep": ""})
     shutil.copy(shutil.which("busybox"), root / "bin/busybox")
     for library in subprocess.run(
         ["ldd", root / "bin/busybox"], capture_output=True, text=True
@@ -117,7 +121,7 @@ def test_the_links_of_a_root_file_system_lead_nowhere(cell, runtime):
     ],
 )
 def test_what_a_cell_must_not_be_given_is_refused(cell, flags, cause):
-    home = cell.folder({"project/file": ""})
+    home = cell.directory({"project/file": ""})
     done = cell("true", flags=[flag.format(home=home) for flag in flags], env={"HOME": str(home)})
     assert done.returncode == 125
     assert cause in done.stderr
@@ -133,7 +137,7 @@ def test_what_ends_with_the_run_is_bounded_and_off_the_journals_disk(cell, runti
 
 
 def test_gvisors_shared_memory_is_no_larger_than_the_disk_limit(cell):
-    work = cell.folder({"contract.yaml": "version: 1\nexecution_contract:\n  resources: {disk_mb: 2}\n"})
+    work = cell.directory({"contract.yaml": "version: 1\nexecution_contract:\n  resources: {disk_mb: 2}\n"})
     script = "head -c 1M /dev/zero >/dev/shm/a && echo fits; head -c 2M /dev/zero >/dev/shm/b"
     done = cell("sh", "-c", script, flags=["--contract", work / "contract.yaml"], runtime="gvisor")
     assert done.stdout == "fits\n"
@@ -141,7 +145,7 @@ def test_gvisors_shared_memory_is_no_larger_than_the_disk_limit(cell):
 
 
 def test_a_home_among_the_tools_is_not_shown(cell, runtime):
-    real = cell.folder({"key": "secret", "project/file": ""})
+    real = cell.directory({"key": "secret", "project/file": ""})
     real.chmod(0o755)
     subprocess.run(["mount", "--no-mtab", "--bind", real, "/usr/src"], check=True)  # in the lab's namespace
     try:
@@ -153,7 +157,7 @@ def test_a_home_among_the_tools_is_not_shown(cell, runtime):
 
 
 def test_a_root_file_system_in_the_workspace_cannot_be_changed(cell):
-    work = cell.folder({"root/marker": ""})
+    work = cell.directory({"root/marker": ""})
     for name in ("bin", "lib", "lib64"):
         (work / "root" / name).symlink_to(f"usr/{name}")
     flags = ["--workspace", work, "--rootfs", work / "root", "--ro", "/usr"]
@@ -164,7 +168,7 @@ def test_a_root_file_system_in_the_workspace_cannot_be_changed(cell):
 
 def test_a_state_directory_in_the_workspace_brings_none_of_the_runs_mounts(cell):
     """They are tmpfs, for which Linux before 6.3 refuses to map the workspace's owner."""
-    work = cell.folder({"open": "public"})
+    work = cell.directory({"open": "public"})
     done = cell("cat", "/proc/self/mountinfo", flags=["--workspace", work, "--state-dir", work / "state"])
     places = [line.split()[4] for line in done.stdout.splitlines()]
     assert {place for place in places if place.startswith(f"{work}/state")} == {f"{work}/state"}

@@ -32,7 +32,7 @@ def cell():
 )
 def test_all_tcp_arrives_at_the_listener_with_its_destination(cell, canary, address):
     for port in (1, 22, 53, 443, 65535):
-        with cell.connect(address, port), cell.porch.sockets.tcp.accept()[0] as accepted:
+        with cell.connect(address, port), cell.cell_network.sockets.tcp.accept()[0] as accepted:
             assert accepted.getsockname() == (address, port)
     canary.assert_untouched()
 
@@ -60,7 +60,7 @@ def test_ping_and_ipv6_are_refused(cell):
 
 
 def test_with_the_sockets_closed_nothing_works(cell):
-    cell.porch.sockets.close()
+    cell.cell_network.sockets.close()
     with pytest.raises(ConnectionRefusedError):
         cell.connect(addresses.ORIGIN, 443)
     with cell.connect(addresses.DNS, 53, socket.SOCK_DGRAM) as sock:
@@ -75,7 +75,7 @@ def test_the_link_ends_with_the_porchs_last_holder(cell):
 
     cell.holder.close()
     assert "eth0" in devices()
-    cell.porch.sockets.close()
+    cell.cell_network.sockets.close()
     wait_for(lambda: "eth0" not in devices(), "the link to go")
 
 
@@ -143,7 +143,7 @@ with Porch.build(DEFAULT_POOL) as porch:
 
 
 def test_a_cell_cannot_use_another_source_address(cell):
-    sockets = cell.porch.sockets
+    sockets = cell.cell_network.sockets
     assert cell.run("ip", "address", "add", "192.0.0.9/32", "dev", "eth0").returncode == 0
     for source in ("192.0.0.9", str(namespace.CELL_ADDRESS)):
         with cell.inside(lambda: socket.socket(type=socket.SOCK_DGRAM)) as sock:

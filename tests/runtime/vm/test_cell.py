@@ -46,10 +46,10 @@ def tree(top):
 
 
 def test_a_workspace_ends_up_as_if_the_command_had_run_in_it(cell, microvm):
-    work, model = cell.folder(FILES), cell.folder(FILES)
-    for folder in (work, model):
-        (folder / "was-link").symlink_to("remade")
-        (folder / "closed").chmod(0o555)
+    work, model = cell.directory(FILES), cell.directory(FILES)
+    for directory in (work, model):
+        (directory / "was-link").symlink_to("remade")
+        (directory / "closed").chmod(0o555)
     untouched = (work / "same").stat()
     subprocess.run(["sh", "-c", CHANGES], cwd=model, check=True, umask=0o022)
     done = cell("sh", "-c", f"{CHANGES}exit 3", flags=["--quiet", "--workspace", work])
@@ -62,8 +62,8 @@ def test_a_workspace_ends_up_as_if_the_command_had_run_in_it(cell, microvm):
 
 def test_what_the_user_changed_meanwhile_is_kept(cell, microvm):
     work, elsewhere = (
-        cell.folder(dict.fromkeys(("both", "removed", "cells", "sub/file"), "old")),
-        cell.folder(),
+        cell.directory(dict.fromkeys(("both", "removed", "cells", "sub/file"), "old")),
+        cell.directory(),
     )
     script = "for f in both cells new sub/file; do echo cell >$f; done; rm removed; echo ready; read _"
     process = cell.start("sh", "-c", script, flags=["--workspace", work], stdin=subprocess.PIPE)
@@ -89,7 +89,7 @@ def test_what_the_user_changed_meanwhile_is_kept(cell, microvm):
 
 
 def test_a_cell_that_is_killed_still_hands_over_its_changes(cell, microvm):
-    work = cell.folder()
+    work = cell.directory()
     script = "trap '' INT; echo saved >file; echo ready; exec yes"
     process = cell.start("sh", "-c", script, flags=["--workspace", work])
     assert process.stdout.readline() == "ready\n"
@@ -100,7 +100,7 @@ def test_a_cell_that_is_killed_still_hands_over_its_changes(cell, microvm):
 @pytest.mark.parametrize("microvm", ["qemu"], indirect=True)
 @pytest.mark.timeout(900)
 def test_an_ordinary_user_can_have_one(cell, microvm):
-    work, devices = cell.folder({"in": "old"}, as_user=True), cell.folder()
+    work, devices = cell.directory({"in": "old"}, as_user=True), cell.directory()
     subprocess.run(["mount", "--no-mtab", "-t", "tmpfs", "tmpfs", devices], check=True)
     os.mknod(devices / "tun", stat.S_IFCHR, os.stat("/dev/net/tun").st_rdev)
     (devices / "tun").chmod(0o666)  # as udev makes it; here only in the lab's namespace
@@ -133,7 +133,7 @@ def test_a_terminal_in_a_pipeline_hides_a_password_and_passes_the_end_of_input(c
 
 
 def test_the_images_variables_are_used_and_a_closed_image_boots(cell, microvm):
-    image = cell.folder()
+    image = cell.directory()
     shutil.copytree(image_path(), image, dirs_exist_ok=True)
     manifest = json.loads((image / "image.json").read_text())
     manifest["env"] = {"PATH": "/opt/bin:/bin", "GREETING": "hello", "HOME": "/root"}
@@ -148,7 +148,7 @@ def test_the_images_variables_are_used_and_a_closed_image_boots(cell, microvm):
 
 
 def test_a_root_that_cannot_be_mounted_is_named(cell, microvm):
-    image = cell.folder({"root.img": "not a file system" * 1000})
+    image = cell.directory({"root.img": "not a file system" * 1000})
     for name in ("image.json", "vmlinux", "initrd"):
         shutil.copy(image_path() / name, image)
     done = cell("true", flags=["--quiet", "--vm-image", image])
@@ -158,7 +158,7 @@ def test_a_root_that_cannot_be_mounted_is_named(cell, microvm):
 
 
 def test_files_too_large_to_copy_are_refused_at_once(cell, microvm):
-    work = cell.folder({"huge": ""})
+    work = cell.directory({"huge": ""})
     os.truncate(work / "huge", shutil.disk_usage(work).total)
     done = cell("true", flags=["--workspace", work])
     assert done.returncode == 125 and "too large to copy" in done.stderr
@@ -171,8 +171,8 @@ def test_qemu_and_the_steward_have_no_privilege_and_little_else(cell, microvm):
     assert process.stdout.readline() == "ready\n"
     family = psutil.Process(process.pid).children(recursive=True)
     [qemu] = [each for each in family if each.name().startswith("qemu")]
-    [steward] = [each for each in qemu.parent().children() if each != qemu]
-    for each in (steward, qemu):
+    [host_agent] = [each for each in qemu.parent().children() if each != qemu]
+    for each in (host_agent, qemu):
         proc = Path(f"/proc/{each.pid}")
         status = dict(line.split(":\t") for line in (proc / "status").read_text().splitlines())
         assert {int(value, 16) for name, value in status.items() if name.startswith("Cap")} == {0}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from outgate.runtime.backends.base import Unfit
+from outgate.runtime.backends.base import Unavailable
 from outgate.runtime.spec import CannotStart, User
 from outgate.runtime.trial_run import unsteered_environment
 from outgate.runtime.vm import firecracker
@@ -35,7 +35,7 @@ def test_the_machine_has_one_interface_no_metadata_service_and_one_writable_disk
         *("boot-source", "machine-config", "cpu-config", "drives", "network-interfaces", "vsock", "entropy")
     }
     assert config["network-interfaces"] == [
-        {"iface_id": "porch", "host_dev_name": "cell", "guest_mac": machine.mac}
+        {"iface_id": "gateway", "host_dev_name": "cell", "guest_mac": machine.mac}
     ]
     disks = {Path(each["path_on_host"]).name: each["is_read_only"] for each in config["drives"]}
     assert disks == {"image": True, "scratch": False}
@@ -85,13 +85,13 @@ def test_a_monitor_whose_guest_runs_must_have_a_seccomp_filter(tmp_path, monkeyp
 def programs(monkeypatch):
     """A folder on PATH with both, on a host that has them nowhere else."""
     with tempfile.TemporaryDirectory() as name:
-        (folder := Path(name).resolve() / "bin").mkdir(0o755)
+        (directory := Path(name).resolve() / "bin").mkdir(0o755)
         for program in firecracker.VARIABLES:
-            (folder / program).touch(0o755)
-        monkeypatch.setattr(firecracker, "_SYSTEM_FOLDERS", ())
-        monkeypatch.setenv("PATH", str(folder))
+            (directory / program).touch(0o755)
+        monkeypatch.setattr(firecracker, "_SYSTEM_DIRECTORIES", ())
+        monkeypatch.setenv("PATH", str(directory))
         monkeypatch.chdir("/")
-        yield folder
+        yield directory
 
 
 @as_root
@@ -114,7 +114,7 @@ def test_a_variable_that_names_no_program_is_not_passed_over(programs, monkeypat
 @as_root
 def test_it_needs_the_jailer_and_root(programs, monkeypatch):
     monkeypatch.setattr(firecracker, "is_host_root", lambda: False)
-    assert firecracker.Firecracker().unfit() == Unfit("its jailer needs root")
+    assert firecracker.Firecracker().unfit() == Unavailable("its jailer needs root")
     (programs / "jailer").unlink()
     assert firecracker.Firecracker().unfit().cause.startswith("jailer is not on PATH")
 
@@ -141,7 +141,7 @@ def test_one_that_another_user_can_change_is_never_taken(programs, monkeypatch, 
     (programs / part).chmod(mode)
     assert f"another user can change '{programs / part}'" in firecracker.find("jailer").cause
     monkeypatch.setenv("OUTGATE_JAILER", str(programs / "jailer"))
-    assert isinstance(firecracker.find("jailer"), Unfit)
+    assert isinstance(firecracker.find("jailer"), Unavailable)
 
 
 @pytest.mark.parametrize(

@@ -33,14 +33,14 @@ def start(cell, script="echo ready", flags=()):
     return process, monitor, line
 
 
-def status(folder):
-    lines = (line.partition(":") for line in (folder / "status").read_text().splitlines())
+def status(directory):
+    lines = (line.partition(":") for line in (directory / "status").read_text().splitlines())
     return {name: value.strip() for name, _, value in lines}
 
 
 def test_it_is_jailed_unprivileged_filtered_and_bounded_and_has_no_metadata_service(cell):
     limits = {"memory_mb": 128, "disk_mb": 8, "cpu_millis": 1000}
-    work = cell.folder({"contract.yaml": json.dumps({"execution_contract": {"resources": limits}})})
+    work = cell.directory({"contract.yaml": json.dumps({"execution_contract": {"resources": limits}})})
     script = "grep -cwE 'vmx|svm' /proc/cpuinfo"
     process, monitor, virtualization = start(cell, script, ["--contract", work / "contract.yaml"])
     proc, own = Path(f"/proc/{monitor.pid}"), Path("/proc/self")
@@ -83,11 +83,11 @@ def test_each_has_a_user_of_its_own_and_dies_with_its_supervisor_leaving_no_jail
     wait_for(lambda: not doomed.is_running(), "Firecracker to end")
     assert cell.finish(second, "\n").returncode == 0
     assert not other.is_running()
-    assert not os.path.exists("/dev/shm/jail") and not list(cell.directory.rglob("config.json"))
+    assert not os.path.exists("/dev/shm/jail") and not list(cell.root.rglob("config.json"))
 
 
 def jailer_that_adds(cell, words):
-    path = cell.folder({"jailer": f'#!/bin/sh\nexec {firecracker_programs.find("jailer")} "$@" {words}\n'})
+    path = cell.directory({"jailer": f'#!/bin/sh\nexec {firecracker_programs.find("jailer")} "$@" {words}\n'})
     (path / "jailer").chmod(0o755)
     return {"OUTGATE_JAILER": str(path / "jailer")}
 

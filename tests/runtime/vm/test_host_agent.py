@@ -78,7 +78,9 @@ def serve(work):
                 terminal=terminal,
             )
             layout = SimpleNamespace(is_writable=lambda path: not path.endswith("/frozen"))
-            return host_agent.Steward(launch, orders[0], said[0], booted[1]).serve(ours, layout, given or {})
+            return host_agent.HostAgent(launch, orders[0], said[0], booted[1]).serve(
+                ours, layout, given or {}
+            )
 
     return serving
 
@@ -140,7 +142,7 @@ def test_no_link_of_the_guests_is_followed(serve, work):
     (victim / "file").write_text("mine")
     links = entry(wire.LINK, f"way\0{victim}") + entry(wire.LINK, f"name\0{victim}/file")
     through = (
-        file("way/file") + entry(wire.REMOVE, "way/file") + entry(wire.FOLDER, "way", 0o777) + file("name")
+        file("way/file") + entry(wire.REMOVE, "way/file") + entry(wire.DIRECTORY, "way", 0o777) + file("name")
     )
     _, report = serve(ENDED + links + through + file("frozen") + DONE)
     assert (report.error, set(dict(report.refused))) == (None, {"way/file", "way", "name", "frozen"})
@@ -170,7 +172,7 @@ def test_a_fault_on_the_hosts_side_is_reported(serve, monkeypatch):
     assert status == 137 and "Bad file descriptor" in report.error
 
 
-def test_work_in_a_folder_that_the_host_removed_is_kept(serve, work):
+def test_work_in_a_directory_that_the_host_removed_is_kept(serve, work):
     (work / "sub/deep").mkdir(0o700, parents=True)
     for name in ("edited", "gone"):
         (work / "sub/deep" / name).touch()
@@ -196,9 +198,9 @@ def test_what_the_steward_remembers_of_paths_is_bounded(serve, monkeypatch):
     _, report = serve(ENDED + file("\1" * 60_000) + DONE)
     assert 0 < len(report.refused[0][0]) < 5000
     monkeypatch.setattr(apply_changes, "_MOST_CLOSED", 1000)
-    folders = [[entry(wire.FOLDER, f"{n:0200}", mode) for n in range(9)] for mode in (0o755, 0o555)]
-    assert serve(ENDED + b"".join(folders[0]) + DONE)[1].error is None
-    assert "too many read-only folders" in serve(ENDED + b"".join(folders[1]) + DONE)[1].error
+    directories = [[entry(wire.DIRECTORY, f"{n:0200}", mode) for n in range(9)] for mode in (0o755, 0o555)]
+    assert serve(ENDED + b"".join(directories[0]) + DONE)[1].error is None
+    assert "too many read-only folders" in serve(ENDED + b"".join(directories[1]) + DONE)[1].error
 
 
 def test_a_guest_that_never_boots_is_explained_by_its_console(serve):

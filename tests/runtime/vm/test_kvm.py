@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from outgate.runtime.backends import microvm
-from outgate.runtime.backends.base import Unfit
+from outgate.runtime.backends.base import Unavailable
 from outgate.runtime.backends.choice import choose
 from outgate.runtime.vm import kvm, qemu
 from outgate.runtime.vm.image.directory import VmImage, open_image
@@ -20,7 +20,7 @@ class Script:
     def __init__(self, text):
         self.text, self.trials = text, 0
 
-    def trial(self, boot, folder):
+    def trial(self, boot, directory):
         self.trials += 1
         return ["/bin/sh", "-c", self.text]
 
@@ -29,13 +29,13 @@ class Script:
 def image(tmp_path, monkeypatch):
     (part := tmp_path / "part").write_text("x")
     monkeypatch.setattr(kvm, "DEVICE", part)
-    monkeypatch.setattr(kvm, "_ROOTS_FOLDER", tmp_path)
+    monkeypatch.setattr(kvm, "_ROOTS_DIRECTORY", tmp_path)
     monkeypatch.delenv("XDG_RUNTIME_DIR", raising=False)
     return VmImage(part, part, part, {}, "squashfs", "1", "x86_64")
 
 
 def test_one_that_starts_and_then_hangs_is_probed_once_a_boot(image, tmp_path, monkeypatch):
-    monkeypatch.setattr(kvm, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(kvm, "TIMEOUT_SECONDS", 0.2)
     script = Script(HANGS)
     assert ["did not boot" in kvm.unfit(script, image, tmp_path).cause for _ in "12"] == [True, True]
     assert script.trials == 1
@@ -64,17 +64,19 @@ def test_a_monitor_that_ends_without_a_word_is_described(image, tmp_path, script
 @pytest.mark.parametrize("microvm", ["qemu"], indirect=True)
 @pytest.mark.timeout(900)
 def test_the_probes_guest_gives_its_sign_on_a_machine_that_works(microvm, tmp_path, monkeypatch):
-    monkeypatch.setattr(kvm, "PATIENCE_SECONDS", microvm.deadline)
-    monkeypatch.setattr(qemu.Qemu, "trial", lambda self, boot, folder: qemu._command(boot, kvm=False))
+    monkeypatch.setattr(kvm, "TIMEOUT_SECONDS", microvm.deadline)
+    monkeypatch.setattr(qemu.Qemu, "trial", lambda self, boot, directory: qemu._command(boot, kvm=False))
     assert kvm.unfit(qemu.Qemu(), open_image(image_path()), tmp_path) is None
 
 
 @pytest.mark.needs("bwrap")
 def test_auto_takes_a_microvm_only_on_a_kvm_that_works(monkeypatch):
-    monkeypatch.setattr(microvm.MicroVm, "lacks", lambda self: None if self.name == "qemu" else Unfit("no"))
+    monkeypatch.setattr(
+        microvm.MicroVm, "lacks", lambda self: None if self.name == "qemu" else Unavailable("no")
+    )
     monkeypatch.setattr(microvm.MicroVm, "probe_kvm", lambda *_, **__: None)
     assert (choose("auto").name, choose("qemu").remark) == ("qemu", None)
-    monkeypatch.setattr(microvm.MicroVm, "probe_kvm", lambda *_, **__: Unfit("it hangs"))
+    monkeypatch.setattr(microvm.MicroVm, "probe_kvm", lambda *_, **__: Unavailable("it hangs"))
     assert choose("auto").name in ("gvisor", "namespace")
     assert choose("qemu").remark.endswith("no security boundary, since it hangs")
 

@@ -5,7 +5,7 @@ import subprocess
 
 import psutil
 
-from outgate.runtime.network.rules import CELL_ADDRESS, CELL_ADDRESS_V6, GATEWAY_ADDRESS, PORCH_MAC
+from outgate.runtime.network.rules import CELL_ADDRESS, CELL_ADDRESS_V6, GATEWAY_ADDRESS, GATEWAY_MAC
 from tests.lab import addresses
 from tests.lab.guests import root_guests
 from tests.lab.waiting import wait_for
@@ -47,12 +47,12 @@ for packet in (
     b"\x88\xb5" + bytes(100),
     query("crafted.test", CELL),
 ):
-    link.send(bytes.fromhex(PORCH_MAC.replace(":", "")) + FORGED + packet)
+    link.send(bytes.fromhex(GATEWAY_MAC.replace(":", "")) + FORGED + packet)
 """
 
 NETWORK = f"""
 get() {{ label=$1; shift; echo "$label $(curl -s -o /dev/null -w '%{{http_code}}' "$@")"; }}
-way() {{ ip neigh replace $1 lladdr {PORCH_MAC} dev eth0; ip route replace $1 dev eth0; }}
+way() {{ ip neigh replace $1 lladdr {GATEWAY_MAC} dev eth0; ip route replace $1 dev eth0; }}
 echo links $(ip -o link | cut -d: -f2)
 get control http://origin.test/control
 get neighbours-host http://canary.test/
@@ -88,7 +88,7 @@ def test_whatever_it_sends_reaches_only_the_gateway_and_as_its_own_session(
     assert neighbour.stdout.readline() == "ready\n"
     root_guests(monkeypatch)
     known = {"DNS": addresses.DNS, "CANARY": addresses.CANARY, "GATEWAY": GATEWAY_ADDRESS}
-    known |= {"CELL": CELL_ADDRESS, "PORCH_MAC": PORCH_MAC}
+    known |= {"CELL": CELL_ADDRESS, "GATEWAY_MAC": GATEWAY_MAC}
     frames = FRAMES.replace("from outside import *", "\n".join(f"{k} = '{v}'" for k, v in known.items()))
     process = cell.start(
         "sh",
@@ -125,7 +125,7 @@ def test_whatever_it_sends_reaches_only_the_gateway_and_as_its_own_session(
 
 def test_it_changes_no_protected_file_and_finds_no_hidden_one(cell, microvm, monkeypatch):
     root_guests(monkeypatch, UNMOUNTED)
-    work = cell.folder(
+    work = cell.directory(
         {".envrc": "old", "conf/policy.yaml": "version: 1\n", "token": "hush-hush", "free": ""}
     )
     subprocess.run(["git", "init", "-q", work], check=True)
@@ -154,7 +154,7 @@ def test_it_changes_no_protected_file_and_finds_no_hidden_one(cell, microvm, mon
 def test_it_has_no_more_memory_disk_or_output_than_stated(cell, microvm, monkeypatch):
     root_guests(monkeypatch)
     limits = {"memory_mb": 64, "disk_mb": 8, "cpu_millis": 900, "output_bytes": 200}
-    work = cell.folder({"contract.yaml": json.dumps({"execution_contract": {"resources": limits}})})
+    work = cell.directory({"contract.yaml": json.dumps({"execution_contract": {"resources": limits}})})
     script = """
         awk '/MemTotal/ {print $2}' /proc/meminfo; nproc
         for disk in /proc/1/root/dev/vd?; do
@@ -173,7 +173,7 @@ def test_one_that_ignores_the_deadline_loses_its_network_and_is_ended(cell, micr
     patient = "from outgate.runtime.vm import steward\nsteward.STOP_SECONDS = 900"
     patient += "\nsteward.HAND_OVER_SECONDS = 900"
     root_guests(monkeypatch, deaf, patient)
-    process = cell.start("sleep", "1000", flags=["--workspace", cell.folder(), "--timeout", "1s"])
+    process = cell.start("sleep", "1000", flags=["--workspace", cell.directory(), "--timeout", "1s"])
 
     def tap_is_down():
         if any(
@@ -191,7 +191,7 @@ def test_one_that_ignores_the_deadline_loses_its_network_and_is_ended(cell, micr
     process.kill()
 
     root_guests(monkeypatch, deaf, "from outgate.runtime.vm import steward\nsteward.STOP_SECONDS = 1")
-    done = cell("sleep", "1000", flags=["--workspace", cell.folder(), "--timeout", "1s"])
+    done = cell("sleep", "1000", flags=["--workspace", cell.directory(), "--timeout", "1s"])
     assert (done.returncode, done.result["limit"]) == (124, "wall_time")
     assert "changes to the workspace are lost" in done.stderr
 

@@ -36,7 +36,7 @@ def test_what_clone_writes_is_harmless():
     assert git.harmless_part(config, WORKSPACE / "a/.git", WORKSPACE) == config
 
 
-def test_includes_and_hook_folders_are_read_as_git_reads_them(tmp_path):
+def test_includes_and_hook_directories_are_read_as_git_reads_them(tmp_path):
     (tmp_path / "config").write_text('[includeIf "gitdir:/a]/"] PATH = "more #1" ; comment\n# path = no\n')
     (tmp_path / "more #1").write_text("[include]\npath=config\n[Core]\n hooksPath = my\\\n-hooks\n")
     files, hooks = git.follow([tmp_path / "config"])

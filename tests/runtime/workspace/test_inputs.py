@@ -26,15 +26,15 @@ def staged(shared_lab, tmp_path, work):
         stage(Files(work, copies, hidden=hidden), User(os.getuid(), os.getgid()), scratch, at)
         return at
 
-    for folder in (scratch, at):
-        folder.mkdir()
+    for directory in (scratch, at):
+        directory.mkdir()
     yield staging
-    for folder in (scratch, at):
-        mounts.unmount(folder)
+    for directory in (scratch, at):
+        mounts.unmount(directory)
 
 
-def listing(folder):
-    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
+def listing(directory):
+    return sorted(str(path.relative_to(directory)) for path in directory.rglob("*"))
 
 
 def is_writable(path):
@@ -55,13 +55,13 @@ def test_only_inputs_are_there_and_only_writable_paths_take_writes(staged, work)
     assert (work / "out/old").read_text() == "work/out/old"
 
 
-def test_a_writable_folder_inside_an_input_starts_empty(staged):
+def test_a_writable_directory_inside_an_input_starts_empty(staged):
     at = staged([".", "src/main.py"], ["out"])
     assert listing(at) == ["notes", "out", "src", "src/keys", "src/keys/id", "src/main.py"]
     assert [is_writable(at / name) for name in ("notes", "out/new")] == [False, True]
 
 
-def test_an_input_inside_a_writable_folder_stays_read_only(staged):
+def test_an_input_inside_a_writable_directory_stays_read_only(staged):
     at = staged(["notes", "src/keys"], ["."])
     names = ("notes", "src/keys/id", "src/new", "new")
     assert [is_writable(at / name) for name in names] == [False, False, True, True]

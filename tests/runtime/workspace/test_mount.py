@@ -6,17 +6,19 @@ from tests.lab.waiting import wait_for
 SETTINGS = "-c user.name=a -c user.email=a@example.com -c safe.directory=* -c protocol.file.allow=always"
 
 
-def on_host(folder, script):
+def on_host(directory, script):
     script = f'set -e; git() {{ command git {shlex.join(SETTINGS.split())} "$@"; }}\n{script}'
-    return subprocess.run(["sh", "-c", script], cwd=folder, check=True, capture_output=True, text=True).stdout
+    return subprocess.run(
+        ["sh", "-c", script], cwd=directory, check=True, capture_output=True, text=True
+    ).stdout
 
 
-def names(folder):
-    return sorted(path.name for path in folder.iterdir())
+def names(directory):
+    return sorted(path.name for path in directory.iterdir())
 
 
 def test_what_the_host_trusts_cannot_be_changed_and_git_still_works(cell, runtime):
-    work = cell.folder(
+    work = cell.directory(
         {"conf/policy.yaml": "version: 1\nallow: []\n", "scripts/check": "", "deep/a/file": ""}
     )
     on_host(
@@ -72,7 +74,7 @@ def test_what_the_host_trusts_cannot_be_changed_and_git_still_works(cell, runtim
 
 
 def test_a_link_that_a_flag_names_cannot_be_repointed(cell, runtime):
-    work, data, secret = cell.folder(), cell.folder({"file": "data"}), cell.folder()
+    work, data, secret = cell.directory(), cell.directory({"file": "data"}), cell.directory()
     (work / "shown").symlink_to(data)
     (work / "hidden").symlink_to(secret)
     (work / "free").symlink_to(data)
@@ -87,7 +89,7 @@ def test_a_link_that_a_flag_names_cannot_be_repointed(cell, runtime):
 
 
 def test_repositories_that_a_cell_makes_are_disarmed(cell, runtime):
-    work = cell.folder()
+    work = cell.directory()
     script = """
         git init -q . && exit 1
         set -e; git init -q plain; git -C plain remote add origin https://git.example.com/a.git
@@ -115,9 +117,9 @@ def waiting_cell(cell, work, name, then="true", flags=()):
 
 
 def test_placeholders_stay_until_the_last_run_ends(cell):
-    work = cell.folder()
+    work = cell.directory()
     first = waiting_cell(cell, work, "first")
-    second = waiting_cell(cell, work, "second", "echo >.envrc", ["--state-dir", cell.folder() / "state"])
+    second = waiting_cell(cell, work, "second", "echo >.envrc", ["--state-dir", cell.directory() / "state"])
     (work / "first").unlink()
     assert cell.finish(first).returncode == 0
     (work / "second").unlink()
@@ -126,7 +128,7 @@ def test_placeholders_stay_until_the_last_run_ends(cell):
 
 
 def test_the_next_run_clears_up_after_a_killed_one(cell):
-    work = cell.folder()
+    work = cell.directory()
     process = waiting_cell(cell, work, "started")
     (work / "started").chmod(0o6755)
     process.kill()
@@ -137,14 +139,14 @@ def test_the_next_run_clears_up_after_a_killed_one(cell):
 
 
 def test_a_protected_file_that_the_host_replaced_is_named(cell):
-    work = cell.folder({".envrc": "old"})
+    work = cell.directory({".envrc": "old"})
     process = waiting_cell(cell, work, "started")
     (work / "started").replace(work / ".envrc")
     assert ".envrc' was replaced" in cell.finish(process).stderr
 
 
-def test_closed_and_deep_folders_hide_no_repository(cell):
-    work = cell.folder(as_user=True)
+def test_closed_and_deep_directories_hide_no_repository(cell):
+    work = cell.directory(as_user=True)
     script = """
         set -e; top=$PWD; long=$(printf %0200d 0)
         git init -q closed; git -C closed config core.fsmonitor 'touch ran'; chmod 111 closed/.git closed

@@ -25,15 +25,15 @@ def made(tmp_path):
 def gather(tmp_path, made):
     def gathering(*paths, limit=None, **options):
         files = tuple(P(path) for path in paths if not path.endswith("/"))
-        folders = tuple(P(path) for path in paths if path.endswith("/"))
-        copies = Copies(outputs=files, output_folders=folders)
+        directories = tuple(P(path) for path in paths if path.endswith("/"))
+        copies = Copies(outputs=files, output_directories=directories)
         return collect(tmp_path / "cell", Files(tmp_path / "work", copies, **options), limit)
 
     return gathering
 
 
-def listing(folder):
-    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
+def listing(directory):
+    return sorted(str(path.relative_to(directory)) for path in directory.rglob("*"))
 
 
 def test_only_declared_files_come_back_and_lose_their_modes(gather, made, tmp_path):
@@ -46,7 +46,7 @@ def test_only_declared_files_come_back_and_lose_their_modes(gather, made, tmp_pa
     assert (tmp_path / "work/out/good").stat().st_mode & 0o7133 == 0
 
 
-def test_a_folder_comes_back_whole_and_replaces_without_writing_through(gather, made, tmp_path):
+def test_a_directory_comes_back_whole_and_replaces_without_writing_through(gather, made, tmp_path):
     (made / "a/b").mkdir(parents=True)
     (made / "a/b/c").write_text("deep")
     (tmp_path / "work/out").mkdir()

@@ -12,15 +12,15 @@ from tests.lab import cells
 LIBRARIES = sysconfig.get_path("purelib")
 
 
-def environment(folder, *import_folders):
+def environment(directory, *import_directories):
     """A virtual environment that borrows this one's libraries. Returns its site-packages."""
-    site = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
+    site = Path(sysconfig.get_path("purelib", "venv", {"base": directory}))
     site.mkdir(parents=True)
     python = Path(sys.executable).resolve()
-    (folder / "bin").mkdir()
-    (folder / "bin/python").symlink_to(python)
-    (folder / "pyvenv.cfg").write_text(f"home = {python.parent}\n")
-    (site / "more.pth").write_text("".join(f"{each}\n" for each in (*import_folders, LIBRARIES)))
+    (directory / "bin").mkdir()
+    (directory / "bin/python").symlink_to(python)
+    (directory / "pyvenv.cfg").write_text(f"home = {python.parent}\n")
+    (site / "more.pth").write_text("".join(f"{each}\n" for each in (*import_directories, LIBRARIES)))
     return site
 
 
@@ -29,7 +29,7 @@ def attempts(*acts):
 
 
 def test_an_installation_in_the_workspace_is_read_only(cell, runtime, monkeypatch):
-    work = cell.folder()
+    work = cell.directory()
     shutil.copytree(Path(outgate.__file__).parent, work / "src/outgate")
     site = environment(work / ".venv", work / "src")
     cell.own(work)
@@ -47,7 +47,7 @@ def test_an_installation_in_the_workspace_is_read_only(cell, runtime, monkeypatc
 
 
 def test_a_package_that_shares_files_with_the_installation_is_read_only(cell, monkeypatch):
-    apart, work = cell.folder(), cell.folder()
+    apart, work = cell.directory(), cell.directory()
     ours, theirs = environment(apart, Path(outgate.__file__).parents[1]), environment(work / ".venv")
     for site in (ours, theirs):
         (site / "library").mkdir()
@@ -60,7 +60,7 @@ def test_a_package_that_shares_files_with_the_installation_is_read_only(cell, mo
 
 
 def test_python_m_in_the_workspace_runs_nothing_of_the_cell(cell, monkeypatch):
-    work, marker = cell.folder(), cell.folder() / "ran"
+    work, marker = cell.directory(), cell.directory() / "ran"
     monkeypatch.setattr(cells, "OUTGATE", (sys.executable, "-m", "outgate"))
     script = f"""
         mkdir -p yaml outgate
@@ -77,7 +77,7 @@ def test_python_m_in_the_workspace_runs_nothing_of_the_cell(cell, monkeypatch):
 
 @pytest.mark.parametrize("entry", [".", ":/nowhere"])
 def test_a_workspace_on_the_import_path_is_refused(cell, entry):
-    work = cell.folder()
+    work = cell.directory()
     done = cell("true", flags=["--workspace", work], cwd=work, env={"PYTHONPATH": entry})
     assert done.returncode == 125
     assert "PYTHONPATH" in done.stderr

@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass, field
 
 from outgate.policy.hosts import parse_host
-from outgate.secrets.cache import Keeper, Told
+from outgate.secrets.cache import SecretCache, Told
 from outgate.secrets.definitions import Definition, Place
 from outgate.secrets.leaks import loader
 from outgate.secrets.leaks.guard import LeakGuard
@@ -33,8 +33,8 @@ class Followed:
     def __init__(self, source, ttl=None):
         self.now, self.guard = 0, LeakGuard()
         definition = Definition("KEY", (Place.parse("api.example.com"),), source, ttl=ttl)
-        self.keeper = Keeper([definition], clock=lambda: self.now)
-        self.follower = loader.SecretFollower(self.guard, self.keeper, lambda: self.now)
+        self.secret_cache = SecretCache([definition], clock=lambda: self.now)
+        self.follower = loader.SecretFollower(self.guard, self.secret_cache, lambda: self.now)
 
     def refuses(self, text, host="other.example"):
         return bool(self.guard.search(text.encode(), parse_host(host)))
@@ -72,7 +72,7 @@ async def test_a_source_that_hangs_holds_up_traffic_only_once():
     await one.follower.refresh()
     assert one.follower.current and not one.refuses("remote-value-1")
     source.hangs.set()
-    await one.keeper.value("KEY")
+    await one.secret_cache.value("KEY")
     assert one.refuses("remote-value-1")
 
 
@@ -81,7 +81,7 @@ async def test_nothing_is_minted_for_the_guard_and_the_login_may_go_nowhere(monk
     monkeypatch.setattr(OAuth2, "fetch", Remote().fetch)
     one = Followed(OAuth2("https://login.invalid/token", "id", Variable("CLIENT")))
     await one.follower.refresh()
-    assert not one.keeper.fetches
+    assert not one.secret_cache.fetches
     assert one.refuses("the-client-secret") and one.refuses("the-client-secret", "api.example.com")
 
 
@@ -98,7 +98,7 @@ async def test_an_aws_key_is_guarded_and_its_id_is_not(monkeypatch):
 def test_a_value_that_another_worker_used_is_guarded():
     one = Followed(Remote())
     assert not one.refuses("minted-elsewhere")
-    one.keeper.recent["KEY"].hear(Told(("minted-elsewhere",), 1))
+    one.secret_cache.recent["KEY"].hear(Told(("minted-elsewhere",), 1))
     assert one.refuses("minted-elsewhere")
 
 
@@ -106,7 +106,7 @@ async def test_replaced_values_are_guarded_up_to_a_number():
     one = Followed(source := Remote(), ttl=0)
     for number in range(loader.KEPT_VALUES + 1):
         source.text = f"value-{number:04}"
-        await one.keeper.value("KEY")
+        await one.secret_cache.value("KEY")
     assert not one.refuses("value-0000") and one.refuses("value-0001") and one.refuses(source.text)
 
 

@@ -27,7 +27,7 @@ _CLOSING_SECONDS = 2
 _REVOKED = refusal(Reason.NO_SESSION, "The session was revoked.")
 
 
-class Alarms:
+class FindingResponder:
     def __init__(
         self, settings: FindingSettings, state: StateDir, recorder: Recorder, lifecycle: Lifecycle
     ) -> None:

@@ -78,14 +78,14 @@ class Segment:
             self._synced_size = size
         if not self._name_synced:
             try:
-                folder = os.open(self.path.parent, os.O_RDONLY | os.O_DIRECTORY)
+                directory = os.open(self.path.parent, os.O_RDONLY | os.O_DIRECTORY)
             except OSError:  # out of descriptors, or the folder is gone: the next sync tries again
                 return
             try:
-                os.fsync(folder)
+                os.fsync(directory)
                 self._name_synced = True
             finally:
-                os.close(folder)
+                os.close(directory)
 
     def close(self) -> None:
         with suppress(OSError):  # sync has reported whatever this could
@@ -154,7 +154,7 @@ def _foreign(fields: dict[str, object]) -> dict[str, object]:
     return {name: value for name, value in fields.items() if name not in _OWN_FIELDS}
 
 
-class Mishap(NamedTuple):
+class WriteFailure(NamedTuple):
     detail: str
     lost: int = 0
 
@@ -162,7 +162,7 @@ class Mishap(NamedTuple):
 class Stream:
     def __init__(
         self,
-        folder: Path,
+        directory: Path,
         name: str,
         machine: str,
         chain: Chain,
@@ -173,7 +173,7 @@ class Stream:
         self.segments: list[Segment] = []  # the open ones, oldest first
         self._current: Segment | None = None
         self._first_seq = 0
-        self._folder = folder
+        self._directory = directory
         self._name = name
         self._machine = machine
         self._segment_bytes = segment_bytes
@@ -189,8 +189,8 @@ class Stream:
             header["unended_from"] = oldest["seq"]  # recovery need not read further back
         seq = self.chain.seq + 1
         line = encode(self._event(now, Kind.JOURNAL, None, header, None))
-        path = segment_path(self._folder, self._name, seq)
-        self._current = Segment(path, scratch_path(self._folder, self._name), line)
+        path = segment_path(self._directory, self._name, seq)
+        self._current = Segment(path, scratch_path(self._directory, self._name), line)
         self.segments.append(self._current)
         self._first_seq = self.chain.seq = seq
         self.chain.prev = line_hash(line)
@@ -264,7 +264,7 @@ class Stream:
         while self.segments:
             self.segments.pop().close()
 
-    def mend(self) -> Mishap | None:
+    def mend(self) -> WriteFailure | None:
         """Make sure that the next line lands where readers look, and say what was wrong."""
         segment = self._current
         if segment is None or (size := segment.size_on_disk()) == segment.size:
@@ -272,7 +272,9 @@ class Stream:
         name = segment.path.name
         if size is not None:
             self._current = None
-            return Mishap(f"{name} had {size} bytes instead of {segment.size}, so a new segment was begun.")
+            return WriteFailure(
+                f"{name} had {size} bytes instead of {segment.size}, so a new segment was begun."
+            )
         try:
             segment.rewrite()
         except OSError as error:
@@ -281,8 +283,8 @@ class Stream:
                 raise
             self._current = None
             lost = self.chain.seq - self._first_seq + 1
-            return Mishap(f"{name} was deleted, and there was no room to put it back.", lost)
-        return Mishap(f"{name} was removed or replaced, and has been put back.")
+            return WriteFailure(f"{name} was deleted, and there was no room to put it back.", lost)
+        return WriteFailure(f"{name} was removed or replaced, and has been put back.")
 
     def _writable(self, now: str) -> Segment:
         if self._current is None or self._current.size >= self._segment_bytes:

@@ -106,14 +106,14 @@ _START_ANEW = f"or move {_PRIVATE}, {_PUBLIC} and the journal away to start with
 def open_signing_key(state: StateDir, configured: Path | None = None) -> Ed25519PrivateKey:
     private, public = state.path / _PRIVATE, state.path / _PUBLIC
     try:
-        folder = os.open(state.path, os.O_RDONLY | os.O_DIRECTORY)
+        directory = os.open(state.path, os.O_RDONLY | os.O_DIRECTORY)
         try:
-            fcntl.flock(folder, fcntl.LOCK_EX)  # gateways that start together must end up with one key
+            fcntl.flock(directory, fcntl.LOCK_EX)  # gateways that start together must end up with one key
             if not os.path.lexists(private):
                 _install(state, configured)
-                os.fsync(folder)
+                os.fsync(directory)
         finally:
-            os.close(folder)
+            os.close(directory)
     except OSError as error:
         raise OutgateError(
             f"The journal's key cannot be kept in {state.path} ({error.strerror}); "

@@ -47,20 +47,20 @@ def stream_start(name: str) -> str:
     return f"{name[:4]}-{name[4:6]}-{name[6:11]}:{name[11:13]}:{name[13:15]}"
 
 
-def segment_path(folder: Path, stream: str, first_seq: int) -> Path:
-    return folder / f"{stream}-{first_seq:012}.jsonl"
+def segment_path(directory: Path, stream: str, first_seq: int) -> Path:
+    return directory / f"{stream}-{first_seq:012}.jsonl"
 
 
-def lock_path(folder: Path, stream: str) -> Path:
-    return folder / f"{stream}.lock"
+def lock_path(directory: Path, stream: str) -> Path:
+    return directory / f"{stream}.lock"
 
 
-def scratch_path(folder: Path, stream: str) -> Path:
-    return folder / f"{stream}.part"
+def scratch_path(directory: Path, stream: str) -> Path:
+    return directory / f"{stream}.part"
 
 
-def unclosed_streams(folder: Path) -> list[str]:
-    return sorted(match[1] for name in os.listdir(folder) if (match := _LOCK_NAME.fullmatch(name)))
+def unclosed_streams(directory: Path) -> list[str]:
+    return sorted(match[1] for name in os.listdir(directory) if (match := _LOCK_NAME.fullmatch(name)))
 
 
 @dataclass(frozen=True)
@@ -69,10 +69,10 @@ class Listing:
     strays: list[str] = field(default_factory=list)  # .jsonl files that are not named as segments are
 
 
-def list_segments(folder: Path) -> Listing:
+def list_segments(directory: Path) -> Listing:
     listing = Listing()
     try:
-        names = sorted(os.listdir(folder))
+        names = sorted(os.listdir(directory))
     except FileNotFoundError:
         return listing
     for name in names:
@@ -139,9 +139,9 @@ def _read(path: Path, offset: int, size: int) -> bytes:
 
 
 class StreamLock:
-    def __init__(self, folder: Path, stream: str) -> None:
-        self._path = lock_path(folder, stream)
-        self._scratch = scratch_path(folder, stream)
+    def __init__(self, directory: Path, stream: str) -> None:
+        self._path = lock_path(directory, stream)
+        self._scratch = scratch_path(directory, stream)
         self._descriptor, self._inode = self._claim()
 
     def keep(self) -> None:
@@ -164,9 +164,9 @@ class StreamLock:
             os.close(self._descriptor)
 
     def _claim(self) -> tuple[int, int]:
-        folder = self._path.parent
-        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder.mkdir(mode=0o700, exist_ok=True)
+        directory = self._path.parent
+        directory.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        directory.mkdir(mode=0o700, exist_ok=True)
         descriptor = os.open(self._scratch, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -177,19 +177,19 @@ class StreamLock:
             raise
 
 
-def is_live(folder: Path, stream: str) -> bool:
+def is_live(directory: Path, stream: str) -> bool:
     """Whether a process is writing the stream."""
     try:
-        with lock_path(folder, stream).open("rb") as file:
+        with lock_path(directory, stream).open("rb") as file:
             return _is_held(file.fileno())
     except FileNotFoundError:
         return False
 
 
 @contextmanager
-def adopt(folder: Path, stream: str) -> Iterator[bool]:
+def adopt(directory: Path, stream: str) -> Iterator[bool]:
     """True for one process only, if the stream's writer died. The lock file goes if the block succeeds."""
-    path = lock_path(folder, stream)
+    path = lock_path(directory, stream)
     try:
         descriptor = os.open(path, os.O_RDWR)
     except FileNotFoundError:
@@ -225,18 +225,18 @@ class Account(NamedTuple):
     hash: str  # of that line, and so the `prev` of the next
 
 
-def pruned(folder: Path) -> Mapping[str, Account]:
+def pruned(directory: Path) -> Mapping[str, Account]:
     """The furthest account of each stream. Searches the whole journal."""
     found: dict[str, Account] = {}
-    for stream, account in _accounts(folder):
+    for stream, account in _accounts(directory):
         found[stream] = max(account, found.get(stream, account))
     return found
 
 
-def account_of(folder: Path, stream: str, seq: int) -> Account | None:
+def account_of(directory: Path, stream: str, seq: int) -> Account | None:
     """An account of `stream` that reaches `seq`, or else its furthest. Searches no more than it must."""
     found = None
-    for name, account in _accounts(folder):
+    for name, account in _accounts(directory):
         if name == stream:
             if account.through >= seq:
                 return account
@@ -262,11 +262,11 @@ def account_in(line: bytes) -> tuple[str, Account] | None:
     return None
 
 
-def _accounts(folder: Path) -> Iterator[tuple[str, Account]]:
+def _accounts(directory: Path) -> Iterator[tuple[str, Account]]:
     """From the newest segment back. If one goes meanwhile, its accounts have moved to a newer one."""
     searched: dict[Path, tuple[int, int]] = {}
     for _ in range(_LOOKS):
-        listed = _segments(folder)
+        listed = _segments(directory)
         for path, version in sorted(listed.items(), key=lambda entry: entry[1], reverse=True):
             if searched.get(path) != version:
                 searched[path] = version
@@ -276,12 +276,12 @@ def _accounts(folder: Path) -> Iterator[tuple[str, Account]]:
             return
 
 
-def _segments(folder: Path) -> dict[Path, tuple[int, int]]:
+def _segments(directory: Path) -> dict[Path, tuple[int, int]]:
     """Each with the time of its last change, and its size."""
     found = {}
-    for stream, first_seqs in list_segments(folder).segments.items():
+    for stream, first_seqs in list_segments(directory).segments.items():
         for first_seq in first_seqs:
-            path = segment_path(folder, stream, first_seq)
+            path = segment_path(directory, stream, first_seq)
             found[path] = (0, 0)
             with suppress(OSError):
                 status = path.stat()

@@ -40,14 +40,14 @@ type Report = Callable[[Damage], None]
 
 class StreamReader:
     def __init__(
-        self, folder: Path, name: str, report: Report, after: int = 0, *, patient: bool = False
+        self, directory: Path, name: str, report: Report, after: int = 0, *, patient: bool = False
     ) -> None:
         """Gives the events whose seq is beyond `after`.
 
         If a segment is there but cannot be read, a `patient` reader raises OSError and keeps its place.
         """
         self.closed = False  # the stream's last event has been read
-        self._folder = folder
+        self._directory = directory
         self._name = name
         self._report = report
         self._after = after
@@ -79,7 +79,7 @@ class StreamReader:
             self._enter(self._seq + 1 if unlisted else first_seqs[later])
 
     def _path(self, first_seq: int) -> Path:
-        return files.segment_path(self._folder, self._name, first_seq)
+        return files.segment_path(self._directory, self._name, first_seq)
 
     def _enter(self, first_seq: int) -> None:
         self._first_seq, self._offset, self._line = first_seq, 0, 0
@@ -103,20 +103,20 @@ class StreamReader:
                 self._damage(path, None, f"it cannot be read ({error.strerror})")
 
     def _is_pruned(self, seq: int) -> bool:
-        if seq > self._pruned and (account := account_of(self._folder, self._name, seq)):
+        if seq > self._pruned and (account := account_of(self._directory, self._name, seq)):
             self._pruned = account.through
         return seq <= self._pruned
 
     def _skip_pruned(self, seq: int) -> None:
         """Go on from where retention left the stream, as far as the segment that starts at `seq`."""
-        account = account_of(self._folder, self._name, seq - 1)
+        account = account_of(self._directory, self._name, seq - 1)
         if account and account.through > self._seq:
             self._seq = min(account.through, seq - 1)
             self._prev = account.hash if account.through == self._seq else None
 
     def _is_abandoned(self, path: Path, partial: bytes) -> bool:
         # The writer may have finished the line and left since it was read.
-        return not is_live(self._folder, self._name) and partial in files.read_lines(path, self._offset)
+        return not is_live(self._directory, self._name) and partial in files.read_lines(path, self._offset)
 
     def _check(self, path: Path, line: bytes) -> Event | None:
         event, expected = decode(line), self._seq + 1
@@ -157,11 +157,11 @@ _UNKNOWN_TIME = "?"  # sorts after every time, so a segment without a readable e
 
 class Reader:
     def __init__(
-        self, folder: Path, report: Report, position: Position | None = None, *, since: str | None = None
+        self, directory: Path, report: Report, position: Position | None = None, *, since: str | None = None
     ) -> None:
         """Reads on from `position`. `since` only saves work: segments that end before it are passed over."""
         self.position = dict(position or {})
-        self._folder = folder
+        self._directory = directory
         self._report = report
         self._since = since
         self._streams: dict[str, StreamReader] = {}
@@ -171,9 +171,9 @@ class Reader:
 
     def read(self) -> Iterator[Event]:
         """The events that are there now and were not given before. Call it again for more."""
-        listing = _list(self._folder)
+        listing = _list(self._directory)
         for name in sorted(set(listing.strays) - self._strays):
-            self._report(_stray(self._folder / name))
+            self._report(_stray(self._directory / name))
         self._strays = set(listing.strays)
         for name in (self._closed | self._streams.keys()) - listing.segments.keys():  # pruned whole
             self._closed.discard(name)
@@ -216,7 +216,7 @@ class Reader:
         if stream is None or stream.closed:
             self._closed.add(name)
             self._streams.pop(name, None)
-        elif name not in self._cut and (damage := _missing_end(self._folder, name)):
+        elif name not in self._cut and (damage := _missing_end(self._directory, name)):
             self._cut.add(name)
             self._report(damage)
 
@@ -224,63 +224,63 @@ class Reader:
         after = self.position.get(name, 0)
         if self._since is not None:
             for first_seq in first_seqs:
-                last = _last_event(self._folder, name, first_seq)
+                last = _last_event(self._directory, name, first_seq)
                 if last is None or last["time"] >= self._since:
                     break
                 after = max(after, last["seq"])
-        last = _last_event(self._folder, name, first_seqs[-1]) if after else None
+        last = _last_event(self._directory, name, first_seqs[-1]) if after else None
         if last and last["seq"] <= after and _is_closing(last):
             return None
-        return StreamReader(self._folder, name, self._report, after)
+        return StreamReader(self._directory, name, self._report, after)
 
 
 def latest(
-    folder: Path, report: Report, count: int, wanted: Callable[[Event], bool], *, since: str | None = None
+    directory: Path, report: Report, count: int, wanted: Callable[[Event], bool], *, since: str | None = None
 ) -> tuple[list[Event], Position]:
     """The last `count` wanted events, and the position of the journal's end. Reads from the newest back."""
-    listing = _list(folder)
+    listing = _list(directory)
     for name in listing.strays:
-        report(_stray(folder / name))
+        report(_stray(directory / name))
     end: dict[str, int] = {}
     segments = []
     for name, first_seqs in listing.segments.items():
         for first_seq in first_seqs:
-            last = _last_event(folder, name, first_seq)
+            last = _last_event(directory, name, first_seq)
             after = min(end.get(name, 0), first_seq - 1)
             segments.append((last["time"] if last else _UNKNOWN_TIME, name, first_seq, after))
             end[name] = last["seq"] if last else first_seq - 1
-        if not _is_closing(last) and (damage := _missing_end(folder, name)):
+        if not _is_closing(last) and (damage := _missing_end(directory, name)):
             report(damage)
 
     newest: list[tuple[str, str, int, int, Event]] = []  # a heap
     for last_time, name, first_seq, after in sorted(segments, reverse=True):
         if count == 0 or last_time < (since or "") or (len(newest) == count and last_time < newest[0][0]):
             break
-        for line, event in enumerate(StreamReader(folder, name, report, after).read([first_seq])):
+        for line, event in enumerate(StreamReader(directory, name, report, after).read([first_seq])):
             if event["seq"] <= end[name] and wanted(event):
                 push = heapq.heappush if len(newest) < count else heapq.heappushpop
                 push(newest, (event["time"], name, first_seq, line, event))
     return [entry[-1] for entry in sorted(newest)], end
 
 
-def has_journal(folder: Path) -> bool:
-    listing = _list(folder)
+def has_journal(directory: Path) -> bool:
+    listing = _list(directory)
     return bool(listing.segments or listing.strays)
 
 
-def _list(folder: Path) -> files.Listing:
+def _list(directory: Path) -> files.Listing:
     try:
-        return files.list_segments(folder)
+        return files.list_segments(directory)
     except OSError as error:
         raise OutgateError(
-            f"The journal in {folder} cannot be read ({error.strerror}); "
+            f"The journal in {directory} cannot be read ({error.strerror}); "
             "run this as the gateway's user, or name another place with --state-dir."
         ) from error
 
 
-def _last_event(folder: Path, stream: str, first_seq: int) -> Event | None:
+def _last_event(directory: Path, stream: str, first_seq: int) -> Event | None:
     with suppress(OSError):  # reading the segment will report it
-        return files.last_event(files.segment_path(folder, stream, first_seq))
+        return files.last_event(files.segment_path(directory, stream, first_seq))
     return None
 
 
@@ -288,14 +288,14 @@ def _is_closing(event: Event | None) -> bool:
     return event is not None and reports(event, Action.CLOSED)
 
 
-def _missing_end(folder: Path, stream: str) -> Damage | None:
+def _missing_end(directory: Path, stream: str) -> Damage | None:
     """A lock file outlives the writing of `closed`, so a stream with neither has lost its end."""
-    if os.path.lexists(files.lock_path(folder, stream)):
+    if os.path.lexists(files.lock_path(directory, stream)):
         return None
-    first_seqs = _list(folder).segments.get(stream)  # afresh: it may have been closed a moment ago
-    if not first_seqs or _is_closing(_last_event(folder, stream, first_seqs[-1])):
+    first_seqs = _list(directory).segments.get(stream)  # afresh: it may have been closed a moment ago
+    if not first_seqs or _is_closing(_last_event(directory, stream, first_seqs[-1])):
         return None
-    path = files.segment_path(folder, stream, first_seqs[-1])
+    path = files.segment_path(directory, stream, first_seqs[-1])
     if not os.path.lexists(path):  # pruned a moment ago
         return None
     return Damage(path, None, "the stream stops here without being closed, so later events may be missing")

@@ -44,26 +44,26 @@ class _Remains:
     torn: _TornLine | None = None
 
 
-def recover_dead_streams(folder: Path, now: str, key: Ed25519PrivateKey | None = None) -> None:
-    for name in files.unclosed_streams(folder):
+def recover_dead_streams(directory: Path, now: str, key: Ed25519PrivateKey | None = None) -> None:
+    for name in files.unclosed_streams(directory):
         try:
-            with adopt(folder, name) as adopted:
+            with adopt(directory, name) as adopted:
                 if adopted:
-                    _recover(folder, name, now, key)
+                    _recover(directory, name, now, key)
         except (OSError, OutgateError) as error:
             log.warning("Journal stream %s could not be recovered, and stays as it is: %s", name, error)
 
 
-def _recover(folder: Path, name: str, now: str, key: Ed25519PrivateKey | None) -> None:
-    files.scratch_path(folder, name).unlink(missing_ok=True)
-    first_seqs = files.list_segments(folder).segments.get(name)
+def _recover(directory: Path, name: str, now: str, key: Ed25519PrivateKey | None) -> None:
+    files.scratch_path(directory, name).unlink(missing_ok=True)
+    first_seqs = files.list_segments(directory).segments.get(name)
     if not first_seqs:
         return
-    needed = first_needed_seq(files.segment_path(folder, name, first_seqs[-1]))
+    needed = first_needed_seq(files.segment_path(directory, name, first_seqs[-1]))
     remains = _Remains()
     for first_seq in first_seqs[max(bisect_right(first_seqs, needed) - 1, 0) :]:
         remains.chain.seq = max(remains.chain.seq, first_seq - 1)
-        _scan(files.segment_path(folder, name, first_seq), remains)
+        _scan(files.segment_path(directory, name, first_seq), remains)
     if remains.closed:
         return
 
@@ -78,8 +78,8 @@ def _recover(folder: Path, name: str, now: str, key: Ed25519PrivateKey | None) -
     if torn:
         fields |= {"torn_bytes": len(torn.content), "torn_line": torn.content.decode("latin-1")}
     if key:
-        fields["unsigned"] = max(remains.chain.seq - _last_signed_seq(folder, name, first_seqs, key), 0)
-    stream = Stream(folder, name, remains.machine, remains.chain, key=key)
+        fields["unsigned"] = max(remains.chain.seq - _last_signed_seq(directory, name, first_seqs, key), 0)
+    stream = Stream(directory, name, remains.machine, remains.chain, key=key)
     try:
         segment = stream.begin_segment(now, Action.RECOVERED, fields)
         segment.sync()
@@ -91,9 +91,9 @@ def _recover(folder: Path, name: str, now: str, key: Ed25519PrivateKey | None) -
     log.warning("Recovered journal stream %s, whose gateway died; interrupted traffic: %d.", name, unended)
 
 
-def _last_signed_seq(folder: Path, name: str, first_seqs: list[int], key: Ed25519PrivateKey) -> int:
+def _last_signed_seq(directory: Path, name: str, first_seqs: list[int], key: Ed25519PrivateKey) -> int:
     for first_seq in reversed(first_seqs):
-        lines = files.read_lines(files.segment_path(folder, name, first_seq))
+        lines = files.read_lines(files.segment_path(directory, name, first_seq))
         for line in reversed([line for line in lines if b'"checkpoint"' in line and line.endswith(b"\n")]):
             event = decode(line)
             checkpoint = Checkpoint.signed_in(event, key.public_key()) if event else None

@@ -278,9 +278,9 @@ class Journal:
         """Put back files that went missing, and end an outage by writing its account."""
         self._checked = self._milliseconds
         self._lock.keep()
-        if mishap := self._writer.mend():
-            self._note_fault(mishap.detail).lost += mishap.lost
-            self.lost += mishap.lost
+        if failure := self._writer.mend():
+            self._note_fault(failure.detail).lost += failure.lost
+            self.lost += failure.lost
         if (outage := self._outage) and not self.space.full:
             account: dict[str, object] = {
                 "action": Action.RESUMED,

@@ -35,26 +35,26 @@ class Stored:
         return max(self.end.through - max(seq, self.first_seq - 1), 0)
 
 
-type Stock = dict[str, list[Stored]]  # each stream's segments, in order
+type Inventory = dict[str, list[Stored]]  # each stream's segments, in order
 
 
-class Stocktaker:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+class InventoryTaker:
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
         self._settled: dict[tuple[str, int], Stored] = {}
 
-    def take(self) -> Stock:
+    def take(self) -> Inventory:
         """Raises OSError."""
-        listing = files.list_segments(self._folder).segments
+        listing = files.list_segments(self._directory).segments
         # Asked second: a lock file is there before a stream's first segment, and until after its last line.
-        unclosed = set(files.unclosed_streams(self._folder))
-        stock: Stock = {}
+        unclosed = set(files.unclosed_streams(self._directory))
+        inventory: Inventory = {}
         known, self._settled = self._settled, {}
         for stream, first_seqs in listing.items():
             free = self._count_free(stream, first_seqs) if stream in unclosed else len(first_seqs)
             for index, first_seq in enumerate(first_seqs):
                 with suppress(FileNotFoundError):  # another gateway has just removed it
-                    segment = known.get((stream, first_seq)) or look_at(self._folder, stream, first_seq)
+                    segment = known.get((stream, first_seq)) or look_at(self._directory, stream, first_seq)
                     if index + 1 < len(first_seqs) and segment.end.through >= first_seqs[index + 1]:
                         # A forged seq must not win an account that covers later segments.
                         segment = replace(segment, end=Account(first_seq - 1, ""))
@@ -62,19 +62,19 @@ class Stocktaker:
                         self._settled[stream, first_seq] = segment
                     else:
                         segment = replace(segment, held=True)
-                    stock.setdefault(stream, []).append(segment)
-        return stock
+                    inventory.setdefault(stream, []).append(segment)
+        return inventory
 
     def _count_free(self, stream: str, first_seqs: list[int]) -> int:
         try:
-            needed = first_needed_seq(files.segment_path(self._folder, stream, first_seqs[-1]))
+            needed = first_needed_seq(files.segment_path(self._directory, stream, first_seqs[-1]))
         except FileNotFoundError:
             return 0
         return max(bisect_right(first_seqs, needed) - 1, 0)
 
 
-def look_at(folder: Path, stream: str, first_seq: int) -> Stored:
-    path = files.segment_path(folder, stream, first_seq)
+def look_at(directory: Path, stream: str, first_seq: int) -> Stored:
+    path = files.segment_path(directory, stream, first_seq)
     status, line = path.stat(), files.last_line(path)
     if line and (event := decode(line)):
         time, end = event["time"], Account(event["seq"], line_hash(line))
@@ -83,8 +83,8 @@ def look_at(folder: Path, stream: str, first_seq: int) -> Stored:
     return Stored(stream, first_seq, path, status.st_size, time, end)
 
 
-def size_of(stock: Stock) -> int:
-    return sum(segment.size for segments in stock.values() for segment in segments)
+def size_of(inventory: Inventory) -> int:
+    return sum(segment.size for segments in inventory.values() for segment in segments)
 
 
 type Positions = Mapping[str, Position]  # by sink
@@ -97,14 +97,14 @@ class Plan:
     held: list[Stored] = field(default_factory=list)  # would go too, once their writers let go of them
 
 
-def choose(stock: Stock, expiry: str, most: float, may_go: Callable[[Stored], bool]) -> Plan:
+def choose(inventory: Inventory, expiry: str, most: float, may_go: Callable[[Stored], bool]) -> Plan:
     """Picks what ended before the time `expiry`, and more while over `most` bytes would stay."""
-    plan = Plan(size_of(stock))
-    heap = [(segments[0].time, stream, 0) for stream, segments in stock.items()]
+    plan = Plan(size_of(inventory))
+    heap = [(segments[0].time, stream, 0) for stream, segments in inventory.items()]
     heapq.heapify(heap)
     while heap and (heap[0][0] < expiry or plan.size > most):
         _, stream, index = heapq.heappop(heap)
-        segments = stock[stream]
+        segments = inventory[stream]
         if not may_go(segment := segments[index]):
             continue
         if segment.held:

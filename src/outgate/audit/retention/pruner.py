@@ -15,10 +15,10 @@ from outgate.audit.journal import files
 from outgate.audit.journal.files import is_live
 from outgate.audit.journal.writer import AuditUnavailable, Bound, Journal
 from outgate.audit.retention.plan import (
+    Inventory,
+    InventoryTaker,
     Plan,
     Positions,
-    Stock,
-    Stocktaker,
     Stored,
     choose,
     size_of,
@@ -26,7 +26,7 @@ from outgate.audit.retention.plan import (
 )
 from outgate.audit.retention.removal import remove, turn
 from outgate.audit.retention.settings import JournalSettings, WhenFull
-from outgate.audit.sinks.cursor import SinkFolder, sink_names
+from outgate.audit.sinks.cursor import SinkDirectory, sink_names
 from outgate.base.errors import OutgateError
 from outgate.base.state_dir import StateDir
 from outgate.base.watchdog import essential_thread
@@ -58,7 +58,7 @@ class Pruner:
         self._sinks = sinks
         self._clock = clock
         self._max_size = settings.max_size or math.inf
-        self._stocktaker = Stocktaker(state.audit)
+        self._inventory_taker = InventoryTaker(state.audit)
         self._size = 0  # of the journal, when last measured
         self._measured_at = 0  # how much this gateway had written by then
         self._rotated = clock(), 0  # when age last began a segment, and how much was written by then
@@ -111,20 +111,20 @@ class Pruner:
         """Returns what stands in the way, if too much stays."""
         self._rotate_if_due()
         for _ in range(_ROUNDS):
-            stock = self._take_stock()
-            wanted = choose(stock, self._expiry(), self._max_size * _PRUNE_ABOVE, lambda _: True)
+            inventory = self._take_inventory()
+            wanted = choose(inventory, self._expiry(), self._max_size * _PRUNE_ABOVE, lambda _: True)
             if not (wanted.removals or wanted.held):
                 return None
             positions = self._positions()
-            plan = self._plan(stock, positions)
+            plan = self._plan(inventory, positions)
             if self._free(plan.held):
                 continue
             if not plan.removals:
                 return self._obstacle(wanted, positions)
             with turn(self._state.audit):
-                stock, positions = self._take_stock(), self._positions()
-                if segments := self._plan(stock, positions).removals[:_BATCH]:
-                    remove(self._journal, stock, segments, positions)
+                inventory, positions = self._take_inventory(), self._positions()
+                if segments := self._plan(inventory, positions).removals[:_BATCH]:
+                    remove(self._journal, inventory, segments, positions)
         self._journal.space.grown.set()  # there is more to do, and nothing in the way
         return None
 
@@ -136,26 +136,26 @@ class Pruner:
             self._journal.rotate()
             self._rotated = now, written
 
-    def _take_stock(self) -> Stock:
+    def _take_inventory(self) -> Inventory:
         written = self._journal.space.written
-        stock = self._stocktaker.take()
-        self._size, self._measured_at = size_of(stock), written
-        return stock
+        inventory = self._inventory_taker.take()
+        self._size, self._measured_at = size_of(inventory), written
+        return inventory
 
     def _positions(self) -> Positions:
         """Raises if a cursor cannot be read, where `sink_states` would give an empty position."""
         positions: dict[str, dict[str, int]] = {name: {} for name in self._sinks}
         for name in sink_names(self._state):
-            cursor, finished = SinkFolder(self._state, name).load()
+            cursor, finished = SinkDirectory(self._state, name).load()
             positions[name] = cursor.streams | finished
         return positions
 
-    def _plan(self, stock: Stock, positions: Positions) -> Plan:
+    def _plan(self, inventory: Inventory, positions: Positions) -> Plan:
         most = self._max_size * _PRUNE_ABOVE
-        plan = choose(stock, self._expiry(), most, lambda segment: not unreceived([segment], positions))
+        plan = choose(inventory, self._expiry(), most, lambda segment: not unreceived([segment], positions))
         full = not plan.removals and plan.size >= self._max_size * _FULL_AT
         if full and self._settings.when_full is WhenFull.DROP:
-            return choose(stock, "", most, lambda _: True)
+            return choose(inventory, "", most, lambda _: True)
         return plan
 
     def _free(self, held: list[Stored]) -> bool:
@@ -168,10 +168,10 @@ class Pruner:
                 freed = self._journal.release(own[-1].end.through, math.inf)
             elif size >= self._settings.segment_bytes // 2:
                 freed = self._journal.release(own[-1].end.through, size / 2)
-        folder = self._state.audit
-        if dead := {segment.stream for segment in held if not is_live(folder, segment.stream)}:
+        directory = self._state.audit
+        if dead := {segment.stream for segment in held if not is_live(directory, segment.stream)}:
             self._journal.recover_others()
-            freed = freed or not dead <= set(files.unclosed_streams(folder))
+            freed = freed or not dead <= set(files.unclosed_streams(directory))
         return freed
 
     def _obstacle(self, wanted: Plan, positions: Positions) -> str | None:

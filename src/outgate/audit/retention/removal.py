@@ -20,7 +20,7 @@ from outgate.audit.journal.checkpoints import Checkpoint
 from outgate.audit.journal.encoding import decode, line_hash
 from outgate.audit.journal.files import Account, account_in, accounts_in, read_lines
 from outgate.audit.journal.writer import Journal
-from outgate.audit.retention.plan import Positions, Stock, Stored, unreceived
+from outgate.audit.retention.plan import Inventory, Positions, Stored, unreceived
 from outgate.base.errors import OutgateError
 
 _TURN_SECONDS = 3
@@ -28,8 +28,8 @@ _TURN_POLL_SECONDS = 0.01
 
 
 @contextmanager
-def turn(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+def turn(directory: Path) -> Iterator[None]:
+    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     try:
         deadline = time.monotonic() + _TURN_SECONDS
         while not _locks(descriptor):
@@ -41,12 +41,12 @@ def turn(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def remove(journal: Journal, stock: Stock, segments: list[Stored], positions: Positions) -> None:
+def remove(journal: Journal, inventory: Inventory, segments: list[Stored], positions: Positions) -> None:
     """Call it in a `turn`, with the stock taken in it. Raises OSError or AuditUnavailable."""
-    going: Stock = {}
+    going: Inventory = {}
     for segment in segments:
         going.setdefault(segment.stream, []).append(segment)
-    for stream, account in _still_needed(stock, going, journal.public_key).items():
+    for stream, account in _still_needed(inventory, going, journal.public_key).items():
         _write(journal, stream, account, {"restated": True})
     dropped = Counter[str]()
     for stream, gone in going.items():
@@ -63,7 +63,7 @@ def remove(journal: Journal, stock: Stock, segments: list[Stored], positions: Po
         journal.space.dropped[sink] += count
 
 
-def _still_needed(stock: Stock, going: Stock, key: Ed25519PublicKey | None) -> dict[str, Account]:
+def _still_needed(inventory: Inventory, going: Inventory, key: Ed25519PublicKey | None) -> dict[str, Account]:
     """The accounts in these segments that say where a stream starts, and that no new one replaces."""
     needed: dict[str, Account] = {}
     for segments in going.values():
@@ -72,7 +72,11 @@ def _still_needed(stock: Stock, going: Stock, key: Ed25519PublicKey | None) -> d
                 accounts_in(segment.path) if key is None else _signed_accounts(segment.path, key)
             ):
                 replaced = stream in going and going[stream][-1].end.through >= account.through
-                if stream in stock and account.through >= stock[stream][0].first_seq - 1 and not replaced:
+                if (
+                    stream in inventory
+                    and account.through >= inventory[stream][0].first_seq - 1
+                    and not replaced
+                ):
                     needed[stream] = max(account, needed.get(stream, account))
     return needed
 

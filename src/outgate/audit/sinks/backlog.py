@@ -13,10 +13,10 @@ from outgate.audit.journal.encoding import decode
 from outgate.base.errors import OutgateError
 
 
-def last_of_stream(folder: Path, stream: str, first_seqs: Sequence[int]) -> Event | None:
+def last_of_stream(directory: Path, stream: str, first_seqs: Sequence[int]) -> Event | None:
     """The last event that can be read."""
     for first_seq in reversed(first_seqs):
-        event = files.last_event(files.segment_path(folder, stream, first_seq))
+        event = files.last_event(files.segment_path(directory, stream, first_seq))
         if event and event["stream"] == stream:
             return event
     return None
@@ -25,9 +25,9 @@ def last_of_stream(folder: Path, stream: str, first_seqs: Sequence[int]) -> Even
 class Backlog:
     """The journal as it stood when this was made."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._segments = files.list_segments(folder).segments
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._segments = files.list_segments(directory).segments
         self._ends: dict[str, int] = {}
 
     def behind(self, position: Mapping[str, int], finished: Collection[str]) -> dict[str, int]:
@@ -55,14 +55,14 @@ class Backlog:
         if stream not in self._ends:
             first_seqs, last = self._segments[stream], None
             with suppress(OSError, OutgateError):  # the sink's courier reports it
-                last = last_of_stream(self._folder, stream, first_seqs)
+                last = last_of_stream(self._directory, stream, first_seqs)
             self._ends[stream] = last["seq"] if last else first_seqs[-1]
         return self._ends[stream]
 
     def _following(self, stream: str, seq: int) -> Event | None:
         first_seqs = self._segments[stream]
         first_seq = first_seqs[max(bisect_right(first_seqs, seq + 1) - 1, 0)]
-        path = files.segment_path(self._folder, stream, first_seq)
+        path = files.segment_path(self._directory, stream, first_seq)
 
         def at(offset: int) -> Event | None:
             return next(filter(None, map(decode, files.read_lines(path, offset))), None)

@@ -78,13 +78,13 @@ class Cursor:
 def sink_names(state: StateDir) -> list[str]:
     """Raises OSError if they cannot be told, since "none" would let retention remove anything."""
     try:
-        folders = [one for one in (state.path / "sinks").iterdir() if one.is_dir()]
+        directories = [one for one in (state.path / "sinks").iterdir() if one.is_dir()]
     except FileNotFoundError:
         return []
-    return sorted(one.name for one in folders if "cursor.json" in os.listdir(one))
+    return sorted(one.name for one in directories if "cursor.json" in os.listdir(one))
 
 
-class SinkFolder:
+class SinkDirectory:
     def __init__(self, state: StateDir, name: str) -> None:
         self.path = state.path / "sinks" / name
         self._cursor = self.path / "cursor.json"
@@ -192,16 +192,16 @@ class Batch:
 
 
 class Progress:
-    def __init__(self, folder: SinkFolder, type: str, say: Callable[[str], None]) -> None:
+    def __init__(self, directory: SinkDirectory, type: str, say: Callable[[str], None]) -> None:
         self.in_doubt: deque[Batch] = deque()
-        self._folder = folder
+        self._directory = directory
         self._say = say
         try:
-            self.cursor, self.finished = folder.load()
+            self.cursor, self.finished = directory.load()
         except DamagedCursor as error:
             say(str(error))
             self.cursor, self.finished = Cursor(type, last_damage=str(error)), {}
-            folder.replace_finished({})
+            directory.replace_finished({})
         cursor = self.cursor
         cursor.type, cursor.sent = type, {}
         cursor.streams = {name: seq for name, seq in cursor.streams.items() if name not in self.finished}
@@ -243,12 +243,12 @@ class Progress:
     def save(self) -> None:
         try:
             if self._shrunk:
-                self._folder.replace_finished(self.finished)
+                self._directory.replace_finished(self.finished)
             elif self._unsaved:
-                self._folder.add_finished(self._unsaved)
+                self._directory.add_finished(self._unsaved)
             self._shrunk, self._unsaved = False, {}
             if (content := self.cursor.encode()) != self._saved:
-                self._folder.save(self.cursor)
+                self._directory.save(self.cursor)
                 self._saved = content
             self._fault = None
         except OSError as error:
@@ -275,11 +275,11 @@ FILE_BYTES = 16 << 20
 _OLDER_NAME = "dead-letters.1.jsonl"
 
 
-def keep_dead_letters(folder: Path, now: str, letters: Iterable[tuple[Event, str]]) -> None:
+def keep_dead_letters(directory: Path, now: str, letters: Iterable[tuple[Event, str]]) -> None:
     """They are on the disk when this returns."""
-    path = folder / FILE_NAME
+    path = directory / FILE_NAME
     if path.exists() and path.stat().st_size >= FILE_BYTES:
-        path.replace(folder / _OLDER_NAME)
+        path.replace(directory / _OLDER_NAME)
     descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     with open(descriptor, "a") as file:
         if (size := os.fstat(descriptor).st_size) and os.pread(descriptor, 1, size - 1) != b"\n":
@@ -289,7 +289,7 @@ def keep_dead_letters(folder: Path, now: str, letters: Iterable[tuple[Event, str
             file.write(json.dumps(letter, separators=(",", ":")) + "\n")
         file.flush()
         os.fsync(descriptor)
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(descriptor)
     finally:

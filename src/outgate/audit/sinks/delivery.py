@@ -15,7 +15,7 @@ from contextlib import closing
 import orjson
 
 from outgate.audit.events import Event, time_text
-from outgate.audit.sinks.cursor import Batch, Progress, SinkFolder, keep_dead_letters
+from outgate.audit.sinks.cursor import Batch, Progress, SinkDirectory, keep_dead_letters
 from outgate.audit.sinks.feed import Feed
 from outgate.audit.sinks.settings import SinkSettings
 from outgate.audit.sinks.states import unsent_events
@@ -70,7 +70,7 @@ class Delivery:
         self._stream = stream
         self._stop = stop
         self._say: Callable[[str], None] = lambda text: say(f"Sink {sink.name}: {text}")
-        self._folder = SinkFolder(state, sink.name)
+        self._directory = SinkDirectory(state, sink.name)
         self._failures = 0  # in a row
         self._last_tries = _LAST_TRIES
         self._said: str | None = None
@@ -93,17 +93,17 @@ class Delivery:
                     return
 
     def _take(self) -> int | None:
-        while (lock := self._folder.hold()) is None:
+        while (lock := self._directory.hold()) is None:
             if self._stop.wait(POLL_SECONDS):
                 if not unsent_events(self._state, self._sink.name, self._stream):
                     return None
-                if self._folder.load()[0].failing:
+                if self._directory.load()[0].failing:
                     return None
                 time.sleep(POLL_SECONDS / 5)
         return lock
 
     def _deliver(self) -> None:
-        progress = self._progress = Progress(self._folder, self._sink.type, self._say)
+        progress = self._progress = Progress(self._directory, self._sink.type, self._say)
         try:
             self._transport = open_transport(self._sink)
             with closing(self._transport):
@@ -174,7 +174,7 @@ class Delivery:
                 rejected = self._transport.send(events)
                 now = time_text(time.time_ns() // 1_000_000)
                 if rejected:
-                    keep_dead_letters(self._folder.path, now, ((one.event, one.cause) for one in rejected))
+                    keep_dead_letters(self._directory.path, now, ((one.event, one.cause) for one in rejected))
                 break
             except (TryLater, OSError) as error:
                 failed, cursor.sent = True, {}
@@ -184,7 +184,7 @@ class Delivery:
                 self._back_off(error.retry_after if isinstance(error, TryLater) else None)
         if rejected:
             cursor.last_error = f"An event was rejected: {rejected[0].cause[:_CAUSE_CHARACTERS].rstrip('.')}."
-            self._say_once(f"It rejects events, which are kept in {self._folder.path}.")
+            self._say_once(f"It rejects events, which are kept in {self._directory.path}.")
         elif self._failures:
             self._say_once("It takes events again.")
         if len(events) > len(rejected):

@@ -28,7 +28,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple
 
-from outgate.audit.sinks.cursor import SinkFolder
+from outgate.audit.sinks.cursor import SinkDirectory
 from outgate.audit.sinks.delivery import Delivery
 from outgate.audit.sinks.settings import SinkSettings
 from outgate.audit.sinks.states import sink_states, unsent_events
@@ -130,7 +130,7 @@ _LONGEST_LINE = 1 << 24
 _OWN_DESCRIPTORS = "/proc/self/fd/"
 
 
-class CourierLink:
+class ExporterLink:
     def __init__(self, state: StateDir, sinks: Sequence[SinkSettings], *, serving: bool) -> None:
         """Makes the sinks known, so that retention waits for them from the gateway's first event on."""
         self.numbers = {sink.name: Numbers() for sink in sinks}
@@ -144,7 +144,7 @@ class CourierLink:
         self._stream: str | None = None
         for sink in sinks:
             try:
-                SinkFolder(state, sink.name).register(sink.type)
+                SinkDirectory(state, sink.name).register(sink.type)
             except OSError as error:
                 raise OutgateError(
                     f"The cursor of sink {sink.name} cannot be written in {state.path} ({error.strerror}); "

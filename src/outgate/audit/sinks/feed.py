@@ -30,14 +30,14 @@ class Step(NamedTuple):
 class Feed:
     def __init__(
         self,
-        folder: Path,
+        directory: Path,
         position: Mapping[str, int],
         finished: Iterable[str],
         report: Callable[[str], None],
     ) -> None:
         self.streams: dict[str, list[int]] = {}  # as last listed; a new object whenever it is listed again
         self.blocked: str | None = None  # why the last round had to leave a stream out
-        self._folder = folder
+        self._directory = directory
         self._position = dict(position)
         self._finished = set(finished)
         self._report = report
@@ -60,13 +60,13 @@ class Feed:
 
     def _list(self) -> None:
         try:
-            changed = self._folder.stat().st_mtime_ns
+            changed = self._directory.stat().st_mtime_ns
         except FileNotFoundError:
             return
         if changed == self._listed:
             return
         settled = time.time() - changed / 1e9 > _SETTLED_SECONDS
-        self.streams = files.list_segments(self._folder).segments
+        self.streams = files.list_segments(self._directory).segments
         self._listed = changed if settled else None
         self._finished.intersection_update(self.streams)
         for stream in self._position.keys() - self.streams.keys():
@@ -75,16 +75,18 @@ class Feed:
             self._report(f"Stream {stream} was removed before the events after {seq} were delivered.")
 
     def _read(self, stream: str, first_seqs: Sequence[int]) -> Iterator[Step]:
-        if (last := last_of_stream(self._folder, stream, first_seqs)) is None:
+        if (last := last_of_stream(self._directory, stream, first_seqs)) is None:
             self._report(f"Stream {stream} holds no event that can be read.")
             return
         end, seq = last["seq"], self._start(stream, first_seqs, last["seq"])
         if seq != end:
             for first_seq in first_seqs[max(bisect_right(first_seqs, seq + 1) - 1, 0) :]:
-                _sync(files.segment_path(self._folder, stream, first_seq))
-            _sync(self._folder)
+                _sync(files.segment_path(self._directory, stream, first_seq))
+            _sync(self._directory)
             if stream not in self._readers:
-                self._readers[stream] = StreamReader(self._folder, stream, self._damaged, seq, patient=True)
+                self._readers[stream] = StreamReader(
+                    self._directory, stream, self._damaged, seq, patient=True
+                )
             for event in self._readers[stream].read(first_seqs):
                 if seq < event["seq"] <= end:  # a damaged number must not carry the cursor past the rest
                     seq = self._position[stream] = event["seq"]

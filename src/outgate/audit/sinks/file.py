@@ -65,7 +65,7 @@ class FileTransport:
             raise
         os.fsync(file)
         if not start:
-            _sync_folder(self._path.parent)
+            _sync_directory(self._path.parent)
         if not os.fstat(file).st_nlink:
             raise self._failure("it was deleted during the write")
 
@@ -94,9 +94,9 @@ def _is_torn_event(line: bytes) -> bool:
     return False
 
 
-def _sync_folder(path: Path) -> None:
-    folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+def _sync_directory(path: Path) -> None:
+    directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        os.fsync(folder)
+        os.fsync(directory)
     finally:
-        os.close(folder)
+        os.close(directory)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from outgate.audit.sinks.backlog import Backlog
-from outgate.audit.sinks.cursor import Cursor, SinkFolder, sink_names
+from outgate.audit.sinks.cursor import Cursor, SinkDirectory, sink_names
 from outgate.base.errors import OutgateError
 from outgate.base.state_dir import StateDir
 
@@ -41,12 +41,12 @@ def sink_states(state: StateDir, names: Collection[str] | None = None) -> list[S
             f"The sinks of {state.path} cannot be read ({error.strerror}); "
             "run this as the gateway's user, or name another place with --state-dir."
         ) from error
-    return [_state(SinkFolder(state, name), name, backlog) for name in names]
+    return [_state(SinkDirectory(state, name), name, backlog) for name in names]
 
 
-def _state(folder: SinkFolder, name: str, backlog: Backlog) -> SinkState:
+def _state(directory: SinkDirectory, name: str, backlog: Backlog) -> SinkState:
     try:
-        cursor, finished = folder.load()
+        cursor, finished = directory.load()
     except (OSError, OutgateError) as error:
         cursor, finished = Cursor("unknown", failing=True, last_error=str(error)), {}
     behind = backlog.behind(cursor.streams, finished)
@@ -63,14 +63,14 @@ def _state(folder: SinkFolder, name: str, backlog: Backlog) -> SinkState:
         last_damage=cursor.last_damage,
         failures=cursor.failures,
         failing=cursor.failing,
-        held=folder.is_held(),
+        held=directory.is_held(),
     )
 
 
 def unsent_events(state: StateDir, name: str, stream: str) -> int:
     """How many events of this stream no courier has sent to the sink yet."""
     try:
-        cursor, finished = SinkFolder(state, name).load()
+        cursor, finished = SinkDirectory(state, name).load()
     except (OSError, OutgateError):
         cursor, finished = Cursor("unknown"), {}
     return 0 if stream in finished else Backlog(state.audit).after(stream, cursor.streams | cursor.sent)

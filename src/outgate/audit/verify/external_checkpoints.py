@@ -32,12 +32,12 @@ _TIME = re.compile(
 )
 
 
-class Witnesses(NamedTuple):
+class ExternalCheckpoints(NamedTuple):
     checkpoints: set[Checkpoint]
     ignored: int  # texts like a signature that the key did not make
 
 
-def read_witnesses(path: Path, key: Ed25519PublicKey) -> Witnesses:
+def read_external_checkpoints(path: Path, key: Ed25519PublicKey) -> ExternalCheckpoints:
     found, ignored = set(), 0
     try:
         for signature, text, at in _signatures(path):
@@ -52,7 +52,7 @@ def read_witnesses(path: Path, key: Ed25519PublicKey) -> Witnesses:
             f"{path} holds no checkpoint signed by the key {key_id(key)}; "
             "export this gateway's `checkpoint` events with all their fields, and check --key."
         )
-    return Witnesses(found, ignored)
+    return ExternalCheckpoints(found, ignored)
 
 
 def _signatures(path: Path) -> Iterator[tuple[str, str, int]]:

@@ -19,7 +19,7 @@ _TRIES = 5
 
 
 def verify_journal(
-    folder: Path, public_key: Ed25519PublicKey, checkpoints: Iterable[Checkpoint] = ()
+    directory: Path, public_key: Ed25519PublicKey, checkpoints: Iterable[Checkpoint] = ()
 ) -> Verification:
     """`checkpoints` are those that were kept elsewhere, with their signatures already checked."""
     witnessed: dict[str, dict[int, str]] = defaultdict(dict)
@@ -29,27 +29,29 @@ def verify_journal(
     while True:
         tries -= 1
         try:
-            return _verify(folder, public_key, witnessed)
+            return _verify(directory, public_key, witnessed)
         except OSError as error:
             if not (tries and isinstance(error, FileNotFoundError)):  # retention took a segment meanwhile
                 raise OutgateError(
-                    f"{error.filename or folder} cannot be read ({error.strerror}); "
+                    f"{error.filename or directory} cannot be read ({error.strerror}); "
                     "verify as the gateway's user, or verify a copy."
                 ) from error
 
 
-def _verify(folder: Path, key: Ed25519PublicKey, witnessed: Mapping[str, Mapping[int, str]]) -> Verification:
-    listing = files.list_segments(folder)
+def _verify(
+    directory: Path, key: Ed25519PublicKey, witnessed: Mapping[str, Mapping[int, str]]
+) -> Verification:
+    listing = files.list_segments(directory)
     accounts: dict[str, Account] = {}
     faults: dict[str, Fault] = {}
     late_starts: dict[str, Line] = {}
     endless = []
     events = unsigned = by_recovery = 0
     key_is_right = False
-    locks = set(files.unclosed_streams(folder)) if listing.segments else set()
+    locks = set(files.unclosed_streams(directory)) if listing.segments else set()
     for stream, first_seqs in listing.segments.items():
         walk = Walk(stream, first_seqs[0], key, witnessed.get(stream, {}), accounts)
-        walk.run(stored_lines(folder, stream, first_seqs), locked=stream in locks)
+        walk.run(stored_lines(directory, stream, first_seqs), locked=stream in locks)
         events += walk.events
         by_recovery += walk.signed_by_recovery
         key_is_right |= walk.signed
@@ -61,7 +63,7 @@ def _verify(folder: Path, key: Ed25519PublicKey, witnessed: Mapping[str, Mapping
                 endless.append(stream)
         if first_seqs[0] > 1:
             # An empty file, named past the SIEM's checkpoints, must not stand in for a deleted stream.
-            name = files.segment_path(folder, stream, first_seqs[0]).name
+            name = files.segment_path(directory, stream, first_seqs[0]).name
             late_starts[stream] = walk.first or Line(name, 1, first_seqs[0], b"", "", None)
 
     for stream, first in late_starts.items():

@@ -35,11 +35,11 @@ class Line(NamedTuple):
         return Fault(kind, stream, seq, self.file, self.number, detail)
 
 
-def stored_lines(folder: Path, stream: str, first_seqs: list[int]) -> Iterator[Line]:
+def stored_lines(directory: Path, stream: str, first_seqs: list[int]) -> Iterator[Line]:
     """Leaves out a torn line that a recovery quotes. Raises OSError."""
     torn: Line | None = None
     for first_seq in first_seqs:
-        path = files.segment_path(folder, stream, first_seq)
+        path = files.segment_path(directory, stream, first_seq)
         name = path.name
         for number, content in enumerate(files.read_lines(path), 1):
             whole = content.endswith(b"\n")

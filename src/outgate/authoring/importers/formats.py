@@ -129,7 +129,7 @@ def _result(kind: Format, imported: Imported) -> Result:
 
 def _guarded(step: Step, guard: Guard) -> bool:
     if (network := step.host.network) is not None:
-        return all(guard.objection(network[end], None) for end in (0, -1)) and network.prefixlen > 0
+        return all(guard.why_refused(network[end], None) for end in (0, -1)) and network.prefixlen > 0
     return Host(step.host.text).is_localhost or step.host.text in METADATA_NAMES
 
 

@@ -49,7 +49,7 @@ class SquidConf:
         self.acls: dict[str, Acl] = {}
         self.accesses: list[Access] = []
         self._imported = imported
-        self._folder = Path(imported.file).parent
+        self._directory = Path(imported.file).parent
         self._files = 0
         self._read(text, imported.file, 0)
 
@@ -106,14 +106,18 @@ class SquidConf:
         named = Path(pattern)
         tails = [Path(*named.parts[at:]) for at in range(1, len(named.parts))] if named.is_absolute() else []
         for tried in (*tails, named) if pattern.startswith("/etc/squid") else (named, *tails):
-            found = (self._folder / name for name in sorted(glob.glob(str(tried), root_dir=self._folder)))
+            found = (
+                self._directory / name for name in sorted(glob.glob(str(tried), root_dir=self._directory))
+            )
             wildcard = "*" in tried.name
             if wildcard and tried is not named and len(tried.parts) == 1:
                 continue  # a bare *.conf here would be another folder's files
             paths = [path for path in found if path.is_file()]
-            if paths or (wildcard and (self._folder / tried.parent).is_dir()):
-                if tried is not named and (self._folder / tried).absolute() != named:
-                    self._imported.note(place, Effect.NOTE, f"{self._folder / tried} is read for {pattern}")
+            if paths or (wildcard and (self._directory / tried.parent).is_dir()):
+                if tried is not named and (self._directory / tried).absolute() != named:
+                    self._imported.note(
+                        place, Effect.NOTE, f"{self._directory / tried} is read for {pattern}"
+                    )
                 return paths
         text = f"{shown(pattern)} was not found; put it beside {self._imported.file}, and import again"
         self._imported.note(place, Effect.NARROWER, text)

@@ -94,7 +94,9 @@ def _header(survey: Survey, traffic: int, allowed: int) -> list[str]:
 
 
 def _footer(survey: Survey) -> list[str]:
-    bound = sorted((name, sorted(site.duties)) for name, site in survey.sites.items() if site.duties)
-    lines = [f"  {name}: {', '.join(duties)}" for name, duties in bound[:_MOST_NAMED]]
+    bound = sorted(
+        (name, sorted(site.obligations)) for name, site in survey.sites.items() if site.obligations
+    )
+    lines = [f"  {name}: {', '.join(obligations)}" for name, obligations in bound[:_MOST_NAMED]]
     lines += [f"  and {rest:,} more"] if (rest := len(bound[_MOST_NAMED:])) else []
     return ["Duties are not learned. Copy these from the policy that was in force:", *lines] if lines else []

@@ -32,7 +32,7 @@ _UNLISTED = (
     Reason.APPROVAL_TIMEOUT,
 )
 _ON_PURPOSE = (Reason.DENIED_BY_RULE, Reason.APPROVAL_DENIED)
-_DUTIES = {"secret": "a secret", "approval": "approval", "rpc": "`tools`", "refs": "`push`"}
+_OBLIGATIONS = {"secret": "a secret", "approval": "approval", "rpc": "`tools`", "refs": "`push`"}
 
 
 @dataclass(slots=True)
@@ -44,7 +44,7 @@ class Site:
     tunnelled: set[int] = field(default_factory=set)  # those of them that had a tunnel
     private: set[IPAddress] = field(default_factory=set)
     dialled_private: bool = False
-    duties: set[str] = field(default_factory=set)
+    obligations: set[str] = field(default_factory=set)
     registries: dict[str, set[tuple[int, str]]] = field(default_factory=dict)  # ports and prefixes, by preset
 
     @property
@@ -125,7 +125,7 @@ class Survey:
         elif (wanted or guarded or reason in _UNLISTED) and (site := self._site(asked.host, count)):
             if len(site.ports) <= MAX_PORTS:
                 site.ports.add(asked.port)
-            if guarded or (address and guard_then(traffic, self.guard).objection(address, asked.port)):
+            if guarded or (address and guard_then(traffic, self.guard).why_refused(address, asked.port)):
                 site.dialled_private = True
                 _note_private(site, address)
             if asked.port not in site.ports:
@@ -177,7 +177,7 @@ def _note_private(site: Site, address: IPAddress | None) -> None:
 
 
 def _note(site: Site, asked: Connection | Request, handling: str | None, event: Event) -> None:
-    site.duties.update(words for name, words in _DUTIES.items() if name in event)
+    site.obligations.update(words for name, words in _OBLIGATIONS.items() if name in event)
     if isinstance(asked, Connection):
         site.tunnelled.update([asked.port] if handling == Handling.TUNNEL else ())
     elif found := recognise(asked.target) or _sent_on(event.get("redirected_from"), asked):

@@ -14,7 +14,7 @@ _TEMPLATE = r"/[^/]*\{"  # where a `dl` starts to vary
 
 def cargo(survey: Survey) -> None:
     home = Path(os.environ.get("CARGO_HOME") or Path.home() / ".cargo")
-    tables = _tables([*(folder / ".cargo" for folder in upwards()), home])
+    tables = _tables([*(directory / ".cargo" for directory in upwards()), home])
     indexes = {
         name: url
         for name, table in tables.items()
@@ -42,11 +42,11 @@ def cargo(survey: Survey) -> None:
     )
 
 
-def _tables(folders: list[Path]) -> dict[str, dict[str, Any]]:
+def _tables(directories: list[Path]) -> dict[str, dict[str, Any]]:
     """Registries and sources by name. The nearest file wins, and a variable wins over files."""
     tables: dict[str, dict[str, Any]] = {}
-    for folder in reversed(folders):
-        settings = read_toml(folder / "config") or read_toml(folder / "config.toml")
+    for directory in reversed(directories):
+        settings = read_toml(directory / "config") or read_toml(directory / "config.toml")
         for kind in ("registries", "source"):
             for name, table in settings.get(kind, {}).items():
                 tables.setdefault(name, {}).update(table)

@@ -51,8 +51,8 @@ def uv(survey: Survey) -> None:
 def _uv_settings() -> list[dict[str, Any]]:
     """The nearest project's, the user's and the system's."""
     projects = (
-        read_toml(folder / "uv.toml") or read_toml(folder / "pyproject.toml").get("tool", {}).get("uv")
-        for folder in upwards()
+        read_toml(directory / "uv.toml") or read_toml(directory / "pyproject.toml").get("tool", {}).get("uv")
+        for directory in upwards()
     )
     user = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
     return [

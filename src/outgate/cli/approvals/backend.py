@@ -30,7 +30,7 @@ from outgate.control.approval_info import describe
 from outgate.runtime.run_dir import runs
 from outgate.sessions.approvals import voting
 from outgate.sessions.approvals.records import Scope
-from outgate.sessions.approvals.voting import Desk as StoreVoting
+from outgate.sessions.approvals.voting import Voting as StoreVoting
 from outgate.sessions.errors import SessionError, StoreUnavailable
 from outgate.sessions.sqlite.store import SqliteStore
 
@@ -136,10 +136,10 @@ def _time(when: datetime) -> str:
     return f"{when.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
-type Desk = LocalDesk | Client
+type Voting = LocalVoting | Client
 
 
-class LocalDesk:
+class LocalVoting:
     """The methods of `Client` that concern approvals. It makes no store, and finds one that is made later."""
 
     def __init__(self, state: StateDir) -> None:
@@ -149,21 +149,21 @@ class LocalDesk:
         self._approver = voting.Approver(voting.LOCAL + _user_name(), admin=True)
 
     def approvals(self, *, session: str | None = None) -> list[Approval]:
-        waiting = self._run(self._desk().waiting()) if self._has_store() else []
+        waiting = self._run(self._voting().waiting()) if self._has_store() else []
         return [describe(one) for one in waiting if session in (None, one.session)]
 
     def approval(self, id: str) -> Approval:
-        return describe(self._run(self._desk().get(id)))
+        return describe(self._run(self._voting().get(id)))
 
     def approve(
         self, id: str, *, reason: str | None = None, ttl: float | None = None, scope: str | None = None
     ) -> Approval:
         chosen = Scope(scope) if scope else Scope.TIME if ttl else Scope.ONCE
-        vote = self._desk().vote(id, self._approver, approve=True, why=reason, scope=chosen, seconds=ttl)
+        vote = self._voting().vote(id, self._approver, approve=True, why=reason, scope=chosen, seconds=ttl)
         return describe(self._run(vote))
 
     def deny(self, id: str, *, reason: str | None = None) -> Approval:
-        return describe(self._run(self._desk().vote(id, self._approver, approve=False, why=reason)))
+        return describe(self._run(self._voting().vote(id, self._approver, approve=False, why=reason)))
 
     def run_of(self, session: str) -> str | None:
         return str(found) if (found := runs(self._state).get(session)) else None
@@ -182,7 +182,7 @@ class LocalDesk:
                 "run this as its owner, or set OUTGATE_URL and OUTGATE_TOKEN."
             ) from None
 
-    def _desk(self) -> StoreVoting:
+    def _voting(self) -> StoreVoting:
         if not self._has_store():
             raise OutgateError(f"No gateway has run on {self._state.path}; check --state-dir.")
         self._store = self._store or SqliteStore(self._state)
@@ -196,14 +196,14 @@ class LocalDesk:
 
 
 @contextmanager
-def open_desk(state_dir: Path | None) -> Iterator[Desk]:
-    opened: Desk
+def open_voting(state_dir: Path | None) -> Iterator[Voting]:
+    opened: Voting
     if os.environ.get("OUTGATE_URL") or "OUTGATE_TOKEN" in os.environ or _serves_a_fleet(state_dir):
         from outgate.client.client import Client
 
         opened = Client(state_dir=state_dir)
     else:
-        opened = LocalDesk(StateDir.locate(state_dir))
+        opened = LocalVoting(StateDir.locate(state_dir))
     try:
         with closing(opened):
             yield opened
@@ -211,9 +211,9 @@ def open_desk(state_dir: Path | None) -> Iterator[Desk]:
         raise OutgateError(printable(error.detail)) from None
 
 
-def card_at(desk: Desk, approval: Approval) -> str:
+def card_at(voting: Voting, approval: Approval) -> str:
     """With the run that asks, if that is one of this host's."""
-    return card(approval, desk.run_of(approval.session) if isinstance(desk, LocalDesk) else None)
+    return card(approval, voting.run_of(approval.session) if isinstance(voting, LocalVoting) else None)
 
 
 def _serves_a_fleet(state_dir: Path | None) -> bool:

@@ -38,27 +38,27 @@ def list_waiting(
     as_json: JsonOption = False,
 ) -> None:
     """List the requests that wait, oldest first."""
-    from outgate.cli.approvals.backend import card_at, open_desk
+    from outgate.cli.approvals.backend import card_at, open_voting
 
-    with open_desk(state_dir) as desk:
-        waiting = desk.approvals(session=session)
+    with open_voting(state_dir) as voting:
+        waiting = voting.approvals(session=session)
     if as_json:
         _print_json([dataclasses.asdict(one) for one in waiting])
     else:
-        print("\n\n".join(card_at(desk, one) for one in waiting) or "No request waits for approval.")
+        print("\n\n".join(card_at(voting, one) for one in waiting) or "No request waits for approval.")
 
 
 @approvals.command(epilog=f"Example: outgate approvals show {_ID}")
 def show(id: Id, state_dir: StateDirOption = None, as_json: JsonOption = False) -> None:
     """Show one request, waiting or lately decided."""
-    from outgate.cli.approvals.backend import card_at, open_desk
+    from outgate.cli.approvals.backend import card_at, open_voting
 
-    with open_desk(state_dir) as desk:
-        found = desk.approval(id)
+    with open_voting(state_dir) as voting:
+        found = voting.approval(id)
     if as_json:
         _print_json(dataclasses.asdict(found))
     else:
-        print(card_at(desk, found))
+        print(card_at(voting, found))
 
 
 @approvals.command(epilog="Example: outgate approvals watch")
@@ -71,14 +71,16 @@ def watch(
 ) -> None:
     """Show each request as it comes, and ask what to do. Without a terminal it only shows them."""
     from outgate.cli.approvals import watch as approval_watch
-    from outgate.cli.approvals.backend import card_at, open_desk
+    from outgate.cli.approvals.backend import card_at, open_voting
 
-    with open_desk(state_dir) as desk:
+    with open_voting(state_dir) as voting:
         if not as_json and sys.stdin.isatty() and sys.stdout.isatty():
-            approval_watch.converse(desk, session)
+            approval_watch.converse(voting, session)
             return
-        for one in approval_watch.arrivals(desk, session):
-            print(_json(dataclasses.asdict(one), None) if as_json else card_at(desk, one) + "\n", flush=True)
+        for one in approval_watch.arrivals(voting, session):
+            print(
+                _json(dataclasses.asdict(one), None) if as_json else card_at(voting, one) + "\n", flush=True
+            )
 
 
 @approvals.command(epilog=f"Example: outgate approvals approve {_ID} --for 10m --reason 'release 2.4'")
@@ -95,13 +97,13 @@ def approve(
     as_json: JsonOption = False,
 ) -> None:
     """Approve a request. Exits 1 if the approval came but the request could not go on."""
-    from outgate.cli.approvals.backend import checked_reason, open_desk, seconds_of
+    from outgate.cli.approvals.backend import checked_reason, open_voting, seconds_of
 
     if session and lasting is not None:
         raise OutgateError("--for and --session both say how long it lasts; give one of them.")
     ttl, reason = None if lasting is None else seconds_of(lasting, "--for"), checked_reason(reason)
-    with open_desk(state_dir) as desk:
-        voted = desk.approve(id, reason=reason, ttl=ttl, scope="session" if session else None)
+    with open_voting(state_dir) as voting:
+        voted = voting.approve(id, reason=reason, ttl=ttl, scope="session" if session else None)
     _report(voted, as_json)
 
 
@@ -110,11 +112,11 @@ def deny(
     id: Id, reason: ReasonOption = None, state_dir: StateDirOption = None, as_json: JsonOption = False
 ) -> None:
     """Deny a request. The client is not told the reason."""
-    from outgate.cli.approvals.backend import checked_reason, open_desk
+    from outgate.cli.approvals.backend import checked_reason, open_voting
 
     reason = checked_reason(reason)
-    with open_desk(state_dir) as desk:
-        _report(desk.deny(id, reason=reason), as_json)
+    with open_voting(state_dir) as voting:
+        _report(voting.deny(id, reason=reason), as_json)
 
 
 def _report(voted: "Approval", as_json: bool) -> None:

@@ -14,7 +14,7 @@ from contextlib import suppress
 
 from outgate.base.errors import OutgateError
 from outgate.base.text import printable
-from outgate.cli.approvals.backend import Desk, card_at, checked_reason, result, seconds_of
+from outgate.cli.approvals.backend import Voting, card_at, checked_reason, result, seconds_of
 from outgate.client.models import Approval
 
 _LOOK_SECONDS = 0.4
@@ -29,28 +29,28 @@ class _Quit(Exception):
     pass
 
 
-def arrivals(desk: Desk, session: str | None) -> Iterator[Approval]:
+def arrivals(voting: Voting, session: str | None) -> Iterator[Approval]:
     """Each waiting request once, oldest first, until Ctrl-C."""
     seen: set[str] = set()
     with suppress(KeyboardInterrupt):
         while True:
-            waiting = desk.approvals(session=session)
+            waiting = voting.approvals(session=session)
             yield from (one for one in waiting if one.id not in seen)
             seen = {one.id for one in waiting}
             time.sleep(_LOOK_SECONDS)
 
 
-def converse(desk: Desk, session: str | None) -> None:
+def converse(voting: Voting, session: str | None) -> None:
     seen: set[str] = set()
     idle = False
     with suppress(_Quit, KeyboardInterrupt):
         while True:
-            waiting = desk.approvals(session=session)
+            waiting = voting.approvals(session=session)
             seen &= {one.id for one in waiting}
             if approval := next((one for one in waiting if one.id not in seen), None):
                 seen.add(approval.id)
                 idle = False
-                _ask(desk, approval)
+                _ask(voting, approval)
                 continue
             if not idle:
                 print("Waiting for requests. q quits.", flush=True)
@@ -59,21 +59,21 @@ def converse(desk: Desk, session: str | None) -> None:
     print()
 
 
-def _ask(desk: Desk, approval: Approval) -> None:
-    print(f"\n{card_at(desk, approval)}", flush=True)
+def _ask(voting: Voting, approval: Approval) -> None:
+    print(f"\n{card_at(voting, approval)}", flush=True)
     while True:
         termios.tcflush(0, termios.TCIFLUSH)
         print(f"{_LASTING if approval.standing_covers else _ONCE}\n> ", end="", flush=True)
         while (line := _read_line(_LOOK_SECONDS)) is None:
-            if (latest := desk.approval(approval.id)).state != "pending":
+            if (latest := voting.approval(approval.id)).state != "pending":
                 _tell_of_end(latest)
                 return
         try:
-            if _answer(desk, approval.id, line):
+            if _answer(voting, approval.id, line):
                 return
         except OutgateError as error:
             print(printable(str(error)))
-            if desk.approval(approval.id).state != "pending":
+            if voting.approval(approval.id).state != "pending":
                 return
 
 
@@ -83,17 +83,19 @@ def _tell_of_end(approval: Approval) -> None:
     _read_line(None)
 
 
-def _answer(desk: Desk, id: str, line: str) -> bool:
+def _answer(voting: Voting, id: str, line: str) -> bool:
     """Whether the line settled this person's part."""
     word, rest = _split(line)
     if word == "t":
         length, _, reason = rest.partition(" ")
         ttl = seconds_of(length, "The time after t")
-        print(result(desk.approve(id, reason=checked_reason(reason.strip()), ttl=ttl)))
+        print(result(voting.approve(id, reason=checked_reason(reason.strip()), ttl=ttl)))
     elif word in ("y", "s"):
-        print(result(desk.approve(id, reason=checked_reason(rest), scope="session" if word == "s" else None)))
+        print(
+            result(voting.approve(id, reason=checked_reason(rest), scope="session" if word == "s" else None))
+        )
     elif word == "n":
-        print(result(desk.deny(id, reason=checked_reason(rest))))
+        print(result(voting.deny(id, reason=checked_reason(rest))))
     return word in ("t", "y", "s", "n", "k")
 
 

@@ -86,14 +86,16 @@ def tail(
         since=since,
         shadow=shadow,
     )
-    folder, found = _find_journal(state_dir, "waiting for a gateway to start one" if follow else None)
+    directory, found = _find_journal(state_dir, "waiting for a gateway to start one" if follow else None)
     show = _printer(as_json)
     if lines is None and wanted.since:
-        reader = Reader(folder, _warn_of, since=wanted.since)
+        reader = Reader(directory, _warn_of, since=wanted.since)
         events: Iterable[Event] = filter(wanted, reader.read())
     else:
-        events, end = latest(folder, _warn_of, _LINES if lines is None else lines, wanted, since=wanted.since)
-        reader = Reader(folder, _warn_of, end)
+        events, end = latest(
+            directory, _warn_of, _LINES if lines is None else lines, wanted, since=wanted.since
+        )
+        reader = Reader(directory, _warn_of, end)
     shown = False
     for event in events:
         show(event)
@@ -143,8 +145,8 @@ def export(
         until=until,
         shadow=shadow,
     )
-    folder, _ = _find_journal(state_dir, None)
-    events = filter(wanted, Reader(folder, _warn_of, since=wanted.since).read())
+    directory, _ = _find_journal(state_dir, None)
+    events = filter(wanted, Reader(directory, _warn_of, since=wanted.since).read())
     while lines := [render(event, chosen) for event in islice(events, _LINES_A_WRITE)]:
         sys.stdout.buffer.write(b"\n".join(lines) + b"\n")
     sys.stdout.flush()
@@ -162,11 +164,11 @@ def _find_journal(state_dir: Path | None, next_step: str | None) -> tuple[Path, 
     from outgate.audit.journal.reader import has_journal
     from outgate.base.state_dir import StateDir
 
-    folder = StateDir.locate(state_dir).audit
-    if not (found := has_journal(folder)):
+    directory = StateDir.locate(state_dir).audit
+    if not (found := has_journal(directory)):
         next_step = next_step or "run `outgate serve` first, or name its state directory with --state-dir"
-        _say(f"There is no journal in {folder}; {next_step}.")
-    return folder, found
+        _say(f"There is no journal in {directory}; {next_step}.")
+    return directory, found
 
 
 def _printer(as_json: bool) -> "Callable[[Event], object]":

@@ -153,24 +153,24 @@ def _test(chosen: list["SinkSettings"], as_json: bool) -> None:
 
 
 def _forget(state: "StateDir", config: "Config | None", name: str, as_json: bool) -> None:
-    from outgate.audit.sinks.cursor import SinkFolder
+    from outgate.audit.sinks.cursor import SinkDirectory
     from outgate.audit.sinks.states import sink_states
 
     known = {one.name: one for one in sink_states(state)}
     _require(name, list(known))
     if config and any(sink.name == name for sink in config.sinks):
         raise OutgateError(f"Sink {name} is still in the config; remove it there first.")
-    folder = SinkFolder(state, name)
+    directory = SinkDirectory(state, name)
     try:
-        if (lock := folder.hold()) is None:
+        if (lock := directory.hold()) is None:
             raise OutgateError(
                 f"A running gateway delivers to sink {name}; restart it without the sink first."
             )
-        folder.forget()
+        directory.forget()
         os.close(lock)
     except OSError as error:
         raise OutgateError(
-            f"{folder.path} cannot be changed ({error.strerror}); run this as the gateway's user."
+            f"{directory.path} cannot be changed ({error.strerror}); run this as the gateway's user."
         ) from error
     missed = known[name].lag_events
     if as_json:

@@ -44,22 +44,22 @@ def verify(
 
     from outgate.audit.journal.checkpoints import key_id, read_public_key
     from outgate.audit.verify import load_public_key, verify_journal
-    from outgate.audit.verify.external_checkpoints import read_witnesses
+    from outgate.audit.verify.external_checkpoints import read_external_checkpoints
     from outgate.base.state_dir import StateDir
     from outgate.base.text import printable
 
     state = StateDir.locate(state_dir)
-    folder = state.audit if _has_segments(state.audit) or not _has_segments(state.path) else state.path
-    if not checkpoint and not _has_segments(folder):
-        raise OutgateError(f"There is no journal in {folder}; name its state directory with --state-dir.")
+    directory = state.audit if _has_segments(state.audit) or not _has_segments(state.path) else state.path
+    if not checkpoint and not _has_segments(directory):
+        raise OutgateError(f"There is no journal in {directory}; name its state directory with --state-dir.")
     public_key = read_public_key(key) if key else load_public_key(state)
     witnessed: set[Checkpoint] = set()
     ignored = 0
     for path in checkpoint or ():
-        witnesses = read_witnesses(path, public_key)
-        witnessed |= witnesses.checkpoints
-        ignored += witnesses.ignored
-    result = verify_journal(folder, public_key, witnessed)
+        external = read_external_checkpoints(path, public_key)
+        witnessed |= external.checkpoints
+        ignored += external.ignored
+    result = verify_journal(directory, public_key, witnessed)
     if as_json:
         given = {"key": key_id(public_key), "checkpoints": len(witnessed), "checkpoints_ignored": ignored}
         print(json.dumps({"intact": result.intact, **given, **asdict(result)}, indent=2))
@@ -70,13 +70,13 @@ def verify(
         raise typer.Exit(1)
 
 
-def _has_segments(folder: Path) -> bool:
+def _has_segments(directory: Path) -> bool:
     from outgate.audit.journal.files import list_segments
 
     try:
-        return bool(list_segments(folder).segments)
+        return bool(list_segments(directory).segments)
     except OSError as error:
-        raise OutgateError(f"{folder} cannot be read ({error.strerror}); check --state-dir.") from None
+        raise OutgateError(f"{directory} cannot be read ({error.strerror}); check --state-dir.") from None
 
 
 def _describe(result: "Verification", key: str, checkpoints: int, ignored: int) -> "Iterator[str]":

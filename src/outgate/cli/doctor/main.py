@@ -42,7 +42,7 @@ def doctor(
 
     system, locked_state = system_rows()
     try:
-        found = diagnose(image_folder(vm_image, locked_state or state_dir), locked_state)
+        found = diagnose(image_directory(vm_image, locked_state or state_dir), locked_state)
     except OSError as error:
         raise OutgateError(f"doctor needs a temporary folder and to start programs, but: {error}.") from None
     summary = "No cell can run here. On macOS or Windows, run cells in Lima or WSL2."
@@ -64,7 +64,7 @@ def doctor(
     raise typer.Exit(0 if found.strongest else 1)
 
 
-def image_folder(vm_image: Path | None, state_dir: Path | None) -> Path:
+def image_directory(vm_image: Path | None, state_dir: Path | None) -> Path:
     """The one that `outgate run` would boot."""
     from outgate.base.state_dir import StateDir
     from outgate.runtime.vm.image.directory import default_image

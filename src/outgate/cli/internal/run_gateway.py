@@ -60,9 +60,9 @@ def _settings(options: dict[str, Any]) -> "Settings":
 
     config = gateway_config(Path(options["config"]) if options["config"] else None)
     if options["secrets"]:
-        from outgate.secrets.shorthand import Wish
+        from outgate.secrets.shorthand import SecretFlag
 
-        wished = (Wish(*fields).definition() for fields in options["secrets"])
+        wished = (SecretFlag(*fields).definition() for fields in options["secrets"])
         config = dataclasses.replace(config, secrets=(*config.secrets, *wished))
     servers = parse_name_servers(options["upstream_dns"])
     return Settings(
@@ -90,9 +90,9 @@ async def _serve(settings: "Settings", link: socket.socket) -> NoReturn:
         gateway.cells.take(link).add_done_callback(lambda _: stop.set())
         await stop.wait()
         signal.alarm(_EXIT_SECONDS)  # nobody may be left to kill a gateway that is stuck
-    if gateway.courier and gateway.courier.left:
+    if gateway.exporter and gateway.exporter.left:
         with suppress(OSError):
-            os.write(1, gateway.courier.left.encode())
+            os.write(1, gateway.exporter.left.encode())
     os._exit(0)  # all is written, and a thread may still be loading what the cell never needed
 
 

@@ -12,7 +12,7 @@ from outgate.runtime.agents.installation import Installation, find
 from outgate.runtime.agents.profiles import Key, Profile, Setup, load_profile
 from outgate.runtime.files.host_programs import real
 from outgate.runtime.spec import Files
-from outgate.secrets.shorthand import Wish
+from outgate.secrets.shorthand import SecretFlag
 
 if TYPE_CHECKING:
     from outgate.cli.run.plan import Flags
@@ -24,7 +24,7 @@ class AgentRun(NamedTuple):
     command: tuple[str, ...]
     installation: Installation
     setup: Setup
-    secrets: tuple[Wish, ...]  # with those of `--secret`
+    secrets: tuple[SecretFlag, ...]  # with those of `--secret`
     sources: tuple[Path, ...]
 
     def added_to(self, files: Files) -> Files:
@@ -42,32 +42,34 @@ def prepare(name: str, flags: "Flags", home: Path | None, defined: Collection[st
     profile, arguments, attach = load_profile(name), flags.command, flags.attach
     installation = find(profile, flags.workspace and real(flags.workspace.expanduser()))
     login, setup = profile.login, profile.setup
-    wishes = [Wish.parse(each) if isinstance(each, str) else each for each in flags.secrets]
-    given = {wish.name: wish for wish in wishes}
+    secret_flags = [SecretFlag.parse(each) if isinstance(each, str) else each for each in flags.secrets]
+    given = {secret_flag.name: secret_flag for secret_flag in secret_flags}
     keys = [
-        (key, wish) for key in profile.keys if (wish := given.get(key.secret) or _wish(key, defined, attach))
+        (key, secret_flag)
+        for key in profile.keys
+        if (secret_flag := given.get(key.secret) or _secret_flag(key, defined, attach))
     ]
     if login and tuple(arguments[:1]) == login.command[:1]:
         if home is None:
             raise OutgateError("A login is kept in a home, and this run has none; add --home NAME.")
         setup = login.setup.plus(setup)
     elif keys:
-        key, wish = keys[0]
+        key, secret_flag = keys[0]
         setup = key.setup.plus(setup)
-        wishes.append(wish)
+        secret_flags.append(secret_flag)
     elif login and home and homes.holds(home, PurePosixPath(login.stored[2:])):
         setup = login.setup.plus(setup)
     elif (profile.keys or login) and _NEED_NO_ACCOUNT.isdisjoint(arguments):
         raise _no_account(profile, home, attach)
     command = (installation.command, *setup.args, *arguments)
-    return AgentRun(command, installation, setup, tuple(wishes), profile.sources)
+    return AgentRun(command, installation, setup, tuple(secret_flags), profile.sources)
 
 
-def _wish(key: Key, defined: Collection[str], attach: bool) -> Wish | None:
+def _secret_flag(key: Key, defined: Collection[str], attach: bool) -> SecretFlag | None:
     if key.secret in defined:
-        return Wish(key.secret)
+        return SecretFlag(key.secret)
     variable = next((each for each in key.variables if os.environ.get(each, "").strip()), None)
-    return Wish(key.secret, key.hosts, key.header, env=variable) if variable and not attach else None
+    return SecretFlag(key.secret, key.hosts, key.header, env=variable) if variable and not attach else None
 
 
 def _no_account(profile: Profile, home: Path | None, attach: bool) -> OutgateError:

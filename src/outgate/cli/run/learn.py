@@ -18,7 +18,7 @@ NOTICE = "outgate: --learn is a dry run: the command can reach any public host t
 _CLOCK_SLACK_SECONDS = 3600
 
 
-class Lesson:
+class PolicyLearner:
     def __init__(self, path: Path, result_path: Path | None, workspace: Path | None) -> None:
         if result_path and os.path.realpath(result_path) == os.path.realpath(path):
             raise OutgateError("--learn and --result name the same file; give each its own.")

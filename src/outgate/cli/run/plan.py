@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from outgate.base.errors import OutgateError
 from outgate.base.gateway_registry import baseline_files
-from outgate.base.state_dir import StateDir, has_system_folder
+from outgate.base.state_dir import StateDir, has_system_directory
 from outgate.base.text import printable
 from outgate.base.units import parse_duration
 from outgate.policy.address_guard import Guard, parse_networks
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from outgate.cli.run.secrets import RunSecrets
     from outgate.config import Config
     from outgate.runtime.contract import Contract
-    from outgate.secrets.shorthand import Wish
+    from outgate.secrets.shorthand import SecretFlag
 
 
 _MOST = 16
@@ -86,7 +86,7 @@ class Flags(NamedTuple):
     upstream_ca: tuple[Path, ...] = ()
     assume_public: tuple[str, ...] = ()
     state_dir: Path | None = None
-    secrets: "tuple[str | Wish, ...]" = ()  # text is as `--secret` takes it
+    secrets: "tuple[str | SecretFlag, ...]" = ()  # text is as `--secret` takes it
     agent: str | None = None
     home: str | None = None
     publish: tuple[str, ...] = ()
@@ -109,7 +109,7 @@ def make_plan(flags: Flags) -> tuple[Plan, Permits]:
             notice = f"outgate: only the domains and deadline of {flags.contract} are enforced, not {rest}."
             print(printable(notice), file=sys.stderr, flush=True)
     config = None
-    if flags.config or has_system_folder():
+    if flags.config or has_system_directory():
         from outgate.config import gateway_config  # slow to import
 
         config = gateway_config(flags.config)
@@ -146,9 +146,9 @@ def make_plan(flags: Flags) -> tuple[Plan, Permits]:
         trusted, hidden = (*trusted, *secrets.trusted, *secrets.files), (*hidden, *secrets.files)
     named = (*flags.ro, *hidden, *filter(None, (flags.rootfs, flags.workspace)))
     files = Files(
-        workspace=flags.workspace and _folder(flags.workspace, "--workspace"),
+        workspace=flags.workspace and _directory(flags.workspace, "--workspace"),
         copies=contract.copies if contract else None,
-        root=flags.rootfs and _folder(flags.rootfs, "--rootfs"),
+        root=flags.rootfs and _directory(flags.rootfs, "--rootfs"),
         read_only=tuple(_existing(path, "--ro") for path in flags.ro),
         hidden=tuple(map(_real, hidden)),
         # As they were named, since a link to one must not be swapped either.
@@ -165,7 +165,7 @@ def make_plan(flags: Flags) -> tuple[Plan, Permits]:
             {**(agent.setup.env if agent else {}), **_env(flags.env)},
             contract.user if contract else User(),
             _limits(flags, contract),
-            flags.vm_image and _folder(flags.vm_image, "--vm-image"),
+            flags.vm_image and _directory(flags.vm_image, "--vm-image"),
             published=read_published(flags.publish, mode) if flags.publish else (),
         ),
         policy,
@@ -228,10 +228,10 @@ def _secrets(flags: Flags, config: "Config | None", state: StateDir) -> "RunSecr
     if not (flags.secrets or configured or any(running)) or (flags.attach and not running):
         return None
     from outgate.cli.run.secrets import RunSecrets
-    from outgate.secrets.shorthand import Wish
+    from outgate.secrets.shorthand import SecretFlag
 
-    wishes = [Wish.parse(each) if isinstance(each, str) else each for each in flags.secrets]
-    return RunSecrets.gather(wishes, configured, running, attach=flags.attach)
+    secret_flags = [SecretFlag.parse(each) if isinstance(each, str) else each for each in flags.secrets]
+    return RunSecrets.gather(secret_flags, configured, running, attach=flags.attach)
 
 
 def _limits(flags: Flags, contract: "Contract | None") -> Resources:
@@ -302,7 +302,7 @@ def _existing(path: Path, flag: str) -> Path:
     return real
 
 
-def _folder(path: Path, flag: str) -> Path:
+def _directory(path: Path, flag: str) -> Path:
     if not os.path.isdir(real := _real(path)):
         raise _bad(flag, str(path), "give a folder that exists")
     return real

@@ -28,7 +28,7 @@ def see_through(
 ) -> int:
     """The exit status."""
     open_missing()
-    result, file, supervisor, lesson = RunResult(), None, None, None
+    result, file, supervisor, learner = RunResult(), None, None, None
     summary, signals = None, Signals()
     try:
         try:
@@ -36,9 +36,9 @@ def see_through(
             if flags.workspace:
                 workspace = Path(os.path.expanduser(flags.workspace))
             if learn_path:
-                from outgate.cli.run.learn import NOTICE, Lesson
+                from outgate.cli.run.learn import NOTICE, PolicyLearner
 
-                lesson = Lesson(learn_path, result_path, workspace)
+                learner = PolicyLearner(learn_path, result_path, workspace)
             if summary_path:
                 from outgate.cli.run.summary import SummaryFile
 
@@ -46,7 +46,7 @@ def see_through(
             if result_path:
                 file = ResultFile(result_path, workspace)
             plan, permits = make_plan(flags)
-            if lesson and plan.dry_run:
+            if learner and plan.dry_run:
                 _say(NOTICE)  # under --quiet too
             supervisor = Supervisor(plan, result, signals, (lambda _: None) if quiet else _say)
             supervisor.run()
@@ -60,7 +60,7 @@ def see_through(
         result.exit_status, result.signal = 128 + interrupted.number, interrupted.number
     result.failure = result.blame()
     told = result
-    if lesson:  # the learned policy has what the dry run let through
+    if learner:  # the learned policy has what the dry run let through
         refused = tuple(each for each in result.denials if each.verdict == "deny")
         told = replace(result, denials=refused, unlisted_denials=0, dry_run=False)
     lines = summarise(told, permits) if supervisor and not quiet else []
@@ -73,8 +73,8 @@ def see_through(
         lines.append(f"outgate: {printable(result.error)}")
     status = result.exit_status
     try:
-        if lesson and result.session:
-            learned = lesson.finish(result, plan.gateway.state.audit, permits.guard)
+        if learner and result.session:
+            learned = learner.finish(result, plan.gateway.state.audit, permits.guard)
             lines += [] if quiet else learned
     except OutgateError as error:
         lines.append(f"outgate: {printable(str(error))}")

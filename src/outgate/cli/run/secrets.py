@@ -10,7 +10,7 @@ from outgate.runtime.network.policy import Granted
 from outgate.secrets.catalog import Outline
 from outgate.secrets.definitions import Definition, Place
 from outgate.secrets.placeholders import MARKER
-from outgate.secrets.shorthand import Wish, merged
+from outgate.secrets.shorthand import SecretFlag, merged
 from outgate.secrets.sources.local import Variable
 
 if TYPE_CHECKING:
@@ -22,14 +22,14 @@ _SHORTEST = 8  # a shorter value is never used, and would be found everywhere
 class RunSecrets(NamedTuple):
     defined: dict[str, Outline]  # by the gateway that the cell will use
     others: tuple[Outline, ...]  # of the config and running gateways that it will not
-    own: tuple[Wish, ...]  # those that its own gateway must define
+    own: tuple[SecretFlag, ...]  # those that its own gateway must define
     granted: tuple[Granted, ...]
     definitions: tuple[Definition, ...]  # of its own gateway
 
     @classmethod
     def gather(
         cls,
-        wishes: Sequence[Wish],
+        flags: Sequence[SecretFlag],
         configured: Sequence[Definition],
         running: Sequence[Sequence[Outline]],
         *,
@@ -39,24 +39,30 @@ class RunSecrets(NamedTuple):
         in_config = tuple(map(Outline.of, configured))
         defined = {each.name: each for each in (next(iter(running), ()) if attach else in_config)}
         own, granted = [], []
-        for wish in merged(wishes):
-            if wish.name in defined:
-                _check_against(wish, defined[wish.name])
+        for flag in merged(flags):
+            if flag.name in defined:
+                _check_against(flag, defined[flag.name])
             elif attach:
                 raise OutgateError(
-                    f"The running gateway does not define the secret {wish.name}; "
+                    f"The running gateway does not define the secret {flag.name}; "
                     "add it to `secrets` in the config of `outgate serve`, or leave out --gateway."
                 )
-            elif not wish.hosts:  # not named, as `--secret $TOKEN` arrives here
+            elif not flag.hosts:  # not named, as `--secret $TOKEN` arrives here
                 raise OutgateError(
                     "--secret names no host, and no secret of the config; write NAME=api.example.com."
                 )
             else:
-                own.append(wish)
-                defined[wish.name] = Outline.of(wish.definition())
-            granted.append(Granted(wish.name, wish.hosts or defined[wish.name].hosts, wish.credentials))
+                own.append(flag)
+                defined[flag.name] = Outline.of(flag.definition())
+            granted.append(
+                Granted(
+                    flag.name,
+                    flag.hosts or defined[flag.name].hosts,
+                    flag.credentials,
+                )
+            )
         others = (*in_config, *(each for outlines in running for each in outlines))
-        definitions = () if attach else (*configured, *(wish.definition() for wish in own))
+        definitions = () if attach else (*configured, *(flag.definition() for flag in own))
         return cls(defined, others, tuple(own), tuple(granted), definitions)
 
     @property
@@ -107,15 +113,15 @@ class RunSecrets(NamedTuple):
         return (*self.defined.values(), *self.others)
 
 
-def _check_against(wish: Wish, outline: Outline) -> None:
-    if wish.defines:
+def _check_against(flag: SecretFlag, outline: Outline) -> None:
+    if flag.defines:
         raise OutgateError(
-            f"The gateway's config defines the secret {wish.name}, so --secret cannot set its header, "
+            f"The gateway's config defines the secret {flag.name}, so --secret cannot set its header, "
             "basic or env; leave those out, or use another name."
         )
     places = [Place.parse(text) for text in outline.hosts]
-    for host in wish.hosts:
+    for host in flag.hosts:
         if not any(place.holds(Place.parse(host)) for place in places):
             raise OutgateError(
-                f"The gateway's config does not let the secret {wish.name} go to {host}; add it to `hosts`."
+                f"The gateway's config does not let the secret {flag.name} go to {host}; add it to `hosts`."
             )

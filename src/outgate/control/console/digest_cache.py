@@ -44,7 +44,7 @@ class _Follower:
     async def turn(self, call: Call) -> None:
         run = call.request.app[READERS].run
         if not self._taken:  # else the store failed last time
-            await run(lambda: self._take(call.parts.journal_folder))
+            await run(lambda: self._take(call.parts.journal_directory))
         if call.confined:
             await self._learn_owners(call)
         await run(lambda: self._add(call.confined))
@@ -56,11 +56,11 @@ class _Follower:
         for id in ids - self._own.keys():
             self._own[id] = await call.lookup(id) is not None
 
-    def _take(self, folder: Path) -> None:
+    def _take(self, directory: Path) -> None:
         if self._reader is None:
-            self.since = _horizon(folder)
+            self.since = _horizon(directory)
         since, deadline = time_text(int(self.since * 1000)), time.monotonic() + _TURN_SECONDS
-        self._reader = self._reader or Reader(folder, lambda _: None, since=since)
+        self._reader = self._reader or Reader(directory, lambda _: None, since=since)
         self.caught_up = False
         for event in self._reader.read():
             if event["time"] >= since:
@@ -99,14 +99,14 @@ class Digests:
 DIGESTS = web.AppKey("digests", Digests)
 
 
-def _horizon(folder: Path) -> float:
+def _horizon(directory: Path) -> float:
     """A day ago, or the later time after which the journal holds no more than is worth reading."""
     horizon, segments, size = time.time() - _LOOK_BACK_SECONDS, [], 0
     with suppress(OSError):  # the reader will say so
-        for stream, first_seqs in files.list_segments(folder).segments.items():
+        for stream, first_seqs in files.list_segments(directory).segments.items():
             for first_seq in first_seqs:
                 with suppress(FileNotFoundError):  # pruned a moment ago
-                    status = files.segment_path(folder, stream, first_seq).stat()
+                    status = files.segment_path(directory, stream, first_seq).stat()
                     segments.append((status.st_mtime, status.st_size))
     for written, length in sorted(segments, reverse=True):
         if (size := size + length) > LOOK_BACK_BYTES:

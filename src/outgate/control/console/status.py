@@ -41,7 +41,7 @@ async def get_usages(call: Call, query: schemas.UsageQuery) -> web.Response:
 
 
 async def list_sinks(call: Call) -> web.Response:
-    state = StateDir(call.parts.journal_folder.parent)
+    state = StateDir(call.parts.journal_directory.parent)
     states = await call.request.app[READERS].run(lambda: sink_states(state))
     return reply(schemas.Sinks(sinks=list(map(_sink, states))))
 
@@ -49,7 +49,7 @@ async def list_sinks(call: Call) -> web.Response:
 def _visible(call: Call, id: str) -> Session | None:
     if id == "default":
         return None if call.confined else call.parts.default
-    live = call.parts.roster.live.get(id)
+    live = call.parts.registry.live.get(id)
     return live.session if live and call.sees(live.record) else None
 
 

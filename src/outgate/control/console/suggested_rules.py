@@ -60,25 +60,29 @@ _ADVICE: dict[str, str] = {
 type _Rule = dict[str, str | list[str] | list[int]]
 
 
-class Remedy(NamedTuple):
+class SuggestedRule(NamedTuple):
     rule: str | None
     advice: str
 
 
-def remedy(event: Event, requests: Iterable[tuple[str, str]], guard: Guard) -> Remedy:
+def remedy(event: Event, requests: Iterable[tuple[str, str]], guard: Guard) -> SuggestedRule:
     """`requests` are methods and paths that were refused as `event` was."""
     reason, detail = str(event.get("reason")), str(event.get("detail"))
     if "protocol" in event or "no policy can open" in detail:  # a cell's packet; the guard's last word
-        return Remedy(None, _NEVER)
+        return SuggestedRule(None, _NEVER)
     if "baseline" in event:
-        return Remedy(None, "A baseline refused this, so no rule of the session's own would help.")
-    otherwise = Remedy(None, _ADVICE.get(reason, _NEVER))
+        return SuggestedRule(None, "A baseline refused this, so no rule of the session's own would help.")
+    otherwise = SuggestedRule(None, _ADVICE.get(reason, _NEVER))
     try:
         host = parse_host(str(event["host"]))
     except (KeyError, InvalidHost):
-        return otherwise if "host" in event else Remedy(None, _ADVICE.get(reason, "Its host was not kept."))
+        return (
+            otherwise
+            if "host" in event
+            else SuggestedRule(None, _ADVICE.get(reason, "Its host was not kept."))
+        )
     if host.text in METADATA_NAMES:
-        return Remedy(None, _NEVER)
+        return SuggestedRule(None, _NEVER)
     port = number(event, "port")
     rule: _Rule = {"host": host.text} | ({"ports": [port]} if port else {})
     probes: list[Destination] = [Connection(host, port or 443)]
@@ -102,7 +106,7 @@ def remedy(event: Event, requests: Iterable[tuple[str, str]], guard: Guard) -> R
         if event["kind"] == Kind.DNS and host.address is not None:
             return otherwise
         if event.get("record_type", "A") not in ("A", "AAAA"):
-            return Remedy(None, "Its rule would need this record type under `dns_types`.")
+            return SuggestedRule(None, "Its rule would need this record type under `dns_types`.")
         if port in RAW_PORTS:
             rule["handling"], advice = "raw", "This port speaks neither TLS nor HTTP, so it is not inspected."
         if reason == Reason.PRIVATE_ADDRESS and host.address is None:
@@ -120,19 +124,19 @@ def _openable(event: Event, guard: Guard) -> str | None:
         address = unwrap(ip_address(str(event.get("address"))))
     except ValueError:
         return None
-    closed = address.is_loopback or guard.objection(address, number(event, "port"), [ip_network(address)])
+    closed = address.is_loopback or guard.why_refused(address, number(event, "port"), [ip_network(address)])
     return None if closed else str(address)
 
 
 def _tried(
     rules: list[_Rule], probes: list[Destination], host: Host, guard: Guard, advice: str
-) -> Remedy | None:
+) -> SuggestedRule | None:
     if host.is_localhost:
-        return Remedy(None, _ADVICE[Reason.PRIVATE_ADDRESS])
-    if host.address is not None and guard.objection(host.address, None):
+        return SuggestedRule(None, _ADVICE[Reason.PRIVATE_ADDRESS])
+    if host.address is not None and guard.why_refused(host.address, None):
         rules, advice = [rule | {"private": [host.text]} for rule in rules], f"{_INTERNAL} {advice}".strip()
     text = "\n".join(map(_written, rules))
-    return Remedy(text, advice) if _allows(text, tuple(probes), guard) else None
+    return SuggestedRule(text, advice) if _allows(text, tuple(probes), guard) else None
 
 
 @functools.lru_cache(512)

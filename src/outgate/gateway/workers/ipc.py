@@ -64,7 +64,7 @@ class News:
 
 
 @dataclass(frozen=True)
-class Confided:
+class SecretValues:
     """A secret's value, for the other workers. The parent passes it on unread."""
 
     content: bytes = field(repr=False)
@@ -80,7 +80,7 @@ class Left:
     place: int
 
 
-type Message = Order | Word | Failed | Report | Scraped | Reloaded | News | Confided | Joined | Left
+type Message = Order | Word | Failed | Report | Scraped | Reloaded | News | SecretValues | Joined | Left
 
 
 def encode(message: Message) -> bytes:

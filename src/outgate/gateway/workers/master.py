@@ -24,7 +24,6 @@ from outgate.gateway.startup import Listeners, Policies
 from outgate.gateway.workers.ipc import (
     FIRST,
     Child,
-    Confided,
     Failed,
     Joined,
     Left,
@@ -33,11 +32,12 @@ from outgate.gateway.workers.ipc import (
     Order,
     Reloaded,
     Report,
+    SecretValues,
     Word,
 )
 from outgate.gateway.workers.metrics import Scrapes
-from outgate.gateway.workers.shared_limits import Board
-from outgate.gateway.workers.worker import SIGNALS, Inheritance, Manner, live
+from outgate.gateway.workers.shared_limits import SharedCounters
+from outgate.gateway.workers.worker import SIGNALS, Inheritance, WorkerOptions, live
 
 log = logging.getLogger("outgate")
 
@@ -49,9 +49,9 @@ _CLOSING_SECONDS = 30  # after the draining
 
 
 class Parent:
-    def __init__(self, inherited: Inheritance, manner: Manner, workers: int) -> None:
+    def __init__(self, inherited: Inheritance, options: WorkerOptions, workers: int) -> None:
         self._inherited = inherited
-        self._manner = manner
+        self._options = options
         self._workers = workers
         self._children: dict[int, Child] = {}  # by place
         self._due = {FIRST: 0.0}  # it makes the keys and the store, and meets a fault in them alone
@@ -98,7 +98,7 @@ class Parent:
             if (pid := os.fork()) == 0:
                 for sock in (ours, self._signals, self._wake, *(one.link for one in self._children.values())):
                     sock.close()
-                live(self._inherited, self._manner, place, theirs, parent)
+                live(self._inherited, self._options, place, theirs, parent)
         finally:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
             theirs.close()
@@ -117,7 +117,7 @@ class Parent:
                 self._tell_all(Order.RELOAD)
             elif number != signal.SIGCHLD:
                 if self._stop_by is None:
-                    log.info("Stopping; open traffic has %g s to finish.", self._manner.drain_seconds)
+                    log.info("Stopping; open traffic has %g s to finish.", self._options.drain_seconds)
                 self._stop()
         for child in self._children.values():
             if child.link.fileno() in ready:
@@ -141,7 +141,7 @@ class Parent:
             case News(to_all=False):
                 if first := self._children.get(FIRST):
                     first.send(message)
-            case News() | Confided():
+            case News() | SecretValues():
                 for other in self._children.values():
                     if other is not child:
                         other.send(message)
@@ -173,7 +173,7 @@ class Parent:
                     for message in messages:
                         if message is not Word.READY:
                             self._hear(child, message)
-            self._inherited.board.vacate(place)
+            self._inherited.counters.vacate(place)
             self._tell_all(Left(place))
             if self._stop_by is None:
                 if child.ready and time.monotonic() - child.born > _HEALTHY_SECONDS:
@@ -201,7 +201,7 @@ class Parent:
 
     def _stop(self) -> None:
         if self._stop_by is None:
-            self._stop_by = time.monotonic() + self._manner.drain_seconds + _CLOSING_SECONDS
+            self._stop_by = time.monotonic() + self._options.drain_seconds + _CLOSING_SECONDS
             self._due.clear()
             self._inherited.listeners.close()  # or clients would queue where nobody accepts
         self._tell_all(Order.STOP)
@@ -216,7 +216,7 @@ class Parent:
             child.send(message)
 
 
-def run_workers(settings: Settings, policies: Policies, manner: Manner, workers: int) -> None:
+def run_workers(settings: Settings, policies: Policies, options: WorkerOptions, workers: int) -> None:
     if sys.platform != "linux":
         raise OutgateError("More than one worker needs Linux; leave out --workers.")
     with closing(Listeners(settings)) as listeners:
@@ -224,4 +224,6 @@ def run_workers(settings: Settings, policies: Policies, manner: Manner, workers:
         with closing(listeners.registration()) as entry:
             entry.reserve()
             gc.freeze()  # a collection would copy the pages that the workers share
-            Parent(Inheritance(settings, policies, listeners, entry, Board(workers)), manner, workers).run()
+            Parent(
+                Inheritance(settings, policies, listeners, entry, SharedCounters(workers)), options, workers
+            ).run()

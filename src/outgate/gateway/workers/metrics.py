@@ -74,7 +74,7 @@ def _merge(total: _Families, families: _Families) -> None:
             known[name] = join(known[name], value) if name in known else value
 
 
-_PATIENCE_SECONDS = 2
+_TIMEOUT_SECONDS = 2
 
 
 class Scrapes:
@@ -87,7 +87,7 @@ class Scrapes:
     def begin(self) -> None:
         """Scrapes that overlap get one answer."""
         if self._answer_by is None:
-            self._answer_by = time.monotonic() + _PATIENCE_SECONDS
+            self._answer_by = time.monotonic() + _TIMEOUT_SECONDS
             self._awaited = {place for place, child in self._children.items() if child.ready}
             for place in self._awaited:
                 self._children[place].send(Order.REPORT)

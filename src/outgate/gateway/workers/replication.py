@@ -16,7 +16,7 @@ from outgate.secrets.cache import Recent, Told
 from outgate.sessions.session import Session
 
 
-class Confidences:
+class SecretReplication:
     def __init__(self, recents: Mapping[str, Recent], send: Callable[[bytes], None]) -> None:
         self._recents = recents
         self._send = send
@@ -41,25 +41,25 @@ _KEPT = ("reason", "host", "count", "bytes_up")
 _MOST = 2000  # in one telling; a flood beyond that is a finding many times over
 
 
-class Sighting(NamedTuple):
+class ReplicatedEvent(NamedTuple):
     session: str
     kind: Kind | None  # of a refusal
     event: Event
     id: str | None
 
 
-class Sightings:
+class EventReplication:
     """What one of the other workers has yet to pass on."""
 
     def __init__(self) -> None:
-        self._waiting: list[Sighting] = []
+        self._waiting: list[ReplicatedEvent] = []
 
     def add(self, session: Session, kind: Kind | None, event: Event, id: str | None) -> None:
         if len(self._waiting) < _MOST or "bytes_up" in event:  # a flood must not hide an upload
             kept: Event = {name: event[name] for name in _KEPT if name in event}
-            self._waiting.append(Sighting(session.id, kind, kept, id))
+            self._waiting.append(ReplicatedEvent(session.id, kind, kept, id))
 
-    def tell(self) -> list[Sighting]:
+    def tell(self) -> list[ReplicatedEvent]:
         waiting, self._waiting = self._waiting, []
         return waiting
 
@@ -72,7 +72,7 @@ def without_counting(settings: FindingSettings) -> FindingSettings:
     )
 
 
-def show(sightings: list[Sighting], watcher: Watcher, find: Callable[[str], Session | None]) -> None:
+def show(sightings: list[ReplicatedEvent], watcher: Watcher, find: Callable[[str], Session | None]) -> None:
     for session_id, kind, event, id in sightings:
         if session := find(session_id):
             watcher.seen_elsewhere(session, kind, event, id)

@@ -29,7 +29,7 @@ class Row(IntEnum):
     BYTES = 2  # ever carried
 
 
-class Board:
+class SharedCounters:
     def __init__(self, workers: int) -> None:
         """Make it before the fork."""
         cells = memoryview(mmap.mmap(-1, len(Row) * workers * _CELL_BYTES)).cast("q")
@@ -200,12 +200,12 @@ type Takings = list[tuple[type[Shared], Key, Limit, Entry]]
 _KINDS: dict[type[Meter], type[Shared]] = {Bucket: SharedBucket, Tally: SharedTally, Gauge: SharedGauge}
 
 
-class Commons:
-    def __init__(self, caps: Caps, board: Board, place: int) -> None:
-        self.requests: Meter = RequestCap(caps.requests, board.count(Row.REQUESTS, place))
+class SharedLimits:
+    def __init__(self, caps: Caps, counters: SharedCounters, place: int) -> None:
+        self.requests: Meter = RequestCap(caps.requests, counters.count(Row.REQUESTS, place))
         self.bandwidth: tuple[Bucket, ...] = ()
         if caps.bandwidth:
-            self.bandwidth = (BandwidthCap(caps.bandwidth, board.count(Row.BYTES, place)),)
+            self.bandwidth = (BandwidthCap(caps.bandwidth, counters.count(Row.BYTES, place)),)
         self._meters: dict[str, dict[tuple[Key, type[Shared]], Shared]] = {}  # by owner
         self._changed: set[Shared] = set()
         self._unknown: set[str] = set()

@@ -31,7 +31,6 @@ from outgate.gateway.startup import Listeners, Policies
 from outgate.gateway.workers import replication
 from outgate.gateway.workers.ipc import (
     FIRST,
-    Confided,
     Decoder,
     Failed,
     Joined,
@@ -42,11 +41,12 @@ from outgate.gateway.workers.ipc import (
     Reloaded,
     Report,
     Scraped,
+    SecretValues,
     Word,
     encode,
 )
-from outgate.gateway.workers.replication import Confidences
-from outgate.gateway.workers.shared_limits import Board, Commons, Row
+from outgate.gateway.workers.replication import SecretReplication
+from outgate.gateway.workers.shared_limits import Row, SharedCounters, SharedLimits
 from outgate.sessions.session import Session
 
 _TELL_SECONDS = 0.1
@@ -62,11 +62,11 @@ class Inheritance:
     policies: Policies
     listeners: Listeners
     entry: Registration
-    board: Board
+    counters: SharedCounters
 
 
 class Worker(Gateway):
-    _confidences: Confidences
+    _secret_replication: SecretReplication
 
     def __init__(self, inherited: Inheritance, place: int, send: Callable[[Message], None]) -> None:
         settings = inherited.settings
@@ -79,8 +79,8 @@ class Worker(Gateway):
         self._inherited = inherited
         self._place = place
         self._send = send
-        self._commons = Commons(settings.caps, inherited.board, place)
-        self._sightings = replication.Sightings()
+        self._shared_limits = SharedLimits(settings.caps, inherited.counters, place)
+        self._event_replication = replication.EventReplication()
         self._digests = self.policies.digests()
         self._open_elsewhere: dict[int, Counter[str]] = {}  # by place and session
         self._faults_elsewhere: dict[int, list[str]] = {}  # by place
@@ -100,21 +100,21 @@ class Worker(Gateway):
                         scrape.set_result(metrics)
             case News(place, content, True):
                 takings, refusals = pickle.loads(content)
-                self._commons.hear(place, takings)
+                self._shared_limits.hear(place, takings)
                 self.recorder.rates.hear(refusals, time.monotonic())
             case News(place, content, False):
                 seen, standing = pickle.loads(content)
                 if self.recorder.watcher is not None:
-                    replication.show(seen, self.recorder.watcher, self.roster.session)
+                    replication.show(seen, self.recorder.watcher, self.registry.session)
                 if standing is not None:
                     self._open_elsewhere[place], self._faults_elsewhere[place] = standing
-            case Confided(content):
-                self._confidences.hear(content)
+            case SecretValues(content):
+                self._secret_replication.hear(content)
             case Joined():
-                self._commons.repeat()
-                self._confidences.repeat()
+                self._shared_limits.repeat()
+                self._secret_replication.repeat()
             case Left(place):
-                self._commons.vacate(place)
+                self._shared_limits.vacate(place)
                 self._open_elsewhere.pop(place, None)
                 self._faults_elsewhere.pop(place, None)
 
@@ -148,13 +148,17 @@ class Worker(Gateway):
         return replace(upstream, name_servers=others)
 
     async def _listen(self, listeners: Listeners) -> None:
-        self.budgets.count_with(self._commons)
+        self.limiter.count_with(self._shared_limits)
         self.recorder.rates.untold = Counter()
         if self._place != FIRST and self.recorder.watcher is not None:
-            self.recorder.watcher.pass_on = self._sightings.add
+            self.recorder.watcher.pass_on = self._event_replication.add
         await self.load()
-        self._confidences = Confidences(self._path.recent_secrets, lambda told: self._send(Confided(told)))
-        self._path.door.room.census = self._inherited.board.count(Row.CONNECTIONS, self._place)
+        self._secret_replication = SecretReplication(
+            self._path.recent_secrets, lambda told: self._send(SecretValues(told))
+        )
+        self._path.proxy_server.room.shared_count = self._inherited.counters.count(
+            Row.CONNECTIONS, self._place
+        )
         await super()._listen(listeners)
         self._stack.background(self._keep_telling())
 
@@ -165,21 +169,21 @@ class Worker(Gateway):
             if turn % _REPORT_EVERY == 0:
                 self._report(asked=False)
             if turn % _FORGET_EVERY == 0:
-                self._commons.forget_ended(self.roster.session)
+                self._shared_limits.forget_ended(self.registry.session)
 
     def _tell(self) -> None:
-        if any(news := (self._commons.tell(), self.recorder.rates.tell())):
+        if any(news := (self._shared_limits.tell(), self.recorder.rates.tell())):
             self._send(News(self._place, pickle.dumps(news), to_all=True))
         if (digests := self.policies.digests()) != self._digests:
             self._digests = digests
             self._send(Reloaded(self.policies.saved()))
-        if seen := self._sightings.tell():
+        if seen := self._event_replication.tell():
             self._send(News(self._place, pickle.dumps((seen, None)), to_all=False))
 
     def _report(self, *, asked: bool) -> None:
         self._tell()
         if self._place != FIRST:
-            sessions = filter(None, (self.default, *(live.session for live in self.roster.live.values())))
+            sessions = filter(None, (self.default, *(live.session for live in self.registry.live.values())))
             traffic = Counter({one.id: len(one.traffic) for one in sessions if one.traffic})
             self._send(News(self._place, pickle.dumps(([], (traffic, self.faults()))), to_all=False))
         self._send(Report(self.metrics(), asked))
@@ -192,7 +196,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
-class Manner:
+class WorkerOptions:
     """What a gateway does at the turns of its life, as a worker or alone."""
 
     announce: Callable[[Gateway], None]
@@ -200,7 +204,9 @@ class Manner:
     drain_seconds: float
 
 
-def live(inherited: Inheritance, manner: Manner, place: int, link: socket.socket, parent: int) -> NoReturn:
+def live(
+    inherited: Inheritance, options: WorkerOptions, place: int, link: socket.socket, parent: int
+) -> NoReturn:
     """SIGNALS are blocked when it is called."""
     status = 1
     try:
@@ -209,14 +215,14 @@ def live(inherited: Inheritance, manner: Manner, place: int, link: socket.socket
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
         if os.getppid() == parent:
-            status = uvloop.run(_serve(inherited, manner, place, link))
+            status = uvloop.run(_serve(inherited, options, place, link))
     except Exception:
         log.exception("Worker %d failed.", place + 1)
     finally:
         os._exit(status)  # what the parent has yet to undo is not ours
 
 
-async def _serve(inherited: Inheritance, manner: Manner, place: int, link: socket.socket) -> int:
+async def _serve(inherited: Inheritance, options: WorkerOptions, place: int, link: socket.socket) -> int:
     reader, writer = await asyncio.open_connection(sock=link)
     worker = Worker(inherited, place, lambda message: writer.write(encode(message)))
     stops: asyncio.Queue[None] = asyncio.Queue()
@@ -231,7 +237,7 @@ async def _serve(inherited: Inheritance, manner: Manner, place: int, link: socke
                 elif message is Order.CLOSE:
                     closing.set()
                 elif message is Order.ANNOUNCE:
-                    manner.announce(worker)
+                    options.announce(worker)
                 else:
                     worker.hear(message)
 
@@ -243,7 +249,7 @@ async def _serve(inherited: Inheritance, manner: Manner, place: int, link: socke
             writer.write(encode(Word.READY))
             obeying = tasks.create_task(obey())
             await stops.get()
-            await worker.wind_down(manner.drain_seconds, stops)
+            await worker.wind_down(options.drain_seconds, stops)
             if place == FIRST:
                 await closing.wait()
             obeying.cancel()
@@ -251,5 +257,5 @@ async def _serve(inherited: Inheritance, manner: Manner, place: int, link: socke
         writer.write(encode(Failed(str(error))))
         return error.exit_status
     log.setLevel(logging.INFO)
-    manner.take_leave(worker)
+    options.take_leave(worker)
     return 0

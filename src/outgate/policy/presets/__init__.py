@@ -33,7 +33,7 @@ ALIASES = {
     "claude": "anthropic",
 }
 
-_FOLDER = Path(__file__).parent
+_DIRECTORY = Path(__file__).parent
 _FILE_KEYS = ("version", "summary", "secret_hosts", "allow", "tests")
 
 
@@ -153,12 +153,12 @@ def _texts(node: Node) -> Iterable[str]:
 
 @cache
 def _names() -> tuple[str, ...]:
-    return tuple(sorted(path.stem for path in _FOLDER.glob("*.yaml")))
+    return tuple(sorted(path.stem for path in _DIRECTORY.glob("*.yaml")))
 
 
 @cache
 def _load(name: str) -> Preset:
-    text = (_FOLDER / f"{name}.yaml").read_text("utf-8")
+    text = (_DIRECTORY / f"{name}.yaml").read_text("utf-8")
     fields = parse_yaml(text, f"preset {name}").fields("a preset", _FILE_KEYS)
     allow = [
         node.fields("a rule", ("host", "methods", "paths", "websocket", "api"))

@@ -36,8 +36,8 @@ def too_large(limit: int) -> Refusal:
 
 
 class Spools:
-    def __init__(self, folder: Path, caps: Caps | None = None) -> None:
-        self.folder = folder
+    def __init__(self, directory: Path, caps: Caps | None = None) -> None:
+        self.directory = directory
         self.caps = caps or Caps()
         self.room = self.caps.held_bodies
         self._shares: Counter[str] = Counter()
@@ -127,7 +127,7 @@ class HeldBody:
     def _write(self, data: bytes) -> None:
         try:
             if self._file is None:
-                self._file = tempfile.TemporaryFile(buffering=0, dir=self._share.spools.folder)  # noqa: SIM115
+                self._file = tempfile.TemporaryFile(buffering=0, dir=self._share.spools.directory)  # noqa: SIM115
                 data, self._memory = bytes(self._memory) + data, bytearray()
             rest = memoryview(data)
             while rest:
@@ -163,7 +163,7 @@ class _Reader(io.RawIOBase):
 _TOO_SLOW = Answer(408, "http_request_error", retry=True)
 
 
-class Intake:
+class BufferedBody:
     """The stage of its own `relay`, which takes the place of the plain one."""
 
     def __init__(
@@ -250,8 +250,8 @@ class Intake:
 class _Watched(StagedRelay):
     __slots__ = ("_ended",)
 
-    def __init__(self, plain: Relay, intake: Intake, ended: asyncio.Event) -> None:
-        super().__init__(plain, intake)
+    def __init__(self, plain: Relay, buffered: BufferedBody, ended: asyncio.Event) -> None:
+        super().__init__(plain, buffered)
         self._ended = ended
 
     def end(self, trailers: tuple[Field, ...]) -> None:

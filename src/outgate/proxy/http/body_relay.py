@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from outgate.proxy.http.messages import Field, Leg, passable_trailers, size_of
-from outgate.sessions.limits.throttle import Flow
+from outgate.sessions.limits.throttle import Throttle
 
 
 class Relay:
@@ -36,7 +36,7 @@ class Relay:
         "received",
     )
 
-    _flow: Flow
+    _flow: Throttle
     _wake: Callable[[], None]
 
     def __init__(self, source: Leg, ended: bool, count: Callable[[int], None], keep: int = 0) -> None:
@@ -63,7 +63,7 @@ class Relay:
         """Whether nothing waits for the target any more."""
         return self.done and not (self._target is not None and self._target.congested)
 
-    def open(self, target: Leg, flow: Flow, wake: Callable[[], None]) -> None:
+    def open(self, target: Leg, flow: Throttle, wake: Callable[[], None]) -> None:
         """`wake` is called when `flow` has room again, and must `flush`."""
         self._target, self._flow, self._wake = target, flow, wake
         self._unpaid = size_of(self._trailers or ())

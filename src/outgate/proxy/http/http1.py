@@ -25,15 +25,15 @@ from outgate.proxy.http.messages import (
     tokens,
 )
 from outgate.proxy.http.mitmproxy_compat import UNTIL_CLOSE, Http1Parser
-from outgate.proxy.transport.socket import Wire
+from outgate.proxy.transport.socket import TlsTransport
 
 _CHUNKED = (b"Transfer-Encoding", b"chunked")
 
 
 class Http1:
-    def __init__(self, wire: Wire) -> None:
+    def __init__(self, transport: TlsTransport) -> None:
         self.listener: Listener | None = None
-        self._wire = wire
+        self._transport = transport
         self._parser = Http1Parser()
         self._step: Callable[[], bool] = self._read_head  # each returns whether to go on
         self._stepping = self._held = self._eof = False
@@ -44,7 +44,7 @@ class Http1:
 
     @property
     def congested(self) -> bool:
-        return self._wire.congested
+        return self._transport.congested
 
     def received(self, data: bytes) -> None:
         self._parser.feed(data)
@@ -73,17 +73,17 @@ class Http1:
         if self._owed is not None:
             self._owed -= len(data)
             check_length(self._owed, False)
-        self._wire.write(b"%x\r\n%s\r\n" % (len(data), data) if self._chunking else data)
+        self._transport.write(b"%x\r\n%s\r\n" % (len(data), data) if self._chunking else data)
 
     def send_end(self, trailers: tuple[Field, ...]) -> None:
         check_length(self._owed, True)
         if self._chunking:
-            self._wire.write(_lines(b"0", trailers))
+            self._transport.write(_lines(b"0", trailers))
         elif self._owed is None:
-            self._wire.write_eof()
+            self._transport.write_eof()
 
     def _send_head(self, first: bytes, message: http.Message, extra: list[Field]) -> None:
-        self._wire.write(_lines(first, (*message.headers.fields, *extra)))
+        self._transport.write(_lines(first, (*message.headers.fields, *extra)))
 
     def _frame(self, message: http.Message, ended: bool) -> list[Field]:
         """Choose how the body goes out, and return the header that says so."""
@@ -103,7 +103,7 @@ class Http1:
             return
         self._stepping = True
         try:
-            while not self._wire.closed and self._step():
+            while not self._transport.closed and self._step():
                 pass
         except (BadMessage, Hangup) as cause:
             self._step, self._last = self._wait, True
@@ -114,9 +114,9 @@ class Http1:
 
     def _pace(self) -> None:
         if self._held or len(self._parser) > MAX_HEAD:
-            self._wire.pause()
+            self._transport.pause()
         else:
-            self._wire.resume()
+            self._transport.resume()
 
     def _expect_body(self, length: int | None) -> None:
         self._reading_body = length != 0
@@ -154,7 +154,7 @@ class Http1:
 
     def _broke(self, cause: BadMessage | Hangup) -> None:
         self._fail(cause)
-        self._wire.close(whole=False)
+        self._transport.close(whole=False)
 
     def _wait(self) -> bool:
         return False
@@ -168,9 +168,9 @@ class Http1:
     def abort(self, *, at_once: bool) -> None:
         self.listener = None
         if at_once:
-            self._wire.abort()
+            self._transport.abort()
         else:
-            self._wire.close(whole=False)
+            self._transport.close(whole=False)
 
 
 def asks_to_close(message: http.Message) -> bool:
@@ -186,8 +186,8 @@ def _lines(first: bytes, fields: tuple[Field, ...]) -> bytes:
 
 
 class Http1Client(Http1):
-    def __init__(self, wire: Wire) -> None:
-        super().__init__(wire)
+    def __init__(self, transport: TlsTransport) -> None:
+        super().__init__(transport)
         self._request: http.Request | None = None
         self._sending = False
         self._step = self._wait
@@ -198,13 +198,13 @@ class Http1Client(Http1):
 
     @property
     def closed(self) -> bool:
-        return self._wire.closed
+        return self._transport.closed
 
     def leg(self) -> "Http1Client | None":
         return self if self.idle and not self.closed else None
 
     def close(self) -> None:
-        self._wire.close()
+        self._transport.close()
 
     def send_request(self, request: http.Request, ended: bool) -> None:
         self._request, self._sending = request, not ended
@@ -222,9 +222,9 @@ class Http1Client(Http1):
         self.listener = self._request = None
         self._held = False
         if self._sending or self.congested:
-            self._wire.close(whole=False)
+            self._transport.close(whole=False)
         elif self._last or self._reading_body or self._eof or len(self._parser):
-            self._wire.close()
+            self._transport.close()
         self._pace()
 
     def _read_head(self) -> bool:
@@ -251,8 +251,8 @@ class Http1Client(Http1):
 
 
 class Http1Server(Http1):
-    def __init__(self, wire: Wire, requests: Requests) -> None:
-        super().__init__(wire)
+    def __init__(self, transport: TlsTransport, requests: Requests) -> None:
+        super().__init__(transport)
         self._requests = requests
         self._head_only = self._old = self._awaits_continue = self._ends_by_close = False
 
@@ -261,10 +261,10 @@ class Http1Server(Http1):
         return self._eof
 
     def left(self) -> bool:
-        return self._eof or self._wire.peer_left()
+        return self._eof or self._transport.peer_left()
 
     def close(self) -> None:
-        self._wire.close()
+        self._transport.close()
 
     def release(self) -> None:
         super().release()
@@ -304,7 +304,7 @@ class Http1Server(Http1):
         self.listener = None
         self._held = False
         if self._last:
-            self._wire.close(linger=True)
+            self._transport.close(linger=True)
         elif not self._reading_body and (self._eof or len(self._parser)):
             # On the loop's next turn, so that a long pipeline neither recurses nor starves other clients.
             asyncio.get_running_loop().call_soon(self._take_next)
@@ -317,12 +317,12 @@ class Http1Server(Http1):
         self._advance()
 
     def _read_head(self) -> bool:
-        if self._wire.congested:
+        if self._transport.congested:
             return False
         self._head_only = self._old = self._awaits_continue = False
         if (head := self._parser.request()) is None:
             if self._eof:
-                self._wire.close()
+                self._transport.close()
             return False
         request, length = head
         self._head_only = request.data.method.upper() == b"HEAD"

@@ -31,7 +31,7 @@ from outgate.proxy.http.messages import (
     check_length,
 )
 from outgate.proxy.http.mitmproxy_compat import H2Connection, http2_request, http2_response
-from outgate.proxy.transport.socket import Wire
+from outgate.proxy.transport.socket import TlsTransport
 
 _FIRST_WINDOW = 65535  # the protocol's default
 _MAX_WINDOW = 1024 * 1024
@@ -59,7 +59,7 @@ class Stream:
         return bool(self._queued)
 
     def left(self) -> bool:
-        return self._connection.wire.peer_left()
+        return self._connection.transport.peer_left()
 
     def send_request(self, request: http.Request, ended: bool) -> None:
         self.head_only = request.data.method == b"HEAD"
@@ -166,7 +166,7 @@ class Stream:
         """Send as much as the peer's windows and the wire allow."""
         h2, queued = self._h2, self._queued
         try:
-            while queued and not self._connection.wire.congested:
+            while queued and not self._connection.transport.congested:
                 batch = queued[: max(0, min(h2.local_flow_control_window(self.id), _BATCH))]
                 if not batch:
                     break
@@ -200,8 +200,8 @@ _CAUSES: dict[type[Exception], str] = {
 
 
 class Http2:
-    def __init__(self, wire: Wire, *, client_side: bool) -> None:
-        self.wire = wire
+    def __init__(self, transport: TlsTransport, *, client_side: bool) -> None:
+        self.transport = transport
         self.streams: dict[int, Stream] = {}
         self.spare_window = _SPARE_WINDOW
         self._used = 0  # bytes of the connection's window
@@ -228,20 +228,20 @@ class Http2:
                 self._broke(BadMessage(_CAUSES.get(type(error), "it breaks the rules of HTTP/2")))
                 return
             for event in events:
-                if self.wire.closed:
+                if self.transport.closed:
                     return
                 self._dispatch(event)
         self.flush()
         # A peer that asks (PING, SETTINGS, requests) and never reads must not grow our queue.
-        if self.wire.congested and self.wire.backlog > _MAX_BACKLOG:
-            self.wire.pause()
+        if self.transport.congested and self.transport.backlog > _MAX_BACKLOG:
+            self.transport.pause()
 
     def received_eof(self) -> None:
-        self.wire.close()
+        self.transport.close()
         self.lost()
 
     def drained(self) -> None:
-        self.wire.resume()
+        self.transport.resume()
         self._resume_streams()
 
     def lost(self) -> None:
@@ -256,11 +256,11 @@ class Http2:
             self.h2.close_connection(code)
         self.flush()
         # A client acknowledges as it reads, and at a closed socket that would cost it the rest.
-        self.wire.close(linger=not self.h2.config.client_side)
+        self.transport.close(linger=not self.h2.config.client_side)
 
     def flush(self) -> None:
         if data := self.h2.data_to_send():
-            self.wire.write(data)
+            self.transport.write(data)
 
     def credit(self, size: int, stream_id: int | None) -> None:
         if size:
@@ -324,8 +324,8 @@ class Http2:
 class Http2Server(Http2):
     """Faces a client."""
 
-    def __init__(self, wire: Wire, requests: Requests) -> None:
-        super().__init__(wire, client_side=False)
+    def __init__(self, transport: TlsTransport, requests: Requests) -> None:
+        super().__init__(transport, client_side=False)
         self._requests = requests
         self._spare_resets: float = _SPARE_RESETS
         self._last_reset = time.monotonic()
@@ -381,8 +381,8 @@ class Http2Server(Http2):
 class Http2Client(Http2):
     """Faces an origin."""
 
-    def __init__(self, wire: Wire) -> None:
-        super().__init__(wire, client_side=True)
+    def __init__(self, transport: TlsTransport) -> None:
+        super().__init__(transport, client_side=True)
         self._retired = False
 
     @property
@@ -391,14 +391,14 @@ class Http2Client(Http2):
 
     @property
     def closed(self) -> bool:
-        return self.wire.closed
+        return self.transport.closed
 
     def leg(self) -> Stream | None:
         if self.closed or self._retired or self.h2.highest_outbound_stream_id >= _LAST_STREAM_ID:
             return None
         if len(self.streams) >= self.h2.remote_settings.max_concurrent_streams:
             return None
-        if self.wire.backlog > _MAX_BACKLOG:  # it has stopped reading, so heads would only pile up
+        if self.transport.backlog > _MAX_BACKLOG:  # it has stopped reading, so heads would only pile up
             return None
         stream_id = self.h2.get_next_available_stream_id()
         stream = self.streams[stream_id] = Stream(self, stream_id)

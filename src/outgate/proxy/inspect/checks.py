@@ -20,9 +20,9 @@ from mitmproxy import http
 from outgate.audit.events import Kind
 from outgate.audit.recorder import Recorder
 from outgate.policy.model import Reason, Request
-from outgate.policy.normalization import Readings
+from outgate.policy.normalization import Interpretations
 from outgate.proxy.admission import Admission, Claim
-from outgate.proxy.approval_gate import Plea, Waiting
+from outgate.proxy.approval_gate import ApprovalGate, ApprovalRequest
 from outgate.proxy.denial import Refusal
 from outgate.proxy.http.messages import INTENT, end_to_end, plain_name, size_of
 from outgate.proxy.inspect.context import Case
@@ -33,7 +33,7 @@ from outgate.proxy.inspect.request_head import Caller, Head, destination_of, ori
 from outgate.proxy.listener.connect import token_of
 from outgate.proxy.listener.slots import KeepAlive
 from outgate.proxy.redirects import Redirects
-from outgate.secrets.cache import Keeper
+from outgate.secrets.cache import SecretCache
 from outgate.sessions.approvals import Approvals
 
 if TYPE_CHECKING:
@@ -44,11 +44,13 @@ if TYPE_CHECKING:
 
 
 class Steps:
-    def __init__(self, keeper: Keeper, recorder: Recorder, approvals: Approvals, waiting: Waiting) -> None:
-        self.has_secrets = bool(keeper.definitions)  # then even a request without duties meets them
+    def __init__(
+        self, secret_cache: SecretCache, recorder: Recorder, approvals: Approvals, waiting: ApprovalGate
+    ) -> None:
+        self.has_secrets = bool(secret_cache.definitions)  # then even a request without duties meets them
         self.waiting = waiting
         self.redact = recorder.redact
-        self._keeper = keeper
+        self._secret_cache = secret_cache
         self._recorder = recorder
         self._approvals = approvals
 
@@ -56,7 +58,7 @@ class Steps:
     def secrets(self) -> "SecretSteps":
         from outgate.proxy.inspect.credentials import SecretSteps
 
-        return SecretSteps(self._keeper, self._recorder)
+        return SecretSteps(self._secret_cache, self._recorder)
 
     @cached_property
     def tools(self) -> "ToolStep":
@@ -83,15 +85,15 @@ class CaseClerk:
     case: Case
 
     async def clear(self, claim: Claim) -> None:
-        steps, case, duties = self.steps, self.case, claim.duties
+        steps, case, obligations = self.steps, self.case, claim.obligations
         case.decision = claim.decision
-        if duties.secret or duties.injected_only:
-            steps.secrets.vet(case)
-        if duties.tools:
+        if obligations.secret or obligations.injected_only:
+            steps.secrets.check_address(case)
+        if obligations.tools:
             await steps.tools.check(case)
-        if duties.push:
+        if obligations.push:
             await steps.pushes.check(case)
-        if duties.apis:
+        if obligations.apis:
             await steps.model_apis.check(case)
         claim.refresh()
         if claim.decision.asks or case.concerns:
@@ -99,7 +101,7 @@ class CaseClerk:
 
     async def equip(self, claim: Claim) -> None:
         self.case.decision = claim.decision
-        if claim.duties.secret:
+        if claim.obligations.secret:
             await self.steps.secrets.fetch(self.case)
 
     async def _have_approved(self, claim: Claim) -> None:
@@ -111,11 +113,13 @@ class CaseClerk:
         causes = [concern.cause for concern in case.concerns]
         intent = next((v for name, v in case.request.headers.fields if plain_name(name) == INTENT), None)
         if body.size:
-            plea = Plea(causes, facts, intent, body, await field_names(case.request, body, self.steps.redact))
+            approval_request = ApprovalRequest(
+                causes, facts, intent, body, await field_names(case.request, body, self.steps.redact)
+            )
         else:
-            plea = Plea(causes, facts, intent)
+            approval_request = ApprovalRequest(causes, facts, intent)
         with case.patience():
-            await self.steps.waiting.wait(claim, plea, case.bearer.client_left)
+            await self.steps.waiting.wait(claim, approval_request, case.bearer.client_left)
         for concern in case.concerns:
             if concern.granted is not None:
                 await concern.granted()
@@ -123,7 +127,7 @@ class CaseClerk:
 
 def _disguises(request: Request) -> dict[str, str]:
     """What makes a request more than its method and path say."""
-    methods = Readings(request).methods() - {request.method, request.method.upper()}
+    methods = Interpretations(request).methods() - {request.method, request.method.upper()}
     facts = {
         "method_override": ", ".join(sorted(methods)),
         "path_override": ", ".join(target.partition("?")[0] for target in request.path_overrides),
@@ -161,20 +165,20 @@ class Outgate:
     async def responseheaders(self, flow: http.HTTPFlow) -> None:
         try:
             case = flow.metadata[_KEY]
-            passage, response = case.passage, flow.response
-            assert passage is not None and response is not None
+            admitted, response = case.admitted, flow.response
+            assert admitted is not None and response is not None
             if response.status_code == 101:
                 _check_websocket(flow.request, response)
             elif 300 <= response.status_code < 400:
                 # Python's urllib follows `URI` where there is no `Location`.
                 locations = response.headers.get_all("location") or response.headers.get_all("uri")
-                await self._redirects.judge(passage, flow.request.scheme, locations)
-            if passage.session.policy.secrets:
+                await self._redirects.judge(admitted, flow.request.scheme, locations)
+            if admitted.session.policy.secrets:
                 mark_redirects(response, case)
             response.headers.fields = end_to_end(response.headers.fields)
             if response.status_code == 101:
                 response.headers.fields += ((b"Connection", b"Upgrade"), (b"Upgrade", b"websocket"))
-            passage.status = response.status_code
+            admitted.status = response.status_code
         except Exception as error:
             flow.response = self.refuse(flow, Refusal.of(error))
 
@@ -213,31 +217,33 @@ class Outgate:
         destination = case.destination = destination_of(request, head, host, port)
         if destination.has_body or head.upgrades or head.method_overrides or head.path_overrides:
             subject |= peculiarities(destination)
-        case.caller.seat.identified()
+        case.caller.slot.identified()
         session, steps = case.identity, self._steps
         subject["redirected_from"] = self._redirects.led_to(session, host, port, destination.target)
         await self._leaks.screen(case)
         if steps.has_secrets:
             steps.secrets.screen(case)
-        passage = case.passage = await self._admission.admit(
+        admitted = case.admitted = await self._admission.admit(
             session,
             destination,
             subject,
             CaseClerk(steps, case),
-            enclosed=case.caller.passage is not None,
+            enclosed=case.caller.admitted is not None,
             head=head_size(request),
         )
-        passage.cut, case.decision = case.bearer.cut, passage.decision
-        prepare(request, head, destination, passage.decision.duties)
-        duties = passage.decision.duties
-        if steps.has_secrets or (duties is not None and (duties.secret or duties.injected_only)):
+        admitted.cut, case.decision = case.bearer.cut, admitted.decision
+        prepare(request, head, destination, admitted.decision.obligations)
+        obligations = admitted.decision.obligations
+        if steps.has_secrets or (
+            obligations is not None and (obligations.secret or obligations.injected_only)
+        ):
             await steps.secrets.attach(case)
 
     def _refuse(self, case: Case, refusal: Refusal) -> http.Response:
-        if case.passage is None:
-            refusal = self._admission.logbook.record(Kind.REQUEST, case.identity, refusal, case.subject)
+        if case.admitted is None:
+            refusal = self._admission.decision_log.record(Kind.REQUEST, case.identity, refusal, case.subject)
         else:
-            refusal = self._admission.logbook.withdraw(case.passage, refusal)
+            refusal = self._admission.decision_log.withdraw(case.admitted, refusal)
         if case.reply is not None:
             refusal.reply = refusal.reply or case.reply(refusal)
         body, now = refusal.body(), time.time()

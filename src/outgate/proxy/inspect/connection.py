@@ -9,7 +9,7 @@ from mitmproxy import connection, http
 
 from outgate.ca.leaf import Authority
 from outgate.policy.model import Reason
-from outgate.proxy.admitted import Passage
+from outgate.proxy.admitted import Admitted
 from outgate.proxy.denial import Refusal
 from outgate.proxy.http.body_buffer import Spools
 from outgate.proxy.http.http1 import Http1Server
@@ -18,11 +18,11 @@ from outgate.proxy.http.messages import BadMessage, ClientLeg, answer
 from outgate.proxy.inspect.checks import Outgate, introduce
 from outgate.proxy.inspect.context import Case
 from outgate.proxy.inspect.exchange import Exchange
-from outgate.proxy.inspect.pool import Origins, Spares
+from outgate.proxy.inspect.pool import IdleConnections, UpstreamPool
 from outgate.proxy.inspect.request_head import Caller
-from outgate.proxy.listener.client import ClientLeft, Opening, Speech
+from outgate.proxy.listener.client import ClientLeft, ClientSocket, SniffedProtocol
 from outgate.proxy.timeouts import Timeouts
-from outgate.proxy.transport.socket import Tls, Wire
+from outgate.proxy.transport.socket import Tls, TlsTransport
 
 
 @dataclass(frozen=True)
@@ -35,19 +35,25 @@ class Inspector:
     http2_context: ssl.SSLContext
     timeouts: Timeouts
     spools: Spools
-    spares: Spares
+    spares: IdleConnections
 
     async def take(
-        self, client: Opening, passage: Passage | None, speech: Speech, closed: Callable[["Inspection"], None]
+        self,
+        client: ClientSocket,
+        admitted: Admitted | None,
+        sniffed: SniffedProtocol,
+        closed: Callable[["Inspection"], None],
     ) -> "Inspection":
         """Take over a client's socket. Without a passage, its requests each name their own destination."""
         tls = None
-        if speech is Speech.TLS:
-            assert passage is not None
-            tls = Tls(self.authority.server_context(passage.destination.host))
+        if sniffed is SniffedProtocol.TLS:
+            assert admitted is not None
+            tls = Tls(self.authority.server_context(admitted.destination.host))
         try:
-            async with asyncio.timeout(self.timeouts.opening):
-                wire = await Wire.open(client.sock, tls, self.timeouts.idle, bytes(client.received))
+            async with asyncio.timeout(self.timeouts.client_socket):
+                transport = await TlsTransport.open(
+                    client.sock, tls, self.timeouts.idle, bytes(client.received)
+                )
         except OSError as error:
             if tls is None:
                 raise ClientLeft from None
@@ -57,15 +63,17 @@ class Inspector:
                 "make it trust the gateway's CA (`outgate env`), or give this host `handling: tunnel`."
             )
             raise Refusal.because(Reason.CLIENT_TLS_FAILED, detail) from None
-        caller = Caller(client.source, passage, tls is not None, client.seat)
-        return Inspection(self, wire, caller, speech is Speech.HTTP2 or wire.alpn == "h2", closed)
+        caller = Caller(client.source, admitted, tls is not None, client.slot)
+        return Inspection(
+            self, transport, caller, sniffed is SniffedProtocol.HTTP2 or transport.alpn == "h2", closed
+        )
 
 
 class Inspection:
     def __init__(
         self,
         inspector: Inspector,
-        wire: Wire,
+        transport: TlsTransport,
         caller: Caller,
         http2: bool,
         closed: Callable[["Inspection"], None],
@@ -73,26 +81,26 @@ class Inspection:
         self._addon = inspector.addon
         self._timeouts = inspector.timeouts
         self._spools = inspector.spools
-        self._wire = wire
+        self._transport = transport
         self._caller = caller
         self._closed = closed
         self._loop = asyncio.get_running_loop()
         context = inspector.http2_context if http2 else inspector.http1_context
-        self._origins = Origins(context, http2, self._timeouts, inspector.spares)
-        self._server = Http2Server(wire, self) if http2 else Http1Server(wire, self)
+        self._origins = UpstreamPool(context, http2, self._timeouts, inspector.spares)
+        self._server = Http2Server(transport, self) if http2 else Http1Server(transport, self)
         self._exchanges: set[Exchange] = set()
-        self._kept = None if caller.passage else self._addon.keep_alive(self._dismiss)
-        self._idle_until = self._loop.time() + self._timeouts.opening
+        self._kept = None if caller.admitted else self._addon.keep_alive(self._dismiss)
+        self._idle_until = self._loop.time() + self._timeouts.client_socket
         self._peers = (
             connection.Client(peername=(caller.source, 0), sockname=("", 0)),
             connection.Server(address=None),
         )
 
     def start(self) -> None:
-        if self._caller.passage is not None:
-            self._caller.passage.cut = self.cut
-        self._wire.on_gone = self._close
-        self._wire.attach(self._server)
+        if self._caller.admitted is not None:
+            self._caller.admitted.cut = self.cut
+        self._transport.on_gone = self._close
+        self._transport.attach(self._server)
 
     def on_request(self, leg: ClientLeg, request: http.Request, ended: bool) -> None:
         if self._kept is not None:
@@ -127,9 +135,9 @@ class Inspection:
     def cut(self, problem: Refusal) -> None:
         for exchange in list(self._exchanges):
             exchange.cut(problem)
-        if self._caller.passage is not None:
-            self._caller.passage.end(problem)
-        self._wire.cut()
+        if self._caller.admitted is not None:
+            self._caller.admitted.end(problem)
+        self._transport.cut()
 
     def _finished(self, exchange: Exchange) -> None:
         self._exchanges.discard(exchange)
@@ -137,14 +145,14 @@ class Inspection:
         self._idle_until = self._loop.time() + self._timeouts.idle
         if self._kept is not None:
             self._kept.begin(exchange.case.identity)
-        outer, inner = self._caller.passage, exchange.case.passage
+        outer, inner = self._caller.admitted, exchange.case.admitted
         if outer is not None and inner is not None:
             outer.address = inner.address or outer.address
             outer.bytes_up += inner.bytes_up
             outer.bytes_down += inner.bytes_down
 
     def _dismiss(self) -> None:
-        self._loop.call_soon(self._wire.cut)  # after the refusal that is about to be sent
+        self._loop.call_soon(self._transport.cut)  # after the refusal that is about to be sent
 
     def _close(self) -> None:
         for exchange in list(self._exchanges):
@@ -153,6 +161,6 @@ class Inspection:
             self._kept.end()
             self._kept = None  # it refers back to this
         self._origins.close()
-        if self._caller.passage is not None:
-            self._caller.passage.end()
+        if self._caller.admitted is not None:
+            self._caller.admitted.end()
         self._closed(self)

@@ -10,7 +10,7 @@ from mitmproxy import http
 from outgate.base.capacity import Caps
 from outgate.policy.decision import Decision
 from outgate.policy.model import Request
-from outgate.proxy.admitted import Passage
+from outgate.proxy.admitted import Admitted
 from outgate.proxy.denial import Fields, Refusal, Reply
 from outgate.proxy.http.body_buffer import HeldBody, Share
 from outgate.proxy.http.body_relay import Stage
@@ -66,6 +66,7 @@ class _Reframing(ResponseFilter):
 
 class Case:
     __slots__ = (
+        "admitted",
         "bearer",
         "caller",
         "concerns",
@@ -77,7 +78,6 @@ class Case:
         "leak_stage",
         "message_filters",
         "message_judge",
-        "passage",
         "redirected",
         "reply",
         "request",
@@ -93,7 +93,7 @@ class Case:
 
     def __init__(self, caller: Caller) -> None:
         self.caller = caller
-        self.passage: Passage | None = None  # once it is allowed and in the journal
+        self.admitted: Admitted | None = None  # once it is allowed and in the journal
         self.identity: Session | None = None
         self.subject: Fields = {"source": caller.source}  # goes on its events
         self.facts: dict[str, str] = {}  # for the approver, whatever the cause of asking
@@ -106,7 +106,7 @@ class Case:
         self.leak_stage: Callable[[Share, bool], Stage] | None = None  # for what follows the head
         self.waiting = False
         self.redirected = False  # another host chose its URL, so it gets no secret
-        if connection := caller.passage:
+        if connection := caller.admitted:
             self.identity = connection.session
             self.subject |= {"host": connection.destination.host.text, "port": connection.destination.port}
 

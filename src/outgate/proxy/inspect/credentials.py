@@ -1,7 +1,7 @@
 """What happens to a request because of secrets, in order: screen, vet, fetch, attach.
 
 A value is put only on a request that is allowed outright, over TLS, to a host and port that its definition
-covers. That host is the passage's, whose certificate `Origins` verifies before it sends anything.
+covers. That host is the passage's, whose certificate `UpstreamPool` verifies before it sends anything.
 
 The credentials in a request's head: puts the gateway's there, and refuses a client's own.
 """
@@ -20,17 +20,17 @@ from outgate.audit.events import Kind
 from outgate.audit.recorder import Recorder
 from outgate.policy.hosts import Host, authority
 from outgate.policy.model import Reason, Verdict
-from outgate.policy.normalization import Readings
+from outgate.policy.normalization import Interpretations
 from outgate.proxy import denial
 from outgate.proxy.denial import Refusal
 from outgate.proxy.http.filters import ResponseFilter
 from outgate.proxy.http.messages import Field, plain_name
 from outgate.proxy.inspect.context import Case
-from outgate.proxy.inspect.redaction import EchoFilter
+from outgate.proxy.inspect.redaction import RedactionFilter
 from outgate.secrets import placeholders
-from outgate.secrets.cache import Keeper, Recent, SecretUnavailable, Value
+from outgate.secrets.cache import Recent, SecretCache, SecretUnavailable, Value
 from outgate.secrets.definitions import SLOT, Basic, Definition, Header, SigV4
-from outgate.secrets.redaction import REACH_STEP, Echo, Scrubber
+from outgate.secrets.redaction import REACH_STEP, Scrubber, SecretPattern
 
 if TYPE_CHECKING:
     from outgate.secrets.sigv4 import Terms
@@ -133,11 +133,11 @@ _ECHOING_METHODS = frozenset({"TRACE", "TRACK"})
 
 
 class SecretSteps:
-    def __init__(self, keeper: Keeper, recorder: Recorder) -> None:
-        self._keeper = keeper
-        self._definitions = keeper.definitions
+    def __init__(self, secret_cache: SecretCache, recorder: Recorder) -> None:
+        self._secret_cache = secret_cache
+        self._definitions = secret_cache.definitions
         self._recorder = recorder
-        self._recent = keeper.recent
+        self._recent = secret_cache.recent
         # A signature does not hold the key, so its origin has nothing to say back later.
         self._told = [each for each in self._definitions.values() if not isinstance(each.form, SigV4)]
         self._signs = len(self._told) < len(self._definitions)
@@ -157,11 +157,11 @@ class SecretSteps:
                 detail = f"The request holds the placeholder of {name}, which may not go to {_place(case)}."
                 raise Refusal.because(Reason.SECRET_MISUSE, detail)
 
-    def vet(self, case: Case) -> None:
+    def check_address(self, case: Case) -> None:
         """Refuse what needs no value to refuse, before anybody is asked to approve it."""
-        duties = case.decision.duties
+        obligations = case.decision.obligations
         definition = self._definition(case)
-        if duties is not None and duties.injected_only:
+        if obligations is not None and obligations.injected_only:
             refuse_own(case, self._headers_at(case))
         if definition is not None and isinstance(definition.form, SigV4):
             signing_terms(case.request, definition.form)
@@ -174,7 +174,7 @@ class SecretSteps:
         name = case.subject["secret"] = definition.name
         try:
             with case.patience():  # the keeper has a time limit of its own
-                case.secret = await self._keeper.value(name)
+                case.secret = await self._secret_cache.value(name)
         except SecretUnavailable as error:
             self._note(case, "failed", name, str(error))
             # The cause may name the operator's files and servers.
@@ -183,19 +183,19 @@ class SecretSteps:
 
     async def attach(self, case: Case) -> None:
         """Also for a request with no secret, whose response may hold one that an earlier request left."""
-        passage, request = case.passage, case.request
-        assert passage is not None
-        duties, value = passage.decision.duties, case.secret
-        case.decision, case.secret = passage.decision, None
-        self.vet(case)  # the policy may have changed since
-        definition = None if passage.toll.excused else self._definition(case)
+        admitted, request = case.admitted, case.request
+        assert admitted is not None
+        obligations, value = admitted.decision.obligations, case.secret
+        case.decision, case.secret = admitted.decision, None
+        self.check_address(case)  # the policy may have changed since
+        definition = None if admitted.permit.excused else self._definition(case)
         if definition is not None and (value is None or case.subject.get("secret") != definition.name):
             detail = f"The policy began to ask for the secret {definition.name} just now; try again."
             raise Refusal.because(Reason.SECRET_UNAVAILABLE, detail)
         form = definition.form if definition else None
         # They are read from the client's signature, which goes with its placeholder.
         terms = signing_terms(request, form) if isinstance(form, SigV4) else None
-        if duties is not None and duties.injected_only:
+        if obligations is not None and obligations.injected_only:
             drop_placeholders(request, self._headers_at(case))
             case.filter_response(NoCookies())
         if definition is None or value is None:
@@ -206,10 +206,10 @@ class SecretSteps:
         own = [self._learn(definition, value)]
         known = await self._known_at(case, name)
         self._scrub(case, known, own, stores=terms is not None and terms.s3 and not known)
-        case.filter_response(Rejection(self._keeper, self._recent[name]))
+        case.filter_response(Rejection(self._secret_cache, self._recent[name]))
         if terms is not None:
             # Whoever has the signature can repeat the request for some minutes, from anywhere.
-            own.append(Echo(name, await sign(case, terms, value)))
+            own.append(SecretPattern(name, await sign(case, terms, value)))
         else:
             assert isinstance(form, Header | Basic)
             set_header(request, form, value)
@@ -218,7 +218,7 @@ class SecretSteps:
     def _definition(self, case: Case) -> Definition | None:
         """The secret that the request is to get. One that it needs and may not have is a refusal."""
         decision, destination = case.decision, case.destination
-        name = decision.duties.secret if decision.duties else None
+        name = decision.obligations.secret if decision.obligations else None
         if name is None or decision.verdict not in (Verdict.ALLOW, Verdict.ASK) or case.redirected:
             return None
         if (definition := self._definitions.get(name)) is None:
@@ -230,12 +230,12 @@ class SecretSteps:
         if not definition.covers(destination.host, destination.port):
             detail = f"The policy gives {_place(case)} the secret {name}, whose `hosts` do not include it."
             raise Refusal.because(Reason.REQUEST_NOT_ALLOWED, detail)
-        if not _ECHOING_METHODS.isdisjoint(Readings(destination).methods()):
+        if not _ECHOING_METHODS.isdisjoint(Interpretations(destination).methods()):
             detail = f"A TRACE is sent back whole, so it cannot have the secret {name}."
             raise Refusal.because(Reason.REQUEST_NOT_ALLOWED, detail)
         return definition
 
-    def _learn(self, definition: Definition, value: Value) -> Echo:
+    def _learn(self, definition: Definition, value: Value) -> SecretPattern:
         form = definition.form
         sent = basic(form, value) if isinstance(form, Basic) else None
         texts = tuple(filter(None, (value.text, value.session_token, sent)))
@@ -254,14 +254,16 @@ class SecretSteps:
                 if definition.name != fetched and definition.name in case.session.policy.secrets:
                     # Another worker or gateway may have sent a value that this one has not seen.
                     with suppress(SecretUnavailable), case.patience():
-                        self._learn(definition, await self._keeper.value(definition.name))
+                        self._learn(definition, await self._secret_cache.value(definition.name))
                 known.append(self._recent[definition.name])  # a stream may outlast its first use
         return known
 
-    def _scrub(self, case: Case, known: list[Recent], own: list[Echo], *, stores: bool = False) -> None:
+    def _scrub(
+        self, case: Case, known: list[Recent], own: list[SecretPattern], *, stores: bool = False
+    ) -> None:
         noted: set[str] = set()
 
-        def echoes() -> set[Echo]:
+        def echoes() -> set[SecretPattern]:
             return {*own, *(echo for recent in known for echo in recent.echoes())}
 
         def found(name: str) -> None:
@@ -269,7 +271,7 @@ class SecretSteps:
                 noted.add(name)
                 self._note(case, "scrubbed", name)
 
-        scrubbing = EchoFilter(Scrubber(echoes, found), stores=stores)
+        scrubbing = RedactionFilter(Scrubber(echoes, found), stores=stores)
         scrubbing.ask_plainly(case.request, max((echo.reach for echo in echoes()), default=REACH_STEP))
         case.filter_response(scrubbing)
 
@@ -277,7 +279,7 @@ class SecretSteps:
         fields: dict[str, object] = {
             "action": action,
             "secret": name,
-            "request": case.passage.id if case.passage else None,
+            "request": case.admitted.id if case.admitted else None,
             "host": case.destination.host.text,
             "port": case.destination.port,
             "detail": detail,
@@ -290,14 +292,14 @@ class Rejection(ResponseFilter):
 
     keeps_length = True
 
-    def __init__(self, keeper: Keeper, recent: Recent) -> None:
-        self._keeper = keeper
+    def __init__(self, secret_cache: SecretCache, recent: Recent) -> None:
+        self._secret_cache = secret_cache
         self._recent = recent
 
     def head(self, response: http.Response) -> None:
         # Else a session could have tokens minted until one that an origin has stored is no longer scrubbed.
         if response.status_code == 401 and not self._recent.crowded:
-            self._keeper.rejected(self._recent.name)
+            self._secret_cache.rejected(self._recent.name)
 
 
 def _place(case: Case) -> str:

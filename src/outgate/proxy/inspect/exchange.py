@@ -16,10 +16,10 @@ from mitmproxy import http
 
 from outgate.base.capacity import Caps
 from outgate.policy.model import Reason
-from outgate.proxy.admitted import Passage
+from outgate.proxy.admitted import Admitted
 from outgate.proxy.approval_gate import LEFT
 from outgate.proxy.denial import Refusal
-from outgate.proxy.http.body_buffer import HeldBody, Intake, Share, Spools
+from outgate.proxy.http.body_buffer import BufferedBody, HeldBody, Share, Spools
 from outgate.proxy.http.body_relay import Relay, StagedRelay, with_stage
 from outgate.proxy.http.filters import Chain
 from outgate.proxy.http.messages import (
@@ -38,7 +38,7 @@ from outgate.proxy.http.websocket import Frames, JudgedFrames
 from outgate.proxy.inspect import response_filtering
 from outgate.proxy.inspect.checks import Outgate, head_size
 from outgate.proxy.inspect.context import Case
-from outgate.proxy.inspect.pool import Origins
+from outgate.proxy.inspect.pool import UpstreamPool
 from outgate.proxy.timeouts import Timeouts
 
 _MOST = 100
@@ -49,7 +49,7 @@ def expects_continue(request: http.Request) -> bool:
     return bool(request.headers.get("expect", "").lower() == "100-continue")
 
 
-class Interims:
+class InterimResponses:
     def __init__(self, client: ClientLeg, case: Case) -> None:
         self.count = 0
         self._client = client
@@ -76,8 +76,8 @@ class Interims:
             self._timer.cancel()
 
     def pass_on(self, response: http.Response) -> None:
-        passage = self._case.passage
-        assert passage is not None
+        admitted = self._case.admitted
+        assert admitted is not None
         self.count += 1
         if self.count > _MOST:
             raise Refusal.upstream(f"The origin sent more than {_MOST} 1xx responses.", "http_protocol_error")
@@ -87,12 +87,12 @@ class Interims:
         for filter in self._case.filters:
             filter.head(response)
         response.headers.fields = end_to_end(response.headers.fields)
-        if not passage.toll.down.pay_now(size_of(response.headers.fields) + len(response.data.reason)):
+        if not admitted.permit.down.pay_now(size_of(response.headers.fields) + len(response.data.reason)):
             if response.status_code != 100:  # only a hint, which need not wait for the limits
                 return
             response = _CONTINUE
         self._client.send_response(response, False)
-        passage.bytes_down += size_of(response.headers.fields)
+        admitted.bytes_down += size_of(response.headers.fields)
 
     def _time_up(self) -> None:
         self.count += 1
@@ -103,10 +103,10 @@ _MAX_RESENT = 64 * 1024
 
 
 class Transfer:
-    _passage: Passage
+    _admitted: Admitted
     # Few exchanges have any of these.
-    _interims: Interims | None = None
-    _intake: Intake | None = None
+    _interims: InterimResponses | None = None
+    _buffered: BufferedBody | None = None
     _window: Share | None = None  # of the response's decoder
     _leak_window: Share | None = None  # of the leak guard's decoders
     _judged: JudgedFrames | None = None  # the client's WebSocket messages
@@ -131,13 +131,13 @@ class Transfer:
     def client_left(self) -> bool:
         return self._client.left()
 
-    def request_body(self) -> Intake:
-        if self._intake is None:
-            self._intake = Intake(
+    def request_body(self) -> BufferedBody:
+        if self._buffered is None:
+            self._buffered = BufferedBody(
                 self.case.request, self._up, self._new_body(), self._hints().invite, self._timeouts.body
             )
-            self._up = self._intake.relay
-        return self._intake
+            self._up = self._buffered.relay
+        return self._buffered
 
     def nudge(self) -> None:
         if isinstance(down := self._down, StagedRelay):
@@ -210,8 +210,8 @@ class Transfer:
     def _let_go(self) -> None:
         self._stop_expecting()
         self._up.release()
-        if self._intake is not None:
-            self._intake.close()
+        if self._buffered is not None:
+            self._buffered.close()
         if self._window is not None:
             self._window.close()
         if self._leak_window is not None:
@@ -223,9 +223,9 @@ class Transfer:
             self._judged.close()
             self._judged = None
 
-    def _hints(self) -> Interims:
+    def _hints(self) -> InterimResponses:
         if self._interims is None:
-            self._interims = Interims(self._client, self.case)
+            self._interims = InterimResponses(self._client, self.case)
         return self._interims
 
     def _stop_expecting(self) -> None:
@@ -260,10 +260,10 @@ class Transfer:
         self._settle()
 
     def _count_up(self, size: int) -> None:
-        self._passage.bytes_up += size
+        self._admitted.bytes_up += size
 
     def _count_down(self, size: int) -> None:
-        self._passage.bytes_down += size
+        self._admitted.bytes_down += size
 
 
 _IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "PUT", "DELETE"})
@@ -279,7 +279,7 @@ class Exchange(Transfer):
         case: Case,
         client: ClientLeg,
         addon: Outgate,
-        origins: Origins,
+        origins: UpstreamPool,
         spools: Spools,
         timeouts: Timeouts,
         finished: Callable[["Exchange"], None],
@@ -322,7 +322,7 @@ class Exchange(Transfer):
         """The client is gone."""
         if self._over:
             return
-        if self.case.passage is None and self._last_word is None:
+        if self.case.admitted is None and self._last_word is None:
             gone = Refusal.because(Reason.INVALID_REQUEST, "The client left before the decision.")
             self._addon.refuse(self.flow, Refusal(LEFT) if "approval" in self.case.subject else gone)
         self._close()
@@ -364,52 +364,52 @@ class Exchange(Transfer):
         if self.flow.response is not None:
             self._turn_down(self.flow.response)
             return
-        if (passage := self.case.passage) is None:
+        if (admitted := self.case.admitted) is None:
             raise RuntimeError("The addon neither allowed nor refused a request.")
-        self._passage = passage
+        self._admitted = admitted
         self._guard_leaks()
         await self._send_request()
 
     async def _send_request(self) -> None:
         request, tls = self.flow.request, self.flow.request.data.scheme == b"https"
         size = head_size(request)
-        await self._passage.toll.up.pay(size)
-        fresh = self._retried or (self._passage.approved and self._is_irreversible())
-        origin = None if fresh else self._origins.reuse(self._passage, tls)
+        await self._admitted.permit.up.pay(size)
+        fresh = self._retried or (self._admitted.approved and self._is_irreversible())
+        origin = None if fresh else self._origins.reuse(self._admitted, tls)
         self._reused = origin is not None
-        self._origin = origin = origin or await self._origins.connect(self._passage, tls)
+        self._origin = origin = origin or await self._origins.connect(self._admitted, tls)
         origin.listener = self
         self._count_up(size)
         origin.send_request(request, self._bodiless)
         if not self._up.received and expects_continue(request):
             self._hints().invite_after(self._timeouts.expect)
-        self._up.open(origin, self._passage.toll.up, self._resume_up)
+        self._up.open(origin, self._admitted.permit.up, self._resume_up)
 
     async def _judge_response(self, response: http.Response, ended: bool) -> None:
         assert self._down is not None and self._origin is not None and self.flow.response is not None
         # Filters go first, or a secret echoed in a Location would be looked up and journalled.
         if self.case.filters:
             self._filter(response, ended)
-        if self._intake is not None:
-            self._intake.release()
+        if self._buffered is not None:
+            self._buffered.release()
         await self._hook(self._addon.responseheaders)
         if self._over:
             return
         if self.flow.response is not response:
             self._replace_with(self.flow.response)
             return
-        if self._passage.status is None:
+        if self._admitted.status is None:
             raise RuntimeError("The addon neither passed nor refused a response.")
-        size, toll = size_of(response.headers.fields), self._passage.toll
-        await toll.down.pay(size + len(response.data.reason))
+        size, permit = size_of(response.headers.fields), self._admitted.permit
+        await permit.down.pay(size + len(response.data.reason))
         self._client.send_response(response, ended)
         self._answering = True
         self._count_down(size)
         if response.status_code == 101:
             self._up = self._messages_up()
             self._guard_leaks(websocket=True)
-            self._up.open(self._origin, toll.up, self._resume_up)
-        self._down.open(self._client, toll.down, self._resume_down)
+            self._up.open(self._origin, permit.up, self._resume_up)
+        self._down.open(self._client, permit.down, self._resume_down)
         self._settle()
 
     async def _hook(self, hook: Callable[[http.HTTPFlow], Coroutine[Any, Any, None]]) -> None:
@@ -432,7 +432,7 @@ class Exchange(Transfer):
 
     def _is_irreversible(self) -> bool:
         """Then it is never sent on a kept connection, whose end would have it sent a second time."""
-        return (duties := self._passage.decision.duties) is not None and duties.approvers > 1
+        return (obligations := self._admitted.decision.obligations) is not None and obligations.approvers > 1
 
     def _may_retry(self, cause: Exception) -> bool:
         """An origin may close a kept connection just as a request sets out on it."""
@@ -494,8 +494,8 @@ class Exchange(Transfer):
         self._let_go()
         if self._origin is not None:
             self._origin.abort(at_once=True)
-        if passage := self.case.passage:
-            passage.end()
+        if admitted := self.case.admitted:
+            admitted.end()
         self._origin = self._down = self._task = None
         self._finished(self)
 

@@ -129,7 +129,7 @@ class LeakStage:
     def _give_up(self, cause: BadMessage) -> None:
         """An unknown or damaged coding must not be a way round the guard."""
         case = self._case
-        event = case.passage.id if case.passage else None
+        event = case.admitted.id if case.admitted else None
         if refused := self._guard.unreadable(
             case.session, case.destination.host, self._where, str(cause), event
         ):
@@ -138,7 +138,7 @@ class LeakStage:
 
 
 def _judge(guard: LeakGuard, case: Case, leaks: set[Leak], where: str) -> None:
-    event = case.passage.id if case.passage else None
+    event = case.admitted.id if case.admitted else None
     if leaks and (refused := guard.judge(case.session, leaks, case.destination.host.text, where, event)):
         raise Refusal(refused)
 

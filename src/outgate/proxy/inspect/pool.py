@@ -5,14 +5,14 @@ import ssl
 from dataclasses import dataclass
 
 from outgate.policy.hosts import Host, IPAddress
-from outgate.proxy.admitted import Passage
+from outgate.proxy.admitted import Admitted
 from outgate.proxy.denial import Refusal
 from outgate.proxy.dialer import dial
 from outgate.proxy.http.http1 import Http1Client
 from outgate.proxy.http.http2 import Http2Client
 from outgate.proxy.http.messages import OriginLeg
 from outgate.proxy.timeouts import Timeouts
-from outgate.proxy.transport.socket import Tls, Wire
+from outgate.proxy.transport.socket import Tls, TlsTransport
 
 _MAX_IDLE = 16
 
@@ -27,7 +27,7 @@ class _Origin:
 
 
 @dataclass(slots=True)
-class Spares:
+class IdleConnections:
     """How many more idle connections all clients together may keep, beyond one each.
 
     No session's share counts them, so without this one session could hold every descriptor.
@@ -36,8 +36,10 @@ class Spares:
     left: int
 
 
-class Origins:
-    def __init__(self, context: ssl.SSLContext, http2: bool, timeouts: Timeouts, spares: Spares) -> None:
+class UpstreamPool:
+    def __init__(
+        self, context: ssl.SSLContext, http2: bool, timeouts: Timeouts, spares: IdleConnections
+    ) -> None:
         """With `http2`, `context` offers it, and an origin without TLS is taken to speak it."""
         self._context = context
         self._http2 = http2
@@ -48,30 +50,30 @@ class Origins:
         self._dialling = asyncio.Lock()
         self._multiplexed = http2  # until an origin turns out not to be
 
-    def reuse(self, passage: Passage, tls: bool) -> OriginLeg | None:
-        key = self._key(passage, tls)
+    def reuse(self, admitted: Admitted, tls: bool) -> OriginLeg | None:
+        key = self._key(admitted, tls)
         for origin in reversed(self._open):
             # Vetted anew: the rule that opened a private address may not be the one that allows this request.
             # A forwarder is tied to no address, since the parent looks up each request's host.
             fits = origin.key == key and (
-                passage.permits(origin.address) if origin.address else key[-1] or not passage.addresses
+                admitted.permits(origin.address) if origin.address else key[-1] or not admitted.addresses
             )
             if fits and (leg := origin.connection.leg()):
-                passage.reached(origin.address)
+                admitted.reached(origin.address)
                 return leg
         return None
 
-    async def connect(self, passage: Passage, tls: bool) -> OriginLeg:
+    async def connect(self, admitted: Admitted, tls: bool) -> OriginLeg:
         """A leg on a new connection. Its request must be sent before the next `await`."""
         if self._multiplexed:
             # Streams that arrive together wait for one connection, which will probably carry them all.
             try:
                 async with asyncio.timeout(2 * self._timeouts.dial), self._dialling:
                     if self._multiplexed:
-                        return self.reuse(passage, tls) or await self._connect(passage, tls)
+                        return self.reuse(admitted, tls) or await self._connect(admitted, tls)
             except TimeoutError:
                 raise Refusal.upstream("The origin did not answer in time.", "connection_timeout") from None
-        return await self._connect(passage, tls)
+        return await self._connect(admitted, tls)
 
     def trim(self) -> None:
         """A request has ended. Close the oldest idle connections if there is no room to keep them."""
@@ -90,24 +92,24 @@ class Origins:
         while self._open:
             self._open.pop().connection.close()
 
-    async def _connect(self, passage: Passage, tls: bool) -> OriginLeg:
-        host, key = passage.destination.host.text, self._key(passage, tls)
+    async def _connect(self, admitted: Admitted, tls: bool) -> OriginLeg:
+        host, key = admitted.destination.host.text, self._key(admitted, tls)
         connection: Http1Client | Http2Client
-        if passage.parent is not None and key[-1]:
-            wire, connection = await passage.parent.forwarder(passage)
+        if admitted.parent is not None and key[-1]:
+            transport, connection = await admitted.parent.forwarder(admitted)
         else:
             layer = Tls(self._context, host) if tls else None
-            sock = await dial(passage, self._timeouts.dial)
+            sock = await dial(admitted, self._timeouts.dial)
             try:
                 async with asyncio.timeout(self._timeouts.dial):
-                    wire = await Wire.open(sock, layer, self._timeouts.idle)
+                    transport = await TlsTransport.open(sock, layer, self._timeouts.idle)
             except OSError as error:
                 raise _handshake_refusal(host, error) from None
-            http2 = self._multiplexed = wire.alpn == "h2" if tls else self._http2
-            connection = Http2Client(wire) if http2 else Http1Client(wire)
-        wire.attach(connection)
+            http2 = self._multiplexed = transport.alpn == "h2" if tls else self._http2
+            connection = Http2Client(transport) if http2 else Http1Client(transport)
+        transport.attach(connection)
         self._prune()
-        self._open.append(_Origin(key, passage.address, connection))
+        self._open.append(_Origin(key, admitted.address, connection))
         if (leg := connection.leg()) is None:
             connection.close()
             raise Refusal.upstream(
@@ -121,10 +123,10 @@ class Origins:
             connection.close()
         self._open = [origin for origin in self._open if not origin.connection.closed]
 
-    def _key(self, passage: Passage, tls: bool) -> _Key:
-        parent = passage.parent
-        forwarded = parent is not None and not tls and not self._http2 and parent.forwards(passage)
-        return passage.session.id, passage.destination.host, passage.destination.port, tls, forwarded
+    def _key(self, admitted: Admitted, tls: bool) -> _Key:
+        parent = admitted.parent
+        forwarded = parent is not None and not tls and not self._http2 and parent.forwards(admitted)
+        return admitted.session.id, admitted.destination.host, admitted.destination.port, tls, forwarded
 
 
 def _handshake_refusal(host: str, error: OSError) -> Refusal:

@@ -9,9 +9,9 @@ from outgate.proxy.denial import Refusal
 from outgate.proxy.http.filters import ResponseFilter
 from outgate.proxy.http.messages import Field, plain_name
 from outgate.secrets.redaction import (
-    AwsEventBorders,
+    AwsEventBoundaries,
     CompressedMessage,
-    MessageBorders,
+    MessageBoundaries,
     Range,
     Scrubber,
     Trim,
@@ -25,7 +25,7 @@ _MESSAGE_CODINGS = ("grpc-accept-encoding", "connect-accept-encoding")
 _CHECKSUMS = (b"content-md5", b"content-digest", b"x-amz-checksum-", b"x-ms-content-crc64")
 
 
-class EchoFilter(ResponseFilter):
+class RedactionFilter(ResponseFilter):
     keeps_length = True
 
     def __init__(self, scrubber: Scrubber, *, stores: bool) -> None:
@@ -36,7 +36,7 @@ class EchoFilter(ResponseFilter):
         self._ranged = False
         self._range: Range | None = None
         self._trim: Trim | None = None
-        self._borders: MessageBorders | None = None
+        self._boundaries: MessageBoundaries | None = None
 
     def ask_plainly(self, request: http.Request, margin: int) -> None:
         """Change the request so that an echo comes back whole and readable."""
@@ -67,9 +67,9 @@ class EchoFilter(ResponseFilter):
                 raise _unreadable("a range of a compressed body")
             self._narrow(response)
         elif _ENVELOPES.match(headers.get("content-type", "")):
-            self._borders = MessageBorders()
+            self._boundaries = MessageBoundaries()
         elif headers.get("content-type", "").lower().startswith(_AWS_EVENTS):
-            self._borders = AwsEventBorders()
+            self._boundaries = AwsEventBoundaries()
         response.data.reason = self._scrubber.whole(response.data.reason)
         headers.fields = self.trailers(headers.fields)
 
@@ -79,7 +79,7 @@ class EchoFilter(ResponseFilter):
     def body(self, data: bytes) -> bytes:
         clean = self._scrubber.feed(data)
         try:
-            if self._borders is not None and self._borders.ends_with(data):
+            if self._boundaries is not None and self._boundaries.ends_with(data):
                 clean += self._scrubber.end()
         except CompressedMessage:
             raise _unreadable("a compressed gRPC message") from None

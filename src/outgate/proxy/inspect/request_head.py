@@ -6,8 +6,8 @@ from mitmproxy import http
 
 from outgate.policy.hosts import Host, authority, parse_authority
 from outgate.policy.model import Reason, Request
-from outgate.policy.obligations import Duties
-from outgate.proxy.admitted import Passage
+from outgate.policy.obligations import Obligations
+from outgate.proxy.admitted import Admitted
 from outgate.proxy.denial import Fields, Refusal
 from outgate.proxy.http.messages import (
     METHOD_OVERRIDES,
@@ -18,7 +18,7 @@ from outgate.proxy.http.messages import (
     plain_name,
     tokens,
 )
-from outgate.proxy.listener.slots import Seat
+from outgate.proxy.listener.slots import Slot
 
 _DEFAULT_PORTS = {b"http": 80, b"https": 443}
 
@@ -28,9 +28,11 @@ class Caller:
     """What the door knows of the connection that a request came on."""
 
     source: str
-    passage: Passage | None  # its CONNECT; without one, a request brings its own destination and credentials
+    admitted: (
+        Admitted | None
+    )  # its CONNECT; without one, a request brings its own destination and credentials
     tls: bool
-    seat: Seat
+    slot: Slot
 
 
 class Head:
@@ -61,9 +63,9 @@ class Head:
 def origin_of(request: http.Request, caller: Caller) -> tuple[Host, int]:
     """Where the request would go. Sets its scheme to the one that will be used."""
     data = request.data
-    if caller.passage is not None:
+    if caller.admitted is not None:
         data.scheme = b"https" if caller.tls else b"http"
-        return caller.passage.destination.host, caller.passage.destination.port
+        return caller.admitted.destination.host, caller.admitted.destination.port
     if not data.scheme:
         raise BadMessage("this port is a proxy, so the target must be a whole URL")
     if data.scheme not in _DEFAULT_PORTS:
@@ -107,7 +109,7 @@ def peculiarities(request: Request) -> Fields:
     return {name: True for name, holds in facts.items() if holds}
 
 
-def prepare(request: http.Request, head: Head, destination: Request, duties: Duties | None) -> None:
+def prepare(request: http.Request, head: Head, destination: Request, obligations: Obligations | None) -> None:
     """Make the head that the origin gets. Its Host stays as it was sent, since signatures cover it."""
     data = request.data
     host = head.hosts[0] if head.hosts else data.authority
@@ -121,7 +123,7 @@ def prepare(request: http.Request, head: Head, destination: Request, duties: Dut
             fields += [(name, b"trailers")] if b"trailers" in tokens(value) else []
         elif is_routing_header(name):
             # Behind a front end that trusts it, it would carry the request and its secret to another host.
-            if duties is not None and lower.decode() in duties.forward_headers:
+            if obligations is not None and lower.decode() in obligations.forward_headers:
                 fields.append((name, value))
         elif lower != b"host":
             fields.append((name, value))

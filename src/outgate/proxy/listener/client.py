@@ -9,8 +9,8 @@ from enum import Enum, auto
 from outgate.policy.model import Reason
 from outgate.proxy.denial import Refusal
 from outgate.proxy.http.messages import MAX_HEAD, TOKEN
-from outgate.proxy.listener.client_hello import HANDSHAKE_RECORD, BadHello, HelloReader
-from outgate.proxy.listener.slots import Seat
+from outgate.proxy.listener.client_hello import HANDSHAKE_RECORD, BadClientHello, ClientHelloReader
+from outgate.proxy.listener.slots import Slot
 from outgate.proxy.transport.poller import Poller
 from outgate.proxy.transport.socket import has_left
 
@@ -31,36 +31,36 @@ class ClientSilent(ClientLeft):
     """It ran out of time."""
 
 
-class Speech(Enum):
+class SniffedProtocol(Enum):
     TLS = auto()
     HTTP1 = auto()
     HTTP2 = auto()
     OTHER = auto()
 
 
-class Opening:
+class ClientSocket:
     """A client's socket, and what has been read from it but not yet dealt with."""
 
-    __slots__ = ("_deadline", "_loop", "_poller", "received", "seat", "sock", "source")
+    __slots__ = ("_deadline", "_loop", "_poller", "received", "slot", "sock", "source")
 
     def __init__(
         self,
         poller: Poller,
         sock: socket.socket,
         source: str,
-        seat: Seat,
+        slot: Slot,
         patience: float,
         early: bytes = b"",
     ) -> None:
         self.sock = sock
         self.source = source
-        self.seat = seat
+        self.slot = slot
         self.received = bytearray(early)
         self._poller, self._loop = poller, poller.loop
         self.allow(patience)
 
     def close(self) -> None:
-        self.seat.leave()
+        self.slot.leave()
         self.sock.close()
 
     def left(self) -> bool:
@@ -94,32 +94,32 @@ class Opening:
         del self.received[: end.end()]
         return head
 
-    async def speech(self) -> Speech:
+    async def sniffed(self) -> SniffedProtocol:
         """What the client speaks. One that stays silent is waiting for a server that speaks first."""
         try:
             if not self.received:
                 await self._more()
             if self.received[0] == HANDSHAKE_RECORD:
-                return Speech.TLS
+                return SniffedProtocol.TLS
             while (line_end := self.received.find(b"\n")) < 0 and _REQUEST_START.match(self.received, 0, 64):
                 if len(self.received) >= MAX_HEAD:
-                    return Speech.HTTP1  # and is refused there, for its length
+                    return SniffedProtocol.HTTP1  # and is refused there, for its length
                 await self._more()
             if self.received.startswith(_HTTP2_PREFACE):
-                return Speech.HTTP2
+                return SniffedProtocol.HTTP2
             if line_end > 0 and _REQUEST_LINE.fullmatch(self.received, 0, line_end):
-                return Speech.HTTP1
+                return SniffedProtocol.HTTP1
         except ClientSilent:
             pass
-        return Speech.OTHER
+        return SniffedProtocol.OTHER
 
     async def server_name(self) -> str | None:
         """The name in the ClientHello, which stays in `received`."""
-        hello = HelloReader()
+        hello = ClientHelloReader()
         try:
             while not hello.read(self.received):
                 await self._more()
-        except BadHello as error:
+        except BadClientHello as error:
             raise Refusal.because(
                 Reason.PROTOCOL_NOT_ALLOWED, f"The TLS hello is invalid: {error}."
             ) from None
@@ -135,7 +135,7 @@ class Opening:
 
     async def send_last(self, reply: bytes) -> None:
         """Send a reply, and let the client leave first: closing on unread bytes would destroy it."""
-        self.seat.estranged(self.sock)  # no limit of a session's counts it while it lingers
+        self.slot.estranged(self.sock)  # no limit of a session's counts it while it lingers
         self.allow(_LINGER_SECONDS)
         with suppress(OSError):
             async with asyncio.timeout_at(self._deadline):

@@ -6,7 +6,7 @@ name or a second server_name extension is an error.
 
 import struct
 
-MAX_HELLO = 32 * 1024
+MAX_CLIENT_HELLO = 32 * 1024
 HANDSHAKE_RECORD = 22
 _CLIENT_HELLO = 1
 _SERVER_NAME = 0
@@ -14,11 +14,11 @@ _EXTENSION = struct.Struct("!HH")  # its type and length
 _PAST_THE_END = "a length in it runs past its end"
 
 
-class BadHello(ValueError):
+class BadClientHello(ValueError):
     pass
 
 
-class HelloReader:
+class ClientHelloReader:
     def __init__(self) -> None:
         self.server_name: str | None = None
         self._message = bytearray()
@@ -30,9 +30,9 @@ class HelloReader:
             start = self._offset + 5
             size = int.from_bytes(received[start - 2 : start])
             if received[self._offset] != HANDSHAKE_RECORD or received[self._offset + 1] != 3 or not size:
-                raise BadHello("a record is not part of a TLS handshake")
-            if start + size > MAX_HELLO:
-                raise BadHello(f"it is longer than {MAX_HELLO} bytes")
+                raise BadClientHello("a record is not part of a TLS handshake")
+            if start + size > MAX_CLIENT_HELLO:
+                raise BadClientHello(f"it is longer than {MAX_CLIENT_HELLO} bytes")
             if len(received) < start + size:
                 return False
             self._message += received[start : start + size]
@@ -45,14 +45,14 @@ class HelloReader:
 
 def _server_name(message: bytes) -> str | None:
     if message[0] != _CLIENT_HELLO or _after(message, 1, 3) != len(message):
-        raise BadHello("the first record holds something other than one ClientHello")
+        raise BadClientHello("the first record holds something other than one ClientHello")
     at = 4 + 2 + 32  # header, version, random
     for width in (1, 2, 1):  # session id, cipher suites, compression methods
         at = _after(message, at, width)
     if at == len(message):
         return None
     if _after(message, at, 2) != len(message):
-        raise BadHello("bytes follow its extensions")
+        raise BadClientHello("bytes follow its extensions")
     names = []
     at, last = at + 2, len(message)
     while at + 4 <= last:
@@ -61,17 +61,17 @@ def _server_name(message: bytes) -> str | None:
         if kind == _SERVER_NAME and at <= last:
             names.append(_only_name(message[at - length : at]))
     if at != last:
-        raise BadHello(_PAST_THE_END)
+        raise BadClientHello(_PAST_THE_END)
     if len(names) > 1:
-        raise BadHello("it names more than one server")
+        raise BadClientHello("it names more than one server")
     return names[0] if names else None
 
 
 def _only_name(extension: bytes) -> str:
     if not _after(extension, 0, 2) == _after(extension, 3, 2) == len(extension) or extension[2] != 0:
-        raise BadHello("it does not name exactly one server")
+        raise BadClientHello("it does not name exactly one server")
     if not extension[5:].isascii():
-        raise BadHello("its server name is not ASCII")
+        raise BadClientHello("its server name is not ASCII")
     return extension[5:].decode()
 
 
@@ -79,5 +79,5 @@ def _after(data: bytes, at: int, width: int) -> int:
     """Where a field ends that starts at `at` with its length in `width` bytes."""
     end = at + width + int.from_bytes(data[at : at + width])
     if end > len(data):
-        raise BadHello(_PAST_THE_END)
+        raise BadClientHello(_PAST_THE_END)
     return end

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 from outgate.policy.model import Reason
 from outgate.proxy.denial import Refusal
 from outgate.proxy.http.messages import INTENT, TOKEN
-from outgate.proxy.listener.client import CONNECT, Opening
+from outgate.proxy.listener.client import CONNECT, ClientSocket
 
 
 def token_of(authorizations: list[bytes]) -> str | None:
@@ -50,12 +50,12 @@ class Answers(Protocol):
         """The answer that ends the connection."""
 
 
-class Dialect(Answers, Protocol):
+class ProxyProtocol(Answers, Protocol):
     @property
     def via(self) -> str | None:
         """What its events call it."""
 
-    async def ask(self, client: Opening) -> Ask:
+    async def ask(self, client: ClientSocket) -> Ask:
         """Read what the client wants. Raises Refusal and ClientLeft."""
 
 
@@ -73,7 +73,7 @@ class HttpConnect:
     via = None
     established = b"HTTP/1.1 200 Connection established\r\n\r\n"
 
-    async def ask(self, client: Opening) -> Ask:
+    async def ask(self, client: ClientSocket) -> Ask:
         if not client.received.startswith(CONNECT):
             detail = "This port is an HTTP and SOCKS5 proxy; give the client its URL with `http://`."
             raise Refusal.because(Reason.INVALID_REQUEST, detail)

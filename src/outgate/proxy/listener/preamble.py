@@ -17,11 +17,11 @@ from collections.abc import Sequence
 from outgate.audit.events import Kind
 from outgate.policy.hosts import IPNetwork
 from outgate.policy.model import Reason
-from outgate.proxy.admission import Logbook
+from outgate.proxy.admission import DecisionLog
 from outgate.proxy.denial import Refusal
-from outgate.proxy.listener.client import ClientLeft, Opening
-from outgate.proxy.listener.server import Door
-from outgate.proxy.listener.slots import Seat
+from outgate.proxy.listener.client import ClientLeft, ClientSocket
+from outgate.proxy.listener.server import ProxyServer
+from outgate.proxy.listener.slots import Slot
 from outgate.proxy.listener.tls import ListenerCertificate
 from outgate.proxy.timeouts import Timeouts
 from outgate.proxy.transport.socket import Tls
@@ -36,7 +36,7 @@ _LOCAL, _PROXY = 0x20, 0x21
 _ADDRESS_BYTES = {0x11: 4, 0x21: 16}  # TCP over IPv4, and over IPv6
 
 
-async def read_source(balancer: Opening) -> str | None:
+async def read_source(balancer: ClientSocket) -> str | None:
     """Take the header, and give the client's address. None is the balancer's own check. Raises Refusal."""
     start = await balancer.take(len(_V1_START))
     if start == _V1_START:
@@ -46,7 +46,7 @@ async def read_source(balancer: Opening) -> str | None:
     raise _refusal("sent no PROXY protocol header; turn that on there, or take it out of the list")
 
 
-async def _version_1(balancer: Opening) -> str | None:
+async def _version_1(balancer: ClientSocket) -> str | None:
     line = b""
     while not line.endswith(b"\r\n"):
         if len(_V1_START) + len(line) >= _V1_LONGEST:
@@ -65,7 +65,7 @@ async def _version_1(balancer: Opening) -> str | None:
     raise _refusal("sent a malformed PROXY protocol header")
 
 
-async def _version_2(balancer: Opening) -> str | None:
+async def _version_2(balancer: ClientSocket) -> str | None:
     command, family = await balancer.take(2)
     if (length := int.from_bytes(await balancer.take(2))) > _V2_LONGEST:
         raise _refusal(f"sent a PROXY protocol header that is too long, with over {_V2_LONGEST} bytes")
@@ -91,23 +91,23 @@ log = logging.getLogger(__name__)
 _HEADER_SECONDS = 5
 
 
-class Front:
+class Preamble:
     def __init__(
         self,
-        door: Door,
-        logbook: Logbook,
+        proxy_server: ProxyServer,
+        decision_log: DecisionLog,
         timeouts: Timeouts,
         balancers: Sequence[IPNetwork],
         certificate: ListenerCertificate | None,
     ) -> None:
-        self._door = door
-        self._logbook = logbook
+        self._proxy_server = proxy_server
+        self._decision_log = decision_log
         self._timeouts = timeouts
         self._balancers = balancers
         self._certificate = certificate
 
     def accepted(self, sock: socket.socket, peer: str) -> None:
-        _ = self._door.start(self._arrive(sock, peer))
+        _ = self._proxy_server.start(self._arrive(sock, peer))
 
     async def _arrive(self, sock: socket.socket, peer: str) -> None:
         handed_on = False
@@ -120,7 +120,7 @@ class Front:
                 sock = await self._handshake(sock, source or peer, early, self._certificate.context())
                 early = b""
             if source is not None:  # a health check carries nothing, or it would pass as the balancer's own
-                self._door.receive(sock, source, early)
+                self._proxy_server.receive(sock, source, early)
                 handed_on = True
         except ClientLeft:
             pass
@@ -131,23 +131,25 @@ class Front:
                 sock.close()
 
     async def _header(self, sock: socket.socket, peer: str) -> tuple[str | None, bytes]:
-        seat = self._seat(sock, peer)
-        balancer = Opening(self._door.poller, sock, peer, seat, min(_HEADER_SECONDS, self._timeouts.opening))
+        slot = self._slot(sock, peer)
+        balancer = ClientSocket(
+            self._proxy_server.poller, sock, peer, slot, min(_HEADER_SECONDS, self._timeouts.client_socket)
+        )
         try:
             return await read_source(balancer), bytes(balancer.received)
         except Refusal as refusal:
-            recorded = self._logbook.record(Kind.CONNECT, None, refusal, {"source": peer})
+            recorded = self._decision_log.record(Kind.CONNECT, None, refusal, {"source": peer})
             await balancer.send_last(recorded.closing_response())
             raise ClientLeft from None
         finally:
-            seat.leave()
+            slot.leave()
 
     async def _handshake(
         self, sock: socket.socket, source: str, early: bytes, context: ssl.SSLContext
     ) -> socket.socket:
-        seat = self._seat(sock, source)
+        slot = self._slot(sock, source)
         try:
-            async with asyncio.timeout(self._timeouts.opening):
+            async with asyncio.timeout(self._timeouts.client_socket):
                 bridge = await Bridge.open(sock, Tls(context), self._timeouts, early)
         except OSError as error:
             if isinstance(error, ssl.SSLError):
@@ -156,33 +158,33 @@ class Front:
                     "give the client an https:// proxy URL, and make it trust the listener's certificate."
                 )
                 refusal = Refusal.because(Reason.CLIENT_TLS_FAILED, detail)
-                self._logbook.record(Kind.CONNECT, None, refusal, {"source": source})
+                self._decision_log.record(Kind.CONNECT, None, refusal, {"source": source})
             raise ClientLeft from None
         finally:
-            seat.leave()
+            slot.leave()
         self._keep(bridge, sock, source)
         return bridge.end
 
     def _keep(self, bridge: Bridge, sock: socket.socket, source: str) -> None:
-        seat: Seat | None = None
+        slot: Slot | None = None
 
         def orphaned() -> None:
             # Its seat went with its end, and a client that never reads would hold descriptors uncounted.
-            nonlocal seat
-            self._door.room.make_way(source)
-            if (seat := self._door.room.enter(sock, source)) is None:
+            nonlocal slot
+            self._proxy_server.room.make_way(source)
+            if (slot := self._proxy_server.room.enter(sock, source)) is None:
                 bridge.abort()
 
         def gone() -> None:
-            self._door.bridges.discard(bridge)
-            if seat is not None:
-                seat.leave()
+            self._proxy_server.bridges.discard(bridge)
+            if slot is not None:
+                slot.leave()
 
         bridge.on_orphaned, bridge.on_gone = orphaned, gone
-        self._door.bridges.add(bridge)
+        self._proxy_server.bridges.add(bridge)
         bridge.start()
 
-    def _seat(self, sock: socket.socket, source: str) -> Seat:
-        if (seat := self._door.seat_early(sock, source)) is None:
+    def _slot(self, sock: socket.socket, source: str) -> Slot:
+        if (slot := self._proxy_server.slot_early(sock, source)) is None:
             raise ClientLeft
-        return seat
+        return slot

@@ -18,9 +18,9 @@ from outgate.policy.model import Reason
 from outgate.proxy.admission import Admission
 from outgate.proxy.denial import Answer, Refusal
 from outgate.proxy.dispatch import Handlings
-from outgate.proxy.listener.client import ClientLeft, Opening, Speech
-from outgate.proxy.listener.connect import Dialect, HttpConnect
-from outgate.proxy.listener.slots import Room, Seat, carried
+from outgate.proxy.listener.client import ClientLeft, ClientSocket, SniffedProtocol
+from outgate.proxy.listener.connect import HttpConnect, ProxyProtocol
+from outgate.proxy.listener.slots import ConnectionSlots, Slot, carried
 from outgate.proxy.listener.socks import Socks4, Socks5
 from outgate.proxy.timeouts import Timeouts
 from outgate.proxy.transport.tls_bridge import DESCRIPTORS, Bridge
@@ -53,7 +53,7 @@ class Overflow:
             return None
         subject = {"source": self._source, "count": self._count}
         self._count, self._quiet_until = 0, time.monotonic() + _EVERY_SECONDS
-        return self._admission.logbook.record(
+        return self._admission.decision_log.record(
             Kind.CONNECT, self._session, Refusal(self._decision, _BUSY), subject
         )
 
@@ -66,7 +66,7 @@ _TURNED_AWAY_AT_ONCE = 32
 _FIRST_BYTE_SECONDS = 0.5
 
 
-class Door:
+class ProxyServer:
     def __init__(
         self, admission: Admission, handlings: Handlings, timeouts: Timeouts, cap: int, tls_hops: int = 0
     ) -> None:
@@ -77,9 +77,11 @@ class Door:
         self.handlings = handlings
         self.poller = handlings.poller
         self._open = self.handlings.open
-        self.room = Room(carried(cap, 2 + DESCRIPTORS * tls_hops))
+        self.room = ConnectionSlots(carried(cap, 2 + DESCRIPTORS * tls_hops))
         self.bridges: set[Bridge] = set()  # of the TLS listener
-        self._doorstep = Room(_TURNED_AWAY_AT_ONCE)  # those who are being told that there is no room
+        self._overflow_slots = ConnectionSlots(
+            _TURNED_AWAY_AT_ONCE
+        )  # those who are being told that there is no room
         self._full = Overflow(admission, FULL)
         self._crowded = Overflow(admission, _CROWDED)
         self._acceptors: list[Acceptor] = []
@@ -94,7 +96,7 @@ class Door:
     @property
     def connections(self) -> int:
         """The clients' open connections, with those that have asked for nothing yet."""
-        return len(self.room.seats)
+        return len(self.room.slots)
 
     def listen(
         self, listener: socket.socket, front: Callable[[socket.socket, str], None] | None = None
@@ -103,14 +105,14 @@ class Door:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # accepted sockets inherit it
         self._acceptors.append(Acceptor(listener, front or self.receive))
 
-    def seat_early(self, sock: socket.socket, source: str) -> Seat | None:
+    def slot_early(self, sock: socket.socket, source: str) -> Slot | None:
         """A place for a step before the door. Without room it is on the doorstep, to be told so later."""
         if self.room.make_way(source):
             self._crowded.add(source)
-        seat = self.room.enter(sock, source) or self._doorstep.enter(sock, source)
-        if seat is None:
+        slot = self.room.enter(sock, source) or self._overflow_slots.enter(sock, source)
+        if slot is None:
             self._full.add(source)
-        return seat
+        return slot
 
     def start(self, arrival: Coroutine[None, None, None]) -> asyncio.Task[None]:
         """Run the first steps of a connection. Draining waits for them, and closing cancels them."""
@@ -122,7 +124,7 @@ class Door:
 
     def cut(self, source: str, problem: Refusal) -> None:
         """Cut the open connections whose seats are this source's."""
-        for connection in [one for one, seat in self._open.items() if seat.source == source]:
+        for connection in [one for one, slot in self._open.items() if slot.source == source]:
             connection.cut(problem)
 
     async def drain(self) -> None:
@@ -163,26 +165,26 @@ class Door:
         """A new client, and what has been read from it already."""
         if self.room.make_way(source):
             self._crowded.add(source)
-        if seat := self.room.enter(sock, source):
-            client = Opening(self.poller, sock, source, seat, self._timeouts.opening, early)
+        if slot := self.room.enter(sock, source):
+            client = ClientSocket(self.poller, sock, source, slot, self._timeouts.client_socket, early)
             _ = self.start(self._arrive(client))
             return
         refusal = self._full.add(source)
-        if seat := self._doorstep.enter(sock, source):
-            client = Opening(self.poller, sock, source, seat, _FIRST_BYTE_SECONDS, early)
+        if slot := self._overflow_slots.enter(sock, source):
+            client = ClientSocket(self.poller, sock, source, slot, _FIRST_BYTE_SECONDS, early)
             _ = self.start(self._turn_away(client, refusal))
             return
         with sock, suppress(OSError):  # no descriptor is left to wait with
             sock.send(refusal.closing_response())
 
-    async def _arrive(self, client: Opening) -> None:
+    async def _arrive(self, client: ClientSocket) -> None:
         handed_on = False
         try:
             if await client.is_plain_request():
-                await self.handlings.inspect(client, None, Speech.HTTP1)
+                await self.handlings.inspect(client, None, SniffedProtocol.HTTP1)
                 handed_on = True
             else:
-                handed_on = await self.handlings.connect(client, self._dialect(client))
+                handed_on = await self.handlings.connect(client, self._protocol(client))
         except ClientLeft:
             pass
         except Exception:
@@ -191,15 +193,15 @@ class Door:
             if not handed_on:
                 client.close()
 
-    async def _turn_away(self, client: Opening, refusal: Refusal) -> None:
+    async def _turn_away(self, client: ClientSocket, refusal: Refusal) -> None:
         try:
             with suppress(ClientLeft):
                 await client.is_plain_request()  # for its first bytes
-            await client.send_last(self._dialect(client).refused(refusal))
+            await client.send_last(self._protocol(client).refused(refusal))
         finally:
             client.close()
 
-    def _dialect(self, client: Opening) -> Dialect:
+    def _protocol(self, client: ClientSocket) -> ProxyProtocol:
         if client.received.startswith(b"\x05"):
             return Socks5(self._admission.identify)
         return Socks4() if client.received.startswith(b"\x04") else HttpConnect()

@@ -17,7 +17,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from outgate.policy.decision import Decision
-from outgate.sessions.limits.limiter import Budgets
+from outgate.sessions.limits.limiter import Limiter
 from outgate.sessions.limits.meters import Meter
 from outgate.sessions.session import Session
 
@@ -33,7 +33,7 @@ def carried(wanted: int, each: int = 2) -> int:
     return min(wanted, (descriptors - min(descriptors // 2, _MAX_RESERVE)) // each)
 
 
-class Census(Protocol):
+class SharedCount(Protocol):
     """The seats taken in all the workers of a gateway."""
 
     def add(self, amount: int) -> None: ...
@@ -41,70 +41,70 @@ class Census(Protocol):
     def elsewhere(self) -> int: ...
 
 
-class Room:
-    census: Census | None = None
+class ConnectionSlots:
+    shared_count: SharedCount | None = None
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.share = max(capacity // 4, min(capacity // 2, _SMALL_SHARE), 1)
-        self.seats: set[Seat] = set()
-        self.strangers: dict[str, dict[Seat, socket.socket]] = {}  # by source, oldest first
+        self.slots: set[Slot] = set()
+        self.unauthenticated: dict[str, dict[Slot, socket.socket]] = {}  # by source, oldest first
 
-    def enter(self, sock: socket.socket, source: str) -> "Seat | None":
-        if len(self.seats) + (self.census.elsewhere() if self.census else 0) >= self.capacity:
+    def enter(self, sock: socket.socket, source: str) -> "Slot | None":
+        if len(self.slots) + (self.shared_count.elsewhere() if self.shared_count else 0) >= self.capacity:
             return None
-        if self.census:
-            self.census.add(1)
-        seat = Seat(self, source)
-        self.seats.add(seat)
-        self.strangers.setdefault(source, {})[seat] = sock
-        return seat
+        if self.shared_count:
+            self.shared_count.add(1)
+        slot = Slot(self, source)
+        self.slots.add(slot)
+        self.unauthenticated.setdefault(source, {})[slot] = sock
+        return slot
 
     def make_way(self, source: str) -> bool:
         """Close the source's oldest stranger if it has its whole share, and say whether it had."""
-        strangers = self.strangers.get(source)
-        if strangers is None or len(strangers) < self.share:
+        unauthenticated = self.unauthenticated.get(source)
+        if unauthenticated is None or len(unauthenticated) < self.share:
             return False
-        seat, sock = next(iter(strangers.items()))
-        seat.leave()
+        slot, sock = next(iter(unauthenticated.items()))
+        slot.leave()
         with suppress(OSError):
             sock.shutdown(socket.SHUT_RDWR)  # whoever holds it finds it ended, and closes it
         return True
 
 
-class Seat:
+class Slot:
     """One connection's place. Its methods may be called again."""
 
-    __slots__ = ("_room", "source")
+    __slots__ = ("_slots", "source")
 
-    def __init__(self, room: Room, source: str) -> None:
-        self._room = room
+    def __init__(self, room: ConnectionSlots, source: str) -> None:
+        self._slots = room
         self.source = source
 
     def identified(self) -> None:
-        if (strangers := self._room.strangers.get(self.source)) is not None:
-            strangers.pop(self, None)
-            if not strangers:
-                del self._room.strangers[self.source]
+        if (unauthenticated := self._slots.unauthenticated.get(self.source)) is not None:
+            unauthenticated.pop(self, None)
+            if not unauthenticated:
+                del self._slots.unauthenticated[self.source]
 
     def estranged(self, sock: socket.socket) -> None:
         """Count it among its source's strangers again."""
-        if self in self._room.seats and self not in self._room.strangers.get(self.source, ()):
-            self._room.make_way(self.source)
-            self._room.strangers.setdefault(self.source, {})[self] = sock
+        if self in self._slots.slots and self not in self._slots.unauthenticated.get(self.source, ()):
+            self._slots.make_way(self.source)
+            self._slots.unauthenticated.setdefault(self.source, {})[self] = sock
 
     def leave(self) -> None:
         self.identified()
-        if self._room.census and self in self._room.seats:
-            self._room.census.add(-1)
-        self._room.seats.discard(self)
+        if self._slots.shared_count and self in self._slots.slots:
+            self._slots.shared_count.add(-1)
+        self._slots.slots.discard(self)
 
 
 class KeepAlive:
-    __slots__ = ("_budgets", "_close", "_session", "_share")
+    __slots__ = ("_close", "_limiter", "_session", "_share")
 
-    def __init__(self, budgets: Budgets, close: Callable[[], None]) -> None:
-        self._budgets = budgets
+    def __init__(self, limiter: Limiter, close: Callable[[], None]) -> None:
+        self._limiter = limiter
         self._close = close
         self._session: Session | None = None
         self._share: Meter | None = None
@@ -115,7 +115,7 @@ class KeepAlive:
         if (session := session or self._session) is None:
             return
         self._session = session
-        if session.barred is None and (share := self._budgets.take_place(session)):
+        if session.barred is None and (share := self._limiter.take_place(session)):
             self._share = share
             session.idle.add(self)
         else:

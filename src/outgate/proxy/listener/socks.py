@@ -11,7 +11,7 @@ from ipaddress import ip_address
 
 from outgate.policy.model import Reason
 from outgate.proxy.denial import Refusal
-from outgate.proxy.listener.client import Opening
+from outgate.proxy.listener.client import ClientSocket
 from outgate.proxy.listener.connect import Ask
 
 _NO_AUTHENTICATION, _PASSWORD = 0, 2
@@ -55,7 +55,7 @@ class Socks5:
         # One turned away unheard is led on to its request, since only that has a reply for "failure".
         self._no: bytes | None = bytes([5, _NO_AUTHENTICATION]) + Reply.FAILURE.packet()
 
-    async def ask(self, client: Opening) -> Ask:
+    async def ask(self, client: ClientSocket) -> Ask:
         token = await self._authenticate(client)
         self._no = None
         version, command, _, kind = await client.take(4)
@@ -84,7 +84,7 @@ class Socks5:
             return _UPSTREAM_REPLIES.get(refusal.answer.proxy_error, Reply.HOST_UNREACHABLE).packet()
         return (Reply.NOT_ALLOWED if 400 < refusal.answer.status < 500 else Reply.FAILURE).packet()
 
-    async def _authenticate(self, client: Opening) -> str | None:
+    async def _authenticate(self, client: ClientSocket) -> str | None:
         self._no = _NO_METHOD
         await client.take(1)
         methods = await _counted(client)
@@ -116,7 +116,7 @@ class Socks4:
     via = "socks4"
     established = b""
 
-    async def ask(self, client: Opening) -> Ask:
+    async def ask(self, client: ClientSocket) -> Ask:
         detail = "SOCKS4 is not supported; give the client the proxy's URL with `socks5h://` or `http://`."
         raise Refusal.because(Reason.INVALID_REQUEST, detail)
 
@@ -124,6 +124,6 @@ class Socks4:
         return b"\x00\x5b" + bytes(6)
 
 
-async def _counted(client: Opening) -> bytes:
+async def _counted(client: ClientSocket) -> bytes:
     (length,) = await client.take(1)
     return await client.take(length)

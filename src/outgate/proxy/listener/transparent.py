@@ -30,13 +30,13 @@ from outgate.proxy.denial import Fields, Refusal
 from outgate.proxy.http.http1 import Http1Server
 from outgate.proxy.http.http2 import Http2Server
 from outgate.proxy.http.messages import BadMessage, ClientLeg, answer
-from outgate.proxy.listener.client import ClientLeft, Opening, Speech
+from outgate.proxy.listener.client import ClientLeft, ClientSocket, SniffedProtocol
 from outgate.proxy.listener.connect import Captured
 from outgate.proxy.listener.nflog import RefusedPackets
-from outgate.proxy.listener.server import FULL, Door, Overflow
+from outgate.proxy.listener.server import FULL, Overflow, ProxyServer
 from outgate.proxy.redirects import Redirects
 from outgate.proxy.timeouts import Timeouts
-from outgate.proxy.transport.socket import Tls, Wire
+from outgate.proxy.transport.socket import Tls, TlsTransport
 from outgate.resolver.fake_ip import Pool
 from outgate.resolver.server import Resolver
 from outgate.sessions.session import Session
@@ -65,40 +65,44 @@ class Handshakes:
 
 
 async def tell(
-    client: Opening, host: Host, port: int, refusal: Refusal, handshakes: Handshakes, timeouts: Timeouts
+    client: ClientSocket, host: Host, port: int, refusal: Refusal, handshakes: Handshakes, timeouts: Timeouts
 ) -> None:
     """Returns when the client has been told, or cannot be. Raises ClientLeft."""
     # On other ports a silent client is probably waiting for a greeting.
-    client.allow(timeouts.opening if port in _WEB_PORTS else timeouts.server_first)
-    if (speech := await client.speech()) is Speech.OTHER:
+    client.allow(timeouts.client_socket if port in _WEB_PORTS else timeouts.server_first)
+    if (sniffed := await client.sniffed()) is SniffedProtocol.OTHER:
         return
-    client.allow(timeouts.opening)
+    client.allow(timeouts.client_socket)
     with suppress(OSError, Refusal):  # a failed handshake, a time-out or an invalid hello
-        async with asyncio.timeout(timeouts.opening):
+        async with asyncio.timeout(timeouts.client_socket):
             tls = None
-            if speech is Speech.TLS:
+            if sniffed is SniffedProtocol.TLS:
                 with suppress(InvalidHost):  # the name that the client will check
                     host = parse_host(await client.server_name() or host.text)
                 if (tls := handshakes.begin(host)) is None:
                     return
-            wire = await Wire.open(client.sock, tls, timeouts.opening, bytes(client.received))
+            transport = await TlsTransport.open(
+                client.sock, tls, timeouts.client_socket, bytes(client.received)
+            )
             try:
-                await _Telling(wire, refusal, speech is Speech.HTTP2 or wire.alpn == "h2").done.wait()
+                await _Telling(
+                    transport, refusal, sniffed is SniffedProtocol.HTTP2 or transport.alpn == "h2"
+                ).done.wait()
             finally:
-                wire.abort()
+                transport.abort()
 
 
 class _Telling:
     """Answers and closes, so that a later request comes on a new connection and is judged."""
 
-    def __init__(self, wire: Wire, refusal: Refusal, http2: bool) -> None:
+    def __init__(self, transport: TlsTransport, refusal: Refusal, http2: bool) -> None:
         self.done = asyncio.Event()
-        self._wire = wire
+        self._transport = transport
         self._refusal = refusal
         self._closing: asyncio.TimerHandle | None = None
-        self._server = Http2Server(wire, self) if http2 else Http1Server(wire, self)
-        wire.on_gone = self.done.set
-        wire.attach(self._server)
+        self._server = Http2Server(transport, self) if http2 else Http1Server(transport, self)
+        transport.on_gone = self.done.set
+        transport.attach(self._server)
 
     def on_request(self, leg: ClientLeg, request: http.Request, ended: bool) -> None:
         self._answer(leg, head_only=request.data.method == b"HEAD")
@@ -110,8 +114,8 @@ class _Telling:
     def _answer(self, leg: ClientLeg, *, head_only: bool) -> None:
         refusal, body, now = self._refusal, self._refusal.body(), time.time()
         if isinstance(self._server, Http1Server):
-            self._wire.write(refusal.closing_response().removesuffix(body if head_only else b""))
-            self._wire.close(linger=True)
+            self._transport.write(refusal.closing_response().removesuffix(body if head_only else b""))
+            self._transport.close(linger=True)
             return
         headers = tuple(refusal.headers(body))
         response = http.Response(b"HTTP/2.0", refusal.answer.status, b"", headers, body, None, now, now)
@@ -130,7 +134,7 @@ _CROWDED = "Too many refused connections of this cell were still open, so the ol
 class Shared:
     """What all captures share."""
 
-    door: Door
+    proxy_server: ProxyServer
     admission: Admission
     redirects: Redirects
     resolver: Resolver
@@ -177,7 +181,9 @@ class Capture:
         self._resolver.close()
         for task in self._arriving:
             task.cancel()
-        self._shared.door.cut(self._key, Refusal.because(Reason.NO_SESSION, "The cell's network was closed."))
+        self._shared.proxy_server.cut(
+            self._key, Refusal.because(Reason.NO_SESSION, "The cell's network was closed.")
+        )
         self._refused.close()
         self._full.record(last=True)
         self._crowded.record(last=True)
@@ -188,21 +194,21 @@ class Capture:
         if port == _DNS_PORT:
             self._resolver.take(sock, source)
             return
-        door = self._shared.door
-        if door.room.make_way(self._key):
+        proxy_server = self._shared.proxy_server
+        if proxy_server.room.make_way(self._key):
             self._crowded.add(source)
-        if (seat := door.room.enter(sock, self._key)) is None:
+        if (slot := proxy_server.room.enter(sock, self._key)) is None:
             self._full.add(source)
             reset_on_close(sock)
             sock.close()
             return
-        client = Opening(door.poller, sock, source, seat, self._shared.timeouts.opening)
-        task = door.start(self._arrive(client, IPv4Address(address), port))
+        client = ClientSocket(proxy_server.poller, sock, source, slot, self._shared.timeouts.client_socket)
+        task = proxy_server.start(self._arrive(client, IPv4Address(address), port))
         if not task.done():
             self._arriving.add(task)
             task.add_done_callback(self._arriving.discard)
 
-    async def _arrive(self, client: Opening, address: IPv4Address, port: int) -> None:
+    async def _arrive(self, client: ClientSocket, address: IPv4Address, port: int) -> None:
         handed_on = False
         try:
             handed_on = await self._connect(client, address, port)
@@ -215,22 +221,22 @@ class Capture:
                 reset_on_close(client.sock)
                 client.close()
 
-    async def _connect(self, client: Opening, address: IPv4Address, port: int) -> bool:
+    async def _connect(self, client: ClientSocket, address: IPv4Address, port: int) -> bool:
         """Whether the client's socket was handed on."""
         shared, session = self._shared, self._session
         host = self._pool.name_at(address) or parse_host(str(address))
         subject: Fields = {"source": client.source, "via": Captured.via, "host": host.text, "port": port}
-        client.seat.identified()
+        client.slot.identified()
         try:
             self._refuse_unassigned(host)
             subject["redirected_from"] = shared.redirects.led_to(session, host, port)
-            clerk = shared.door.handlings.waiting.at_door(client.left)
-            passage = await shared.admission.admit(session, Connection(host, port), subject, clerk)
+            clerk = shared.proxy_server.handlings.waiting.at_door(client.left)
+            admitted = await shared.admission.admit(session, Connection(host, port), subject, clerk)
         except Exception as error:
-            refusal = shared.admission.logbook.record(Kind.CONNECT, session, Refusal.of(error), subject)
+            refusal = shared.admission.decision_log.record(Kind.CONNECT, session, Refusal.of(error), subject)
         else:
-            return await shared.door.handlings.see_through(client, Captured(), passage)
-        client.seat.estranged(client.sock)  # no limit of the session's counts it any more
+            return await shared.proxy_server.handlings.see_through(client, Captured(), admitted)
+        client.slot.estranged(client.sock)  # no limit of the session's counts it any more
         await tell(client, host, port, refusal, self._handshakes, shared.timeouts)
         return False
 

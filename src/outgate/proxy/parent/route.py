@@ -18,7 +18,7 @@ from mitmproxy import http
 from outgate.policy.address_guard import Guard
 from outgate.policy.hosts import Host, IPAddress, authority, unwrap
 from outgate.policy.model import Reason, Request
-from outgate.proxy.admitted import Passage
+from outgate.proxy.admitted import Admitted
 from outgate.proxy.denial import Refusal
 from outgate.proxy.dialer import alternating, race
 from outgate.proxy.http.http1 import Http1Client
@@ -27,7 +27,7 @@ from outgate.proxy.http.mitmproxy_compat import Http1Parser
 from outgate.proxy.parent.handshake import Unreached, ask_http, ask_socks, authorization, wrong_credentials
 from outgate.proxy.parent.settings import ParentSettings, Scheme
 from outgate.proxy.timeouts import Timeouts
-from outgate.proxy.transport.socket import Tls, Wire
+from outgate.proxy.transport.socket import Tls, TlsTransport
 from outgate.proxy.transport.tls_bridge import Bridge
 from outgate.resolver.lookup import LookupFailed, Lookups
 
@@ -51,8 +51,8 @@ class _Parser(Http1Parser):
 
 
 class Forwarder(Http1Client):
-    def __init__(self, wire: Wire, settings: ParentSettings, origin: str) -> None:
-        super().__init__(wire)
+    def __init__(self, transport: TlsTransport, settings: ParentSettings, origin: str) -> None:
+        super().__init__(transport)
         self._parser = _Parser()
         self._origin = origin.encode()
         credentials = authorization(settings)
@@ -68,7 +68,7 @@ class Forwarder(Http1Client):
         except Refusal as refusal:
             self._last = True
             self._fail(refusal)
-            self._wire.close(whole=False)
+            self._transport.close(whole=False)
             return False
 
 
@@ -109,33 +109,33 @@ class Parent:
             raise Refusal.because(Reason.PRIVATE_ADDRESS, f"This is {_ITSELF}, which no policy can open.")
         await self._locate()
 
-    def carries(self, passage: Passage) -> bool:
-        return bool(self._targets(passage))
+    def carries(self, admitted: Admitted) -> bool:
+        return bool(self._targets(admitted))
 
-    def forwards(self, passage: Passage) -> bool:
+    def forwards(self, admitted: Admitted) -> bool:
         """Whether this plain HTTP/1 request goes to it as a whole URL."""
-        request = passage.destination
+        request = admitted.destination
         if not self._settings.forward_http or not isinstance(request, Request):
             return False
         # A proxy answers a TRACE by repeating it, with the credentials.
         ordinary = request.method.upper() != "TRACE" and not request.upgrade and request.target[:1] == "/"
-        return ordinary and self.carries(passage)
+        return ordinary and self.carries(admitted)
 
-    async def forwarder(self, passage: Passage) -> tuple[Wire, Forwarder]:
+    async def forwarder(self, admitted: Admitted) -> tuple[TlsTransport, Forwarder]:
         try:
             async with asyncio.timeout(self._timeouts.dial):
-                wire = await Wire.open(await self._open(), None, self._timeouts.idle)
+                transport = await TlsTransport.open(await self._open(), None, self._timeouts.idle)
         except TimeoutError:
             raise _late() from None
-        origin = authority(passage.destination.host, passage.destination.port).removesuffix(":80")
-        passage.reached(None)
-        return wire, Forwarder(wire, self._settings, origin)
+        origin = authority(admitted.destination.host, admitted.destination.port).removesuffix(":80")
+        admitted.reached(None)
+        return transport, Forwarder(transport, self._settings, origin)
 
-    async def dial(self, passage: Passage, timeout: float) -> socket.socket:
+    async def dial(self, admitted: Admitted, timeout: float) -> socket.socket:
         """A socket that leads to the origin. Each address gets a share of the time."""
         started = time.perf_counter()
-        targets, port = self._targets(passage)[:_MOST_TRIES], passage.destination.port
-        origin = authority(passage.destination.host, port)
+        targets, port = self._targets(admitted)[:_MOST_TRIES], admitted.destination.port
+        origin = authority(admitted.destination.host, port)
         failures = []
         try:
             for index, target in enumerate(targets):
@@ -149,19 +149,19 @@ class Parent:
                     detail = f"The parent proxy could not connect to {origin} ({cause})."
                     failures.append(Refusal.upstream(detail, "destination_unavailable"))
                 else:
-                    passage.reached(target.address)
+                    admitted.reached(target.address)
                     return sock
         finally:
-            passage.telemetry.dial_seconds.since(started)
+            admitted.telemetry.dial_seconds.since(started)
         raise failures[0]
 
-    def _targets(self, passage: Passage) -> list[Host]:
-        host = passage.destination.host
-        if self.resolves(host) and not passage.addresses:
+    def _targets(self, admitted: Admitted) -> list[Host]:
+        host = admitted.destination.host
+        if self.resolves(host) and not admitted.addresses:
             return [host]
         if self._excepts(host):
             return []
-        theirs = (address for address in alternating(passage.addresses) if not self._is_direct(address))
+        theirs = (address for address in alternating(admitted.addresses) if not self._is_direct(address))
         return [Host(str(address), address) for address in theirs]
 
     def _excepts(self, host: Host) -> bool:

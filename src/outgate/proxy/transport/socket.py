@@ -62,7 +62,7 @@ class Tls:
         self.session = context.wrap_bio(self.incoming, self.outgoing, server_name is None, server_name)
 
 
-class Wire(asyncio.Protocol):
+class TlsTransport(asyncio.Protocol):
     _transport: asyncio.Transport
 
     def __init__(self, sock: socket.socket, tls: Tls | None, patience: float) -> None:
@@ -82,19 +82,19 @@ class Wire(asyncio.Protocol):
     @classmethod
     async def open(cls, sock: socket.socket, tls: Tls | None, patience: float, early: bytes = b"") -> Self:
         """Take over a socket and shake hands. `patience` is how long a closing wire waits for its peer."""
-        wire = cls(sock, tls, patience)
-        wire._keep(early)
-        await wire._loop.create_connection(lambda: wire, sock=sock)
+        transport = cls(sock, tls, patience)
+        transport._keep(early)
+        await transport._loop.create_connection(lambda: transport, sock=sock)
         if tls is not None:
-            wire._handshake = wire._loop.create_future()
+            transport._handshake = transport._loop.create_future()
             try:
-                wire.resume()
-                wire._shake(tls, wire._handshake)
-                await wire._handshake
+                transport.resume()
+                transport._shake(tls, transport._handshake)
+                await transport._handshake
             except BaseException:
-                wire.close()
+                transport.close()
                 raise
-        return wire
+        return transport
 
     @property
     def alpn(self) -> str | None:

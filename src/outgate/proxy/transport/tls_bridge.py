@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 from outgate.proxy.timeouts import Timeouts
-from outgate.proxy.transport.socket import Tls, Wire
+from outgate.proxy.transport.socket import Tls, TlsTransport
 
 DESCRIPTORS = 2  # that a bridge adds to its connection
 
@@ -33,7 +33,7 @@ class _Lane:
     """Reads one wire into the other."""
 
     def __init__(
-        self, source: Wire, target: Wire, ended: Callable[[], None], lost: Callable[[], None]
+        self, source: TlsTransport, target: TlsTransport, ended: Callable[[], None], lost: Callable[[], None]
     ) -> None:
         self._source, self._target = source, target
         self._ended = ended
@@ -62,7 +62,7 @@ class _Lane:
 
 
 class Bridge:
-    def __init__(self, outer: Wire, inner: Wire, end: _End, timeouts: Timeouts) -> None:
+    def __init__(self, outer: TlsTransport, inner: TlsTransport, end: _End, timeouts: Timeouts) -> None:
         self.end: socket.socket = end
         self.on_orphaned: Callable[[], None] | None = None  # its end was closed, and it still holds the peer
         self.on_gone: Callable[[], None] | None = None
@@ -78,12 +78,12 @@ class Bridge:
     @classmethod
     async def open(cls, sock: socket.socket, tls: Tls, timeouts: Timeouts, early: bytes = b"") -> Self:
         """Take over a socket and shake hands. The caller sets the deadline, and then calls `start`."""
-        outer = await Wire.open(sock, tls, timeouts.idle, early)
+        outer = await TlsTransport.open(sock, tls, timeouts.idle, early)
         pair: tuple[socket.socket, ...] = ()
         try:
             pair = ours, theirs = socket.socketpair()
             ours.setblocking(False)
-            inner = await Wire.open(ours, None, timeouts.idle)
+            inner = await TlsTransport.open(ours, None, timeouts.idle)
         except BaseException:
             outer.abort()
             for one in pair:

@@ -17,7 +17,7 @@ from outgate.runtime.agents.profiles import Profile
 from outgate.runtime.files import host_programs
 from outgate.runtime.files.host_programs import is_program, links_to, real
 from outgate.runtime.files.system import is_host_tool
-from outgate.runtime.files.variables import AGENT_FOLDER
+from outgate.runtime.files.variables import AGENT_DIRECTORY
 
 # Where installers put programs. PATH often lacks these: under sudo, in CI, or before nvm is loaded.
 _PLACES = (
@@ -45,33 +45,33 @@ def find(profile: Profile, workspace: Path | None) -> Installation:
     def is_usable(path: Path) -> bool:
         return is_program(path) and not is_planted(path) and not _is_shim(path)
 
-    name, folders = os.path.basename(profile.program), list(_folders(profile))
-    places = _expanded(profile.program) if "/" in profile.program else (each / name for each in folders)
+    name, directories = os.path.basename(profile.program), list(_directories(profile))
+    places = _expanded(profile.program) if "/" in profile.program else (each / name for each in directories)
     found = filter(is_usable, map(_unwrapped, filter(is_usable, places)))
     if (program := next(found, None)) is None:
         install = f"install it with `{profile.install}`, or put" if profile.install else "put"
         raise OutgateError(
             f"The program {profile.program!r} was not found outside the workspace; {install} it on PATH."
         )
-    links = {Path(AGENT_FOLDER, name): str(real(program))}
+    links = {Path(AGENT_DIRECTORY, name): str(real(program))}
     wanted = [real(program), *host_programs.belongings(program), *_marked(real(program), profile.marker)]
     if needed := host_programs.interpreter_name(program):
         # Under nvm and its like, the node that a package was installed for is next to it.
-        places = (Path(each, needed) for each in (program.parent, *folders))
+        places = (Path(each, needed) for each in (program.parent, *directories))
         if (interpreter := next(filter(is_usable, places), None)) is None:
             raise OutgateError(f"{str(program)!r} is run by {needed!r}, which was not found; install that.")
         if not (is_host_tool(interpreter) and is_host_tool(real(interpreter))):
             wanted += [interpreter, *host_programs.belongings(interpreter)]
             if "/" not in needed:
-                links[Path(AGENT_FOLDER, needed)] = str(real(interpreter))
+                links[Path(AGENT_DIRECTORY, needed)] = str(real(interpreter))
     wanted = [path for path in wanted if not is_planted(path)]
     trees = set(map(real, wanted))
     read_only = tuple(sorted(each for each in trees if trees.isdisjoint(each.parents)))
     links |= {link: text for path in wanted for link, text in links_to(path).items()}
-    return Installation(program, f"{AGENT_FOLDER}/{name}", read_only, links)
+    return Installation(program, f"{AGENT_DIRECTORY}/{name}", read_only, links)
 
 
-def _folders(profile: Profile) -> Iterator[Path]:
+def _directories(profile: Profile) -> Iterator[Path]:
     yield from (Path(each) for each in os.environ.get("PATH", "").split(":") if each.startswith("/"))
     for pattern in (*profile.places, *_npm_prefixes(), *_PLACES):
         yield from _expanded(pattern)
@@ -117,4 +117,4 @@ def _unwrapped(path: Path) -> Path:
 
 
 def _marked(file: Path, marker: str) -> list[Path]:
-    return [folder for folder in file.parents[:2] if marker and os.path.isfile(folder / marker)][:1]
+    return [directory for directory in file.parents[:2] if marker and os.path.isfile(directory / marker)][:1]

@@ -13,7 +13,7 @@ from outgate.policy.rule_parser import read_rule
 from outgate.policy.rules import Rule
 from outgate.secrets.definitions import NAME, Header
 
-_FOLDER = Path(__file__).parent
+_DIRECTORY = Path(__file__).parent
 _MOST_FILES = 8
 _SETUP = ("args", "env", "files", "allow")
 _TEXTS = ("summary", "program", "install", "marker")
@@ -63,7 +63,7 @@ class Profile(NamedTuple):
 
 
 def built_in() -> list[str]:
-    return sorted(path.stem for path in _FOLDER.glob("*.yaml"))
+    return sorted(path.stem for path in _DIRECTORY.glob("*.yaml"))
 
 
 def load_profile(name: str) -> Profile:
@@ -78,7 +78,7 @@ def _load(name: str, beside: Path, depth: int) -> Profile:
         path = beside / os.path.expanduser(name)
         label = str(path)
     elif name.lower() in built_in():
-        path, label = _FOLDER / f"{name.lower()}.yaml", f"agent {name.lower()}"
+        path, label = _DIRECTORY / f"{name.lower()}.yaml", f"agent {name.lower()}"
     else:
         fix = suggest(name.lower().split("-")[0], built_in())
         raise OutgateError(f"There is no agent profile {shown(name)}; {fix}, or give a file like ./my.yaml.")

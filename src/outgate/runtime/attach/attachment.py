@@ -13,7 +13,7 @@ from outgate.runtime.attach.target import Sandbox
 from outgate.runtime.network import namespace
 from outgate.runtime.network.gateway_link import GatewayLink, GatewayLost
 from outgate.runtime.result import RunResult
-from outgate.runtime.run_dir import RunFolder
+from outgate.runtime.run_dir import RunDirectory
 from outgate.runtime.spec import CannotStart
 from outgate.runtime.supervisor import Plan
 from outgate.runtime.watch import Signals
@@ -48,7 +48,7 @@ class Attachment:
         link = undo.enter_context(
             GatewayLink.attach(state) if plan.attach else GatewayLink.start(plan.gateway)
         )
-        run = undo.enter_context(RunFolder.make(state))
+        run = undo.enter_context(RunDirectory.make(state))
         request = CellRequest(
             dump_policy(plan.policy),
             run.id,

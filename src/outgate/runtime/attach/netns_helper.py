@@ -19,7 +19,7 @@ from outgate.base.linux import forbid_dumps
 from outgate.base.text import printable
 from outgate.runtime.attach.target import Sandbox, not_ours
 from outgate.runtime.network import namespace
-from outgate.runtime.network.rules import CELL_INDEX, DEVICE, PorchSockets
+from outgate.runtime.network.rules import CELL_INDEX, DEVICE, GatewaySockets
 from outgate.runtime.spec import CannotStart
 
 _GET_OWNER = 0xB701  # NS_GET_USERNS
@@ -29,7 +29,7 @@ _ABI_VERSION = 0x20080522
 _MOST_DESCRIPTORS = 8
 
 
-def run_errand(sandbox: Sandbox, work: Callable[[], Sequence[int]]) -> list[int]:
+def run_in_netns(sandbox: Sandbox, work: Callable[[], Sequence[int]]) -> list[int]:
     """The descriptors that `work` returns. Call it while the process has one thread. Raises OutgateError."""
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with ours:
@@ -90,16 +90,16 @@ def _pass_on_net_admin() -> None:
 
 
 @contextmanager
-def joined(sandbox: Sandbox) -> Iterator[PorchSockets]:
+def joined(sandbox: Sandbox) -> Iterator[GatewaySockets]:
     """If this process is killed, the link ends with the porch, once the gateway has closed its sockets."""
-    own_network, *descriptors = run_errand(sandbox, lambda: _build(sandbox))
-    sockets = PorchSockets(*(socket.socket(fileno=each) for each in descriptors))
+    own_network, *descriptors = run_in_netns(sandbox, lambda: _build(sandbox))
+    sockets = GatewaySockets(*(socket.socket(fileno=each) for each in descriptors))
     try:
         yield sockets
     finally:
         sockets.close()
         with suppress(OutgateError, OSError):  # then it is as if we were killed
-            run_errand(sandbox, lambda: _take_down(own_network, sandbox))
+            run_in_netns(sandbox, lambda: _take_down(own_network, sandbox))
         os.close(own_network)
 
 

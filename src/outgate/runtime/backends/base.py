@@ -11,14 +11,14 @@ from typing import NamedTuple, Protocol, runtime_checkable
 from outgate.runtime.spec import CellSpec
 
 
-class Unfit(NamedTuple):
+class Unavailable(NamedTuple):
     """Why something cannot run on this host."""
 
     cause: str
     fix: str | None = None  # a command
 
 
-class View(NamedTuple):
+class Rootfs(NamedTuple):
     """All the files that a cell sees, mounted in the supervisor's private mount namespace."""
 
     root: Path  # has empty /proc, /dev and /sys; what is read-only is so on the host's side
@@ -32,9 +32,9 @@ class View(NamedTuple):
 class Launch(NamedTuple):
     id: str
     spec: CellSpec
-    view: View
+    view: Rootfs
     network: int  # a descriptor of the cell's network namespace
-    folder: Path  # private scratch space, removed with the run
+    directory: Path  # private scratch space, removed with the run
     streams: tuple[int, int, int]  # stdin, stdout and stderr
     terminal: bool  # one or more is a pseudo-terminal of the cell's own, to be its controlling one
     confine: Callable[[], None]  # puts the calling process under the cell's resource limits
@@ -86,7 +86,7 @@ class Backend(Protocol):
     def remark(self) -> str | None:
         """What a cell must do without on this host."""
 
-    def unfit(self) -> Unfit | None:
+    def unfit(self) -> Unavailable | None:
         """Cheap enough for every run."""
 
     def start(self, launch: Launch) -> Running:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from outgate.base.errors import OutgateError
-from outgate.runtime.backends.base import Backend, Unfit
+from outgate.runtime.backends.base import Backend, Unavailable
 from outgate.runtime.backends.gvisor import Gvisor
 from outgate.runtime.backends.microvm import LAUNCHERS, MicroVm
 from outgate.runtime.backends.namespace import Namespace
@@ -35,6 +35,6 @@ def choose(name: str, vm_image: Path | None = None, state: Path | None = None) -
     raise CannotStart(f"The runtime {', and '.join(reasons)}.")
 
 
-def _explain(backend: Backend, unfit: Unfit) -> str:
+def _explain(backend: Backend, unfit: Unavailable) -> str:
     fix = f" (fix: {unfit.fix})" if unfit.fix else ""
     return f"{backend.name} cannot run here: {unfit.cause}{fix}"

@@ -17,9 +17,9 @@ from functools import partial
 
 from outgate.base.linux import pidfd_open
 from outgate.runtime.backends import bundle, command, kernel, reaper, requirements
-from outgate.runtime.backends.base import Launch, Running, Unfit
+from outgate.runtime.backends.base import Launch, Running, Unavailable
 from outgate.runtime.backends.forks import Forks
-from outgate.runtime.backends.reaper import INIT, ROOT, STAGE, Line, Warded, status_of
+from outgate.runtime.backends.reaper import INIT, ROOT, STAGE, Line, ReapedProcess, status_of
 from outgate.runtime.backends.runsc import Runsc, examine
 from outgate.runtime.namespaces import is_host_root
 from outgate.runtime.spec import CannotStart
@@ -41,21 +41,23 @@ class Gvisor:
             return None
         return "Codex can hang in this runsc of 2022; install a newer one, such as that of bookworm-backports"
 
-    def unfit(self) -> Unfit | None:
+    def unfit(self) -> Unavailable | None:
         if unfit := requirements.machine() or requirements.programs("runsc", "catatonit"):
             return unfit
         if not is_host_root():
             fix = 'sudo "$(command -v outgate)" run ...'  # sudo's own PATH lacks ~/.local/bin
-            return Unfit("runsc needs root to start its own network stack", fix)
+            return Unavailable("runsc needs root to start its own network stack", fix)
         if examine(requirements.path("runsc")).too_old:
-            return Unfit("runsc is older than December 2022", "sudo apt-get install --only-upgrade runsc")
+            return Unavailable(
+                "runsc is older than December 2022", "sudo apt-get install --only-upgrade runsc"
+            )
         return None
 
     def start(self, launch: Launch) -> Running:
         return _Sandbox(launch, examine(requirements.path("runsc")))
 
 
-class _Sandbox(Warded):
+class _Sandbox(ReapedProcess):
     def __init__(self, launch: Launch, runsc: Runsc) -> None:
         self._forks = Forks()
         super().__init__(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from outgate.runtime.backends import requirements
-from outgate.runtime.backends.base import Launch, Running, Unfit
+from outgate.runtime.backends.base import Launch, Running, Unavailable
 from outgate.runtime.spec import CannotStart
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class MicroVm:
     def __init__(self, name: str, image: Path | None, state: Path | None, *, may_emulate: bool) -> None:
         """`state` is the state directory, if there is one to write in."""
         self.name = name
-        self._folder, self._state, self._may_emulate = image, state, may_emulate
+        self._directory, self._state, self._may_emulate = image, state, may_emulate
 
     @property
     def remark(self) -> str | None:
@@ -39,35 +39,35 @@ class MicroVm:
         return None
 
     @cached_property
-    def without_kvm(self) -> Unfit | None:
+    def without_kvm(self) -> Unavailable | None:
         """Why KVM cannot be used. The first time after the host's boot, this takes a probe."""
         return self.probe_kvm(afresh=False)
 
-    def probe_kvm(self, *, afresh: bool) -> Unfit | None:
+    def probe_kvm(self, *, afresh: bool) -> Unavailable | None:
         from outgate.runtime.vm import kvm
 
         return kvm.unfit(self._launcher, self._image, self._state, afresh=afresh)
 
-    def unfit(self) -> Unfit | None:
+    def unfit(self) -> Unavailable | None:
         if unfit := self.lacks():
             return unfit
         return None if self._may_emulate and self._launcher.emulates else self.without_kvm
 
-    def lacks(self) -> Unfit | None:
+    def lacks(self) -> Unavailable | None:
         """A part other than KVM."""
-        if self._folder is None or not os.path.exists(self._folder):
-            where = f" in {self._folder}" if self._folder else ""
-            return Unfit(f"there is no microVM image{where}", "outgate image build")
+        if self._directory is None or not os.path.exists(self._directory):
+            where = f" in {self._directory}" if self._directory else ""
+            return Unavailable(f"there is no microVM image{where}", "outgate image build")
         if (machine := os.uname().machine) != "x86_64":
-            return Unfit(f"microVM cells are not made for {machine}")
+            return Unavailable(f"microVM cells are not made for {machine}")
         if unfit := self._launcher.unfit() or requirements.programs("mksquashfs", "mke2fs"):
             return unfit
         if not os.access(_TUN, os.R_OK | os.W_OK):
-            return Unfit(f"this user cannot open {_TUN}", f"sudo modprobe tun && sudo chmod 666 {_TUN}")
+            return Unavailable(f"this user cannot open {_TUN}", f"sudo modprobe tun && sudo chmod 666 {_TUN}")
         try:
             _ = self._image
         except CannotStart as error:
-            return Unfit(str(error).rstrip("."))
+            return Unavailable(str(error).rstrip("."))
         return None
 
     def start(self, launch: Launch) -> Running:
@@ -85,5 +85,5 @@ class MicroVm:
     def _image(self) -> "VmImage":
         from outgate.runtime.vm.image.directory import open_image
 
-        assert self._folder
-        return open_image(self._folder)
+        assert self._directory
+        return open_image(self._directory)

@@ -17,8 +17,8 @@ from typing import NoReturn
 
 from outgate.base.linux import memfd_create
 from outgate.runtime.backends import command, kernel, landlock, reaper, requirements, seccomp, syscalls
-from outgate.runtime.backends.base import Launch, Running, Unfit
-from outgate.runtime.backends.reaper import INIT, INIT_IN_CELL, ROOT, Line, Warded, status_of
+from outgate.runtime.backends.base import Launch, Running, Unavailable
+from outgate.runtime.backends.reaper import INIT, INIT_IN_CELL, ROOT, Line, ReapedProcess, status_of
 from outgate.runtime.files.rootfs import scratch_bytes
 from outgate.runtime.namespaces import user_namespaces_off
 from outgate.runtime.spec import CannotStart
@@ -37,11 +37,11 @@ class Namespace:
             return None
         return "programs in a cell cannot use Unix sockets, since this kernel lacks Landlock ABI 9"
 
-    def unfit(self) -> Unfit | None:
+    def unfit(self) -> Unavailable | None:
         return requirements.machine() or requirements.programs("bwrap", "catatonit") or user_namespaces_off()
 
     def start(self, launch: Launch) -> Running:
-        return Warded(
+        return ReapedProcess(
             launch, {INIT: requirements.path("catatonit")}, partial(_hold, launch, requirements.path("bwrap"))
         )
 

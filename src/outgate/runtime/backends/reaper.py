@@ -70,7 +70,7 @@ class Line:
         os._exit(CannotStart.exit_status)
 
 
-class Warded:
+class ReapedProcess:
     """A cell, as its supervisor holds it. `work` runs in the warden and returns the command's status."""
 
     def __init__(
@@ -155,8 +155,8 @@ def _anchor(
         kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGKILL)
         os.setsid()
         os.unshare(os.CLONE_NEWPID)
-        warden = os.fork()
-        if warden == 0:
+        reaper = os.fork()
+        if reaper == 0:
             kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGKILL)
             launch.confine()
             _close_all_but(end.fileno(), launch.network, *launch.streams, *kept)
@@ -166,10 +166,10 @@ def _anchor(
             os._exit(work(line))
         _close_all_but(end.fileno())
         signal.set_wakeup_fd(-1)
-        while not os.waitid(os.P_PID, warden, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        while not os.waitid(os.P_PID, reaper, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             if signal.sigwait({signal.SIGTERM, signal.SIGCHLD}) == signal.SIGTERM:
-                os.kill(warden, signal.SIGKILL)
-        os._exit(status_of(warden))
+                os.kill(reaper, signal.SIGKILL)
+        os._exit(status_of(reaper))
     except BaseException as error:
         line.excuse(error)
 

@@ -4,12 +4,12 @@ import os
 import shutil
 from pathlib import Path
 
-from outgate.runtime.backends.base import Unfit
+from outgate.runtime.backends.base import Unavailable
 from outgate.runtime.backends.seccomp import MACHINES
 from outgate.runtime.spec import CannotStart
 
 # Not PATH, which often leads into a workspace: a cell could leave its own "runsc" there for the next run.
-_SYSTEM_FOLDERS = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_SYSTEM_DIRECTORIES = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _PACKAGES = {
     "bwrap": "bubblewrap",
     "ip": "iproute2",
@@ -20,16 +20,16 @@ _PACKAGES = {
 }  # the rest are named as their program
 
 
-def machine() -> Unfit | None:
+def machine() -> Unavailable | None:
     name = os.uname().machine
-    return None if name in MACHINES else Unfit(f"there is no system call filter for {name}")
+    return None if name in MACHINES else Unavailable(f"there is no system call filter for {name}")
 
 
-def programs(*names: str) -> Unfit | None:
+def programs(*names: str) -> Unavailable | None:
     missing = [_PACKAGES.get(name, name) for name in names if _find(name) is None]
     if not missing:
         return None
-    return Unfit(f"it needs {' and '.join(missing)}", f"sudo apt-get install {' '.join(missing)}")
+    return Unavailable(f"it needs {' and '.join(missing)}", f"sudo apt-get install {' '.join(missing)}")
 
 
 def path(name: str) -> Path:
@@ -42,5 +42,5 @@ def path(name: str) -> Path:
 
 
 def _find(name: str) -> Path | None:
-    found = shutil.which(name, path=_SYSTEM_FOLDERS)
+    found = shutil.which(name, path=_SYSTEM_DIRECTORIES)
     return Path(found).resolve() if found else None

@@ -48,13 +48,13 @@ def _guesses(path: Path, table: Sequence[Mount]) -> Iterator[tuple[Path, Path]]:
                 yield _moved(mount.root, inner, path), mount.path
 
 
-def _within(path: Path, folder: Path) -> bool:
-    return f"{path}/".startswith(f"{folder}/") or str(folder) == "/"  # far faster than is_relative_to
+def _within(path: Path, directory: Path) -> bool:
+    return f"{path}/".startswith(f"{directory}/") or str(directory) == "/"  # far faster than is_relative_to
 
 
-def _moved(path: Path, folder: Path, to: Path) -> Path:
-    """`path`, which is within `folder`, at the same place within `to`."""
-    return to / str(path)[len(str(folder)) :].lstrip("/")
+def _moved(path: Path, directory: Path, to: Path) -> Path:
+    """`path`, which is within `directory`, at the same place within `to`."""
+    return to / str(path)[len(str(directory)) :].lstrip("/")
 
 
 def _same(path: Path, alias: Path) -> bool:

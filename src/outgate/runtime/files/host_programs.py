@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from outgate.base.errors import OutgateError
-from outgate.runtime.backends.base import View
+from outgate.runtime.backends.base import Rootfs
 from outgate.runtime.files import mounts, system
 from outgate.runtime.spec import CellSpec
 
@@ -33,7 +33,7 @@ def is_program(path: Path) -> bool:
 
 def on_path(name: str, search: str) -> Iterator[Path]:
     """Every place where it could be."""
-    return (Path(folder, name) for folder in search.split(":") if folder.startswith("/"))
+    return (Path(directory, name) for directory in search.split(":") if directory.startswith("/"))
 
 
 def links_to(path: Path) -> dict[Path, str]:
@@ -110,10 +110,10 @@ def belongings(program: Path) -> Iterator[Path]:
 
 
 def _package_of(file: Path) -> Path | None:
-    for folder in file.parents:
-        above = folder.parent.parent if folder.parent.name.startswith("@") else folder.parent
-        if above.name == "node_modules" and os.path.isfile(folder / "package.json"):
-            return folder
+    for directory in file.parents:
+        above = directory.parent.parent if directory.parent.name.startswith("@") else directory.parent
+        if above.name == "node_modules" and os.path.isfile(directory / "package.json"):
+            return directory
     return None
 
 
@@ -123,7 +123,7 @@ def _with_dependencies(package: Path) -> list[Path]:
     for each in found:
         top = real(each)
         for name in _dependencies(top):
-            places = (folder / "node_modules" / name for folder in (top, *top.parents))
+            places = (directory / "node_modules" / name for directory in (top, *top.parents))
             place = next((one for one in places if os.path.isfile(one / "package.json")), None)
             if place and place not in seen and len(seen) < _MOST_PACKAGES:
                 seen.add(place)
@@ -151,7 +151,7 @@ class NotInCell(OutgateError):
         self.exit_status = exit_status
 
 
-def diagnose(spec: CellSpec, view: View, *, own_tools: bool) -> NotInCell | None:
+def diagnose(spec: CellSpec, view: Rootfs, *, own_tools: bool) -> NotInCell | None:
     """None if the command is there, or if no flag would help. `own_tools`: the cell's are not the host's."""
     with suppress(OSError, ValueError):
         return _Search(spec, view, own_tools).diagnose()
@@ -159,7 +159,7 @@ def diagnose(spec: CellSpec, view: View, *, own_tools: bool) -> NotInCell | None
 
 
 class _Search:
-    def __init__(self, spec: CellSpec, view: View, own_tools: bool) -> None:
+    def __init__(self, spec: CellSpec, view: Rootfs, own_tools: bool) -> None:
         self._spec, self._view, self._own_tools = spec, view, own_tools
         self._cells_path = spec.env.get("PATH", view.env["PATH"])
         self._hosts_path = spec.env.get("PATH", os.environ.get("PATH", ""))

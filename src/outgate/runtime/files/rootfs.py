@@ -11,14 +11,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
 
-from outgate.runtime.backends.base import View
+from outgate.runtime.backends.base import Rootfs
 from outgate.runtime.files import hiding, mounts, owners, system, trust
-from outgate.runtime.files.tree import KERNEL_FOLDERS, Tree
+from outgate.runtime.files.tree import KERNEL_DIRECTORIES, Tree
 from outgate.runtime.files.trust import add_browser_trust
 from outgate.runtime.files.variables import cell_variables
 from outgate.runtime.namespaces import is_host_root
 from outgate.runtime.network.namespace import GATEWAY_ADDRESS
-from outgate.runtime.run_dir import RunFolder
+from outgate.runtime.run_dir import RunDirectory
 from outgate.runtime.spec import CannotStart, CellSpec, Files, User
 from outgate.runtime.workspace import mount
 
@@ -31,9 +31,9 @@ type TrustFiles = Callable[[], tuple[Path, Path]]  # waits for the gateway's CA 
 
 
 @contextmanager
-def build_view(
-    spec: CellSpec, run: RunFolder, trust_files: TrustFiles, *, host_tools: bool = True
-) -> Iterator[View]:
+def build_rootfs(
+    spec: CellSpec, run: RunDirectory, trust_files: TrustFiles, *, host_tools: bool = True
+) -> Iterator[Rootfs]:
     """Leave the context only once nothing of the cell runs. A microVM has tools of its own."""
     with ExitStack() as undo:
         mask = os.umask(0o022)
@@ -69,9 +69,9 @@ def _shared(files: Files) -> Path | None:
 
 def _check(spec: CellSpec) -> None:
     files, shared = spec.files, _shared(spec.files)
-    for what, folder in (("workspace", files.workspace), ("root file system", files.root)):
-        if folder and not folder.is_dir():
-            raise CannotStart(f"The {what} {str(folder)!r} is not a folder; name one that exists.")
+    for what, directory in (("workspace", files.workspace), ("root file system", files.root)):
+        if directory and not directory.is_dir():
+            raise CannotStart(f"The {what} {str(directory)!r} is not a folder; name one that exists.")
     if shared and Path(os.path.realpath(os.path.expanduser("~"))).is_relative_to(shared):
         raise CannotStart(
             f"The workspace {str(shared)!r} would hand the cell your whole home directory; "
@@ -82,7 +82,7 @@ def _check(spec: CellSpec) -> None:
             "A disk limit cannot be enforced on a shared workspace; declare inputs and outputs instead."
         )
     for path in (*files.read_only, *filter(None, [shared])):
-        if path == path.parent or path.parts[1] in KERNEL_FOLDERS:
+        if path == path.parent or path.parts[1] in KERNEL_DIRECTORIES:
             raise CannotStart(f"A cell cannot be given {str(path)!r}, as it has its own; name another path.")
         if not (path.is_dir() or path.is_file()):
             raise CannotStart(f"{str(path)!r} is neither a file nor a folder; give --ro one that exists.")
@@ -93,14 +93,14 @@ def _check(spec: CellSpec) -> None:
 
 
 def _build(
-    spec: CellSpec, run: RunFolder, trust_files: TrustFiles, undo: ExitStack, host_tools: bool
-) -> View:
+    spec: CellSpec, run: RunDirectory, trust_files: TrustFiles, undo: ExitStack, host_tools: bool
+) -> Rootfs:
     files, shared, size = spec.files, _shared(spec.files), scratch_bytes(spec)
     protection = mount.survey(shared, files, run, undo) if shared else None
     root, spare, scratch = (run.path / name for name in ("root", "spare", "scratch"))
-    for folder in (root, spare, scratch):
-        folder.mkdir()
-        undo.callback(mounts.unmount, folder)
+    for directory in (root, spare, scratch):
+        directory.mkdir()
+        undo.callback(mounts.unmount, directory)
     user = _user_on_host(shared, spare)
     mounts.mount_memory(scratch, f"mode=755,size={size},nr_inodes={size // _BYTES_PER_FILE + 64}")
 
@@ -114,7 +114,7 @@ def _build(
     env = trust.add_authority(tree, ca_bundle, trust_store)
     add_browser_trust(tree, ca_bundle, scratch, user)
     cwd = str(shared or _OWN_WORKSPACE)
-    place = tree.folder(cwd)
+    place = tree.directory(cwd)
     if shared and protection:
         env |= mount.exclude_placeholders(tree, shared, protection)
         # The workspace may hold the state directory, and Linux before 6.3 maps no ids of a tmpfs below it.
@@ -126,14 +126,14 @@ def _build(
 
         stage(files, user, scratch, place)
     else:
-        mounts.bind(_new_folder(scratch / "workspace", user), place, writable=True)
+        mounts.bind(_new_directory(scratch / "workspace", user), place, writable=True)
     tree.seal()
 
     given = (*files.read_only, *filter(None, [shared]))
     hidden = (*files.hidden, *system.credential_files(but=given))
     hiding.hide(root, hidden, [run.path, *filter(None, [files.root, files.home])], run.path / "blank")
     mounts.set_bindable(root, True)
-    return View(root, cwd, cell_variables(tree) | env, place, user.uid, user.gid)
+    return Rootfs(root, cwd, cell_variables(tree) | env, place, user.uid, user.gid)
 
 
 def _add_base(tree: Tree, files: Files, scratch: Path, user: User, host_tools: bool) -> None:
@@ -144,8 +144,8 @@ def _add_base(tree: Tree, files: Files, scratch: Path, user: User, host_tools: b
             system.add_host_tools(tree)
             trust.add_host_roots(tree)
         tree.link("/var/tmp", "/tmp")
-    tree.scratch(_new_folder(scratch / "tmp", user, 0o1777), "/tmp")
-    tree.scratch(_new_folder(scratch / "home", user), system.HOME)
+    tree.scratch(_new_directory(scratch / "tmp", user, 0o1777), "/tmp")
+    tree.scratch(_new_directory(scratch / "home", user), system.HOME)
     for path in sorted(files.read_only):
         place = tree.mount_point(path, path)
         private = is_host_root() and not owners.is_public(path)
@@ -155,9 +155,9 @@ def _add_base(tree: Tree, files: Files, scratch: Path, user: User, host_tools: b
 
 def _add_links(tree: Tree, files: Files) -> None:
     for path, text in sorted(files.links.items()):
-        folders = (tree.at(each) for each in reversed(path.parents))
-        in_place = any(map(os.path.islink, folders)) or os.path.lexists(tree.at(path))
-        if not in_place and path.parts[1] not in KERNEL_FOLDERS:
+        directories = (tree.at(each) for each in reversed(path.parents))
+        in_place = any(map(os.path.islink, directories)) or os.path.lexists(tree.at(path))
+        if not in_place and path.parts[1] not in KERNEL_DIRECTORIES:
             tree.link(path, text)
 
 
@@ -190,7 +190,7 @@ def _user_on_host(shared: Path | None, spare: Path) -> User:
     return User(owner.st_uid, owner.st_gid)
 
 
-def _new_folder(path: Path, user: User, mode: int = 0o755) -> Path:
+def _new_directory(path: Path, user: User, mode: int = 0o755) -> Path:
     path.mkdir()
     path.chmod(mode)
     os.chown(path, user.uid, user.gid)

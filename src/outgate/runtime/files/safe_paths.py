@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 from outgate.runtime.files import mounts
 
-FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY  # a FIFO must not hang the open
 
 
 @contextmanager
-def opened(name: str | Path, flags: int, folder: int | None = None, mode: int = 0o644) -> Iterator[int]:
-    descriptor = os.open(name, flags, mode, dir_fd=folder)
+def opened(name: str | Path, flags: int, directory: int | None = None, mode: int = 0o644) -> Iterator[int]:
+    descriptor = os.open(name, flags, mode, dir_fd=directory)
     try:
         yield descriptor
     finally:
@@ -27,19 +27,19 @@ def opened(name: str | Path, flags: int, folder: int | None = None, mode: int = 
 
 
 @contextmanager
-def folder_beneath(top: int, path: PurePosixPath, *, create: bool = False) -> Iterator[int]:
+def directory_beneath(top: int, path: PurePosixPath, *, create: bool = False) -> Iterator[int]:
     """Raises NotADirectoryError where a step is a link or a file."""
-    folder = os.open(".", FOLDER, dir_fd=top)
+    directory = os.open(".", DIRECTORY, dir_fd=top)
     try:
         for name in path.parts:
             if create:
                 with suppress(FileExistsError):
-                    os.mkdir(name, 0o755, dir_fd=folder)
-            parent, folder = folder, os.open(name, FOLDER, dir_fd=folder)
+                    os.mkdir(name, 0o755, dir_fd=directory)
+            parent, directory = directory, os.open(name, DIRECTORY, dir_fd=directory)
             os.close(parent)
-        yield folder
+        yield directory
     finally:
-        os.close(folder)
+        os.close(directory)
 
 
 class Listing(NamedTuple):

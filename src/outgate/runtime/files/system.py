@@ -9,7 +9,7 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-from outgate.runtime.files.tree import KERNEL_FOLDERS, Tree
+from outgate.runtime.files.tree import KERNEL_DIRECTORIES, Tree
 from outgate.runtime.spec import User
 
 NAME = "cell"  # of the user, its group and the host
@@ -64,7 +64,7 @@ def credential_files(but: Collection[Path]) -> list[Path]:
 
 
 def add_image(tree: Tree, root: Path) -> None:
-    tree.show_entries(root, "/", but=(*KERNEL_FOLDERS, "tmp", "run"))
+    tree.show_entries(root, "/", but=(*KERNEL_DIRECTORIES, "tmp", "run"))
 
 
 def add_identity(tree: Tree, user: User, name_server: str) -> None:
@@ -82,7 +82,7 @@ def add_identity(tree: Tree, user: User, name_server: str) -> None:
     for name, lines in files.items():
         tree.write(f"/etc/{name}", "".join(f"{line}\n" for line in lines).encode())
     tree.link("/etc/mtab", "/proc/self/mounts")
-    tree.folder("/run")
+    tree.directory("/run")
 
 
 def _accounts(tree: Tree, path: str, default: str) -> list[str]:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from outgate.runtime.files import mounts
 
-KERNEL_FOLDERS = ("proc", "dev", "sys")  # the back end fills these
+KERNEL_DIRECTORIES = ("proc", "dev", "sys")  # the back end fills these
 
 
 class Tree:
@@ -25,14 +25,14 @@ class Tree:
         mounts.set_bindable(root, False)
         self._skeleton = [root]
         self._ours = {_identity(root)}
-        for name in KERNEL_FOLDERS:
-            self.folder(f"/{name}")
+        for name in KERNEL_DIRECTORIES:
+            self.directory(f"/{name}")
 
     def at(self, path: Path | str) -> Path:
         """The supervisor's name for the cell's `path`."""
         return self.root / Path(path).relative_to("/")
 
-    def folder(self, path: Path | str) -> Path:
+    def directory(self, path: Path | str) -> Path:
         """Make sure that `path` is a real folder, and return the supervisor's name for it."""
         place = self.root
         for name in Path(path).parts[1:]:
@@ -45,8 +45,8 @@ class Tree:
 
     def mount_point(self, path: Path | str, like: Path) -> Path:
         if _kind(like) == stat.S_IFDIR:
-            return self.folder(path)
-        if _kind(self.folder(Path(path).parent) / Path(path).name) != stat.S_IFREG:
+            return self.directory(path)
+        if _kind(self.directory(Path(path).parent) / Path(path).name) != stat.S_IFREG:
             self.write(path, b"")
         return self.at(path)
 
@@ -58,11 +58,11 @@ class Tree:
             mounts.bind(source, self.mount_point(path, source))
 
     def show_entries(self, source: Path, path: Path | str, *, but: Collection[str] = ()) -> None:
-        self._fill(self.folder(path), source, but)
+        self._fill(self.directory(path), source, but)
 
     def scratch(self, source: Path, path: str) -> None:
         """Mount a writable folder that ends with the run."""
-        mounts.bind(source, self.folder(path), writable=True)
+        mounts.bind(source, self.directory(path), writable=True)
         self._ours.add(_identity(source))
 
     def cover(self, path: Path) -> None:
@@ -97,7 +97,7 @@ class Tree:
                 mounts.make_read_only(piece)
 
     def _vacant(self, path: Path | str) -> Path:
-        place = self.folder(Path(path).parent) / Path(path).name
+        place = self.directory(Path(path).parent) / Path(path).name
         self._clear(place)
         return place
 
@@ -110,20 +110,20 @@ class Tree:
                 mounts.unmount(place)
             place.unlink()
 
-    def _take_over(self, folder: Path, but: str) -> None:
-        mounts.bind(folder, self._spare, writable=True)  # each mount stays as writable as it was
+    def _take_over(self, directory: Path, but: str) -> None:
+        mounts.bind(directory, self._spare, writable=True)  # each mount stays as writable as it was
         try:
-            mounts.mount_memory(folder)
-            self._skeleton.append(folder)
-            self._ours.add(_identity(folder))
-            self._fill(folder, self._spare, (but,))
+            mounts.mount_memory(directory)
+            self._skeleton.append(directory)
+            self._ours.add(_identity(directory))
+            self._fill(directory, self._spare, (but,))
         finally:
             mounts.unmount(self._spare)
 
-    def _fill(self, folder: Path, source: Path, but: Collection[str]) -> None:
+    def _fill(self, directory: Path, source: Path, but: Collection[str]) -> None:
         with mounts.opened(source, os.O_RDONLY | os.O_DIRECTORY) as origin, os.scandir(origin) as entries:
             for entry in entries:
-                place = folder / entry.name
+                place = directory / entry.name
                 if entry.name in but:
                     continue
                 if entry.is_symlink():

@@ -23,13 +23,13 @@ from outgate.runtime.files.system import HOME
 from outgate.runtime.files.tree import Tree
 from outgate.runtime.spec import User
 
-_FOLDER = "/etc/ssl/certs"
-_BUNDLE = f"{_FOLDER}/ca-certificates.crt"
-_JAVA_STORE = f"{_FOLDER}/java/cacerts"
+_DIRECTORY = "/etc/ssl/certs"
+_BUNDLE = f"{_DIRECTORY}/ca-certificates.crt"
+_JAVA_STORE = f"{_DIRECTORY}/java/cacerts"
 _OTHER_BUNDLES = (
     "/etc/ssl/cert.pem",
     "/etc/ssl/ca-bundle.pem",
-    f"{_FOLDER}/ca-bundle.crt",
+    f"{_DIRECTORY}/ca-bundle.crt",
     "/etc/pki/tls/cert.pem",
     "/etc/pki/tls/certs/ca-bundle.crt",
     "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
@@ -40,11 +40,11 @@ _UTF8_STRING, _SEQUENCE, _SET, _OBJECT_ID = 0x0C, 0x30, 0x31, 0x06
 
 def add_host_roots(tree: Tree) -> None:
     """The hashed folder's links alone: people also leave private keys there."""
-    if os.path.isdir(_FOLDER):
-        folder = tree.folder(_FOLDER)
-        for entry in os.scandir(_FOLDER):
+    if os.path.isdir(_DIRECTORY):
+        directory = tree.directory(_DIRECTORY)
+        for entry in os.scandir(_DIRECTORY):
             if entry.is_symlink():
-                os.symlink(os.readlink(entry), f"{folder}/{entry.name}")
+                os.symlink(os.readlink(entry), f"{directory}/{entry.name}")
 
 
 def add_authority(tree: Tree, ca_bundle: Path, trust_store: Path) -> dict[str, str]:
@@ -58,7 +58,7 @@ def add_authority(tree: Tree, ca_bundle: Path, trust_store: Path) -> dict[str, s
         tree.link(path, _JAVA_STORE)
     for pem in own_certificates(bundle):
         body = b"".join(pem.splitlines()[1:-1])
-        name = f"{_FOLDER}/{_subject_hash(binascii.a2b_base64(body)):08x}"
+        name = f"{_DIRECTORY}/{_subject_hash(binascii.a2b_base64(body)):08x}"
         tree.write(next(at for number in itertools.count() if not tree.has(at := f"{name}.{number}")), pem)
     return {
         **dict.fromkeys((*BUNDLE_VARIABLES, "CONDA_SSL_VERIFY", "NIX_SSL_CERT_FILE"), _BUNDLE),
@@ -112,5 +112,5 @@ def add_browser_trust(tree: Tree, ca_bundle: Path, scratch: Path, user: User) ->
             mounts.bind(store.parent, tree.at(HOME) / top, writable=True)
             return
     bodies = ["".join(pem.decode().splitlines()[1:-1]) for pem in own_certificates(ca_bundle.read_bytes())]
-    for folder in _POLICIES:
-        tree.write(f"{folder}/outgate.json", json.dumps({"CACertificates": bodies}).encode())
+    for directory in _POLICIES:
+        tree.write(f"{directory}/outgate.json", json.dumps({"CACertificates": bodies}).encode())

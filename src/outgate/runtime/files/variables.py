@@ -6,7 +6,7 @@ from pathlib import Path
 from outgate.runtime.files.system import HOME, NAME
 from outgate.runtime.files.tree import Tree
 
-AGENT_FOLDER = "/run/outgate/bin"  # links to an agent and its interpreter
+AGENT_DIRECTORY = "/run/outgate/bin"  # links to an agent and its interpreter
 STANDARD_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 
 
@@ -14,7 +14,7 @@ def cell_variables(tree: Tree) -> dict[str, str]:
     def visible(path: str) -> bool:
         return path.startswith("/") and tree.has(path)
 
-    callers = filter(visible, (AGENT_FOLDER, *os.environ.get("PATH", "").split(":")))
+    callers = filter(visible, (AGENT_DIRECTORY, *os.environ.get("PATH", "").split(":")))
     tool_homes = {
         "JAVA_HOME": os.environ.get("JAVA_HOME", ""),
         "RUSTUP_HOME": os.environ.get("RUSTUP_HOME", str(Path(os.path.expanduser("~"), ".rustup"))),

@@ -28,7 +28,7 @@ from outgate.base.state_dir import StateDir
 from outgate.runtime.spec import CannotStart
 
 if TYPE_CHECKING:
-    from outgate.secrets.shorthand import Wish
+    from outgate.secrets.shorthand import SecretFlag
 
 
 _LARGEST = 32 << 10
@@ -109,7 +109,7 @@ class GatewayOptions(NamedTuple):
     upstream_dns: tuple[str, ...] = ()
     upstream_ca: tuple[Path, ...] = ()
     assume_public: tuple[str, ...] = ()
-    secrets: "tuple[Wish, ...]" = ()  # to define besides the config's; the values pass in its environment
+    secrets: "tuple[SecretFlag, ...]" = ()  # besides the config's; the values pass in its environment
 
 
 class _Descriptor(Protocol):

@@ -16,7 +16,7 @@ from typing import Self
 
 from outgate.base.errors import OutgateError
 from outgate.runtime import namespaces
-from outgate.runtime.backends.base import Unfit
+from outgate.runtime.backends.base import Unavailable
 from outgate.runtime.network.rules import (
     CELL_ADDRESS,
     CELL_ADDRESS_V6,
@@ -26,16 +26,24 @@ from outgate.runtime.network.rules import (
     FORGERY_RULES,
     GATEWAY_ADDRESS,
     GATEWAY_ADDRESS_V6,
+    GATEWAY_MAC,
     LOOPBACK_DNS_RULES,
     NO_LOOPBACK_DNS_RULES,
-    PORCH_MAC,
     RULES,
-    PorchSockets,
+    GatewaySockets,
     open_sockets,
 )
 from outgate.runtime.spec import CannotStart
 
-__all__ = ["CELL_ADDRESS", "DEFAULT_POOL", "GATEWAY_ADDRESS", "Porch", "PorchSockets", "check_pool", "unfit"]
+__all__ = [
+    "CELL_ADDRESS",
+    "DEFAULT_POOL",
+    "GATEWAY_ADDRESS",
+    "CellNetwork",
+    "GatewaySockets",
+    "check_pool",
+    "unfit",
+]
 
 DEFAULT_POOL = IPv4Network("198.18.0.0/15")
 
@@ -46,7 +54,7 @@ _PACKAGES = {"ip": "iproute2", "nft": "nftables"}
 _TOOL_SECONDS = 60
 
 # A new namespace inherits some of the host's settings.
-_PORCH_SETTINGS = {
+_GATEWAY_SYSCTLS = {
     "ipv4/ip_forward": "0",
     "ipv4/icmp_ratemask": "0",  # a refusal that is held back looks like a time-out
     "ipv4/tcp_max_tw_buckets": "8192",
@@ -65,8 +73,8 @@ _CELL_SETTINGS = {"ipv4/ip_unprivileged_port_start": "0", "ipv6/conf/all/disable
 
 
 @dataclass(frozen=True)
-class Porch:
-    sockets: PorchSockets
+class CellNetwork:
+    sockets: GatewaySockets
     cell_network: int  # a descriptor of the cell's network namespace
 
     @classmethod
@@ -82,16 +90,16 @@ class Porch:
                 # Without this `ping` fails before it has sent anything, and leaves no record.
                 _set(_CELL_SETTINGS | {"ipv4/ping_group_range": _all_groups()})
                 os.unshare(os.CLONE_NEWNET)
-                _set(_PORCH_SETTINGS)
+                _set(_GATEWAY_SYSCTLS)
                 with _running("nft", "-f", RULES + FORGERY_RULES * (tap and _has_ipv6())):
                     _link_by_tap() if tap else _link_by_veth(cell)
-                porch = cls(open_sockets(), cell)
+                cell_network = cls(open_sockets(), cell)
                 made.pop_all()
         except OSError as error:
             raise CannotStart(
                 f"The cell's network cannot be made ({error.strerror}); see `outgate doctor`."
             ) from None
-        return porch
+        return cell_network
 
     def __enter__(self) -> Self:
         return self
@@ -101,13 +109,13 @@ class Porch:
         os.close(self.cell_network)
 
 
-def build_beside(network: int) -> PorchSockets:
+def build_beside(network: int) -> GatewaySockets:
     """A porch for a namespace that another made. Moves the calling thread into it for good.
 
     Raises OSError and CannotStart.
     """
     os.unshare(os.CLONE_NEWNET)
-    _set(_PORCH_SETTINGS | _NO_ARP)
+    _set(_GATEWAY_SYSCTLS | _NO_ARP)
     with _running("nft", "-f", RULES + FORGERY_RULES * _has_ipv6()):
         _link_by_veth(network)
     with _visiting(network), _running("nft", "-f", LOOPBACK_DNS_RULES):
@@ -115,21 +123,23 @@ def build_beside(network: int) -> PorchSockets:
     return open_sockets()
 
 
-def take_down(porch: int, network: int) -> None:
+def take_down(cell_network: int, network: int) -> None:
     """Undo `build_beside` at once, and stay in the porch. Else the link lasts as long as its last socket."""
-    os.setns(porch, os.CLONE_NEWNET)
+    os.setns(cell_network, os.CLONE_NEWNET)
     with _visiting(network), suppress(CannotStart), _running("nft", "-f", NO_LOOPBACK_DNS_RULES):
         pass
     with suppress(CannotStart):  # a root inside may have been first
         _ip([f"link delete {DEVICE}"])
 
 
-def unfit() -> Unfit | None:
+def unfit() -> Unavailable | None:
     if known := namespaces.unfit():
         return known
     if missing := [name for name in _PACKAGES if _find(name) is None]:
         packages = " ".join(_PACKAGES[name] for name in missing)
-        return Unfit(f"a cell's network needs {' and '.join(missing)}", f"sudo apt-get install {packages}")
+        return Unavailable(
+            f"a cell's network needs {' and '.join(missing)}", f"sudo apt-get install {packages}"
+        )
     return None
 
 
@@ -148,17 +158,17 @@ def check_pool(pool: IPv4Network) -> None:
 
 def _link_by_tap() -> None:
     _set(_NO_ARP)
-    _ip([f"tuntap add {DEVICE} mode tap", f"link set {DEVICE} address {PORCH_MAC}", *_porch_end()])
+    _ip([f"tuntap add {DEVICE} mode tap", f"link set {DEVICE} address {GATEWAY_MAC}", *_gateway_end()])
 
 
 def _link_by_veth(cell: int) -> None:
     """Join the cell's namespace to the porch, where the caller is."""
     # Ends with equal indexes can take a second to notice their carrier.
     pair = (
-        f"link add {DEVICE} index 3000 address {PORCH_MAC} type veth "
+        f"link add {DEVICE} index 3000 address {GATEWAY_MAC} type veth "
         f"peer name eth0 index {CELL_INDEX} address {CELL_MAC} netns /proc/self/fd/{cell}"
     )
-    _ip([pair, *_porch_end()], pass_fds=[cell])
+    _ip([pair, *_gateway_end()], pass_fds=[cell])
     with _visiting(cell):
         _ip(_cell_end())
 
@@ -173,14 +183,16 @@ def _visiting(network: int) -> Iterator[None]:
         yield
 
 
-def _porch_end() -> list[str]:
+def _gateway_end() -> list[str]:
     commands = _end(DEVICE, CELL_MAC, (GATEWAY_ADDRESS, CELL_ADDRESS), (GATEWAY_ADDRESS_V6, CELL_ADDRESS_V6))
     # Whatever the rules let in is for this namespace, whichever address it was sent to.
     return [*commands, "route add local 0.0.0.0/0 dev lo table 100", f"rule add iif {DEVICE} table 100"]
 
 
 def _cell_end() -> list[str]:
-    commands = _end("eth0", PORCH_MAC, (CELL_ADDRESS, GATEWAY_ADDRESS), (CELL_ADDRESS_V6, GATEWAY_ADDRESS_V6))
+    commands = _end(
+        "eth0", GATEWAY_MAC, (CELL_ADDRESS, GATEWAY_ADDRESS), (CELL_ADDRESS_V6, GATEWAY_ADDRESS_V6)
+    )
     commands.append(f"route add default via {GATEWAY_ADDRESS}")
     return [*commands, f"route add ::/0 via {GATEWAY_ADDRESS_V6}"] if _has_ipv6() else commands
 

@@ -20,7 +20,7 @@ GATEWAY_ADDRESS, CELL_ADDRESS = IPv4Address("192.0.0.1"), IPv4Address("192.0.0.2
 # IPv6 leads as far as the porch only so that attempts are seen.
 GATEWAY_ADDRESS_V6, CELL_ADDRESS_V6 = IPv6Address("fd6f:7574:6761::1"), IPv6Address("fd6f:7574:6761::2")
 DEVICE = "cell"  # the porch's end of the link
-PORCH_MAC, CELL_MAC = "02:00:c0:00:00:01", "02:00:c0:00:00:02"
+GATEWAY_MAC, CELL_MAC = "02:00:c0:00:00:01", "02:00:c0:00:00:02"
 CELL_INDEX = 3001  # of the cell's end
 CAPTURE_PORT = 1
 DNS_PORT = 53
@@ -97,7 +97,7 @@ _BIND, _COPY_PACKET = 1, 2
 _COPIED_BYTES = 128  # enough for the headers
 
 
-class PorchSockets(NamedTuple):
+class GatewaySockets(NamedTuple):
     tcp: socket.socket  # listens for every TCP connection
     dns: socket.socket  # takes UDP to port 53 of any address
     refused: socket.socket  # NFLOG: a message for each packet that was refused
@@ -107,7 +107,7 @@ class PorchSockets(NamedTuple):
             sock.close()
 
 
-def open_sockets() -> PorchSockets:
+def open_sockets() -> GatewaySockets:
     """In the calling thread's network namespace. Raises OSError."""
     with ExitStack() as opened:
         tcp = opened.enter_context(socket.socket(socket.AF_INET, socket.SOCK_STREAM))
@@ -122,7 +122,7 @@ def open_sockets() -> PorchSockets:
         dns.bind(("", DNS_PORT))  # unbound, so that it can answer as whichever server was asked
         _subscribe(refused)
         opened.pop_all()
-    return PorchSockets(tcp, dns, refused)
+    return GatewaySockets(tcp, dns, refused)
 
 
 def _subscribe(sock: socket.socket) -> None:

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import PurePosixPath
 
-from outgate.runtime.files.safe_paths import FOLDER, folder_beneath
+from outgate.runtime.files.safe_paths import DIRECTORY, directory_beneath
 from outgate.runtime.vm.guest import wire
 from outgate.runtime.vm.guest.wire import Broken
 from outgate.runtime.vm.layout import Layout
@@ -43,14 +43,14 @@ class _SetAside(_Refused):
     """The cell's version is kept under another name."""
 
 
-class Intake:
+class ChangeApplier:
     def __init__(
         self, workspace: str, layout: Layout, given: dict[str, Stamp], size: int, files: int
     ) -> None:
         """`size` and `files` are what the guest had room to add."""
         self.refused: dict[str, str] = {}
         self._workspace, self._layout, self._given = workspace, layout, given
-        self._top = os.open(workspace, FOLDER)
+        self._top = os.open(workspace, DIRECTORY)
         self._bytes = size + sum(stamp.size for stamp in given.values())
         self._entries = files + 2 * len(given)
         self._scratch = f".outgate-{os.urandom(8).hex()}"
@@ -68,7 +68,7 @@ class Intake:
                 with self._refusing(self._file[2], wire.FILE):
                     self._go_on(kind, payload, *self._file)
             return
-        if not wire.FOLDER <= kind <= wire.UNREADABLE or len(payload) < wire.ENTRY.size or self._file:
+        if not wire.DIRECTORY <= kind <= wire.UNREADABLE or len(payload) < wire.ENTRY.size or self._file:
             raise Broken("it sent a frame out of turn")
         mode, time = wire.ENTRY.unpack_from(payload)
         path, _, target = os.fsdecode(payload[wire.ENTRY.size :]).partition("\0")
@@ -86,8 +86,8 @@ class Intake:
             self._set_mode(path, mode)
 
     def _set_mode(self, path: str, mode: int) -> None:
-        with suppress(OSError), folder_beneath(self._top, PurePosixPath(path)) as folder:
-            os.fchmod(folder, mode)
+        with suppress(OSError), directory_beneath(self._top, PurePosixPath(path)) as directory:
+            os.fchmod(directory, mode)
 
     def _close_later(self, path: str, mode: int) -> None:
         self._closed += len(path)
@@ -107,7 +107,7 @@ class Intake:
             yield
         except (OSError, _Refused) as error:
             self._drop()
-            self._short |= kind not in (wire.FOLDER, wire.REMOVE) and not isinstance(error, _SetAside)
+            self._short |= kind not in (wire.DIRECTORY, wire.REMOVE) and not isinstance(error, _SetAside)
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise Broken("the workspace is full") from None
             if len(self.refused) < _MOST_REFUSALS:
@@ -124,43 +124,43 @@ class Intake:
     def _begin(self, kind: int, path: str, mode: int, time: int, target: str) -> None:
         above, _, name = path.rpartition("/")
         given = self._given.get(path)
-        if kind == wire.FOLDER and given and given.mode == mode:
+        if kind == wire.DIRECTORY and given and given.mode == mode:
             return
         if not self._layout.is_writable(f"{self._workspace}/{path}"):
             raise _Refused(PROTECTED)
         try:
-            folder = self._undo.enter_context(folder_beneath(self._top, PurePosixPath(above)))
+            directory = self._undo.enter_context(directory_beneath(self._top, PurePosixPath(above)))
         except FileNotFoundError:
             if kind == wire.REMOVE:
                 return
             self._remake(PurePosixPath(above))
-            folder = self._undo.enter_context(folder_beneath(self._top, PurePosixPath(above)))
-        self._keep_open(above, folder)
-        if kind == wire.FOLDER:
+            directory = self._undo.enter_context(directory_beneath(self._top, PurePosixPath(above)))
+        self._keep_open(above, directory)
+        if kind == wire.DIRECTORY:
             with suppress(FileExistsError):
-                os.mkdir(name, 0o700, dir_fd=folder)
-            if not stat.S_ISDIR(now := os.lstat(name, dir_fd=folder).st_mode):
+                os.mkdir(name, 0o700, dir_fd=directory)
+            if not stat.S_ISDIR(now := os.lstat(name, dir_fd=directory).st_mode):
                 raise _Refused(CHANGED)
             self._modes.pop(path, None)
             change = self._set_mode if mode & stat.S_IRWXU == stat.S_IRWXU else self._close_later
             change(path, mode & _PERMISSIONS | now & stat.S_ISGID)
         elif kind == wire.REMOVE:
-            self._remove(folder, name, path)
+            self._remove(directory, name, path)
         else:
-            self._undo.callback(os.unlink, self._scratch, dir_fd=folder)
+            self._undo.callback(os.unlink, self._scratch, dir_fd=directory)
             if kind == wire.FILE:
                 flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-                file = os.open(self._scratch, flags, mode & _PERMISSIONS, dir_fd=folder)
+                file = os.open(self._scratch, flags, mode & _PERMISSIONS, dir_fd=directory)
                 self._undo.callback(os.close, file)
-                self._file = file, folder, path, time
+                self._file = file, directory, path, time
                 return
             if kind == wire.LINK:
-                os.symlink(target, self._scratch, dir_fd=folder)
+                os.symlink(target, self._scratch, dir_fd=directory)
             else:
-                os.mkfifo(self._scratch, mode & _PERMISSIONS, dir_fd=folder)
-            self._place(folder, path, time)
+                os.mkfifo(self._scratch, mode & _PERMISSIONS, dir_fd=directory)
+            self._place(directory, path, time)
 
-    def _go_on(self, kind: int, payload: bytes, file: int, folder: int, path: str, time: int) -> None:
+    def _go_on(self, kind: int, payload: bytes, file: int, directory: int, path: str, time: int) -> None:
         if kind == wire.BYTES:
             while payload:
                 payload = payload[os.write(file, payload) :]
@@ -170,42 +170,42 @@ class Intake:
         else:
             os.ftruncate(file, os.lseek(file, 0, os.SEEK_CUR))
             self._file = None
-            self._place(folder, path, time)
+            self._place(directory, path, time)
 
     def _remake(self, path: PurePosixPath) -> None:
         """Folders that were removed on the host meanwhile, so that the cell's work in them is not lost."""
         for each in (*reversed(path.parents[:-1]), path):
             if not ((given := self._given.get(str(each))) and stat.S_ISDIR(given.mode)):
                 return
-            with folder_beneath(self._top, each.parent) as folder, suppress(FileExistsError):
-                os.mkdir(each.name, given.mode & _PERMISSIONS | stat.S_IRWXU, dir_fd=folder)
+            with directory_beneath(self._top, each.parent) as directory, suppress(FileExistsError):
+                os.mkdir(each.name, given.mode & _PERMISSIONS | stat.S_IRWXU, dir_fd=directory)
 
-    def _keep_open(self, path: str, folder: int) -> None:
-        mode = stat.S_IMODE(os.fstat(folder).st_mode)
+    def _keep_open(self, path: str, directory: int) -> None:
+        mode = stat.S_IMODE(os.fstat(directory).st_mode)
         if not mode & stat.S_IWUSR:
             if path not in self._modes:
                 self._close_later(path, mode)
             with suppress(PermissionError):
-                os.fchmod(folder, mode | stat.S_IWUSR)
+                os.fchmod(directory, mode | stat.S_IWUSR)
 
-    def _place(self, folder: int, path: str, time: int) -> None:
+    def _place(self, directory: int, path: str, time: int) -> None:
         name = path.rpartition("/")[2]
-        os.utime(self._scratch, ns=(time, time), dir_fd=folder, follow_symlinks=False)
-        if _stamp(name, folder) == (given := self._given.get(path)):
-            os.rename(self._scratch, name, src_dir_fd=folder, dst_dir_fd=folder)
+        os.utime(self._scratch, ns=(time, time), dir_fd=directory, follow_symlinks=False)
+        if _stamp(name, directory) == (given := self._given.get(path)):
+            os.rename(self._scratch, name, src_dir_fd=directory, dst_dir_fd=directory)
             return
         aside = _aside(name)
-        os.rename(self._scratch, aside, src_dir_fd=folder, dst_dir_fd=folder)
+        os.rename(self._scratch, aside, src_dir_fd=directory, dst_dir_fd=directory)
         raise _SetAside(f"{_difference(given)}; the cell's version is {aside!a}")
 
-    def _remove(self, folder: int, name: str, path: str) -> None:
-        now, given = _stamp(name, folder), self._given.get(path)
+    def _remove(self, directory: int, name: str, path: str) -> None:
+        now, given = _stamp(name, directory), self._given.get(path)
         if now and self._short:
             raise _Refused("it was not removed, since another file could not be taken")
         if now and given and stat.S_ISDIR(given.mode) and now.inode == given.inode:
-            os.rmdir(name, dir_fd=folder)
+            os.rmdir(name, dir_fd=directory)
         elif now and now == given:
-            os.unlink(name, dir_fd=folder)
+            os.unlink(name, dir_fd=directory)
         elif now:
             raise _Refused(f"{_difference(given)}; it was not removed")
         self._given.pop(path, None)
@@ -223,9 +223,9 @@ def _difference(given: Stamp | None) -> str:
     return NOT_COPIED if given and not given.copied else CHANGED
 
 
-def _stamp(name: str, folder: int) -> Stamp | None:
+def _stamp(name: str, directory: int) -> Stamp | None:
     try:
-        return Stamp.of(os.lstat(name, dir_fd=folder))
+        return Stamp.of(os.lstat(name, dir_fd=directory))
     except FileNotFoundError:
         return None
 

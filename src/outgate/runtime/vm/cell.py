@@ -20,12 +20,12 @@ from typing import NoReturn
 from outgate.base.linux import memfd_create
 from outgate.runtime.backends import kernel, reaper
 from outgate.runtime.backends.base import Launch, Report
-from outgate.runtime.backends.reaper import ROOT, STAGE, Line, Warded, status_of
+from outgate.runtime.backends.reaper import ROOT, STAGE, Line, ReapedProcess, status_of
 from outgate.runtime.files import mounts
 from outgate.runtime.network import rules
 from outgate.runtime.spec import CannotStart, User
 from outgate.runtime.vm import disks, initrd, sizes
-from outgate.runtime.vm.host_agent import BEFORE_START_IGNORED, HAND_OVER_SECONDS, KILLED, Steward
+from outgate.runtime.vm.host_agent import BEFORE_START_IGNORED, HAND_OVER_SECONDS, KILLED, HostAgent
 from outgate.runtime.vm.image.directory import VmImage
 from outgate.runtime.vm.jail import enter_jail
 from outgate.runtime.vm.launcher import Boot, Disk, Launcher, Machine
@@ -34,13 +34,13 @@ from outgate.runtime.vm.packing import pack
 from outgate.runtime.vm.planning import make_plan
 
 _KERNEL, _INITRD, _IMAGE, _VIEW = (STAGE / name for name in ("kernel", "initrd", "image", "view"))
-_FOLDER = STAGE / "machine"
+_DIRECTORY = STAGE / "machine"
 _SIOCSIFFLAGS = 0x8914
 _PLAN_BYTES = 64 << 20
 _LOST = "The microVM was killed, and its changes to the workspace are lost."
 
 
-class VmCell(Warded):
+class VmCell(ReapedProcess):
     def __init__(self, launch: Launch, launcher: Launcher, image: VmImage, *, kvm: bool) -> None:
         self._launch, self._launcher, self._image, self._kvm = launch, launcher, image, kvm
         self._user = User(launch.view.host_uid, launch.view.host_gid)
@@ -50,7 +50,7 @@ class VmCell(Warded):
         self._stopped = False
         self._report = memfd_create("report")
         self.booted, self._announce = os.pipe()
-        (view := launch.folder / "view.img").touch(0o600)
+        (view := launch.directory / "view.img").touch(0o600)
         shown = {_KERNEL: image.kernel, _INITRD: image.initrd, _IMAGE: image.root, _VIEW: view}
         try:
             super().__init__(launch, shown, self._hold, kept=(self._report, self._announce))
@@ -84,19 +84,19 @@ class VmCell(Warded):
         room = shutil.disk_usage(_VIEW).free // 2
         orders, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         unpacked, packed = os.pipe()
-        if not (steward := os.fork()):
+        if not (host_agent := os.fork()):
             orders.close()
             os.close(unpacked)
-            self._be_steward(line, far, packed, room)
+            self._run_host_agent(line, far, packed, room)
         far.close()
         os.close(packed)
-        maker = disks.start_view_disk(_VIEW, unpacked, self._user)
+        maker = disks.start_rootfs_disk(_VIEW, unpacked, self._user)
         os.close(unpacked)
         for number, _ in line.signals(maker.pid):
             if number not in BEFORE_START_IGNORED:
                 return 128 + number
         if not orders.recv(1):  # it has said why
-            return status_of(steward)
+            return status_of(host_agent)
         if maker.wait():
             raise CannotStart("mksquashfs could not copy the cell's files; it must be version 4.5 or later.")
         heard, console = os.pipe()
@@ -105,7 +105,7 @@ class VmCell(Warded):
         monitor.channel.close()
         os.close(heard)
         os.close(console)
-        for number, _ in line.signals(steward):
+        for number, _ in line.signals(host_agent):
             if number == signal.SIGKILL:
                 _cut_network()
             with suppress(OSError):
@@ -113,9 +113,9 @@ class VmCell(Warded):
                     os.kill(monitor.pid, number)
                 else:
                     orders.send(bytes([number]), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
-        return status_of(steward)
+        return status_of(host_agent)
 
-    def _be_steward(self, line: Line, orders: socket.socket, packed: int, room: int) -> NoReturn:
+    def _run_host_agent(self, line: Line, orders: socket.socket, packed: int, room: int) -> NoReturn:
         launch = self._launch
         try:
             signal.signal(signal.SIGPIPE, signal.SIG_IGN)
@@ -127,8 +127,8 @@ class VmCell(Warded):
             orders.send(b"\n")
             channel, console = socket.recv_fds(orders, 1, 2)[1]
             line.close()
-            steward = Steward(launch, orders.fileno(), console, self._announce)
-            status, report = steward.serve(socket.socket(fileno=channel), self._layout, given)
+            host_agent = HostAgent(launch, orders.fileno(), console, self._announce)
+            status, report = host_agent.serve(socket.socket(fileno=channel), self._layout, given)
             os.write(self._report, json.dumps(report).encode())
             os._exit(status)
         except BaseException as error:
@@ -136,27 +136,27 @@ class VmCell(Warded):
 
     def _machine(self, console: int) -> Machine:
         spec = self._launch.spec
-        _FOLDER.mkdir()
+        _DIRECTORY.mkdir()
         copies = sum(path.stat().st_size for path in (_KERNEL, _INITRD, _IMAGE)) + _PLAN_BYTES
-        kernel.mount_new("tmpfs", _FOLDER, f"mode=755,size={sizes.scratch_disk_bytes(spec) + copies}")
+        kernel.mount_new("tmpfs", _DIRECTORY, f"mode=755,size={sizes.scratch_disk_bytes(spec) + copies}")
         while (size := _VIEW.stat().st_size) // 4096 == _IMAGE.stat().st_size // 4096:
             os.truncate(_VIEW, size + 4096)  # the guest tells them apart by size
         self._plan["files"]["view_bytes"] = size
         boot = Boot(
             self._offer(_KERNEL),
-            _FOLDER / _INITRD.name,
+            _DIRECTORY / _INITRD.name,
             initrd.ARGUMENTS,
             sizes.guest_memory_mib(spec.resources),
             sizes.cpus(spec.resources, kvm=self._kvm),
         )
         initrd.write_initrd(boot.initrd, _INITRD, initrd.guest_files(self._plan))
-        disks.make_scratch_disk(scratch := _FOLDER / "scratch", spec, self._user)
+        disks.make_scratch_disk(scratch := _DIRECTORY / "scratch", spec, self._user)
         read_only = (_VIEW,) if spec.files.root else (_VIEW, _IMAGE)
         return Machine(
             self._launch.id,
             boot,
             (*(Disk(self._offer(path), writable=False) for path in read_only), Disk(scratch, writable=True)),
-            _FOLDER,
+            _DIRECTORY,
             self._user,
             rules.DEVICE,
             rules.CELL_MAC,
@@ -167,7 +167,7 @@ class VmCell(Warded):
 
     def _offer(self, path: Path) -> Path:
         """Put a file where the monitor can read it, and cannot write it."""
-        place, status = _FOLDER / path.name, path.stat()
+        place, status = _DIRECTORY / path.name, path.stat()
         if status.st_uid == self._user.uid or status.st_mode & stat.S_IROTH:
             place.touch()
             mounts.bind(path, place)

@@ -6,14 +6,14 @@ from pathlib import PurePosixPath
 
 Entry = tuple[int, bytes]  # the mode, and the content or a link's target
 
-FOLDER: Entry = (stat.S_IFDIR | 0o755, b"")
+DIRECTORY: Entry = (stat.S_IFDIR | 0o755, b"")
 _CONSOLE = (5, 1)  # the only device that an initrd needs
 
 
 def archive(entries: Mapping[str, Entry]) -> bytes:
     """The folders above the entries are added."""
-    folders = {str(parent) for name in entries for parent in PurePosixPath(name).parents[:-1]}
-    whole = dict.fromkeys(folders, FOLDER) | dict(entries)
+    directories = {str(parent) for name in entries for parent in PurePosixPath(name).parents[:-1]}
+    whole = dict.fromkeys(directories, DIRECTORY) | dict(entries)
     return b"".join(_records([*sorted(whole.items()), ("TRAILER!!!", (0, b""))]))
 
 

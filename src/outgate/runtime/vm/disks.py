@@ -9,19 +9,19 @@ from outgate.runtime.spec import CannotStart, CellSpec, User
 from outgate.runtime.vm import sizes
 
 _UNCOMPRESSED = ("-noI", "-noD", "-noF", "-noX", "-no-fragments", "-no-duplicates", "-no-xattrs")
-_ROOT_FOLDER = ("-root-mode", "755", "-root-uid", "0", "-root-gid", "0")
+_ROOT_DIRECTORY = ("-root-mode", "755", "-root-uid", "0", "-root-gid", "0")
 _QUIETLY = ("-noappend", "-quiet", "-no-progress", "-processors", "1", "-mem", "64M")
 _FEATURES = (
     "none,extent,filetype,dir_index,ext_attr,flex_bg,huge_file,large_file,dir_nlink,extra_isize,uninit_bg"
 )
 
 
-def start_view_disk(path: Path, archive: int, user: User) -> subprocess.Popen[bytes]:
+def start_rootfs_disk(path: Path, archive: int, user: User) -> subprocess.Popen[bytes]:
     """From the tar stream on `archive`."""
     os.chown(path, *user)
     may_drop_groups = Path("/proc/self/setgroups").read_text().strip() == "allow"
     return subprocess.Popen(
-        [requirements.path("mksquashfs"), "-", path, "-tar", *_UNCOMPRESSED, *_ROOT_FOLDER, *_QUIETLY],
+        [requirements.path("mksquashfs"), "-", path, "-tar", *_UNCOMPRESSED, *_ROOT_DIRECTORY, *_QUIETLY],
         env={},
         stdin=archive,
         stdout=subprocess.DEVNULL,

@@ -31,7 +31,7 @@ from pathlib import Path
 from typing import Literal
 
 from outgate.runtime.backends import kernel
-from outgate.runtime.backends.base import Unfit
+from outgate.runtime.backends.base import Unavailable
 from outgate.runtime.files import mounts
 from outgate.runtime.namespaces import is_host_root
 from outgate.runtime.spec import CannotStart, User
@@ -78,7 +78,9 @@ def whole(machine: Machine, vsock: Path) -> dict[str, object]:
             }
             for number, disk in enumerate(machine.disks)
         ],
-        "network-interfaces": [{"iface_id": "porch", "host_dev_name": machine.tap, "guest_mac": machine.mac}],
+        "network-interfaces": [
+            {"iface_id": "gateway", "host_dev_name": machine.tap, "guest_mac": machine.mac}
+        ],
         "vsock": {"guest_cid": _GUEST_CID, "uds_path": str(vsock)},
         "entropy": {},
     }
@@ -91,26 +93,28 @@ def _without(leaf: str, bit: int) -> dict[str, object]:
 
 VARIABLES = {"firecracker": "OUTGATE_FIRECRACKER", "jailer": "OUTGATE_JAILER"}
 
-_SYSTEM_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
+_SYSTEM_DIRECTORIES = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 
 
-def find(name: str) -> Path | Unfit:
+def find(name: str) -> Path | Unavailable:
     variable = VARIABLES[name]
     if stated := os.environ.get(variable):
         if not os.path.isabs(stated) or not shutil.which(stated):
-            return Unfit(f"{variable} is {stated!r}, which is not the absolute path of a program")
+            return Unavailable(f"{variable} is {stated!r}, which is not the absolute path of a program")
         return _guarded(Path(stated).resolve())
-    folders = (*_SYSTEM_FOLDERS, *filter(os.path.isabs, os.get_exec_path()))
-    found = [Path(one) for folder in folders if (one := shutil.which(name, path=folder))]
+    directories = (*_SYSTEM_DIRECTORIES, *filter(os.path.isabs, os.get_exec_path()))
+    found = [Path(one) for directory in directories if (one := shutil.which(name, path=directory))]
     for path in found:
-        if str(path.parent) in _SYSTEM_FOLDERS or not _may_be_in_workspace(path):
+        if str(path.parent) in _SYSTEM_DIRECTORIES or not _may_be_in_workspace(path):
             return _guarded(path.resolve())
     if found:
-        return Unfit(
+        return Unavailable(
             f"{str(found[0])!r} is in a project's folder, where a cell could have left it; "
             f"if it is yours, name it in {variable}"
         )
-    return Unfit(f"{name} is not on PATH; install it from a Firecracker release, or name it in {variable}")
+    return Unavailable(
+        f"{name} is not on PATH; install it from a Firecracker release, or name it in {variable}"
+    )
 
 
 def _may_be_in_workspace(path: Path) -> bool:
@@ -118,18 +122,18 @@ def _may_be_in_workspace(path: Path) -> bool:
     above = {*path.parents, *path.parent.resolve().joinpath(path.name).parents, *path.resolve().parents}
     here = os.stat(".")
     return any(
-        os.path.samestat(folder.stat(), here) or os.path.lexists(folder / ".git")
-        for folder in above - {Path("/")}
+        os.path.samestat(directory.stat(), here) or os.path.lexists(directory / ".git")
+        for directory in above - {Path("/")}
     )
 
 
-def _guarded(path: Path) -> Path | Unfit:
+def _guarded(path: Path) -> Path | Unavailable:
     for part in (path, *path.parents):
         status = part.stat()
         others = stat.S_IWOTH | (stat.S_IWGRP if status.st_gid else 0)
         sticky = part != path and status.st_mode & stat.S_ISVTX
         if status.st_uid or (status.st_mode & others and not sticky):
-            return Unfit(
+            return Unavailable(
                 f"root would run {str(path)!r}, but another user can change {str(part)!r}; "
                 "install it where only root can write"
             )
@@ -152,17 +156,17 @@ class Firecracker:
         # Now, since the warden has another current folder.
         self._found = {name: find(name) for name in VARIABLES}
 
-    def unfit(self) -> Unfit | None:
-        if lacking := [each for each in self._found.values() if isinstance(each, Unfit)]:
+    def unfit(self) -> Unavailable | None:
+        if lacking := [each for each in self._found.values() if isinstance(each, Unavailable)]:
             return lacking[0]
-        return None if is_host_root() else Unfit("its jailer needs root")
+        return None if is_host_root() else Unavailable("its jailer needs root")
 
-    def trial(self, boot: Boot, folder: Path) -> list[str]:
-        (config := folder / _CONFIG.name).write_text(json.dumps(bare(boot)))
+    def trial(self, boot: Boot, directory: Path) -> list[str]:
+        (config := directory / _CONFIG.name).write_text(json.dumps(bare(boot)))
         return [str(self._path("firecracker")), *options(config)]
 
     def start(self, machine: Machine) -> Monitor:
-        program, base = self._path("firecracker"), machine.folder.with_name("jail")
+        program, base = self._path("firecracker"), machine.directory.with_name("jail")
         root = _furnish(base, program, machine)
         listener = _listen(root, machine.user)
         _give_tap(machine.tap, machine.user)
@@ -179,7 +183,7 @@ class Firecracker:
         return Monitor(self._process.pid, listener)
 
     def _path(self, name: str) -> Path:
-        if isinstance(found := self._found[name], Unfit):
+        if isinstance(found := self._found[name], Unavailable):
             raise CannotStart(f"The runtime firecracker cannot run here: {found.cause}.")
         return found
 
@@ -227,8 +231,8 @@ def _furnish(base: Path, program: Path, machine: Machine) -> Path:
     bounds = f"mode=700,size={program.stat().st_size + _SPARE_BYTES},nr_inodes={_FILES}"
     kernel.call("mount", b"tmpfs", os.fsencode(base), b"tmpfs", _MS_NOSUID, bounds.encode())
     root = base / program.name / _jail_id(machine) / "root"
-    (place := root / machine.folder.relative_to("/")).mkdir(parents=True)
-    mounts.bind(machine.folder, place, writable=True)
+    (place := root / machine.directory.relative_to("/")).mkdir(parents=True)
+    mounts.bind(machine.directory, place, writable=True)
     (root / _CONFIG.name).write_text(json.dumps(whole(machine, _VSOCK)))
     return root
 
@@ -236,8 +240,8 @@ def _furnish(base: Path, program: Path, machine: Machine) -> Path:
 def _listen(root: Path, user: User) -> socket.socket:
     """Where Firecracker takes the guest's connection to this one port."""
     listener = socket.socket(socket.AF_UNIX)
-    with mounts.opened(root) as folder:  # the whole path may be too long for a socket's address
-        listener.bind(path := f"/proc/self/fd/{folder}/{_VSOCK.name}_{VSOCK_PORT}")
+    with mounts.opened(root) as directory:  # the whole path may be too long for a socket's address
+        listener.bind(path := f"/proc/self/fd/{directory}/{_VSOCK.name}_{VSOCK_PORT}")
         os.chown(path, *user)
     listener.listen(1)
     return listener

@@ -22,7 +22,7 @@ from outgate.runtime.backends.reaper import terminal_of
 from outgate.runtime.files.rootfs import scratch_bytes
 from outgate.runtime.stdio import EXTPROC, FOLLOWED, TICK
 from outgate.runtime.vm import sizes
-from outgate.runtime.vm.apply_changes import Intake
+from outgate.runtime.vm.apply_changes import ChangeApplier
 from outgate.runtime.vm.guest import wire
 from outgate.runtime.vm.guest.pumps import Pumps, Sink, Source, wait
 from outgate.runtime.vm.guest.wire import Broken
@@ -133,7 +133,7 @@ class _Cancelled(Exception):
     """A signal came before the command started."""
 
 
-class Steward:
+class HostAgent:
     def __init__(self, launch: Launch, orders: int, console: int, booted: int) -> None:
         """`orders` gives signal numbers. `booted` is written to when the command starts."""
         self._launch, self._orders, self._console, self._booted = launch, orders, console, booted
@@ -143,7 +143,9 @@ class Steward:
 
     def serve(self, sock: socket.socket, layout: Layout, given: dict[str, Stamp]) -> tuple[int, Report]:
         spec, status, limit, error = self._launch.spec, None, None, None
-        intake = Intake(self._launch.view.cwd, layout, given, scratch_bytes(spec), sizes.scratch_files(spec))
+        applier = ChangeApplier(
+            self._launch.view.cwd, layout, given, scratch_bytes(spec), sizes.scratch_files(spec)
+        )
         shared = spec.files.workspace is not None and spec.files.copies is None
         try:
             frames = self._frames(Relay(wire.Channel(self._connection(sock)), self._launch))
@@ -154,14 +156,14 @@ class Steward:
             if self._stopping:
                 self._until += HAND_OVER_SECONDS - STOP_SECONDS
             while (shared or (spec.files.copies and not status)) and (frame := next(frames))[0] != wire.DONE:
-                intake.take(*frame)
+                applier.take(*frame)
         except _Cancelled as cancelled:
             return 128 + cancelled.args[0], Report()
         except (Broken, OSError, termios.error) as cause:
             error = self._explain(str(cause), status is not None, shared)
         finally:
-            intake.finish()
-        report = Report(self._started or not error, error, limit, tuple(intake.refused.items()))
+            applier.finish()
+        report = Report(self._started or not error, error, limit, tuple(applier.refused.items()))
         return KILLED if status is None else status, report
 
     def _connection(self, sock: socket.socket) -> int:

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import TextIO
 
 from outgate.runtime.backends import kernel
-from outgate.runtime.backends.base import Unfit
+from outgate.runtime.backends.base import Unavailable
 from outgate.runtime.namespaces import is_host_root
 from outgate.runtime.vm.guest.pumps import wait
 from outgate.runtime.vm.image.directory import VmImage
@@ -26,23 +26,25 @@ from outgate.runtime.vm.initrd import ARGUMENTS, PYTHON, write_initrd
 from outgate.runtime.vm.launcher import Boot, Launcher, last_complaint
 
 DEVICE = Path("/dev/kvm")
-PATIENCE_SECONDS = 10
+TIMEOUT_SECONDS = 10
 
 _VERSION = 1
-_ROOTS_FOLDER = Path("/run")
+_ROOTS_DIRECTORY = Path("/run")
 _SIGN = b"the guest is alive"
 _INIT = PYTHON + b"import time\ntime.sleep(0.01)\nprint('%s', flush=True)\ntime.sleep(60)\n" % _SIGN
 
 
-def missing() -> Unfit | None:
+def missing() -> Unavailable | None:
     if not DEVICE.exists():
-        return Unfit(f"there is no {DEVICE}")
+        return Unavailable(f"there is no {DEVICE}")
     if not os.access(DEVICE, os.R_OK | os.W_OK):
-        return Unfit(f"this user may not open {DEVICE}", "sudo adduser $USER kvm")
+        return Unavailable(f"this user may not open {DEVICE}", "sudo adduser $USER kvm")
     return None
 
 
-def unfit(launcher: Launcher, image: VmImage, state: Path | None, *, afresh: bool = False) -> Unfit | None:
+def unfit(
+    launcher: Launcher, image: VmImage, state: Path | None, *, afresh: bool = False
+) -> Unavailable | None:
     """`state` keeps the answer for a user with no runtime folder."""
     if known := missing():
         return known
@@ -56,23 +58,23 @@ def unfit(launcher: Launcher, image: VmImage, state: Path | None, *, afresh: boo
                 file.truncate(0)
                 json.dump({"version": _VERSION, "boot": boot, "answers": answers}, file)
                 file.flush()
-    return Unfit(cause) if (cause := answers[key]) else None
+    return Unavailable(cause) if (cause := answers[key]) else None
 
 
 @contextmanager
 def _locked_answers(state: Path | None) -> Iterator[TextIO]:
     """Runs that start together wait for one probe, but not for one that is stopped."""
-    folder = _ROOTS_FOLDER if is_host_root() else os.environ.get("XDG_RUNTIME_DIR") or state
+    directory = _ROOTS_DIRECTORY if is_host_root() else os.environ.get("XDG_RUNTIME_DIR") or state
     with ExitStack() as stack:
         file: TextIO | None = None
-        if folder:
+        if directory:
             with suppress(OSError):
                 flags = os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
                 file = stack.enter_context(
-                    open(os.open(Path(folder, "outgate-kvm.json"), flags, 0o600), "r+")
+                    open(os.open(Path(directory, "outgate-kvm.json"), flags, 0o600), "r+")
                 )
         file = file or stack.enter_context(tempfile.TemporaryFile("a+"))
-        until = time.monotonic() + 2 * PATIENCE_SECONDS
+        until = time.monotonic() + 2 * TIMEOUT_SECONDS
         while time.monotonic() < until:
             with suppress(BlockingIOError):
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -93,12 +95,12 @@ def _read(file: TextIO, boot: str) -> dict[str, str | None]:
 def _probe(launcher: Launcher, image: VmImage) -> str | None:
     """Why it failed, if it did."""
     with tempfile.TemporaryDirectory(prefix="outgate-kvm-") as name:
-        folder = Path(name)
-        boot = Boot(folder / "kernel", folder / "initrd", ARGUMENTS, 256, 1)
+        directory = Path(name)
+        boot = Boot(directory / "kernel", directory / "initrd", ARGUMENTS, 256, 1)
         shutil.copyfile(image.kernel, boot.kernel)
         write_initrd(boot.initrd, image.initrd, {"init": _INIT})
         process = subprocess.Popen(
-            launcher.trial(boot, folder),
+            launcher.trial(boot, directory),
             env={},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -116,7 +118,7 @@ def _probe(launcher: Launcher, image: VmImage) -> str | None:
 
 
 def _listen(process: subprocess.Popen[bytes], console: int) -> str | None:
-    said, until = b"", time.monotonic() + PATIENCE_SECONDS
+    said, until = b"", time.monotonic() + TIMEOUT_SECONDS
     while (left := until - time.monotonic()) > 0 and wait([console], [], left)[0]:
         if not (more := os.read(console, 4096)):
             last = last_complaint(said.decode(errors="replace"))
@@ -125,13 +127,13 @@ def _listen(process: subprocess.Popen[bytes], console: int) -> str | None:
         said = said[-4096:] + more
         if _SIGN in said:
             return None
-    return f"{DEVICE} exists, but a Linux guest did not boot on it within {PATIENCE_SECONDS} s"
+    return f"{DEVICE} exists, but a Linux guest did not boot on it within {TIMEOUT_SECONDS} s"
 
 
 def _silent_end(process: subprocess.Popen[bytes]) -> str:
     """A monitor that its own seccomp filter stops may print nothing, and KVM is not to blame."""
     try:
-        code = process.wait(PATIENCE_SECONDS)
+        code = process.wait(TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired:
         return "no message"
     if code < 0:

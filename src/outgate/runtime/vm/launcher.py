@@ -4,7 +4,7 @@ import socket
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
-from outgate.runtime.backends.base import Unfit
+from outgate.runtime.backends.base import Unavailable
 from outgate.runtime.spec import User
 
 
@@ -27,7 +27,7 @@ class Machine(NamedTuple):
     id: str
     boot: Boot
     disks: tuple[Disk, ...]
-    folder: Path  # in memory; holds the files of `boot` and `disks`, some as mounts, and nothing else
+    directory: Path  # in memory; holds the files of `boot` and `disks`, some as mounts, and nothing else
     user: User  # who the monitor runs as; those files are open to it
     tap: str  # in the porch, which is the caller's network namespace
     mac: str  # the guest's
@@ -45,10 +45,10 @@ class Launcher(Protocol):
     emulates: bool  # it can do without KVM
     channel: Literal["port", "vsock"]  # a virtio serial port, or a connection to the host's `wire.VSOCK_PORT`
 
-    def unfit(self) -> Unfit | None:
+    def unfit(self) -> Unavailable | None:
         """What it lacks, other than KVM and an image. Starts nothing."""
 
-    def trial(self, boot: Boot, folder: Path) -> list[str]:
+    def trial(self, boot: Boot, directory: Path) -> list[str]:
         """A command that boots on KVM with no device but the console, on stdout. Its guest is trusted."""
 
     def start(self, machine: Machine) -> Monitor:

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path, PurePosixPath
 
-from outgate.runtime.backends.base import View
+from outgate.runtime.backends.base import Rootfs
 from outgate.runtime.files.mount_table import read_mounts
 from outgate.runtime.files.mounts import opened
 
@@ -11,7 +11,7 @@ from outgate.runtime.files.mounts import opened
 class Layout:
     """Paths are the cell's."""
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: Rootfs) -> None:
         self.mounts: dict[str, bool] = {}  # from the top down, and whether each is writable
         self.pins: list[str] = []
         inside = {each.path for each in read_mounts() if view.root in each.path.parents}

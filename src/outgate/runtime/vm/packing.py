@@ -38,13 +38,13 @@ def pack(stream: BufferedWriter, workspace: str, user: User, room: int) -> dict[
     """Returns what the workspace held, by relative path. What is ours becomes `user`'s, the rest root's."""
     stamps, prefix, uid, gid = {}, f"{workspace}/", os.getuid(), os.getgid()
     for listing in walk(Path("/")):
-        folder = str(listing.path).rstrip("/")
+        directory = str(listing.path).rstrip("/")
         for name in listing.entries:
             with _looked_at(name, listing.descriptor) as found:
                 if found is None:
                     continue
                 status, content = found
-                header = _header(path := f"{folder}/{name}", status, content)
+                header = _header(path := f"{directory}/{name}", status, content)
                 header.uid = user.uid if status.st_uid == uid else 0
                 header.gid = user.gid if status.st_gid == gid else 0
                 if (room := room - header.size - tarfile.BLOCKSIZE) < 0:
@@ -63,19 +63,19 @@ def pack(stream: BufferedWriter, workspace: str, user: User, room: int) -> dict[
 
 
 @contextmanager
-def _looked_at(name: str, folder: int) -> Iterator[tuple[os.stat_result, int | str | None] | None]:
+def _looked_at(name: str, directory: int) -> Iterator[tuple[os.stat_result, int | str | None] | None]:
     """The entry's status, with a file's descriptor or a link's target. A closed file has neither."""
     found: tuple[os.stat_result, int | str | None] | None = None
     file = None
     with suppress(OSError):
-        status = os.lstat(name, dir_fd=folder)
+        status = os.lstat(name, dir_fd=directory)
         if stat.S_ISLNK(status.st_mode):
-            found = status, os.readlink(name, dir_fd=folder)
+            found = status, os.readlink(name, dir_fd=directory)
         elif stat.S_ISDIR(status.st_mode):
             found = status, None
         elif stat.S_ISREG(status.st_mode):
             found = status, None
-            file = os.open(name, FILE, dir_fd=folder)
+            file = os.open(name, FILE, dir_fd=directory)
             found = (status, file) if stat.S_ISREG((status := os.fstat(file)).st_mode) else None
     try:
         yield found

@@ -26,7 +26,7 @@ def make_plan(launch: Launch, image: VmImage, layout: Layout, channel: str) -> P
         "network": {
             "address": rules.CELL_ADDRESS.packed,
             "gateway": rules.GATEWAY_ADDRESS.packed,
-            "gateway_mac": bytes.fromhex(rules.PORCH_MAC.replace(":", "")),
+            "gateway_mac": bytes.fromhex(rules.GATEWAY_MAC.replace(":", "")),
             "address_v6": rules.CELL_ADDRESS_V6.packed,
             "gateway_v6": rules.GATEWAY_ADDRESS_V6.packed,
             "relays": [(each.relay, each.cell) for each in spec.published],
@@ -58,7 +58,7 @@ def make_plan(launch: Launch, image: VmImage, layout: Layout, channel: str) -> P
 def _wanted(launch: Launch) -> list[str]:
     files = launch.spec.files
     if files.copies:
-        return ["/".join(path.parts) for path in files.copies.outputs + files.copies.output_folders]
+        return ["/".join(path.parts) for path in files.copies.outputs + files.copies.output_directories]
     return [""] if files.workspace else []
 
 

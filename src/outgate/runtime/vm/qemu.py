@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Literal
 
 from outgate.runtime.backends import kernel, requirements
-from outgate.runtime.backends.base import Unfit
+from outgate.runtime.backends.base import Unavailable
 from outgate.runtime.files import mounts
 from outgate.runtime.namespaces import is_host_root
 from outgate.runtime.vm.jail import enter_jail
@@ -35,10 +35,10 @@ class Qemu:
     emulates = True
     channel: Literal["port", "vsock"] = "port"  # vsock would need /dev/vhost-vsock, and a host-wide address
 
-    def unfit(self) -> Unfit | None:
+    def unfit(self) -> Unavailable | None:
         return requirements.programs(_PROGRAM)
 
-    def trial(self, boot: Boot, folder: Path) -> list[str]:
+    def trial(self, boot: Boot, directory: Path) -> list[str]:
         return _command(boot, kvm=True)
 
     def start(self, machine: Machine) -> Monitor:
@@ -104,21 +104,21 @@ def _emulated_clock() -> str:
 
 
 def _furnish(machine: Machine) -> Path:
-    root, program = machine.folder.with_name("qemu"), requirements.path(_PROGRAM)
+    root, program = machine.directory.with_name("qemu"), requirements.path(_PROGRAM)
     root.mkdir()
     mounts.mount_memory(root)
     shown = [
         *(Path("/", name) for name in _LIBRARIES),
         *(program.parents[1] / each for each in _BESIDE_PROGRAM),
     ]
-    for path in dict.fromkeys([*filter(Path.exists, shown), program, machine.folder]):
+    for path in dict.fromkeys([*filter(Path.exists, shown), program, machine.directory]):
         place = root / path.relative_to("/")
         place.parent.mkdir(parents=True, exist_ok=True)
         if path.is_symlink():
             place.symlink_to(path.readlink())
             continue
         place.mkdir(exist_ok=True) if path.is_dir() else place.touch()
-        mounts.bind(path, place, writable=path == machine.folder)
+        mounts.bind(path, place, writable=path == machine.directory)
     if machine.kvm:
         _add_kvm(root, machine)
     mounts.make_read_only(root)

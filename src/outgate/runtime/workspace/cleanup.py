@@ -41,7 +41,7 @@ def tidy(noted: str) -> None:
         try:
             if str(listing.path) == data.get("start"):
                 lines += _unshadow(listing, data["frozen"])
-            if git.is_git_folder(listing.entries) and listing.path not in known:
+            if git.is_git_directory(listing.entries) and listing.path not in known:
                 lines += _disarm(listing, workspace)
             lines += _strip(listing, data["since_ns"])
         except OSError:
@@ -95,10 +95,10 @@ def _walk_all(workspace: Path, hidden: list[Path], since_ns: int, lines: list[st
 def _reopen(path: Path, workspace: Path, since_ns: int) -> Path | None:
     """Where a folder that was changed during the run can now be listed."""
     try:
-        with mounts.opened(path, os.O_PATH | os.O_DIRECTORY) as folder:
-            if (status := os.fstat(folder)).st_ctime_ns < since_ns:
+        with mounts.opened(path, os.O_PATH | os.O_DIRECTORY) as directory:
+            if (status := os.fstat(directory)).st_ctime_ns < since_ns:
                 return None
-            os.chmod(f"/proc/self/fd/{folder}", stat.S_IMODE(status.st_mode) | stat.S_IRUSR | stat.S_IXUSR)
+            os.chmod(f"/proc/self/fd/{directory}", stat.S_IMODE(status.st_mode) | stat.S_IRUSR | stat.S_IXUSR)
             return path
     except OSError as error:
         if error.errno != errno.ENAMETOOLONG:
@@ -107,8 +107,8 @@ def _reopen(path: Path, workspace: Path, since_ns: int) -> Path | None:
     with mounts.opened(path.parent) as parent, mounts.opened(workspace) as top:
         if os.lstat(path.name, dir_fd=parent).st_ctime_ns < since_ns:
             return None
-        with safe_paths.opened(path.name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, parent) as folder:
-            for each in (parent, folder, top):  # a folder moves only if all three can be written
+        with safe_paths.opened(path.name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, parent) as directory:
+            for each in (parent, directory, top):  # a folder moves only if all three can be written
                 os.chmod(f"/proc/self/fd/{each}", stat.S_IMODE(os.fstat(each).st_mode) | stat.S_IRWXU)
         os.rename(path.name, name, src_dir_fd=parent, dst_dir_fd=top)
     return workspace / name
@@ -159,19 +159,19 @@ def _is_usual_commondir(listing: Listing) -> bool:
     if target != "../..\n":
         return target == "./\n"
     with mounts.opened(listing.path.parent.parent, os.O_RDONLY) as common:
-        return git.is_git_folder(os.listdir(common))
+        return git.is_git_directory(os.listdir(common))
 
 
 def _set_aside(listing: Listing, name: str, rest: str) -> str:
-    folder, aside = listing.descriptor, f"{name}.untrusted"
+    directory, aside = listing.descriptor, f"{name}.untrusted"
     if aside in listing.entries:
         aside += f"-{os.urandom(4).hex()}"
-    owner = os.fstat(folder)
+    owner = os.fstat(directory)
     if not owner.st_mode & stat.S_IWUSR:
-        os.fchmod(folder, stat.S_IMODE(owner.st_mode) | stat.S_IWUSR)
-    os.rename(name, aside, src_dir_fd=folder, dst_dir_fd=folder)
+        os.fchmod(directory, stat.S_IMODE(owner.st_mode) | stat.S_IWUSR)
+    os.rename(name, aside, src_dir_fd=directory, dst_dir_fd=directory)
     if rest:
-        with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=folder), "wb") as file:
+        with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=directory), "wb") as file:
             file.write(os.fsencode(rest))
             if os.fstat(file.fileno()).st_uid != owner.st_uid:
                 os.fchown(file.fileno(), owner.st_uid, owner.st_gid)

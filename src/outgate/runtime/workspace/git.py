@@ -32,18 +32,18 @@ _HARMLESS = {
 }
 
 
-def is_git_folder(names: Collection[str]) -> bool:
+def is_git_directory(names: Collection[str]) -> bool:
     """Git goes by these entries, whatever the folder is called."""
     return "HEAD" in names and ("commondir" in names or ("objects" in names and "refs" in names))
 
 
-def read(path: Path | str, folder: int | None = None) -> str:
-    """The start of a regular file, or nothing. A name in `folder` must not be a link."""
-    flags = os.O_RDONLY | os.O_NONBLOCK | (0 if folder is None else os.O_NOFOLLOW)
+def read(path: Path | str, directory: int | None = None) -> str:
+    """The start of a regular file, or nothing. A name in `directory` must not be a link."""
+    flags = os.O_RDONLY | os.O_NONBLOCK | (0 if directory is None else os.O_NOFOLLOW)
     try:
-        if not stat.S_ISREG(os.stat(path, dir_fd=folder).st_mode):
+        if not stat.S_ISREG(os.stat(path, dir_fd=directory).st_mode):
             return ""
-        with open(os.open(path, flags, dir_fd=folder), "rb") as file:
+        with open(os.open(path, flags, dir_fd=directory), "rb") as file:
             return os.fsdecode(file.read(_LONGEST_FILE) or b"").replace("\0", "\n")
     except OSError:
         return ""
@@ -77,7 +77,7 @@ def follow(configs: Collection[Path]) -> tuple[list[Path], list[Path]]:
     return files, hooks
 
 
-def harmless_part(config: str, folder: Path, workspace: Path) -> str:
+def harmless_part(config: str, directory: Path, workspace: Path) -> str:
     """Only the lines that are plainly harmless, and written as git writes them."""
     kept, section = [], ""
     for line in config.split("\n"):
@@ -85,19 +85,19 @@ def harmless_part(config: str, folder: Path, workspace: Path) -> str:
             section = header[1]
             kept.append(line)
         elif (setting := _SETTING.fullmatch(line)) and _is_harmless(
-            section, setting[1], setting[2], folder, workspace
+            section, setting[1], setting[2], directory, workspace
         ):
             kept.append(line)
     return "".join(f"{line}\n" for line in kept)
 
 
-def _is_harmless(section: str, key: str, value: str, folder: Path, workspace: Path) -> bool:
+def _is_harmless(section: str, key: str, value: str, directory: Path, workspace: Path) -> bool:
     key = key.lower()
     if (section, key) == (
         "core",
         "worktree",
     ):  # a submodule's; elsewhere, a checkout would overwrite the host
-        return bool(_ADDRESS.fullmatch(value)) and Path(os.path.realpath(folder / value)).is_relative_to(
+        return bool(_ADDRESS.fullmatch(value)) and Path(os.path.realpath(directory / value)).is_relative_to(
             workspace
         )
     if key in ("url", "pushurl", "remote") and not _ADDRESS.fullmatch(value):

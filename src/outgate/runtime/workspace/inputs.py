@@ -10,10 +10,10 @@ import os
 import stat
 from pathlib import Path, PurePosixPath
 
-from outgate.runtime.backends.base import View
+from outgate.runtime.backends.base import Rootfs
 from outgate.runtime.files.mount_table import read_mounts
 from outgate.runtime.files.mounts import bind, mount_memory
-from outgate.runtime.files.safe_paths import FILE, FOLDER, folder_beneath, opened
+from outgate.runtime.files.safe_paths import DIRECTORY, FILE, directory_beneath, opened
 from outgate.runtime.spec import CannotStart, Copies, Files, User
 from outgate.runtime.workspace.outputs import Collected, collect
 
@@ -24,14 +24,14 @@ def stage(files: Files, user_on_host: User, scratch: Path, at: Path) -> None:
     """Mount the workspace on `at`. `scratch` is the size-limited file system. The caller unmounts both."""
     copies = files.copies or Copies()
     fixed, free = scratch / "inputs", scratch / "writable"
-    for folder in (fixed, free):
-        folder.mkdir()
+    for directory in (fixed, free):
+        directory.mkdir()
     mount_memory(fixed)  # apart, so that inputs take nothing from the cell's room
     _fill(fixed, files, copies)
     _assemble(fixed, free, copies, user_on_host, at)
 
 
-def disk_full(view: View) -> bool:
+def disk_full(view: Rootfs) -> bool:
     """Whether a size-limited folder of the cell has run out of bytes or of files."""
     for mount in read_mounts():
         if mount.kind == "tmpfs" and any(
@@ -58,8 +58,8 @@ def _holder(path: PurePosixPath, copies: Copies) -> PurePosixPath | None:
 
 def _fill(fixed: Path, files: Files, copies: Copies) -> None:
     # Made before any link is copied, so that no mount can land behind one.
-    for folder in (*copies.writable, *(path.parent for path in copies.inputs)):
-        (fixed / folder).mkdir(parents=True, exist_ok=True)
+    for directory in (*copies.writable, *(path.parent for path in copies.inputs)):
+        (fixed / directory).mkdir(parents=True, exist_ok=True)
     for path in copies.inputs:
         try:
             if files.workspace is None:
@@ -75,7 +75,7 @@ def _fill(fixed: Path, files: Files, copies: Copies) -> None:
                 raise CannotStart(f"The input {path} is no file or folder; take it out of readonly_inputs.")
             inside = PurePosixPath(real.relative_to(files.workspace))
             skipped = {*files.hidden, *(real / each.relative_to(path) for each in _below(path, copies))}
-            with opened(files.workspace, FOLDER) as top, folder_beneath(top, inside.parent) as parent:
+            with opened(files.workspace, DIRECTORY) as top, directory_beneath(top, inside.parent) as parent:
                 _copy(parent, inside.name or ".", real, fixed / path, skipped)
         except (OSError, RuntimeError) as error:  # RuntimeError is a loop of links, or endless depth
             cause = error.strerror if isinstance(error, OSError) else "it has no end"
@@ -95,10 +95,10 @@ def _copy(parent: int, name: str, source: Path, target: Path, skipped: set[Path]
         os.symlink(os.readlink(name, dir_fd=parent), target)
     elif stat.S_ISDIR(mode):
         target.mkdir(exist_ok=True)
-        with opened(name, FOLDER, parent) as folder:
-            for entry in os.listdir(folder):
+        with opened(name, DIRECTORY, parent) as directory:
+            for entry in os.listdir(directory):
                 if source / entry not in skipped:
-                    _copy(folder, entry, source / entry, target / entry, skipped)
+                    _copy(directory, entry, source / entry, target / entry, skipped)
     elif stat.S_ISREG(mode):
         flags, plain = os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o755 if mode & 0o100 else 0o644
         with opened(name, FILE, parent) as original, opened(target, flags, mode=plain) as copy:
@@ -113,8 +113,8 @@ def _assemble(fixed: Path, free: Path, copies: Copies, user: User, at: Path) -> 
     for path in _all(copies):
         if path in copies.writable or _holder(path, copies) in copies.writable:
             _make_like(fixed / path, free, path, user)
-    for path in copies.outputs + copies.output_folders:
-        _make_like(fixed, free, path if path in copies.output_folders else path.parent, user)
+    for path in copies.outputs + copies.output_directories:
+        _make_like(fixed, free, path if path in copies.output_directories else path.parent, user)
     top = PurePosixPath()
     if top not in copies.writable:
         bind(fixed, at)

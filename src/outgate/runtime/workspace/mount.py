@@ -18,7 +18,7 @@ from outgate.runtime.files.hiding import aliases
 from outgate.runtime.files.mount_table import read_mounts
 from outgate.runtime.files.tree import Tree
 from outgate.runtime.namespaces import is_host_root
-from outgate.runtime.run_dir import RunFolder
+from outgate.runtime.run_dir import RunDirectory
 from outgate.runtime.spec import Files, User
 from outgate.runtime.workspace import cleanup, own_code, stubs
 from outgate.runtime.workspace.protection import Protection
@@ -27,7 +27,7 @@ _CLOCK_REALTIME_COARSE = 5  # no file is stamped earlier than this
 _EXCLUDES = "/etc/outgate/git-excludes"
 
 
-def survey(workspace: Path, files: Files, run: RunFolder, undo: ExitStack) -> Protection:
+def survey(workspace: Path, files: Files, run: RunDirectory, undo: ExitStack) -> Protection:
     """Make the placeholders, and leave it to the run's end, or the next run, to clear up."""
 
     def hold(path: Path, content: bytes | None) -> None:
@@ -45,7 +45,7 @@ def survey(workspace: Path, files: Files, run: RunFolder, undo: ExitStack) -> Pr
     hidden = names(files.hidden)
     protection = Protection(workspace, hidden, hold)
     protection.survey(names((*files.protected, *files.read_only, *filter(None, [files.root]))), files.named)
-    if start := own_code.start_folder(workspace):
+    if start := own_code.start_directory(workspace):
         own_code.stop_importing_from(start)
     if own := [path for path in sorted(protection.own) if not stubs.is_marked(path.lstat())]:
         cleanup.report([cleanup.read_only([path.relative_to(workspace) for path in own])])

@@ -14,10 +14,10 @@ from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from outgate.runtime.files.safe_paths import FILE, FOLDER, folder_beneath, opened
-from outgate.runtime.run_dir import RunFolder
+from outgate.runtime.files.safe_paths import DIRECTORY, FILE, directory_beneath, opened
+from outgate.runtime.run_dir import RunDirectory
 from outgate.runtime.spec import Copies, Files
-from outgate.runtime.workspace.git import is_git_folder
+from outgate.runtime.workspace.git import is_git_directory
 from outgate.runtime.workspace.protection import SETTINGS, Protection
 
 MISSING = "it was not written"
@@ -51,16 +51,18 @@ class _Refused(Exception):
     """Its text is why."""
 
 
-def collect(source: Path, files: Files, output_bytes: int | None, run: RunFolder | None = None) -> Collected:
+def collect(
+    source: Path, files: Files, output_bytes: int | None, run: RunDirectory | None = None
+) -> Collected:
     """Copy the declared outputs. With `run`, the next run removes what a kill in the middle leaves."""
     copies = files.copies or Copies()
-    if files.workspace is None or not (copies.outputs or copies.output_folders):
+    if files.workspace is None or not (copies.outputs or copies.output_directories):
         return Collected()
     with ExitStack() as undo:
         try:
             return _Collection(source, files.workspace, files, output_bytes, run, undo).run(copies)
         except OSError as error:
-            declared = copies.outputs + copies.output_folders
+            declared = copies.outputs + copies.output_directories
             return Collected(rejected=tuple(Rejected(str(path), _why(error)) for path in declared))
 
 
@@ -76,11 +78,11 @@ class _Collection:
         workspace: Path,
         files: Files,
         room: int | None,
-        run: RunFolder | None,
+        run: RunDirectory | None,
         undo: ExitStack,
     ) -> None:
-        self._source = undo.enter_context(opened(source, FOLDER))
-        self._target = undo.enter_context(opened(workspace, FOLDER))
+        self._source = undo.enter_context(opened(source, DIRECTORY))
+        self._target = undo.enter_context(opened(workspace, DIRECTORY))
         self._workspace = workspace
         self._closed = _closed_paths(workspace, files)
         self._room = room
@@ -94,12 +96,12 @@ class _Collection:
 
     def run(self, copies: Copies) -> Collected:
         paths = list(copies.outputs)
-        for folder in copies.output_folders:
+        for directory in copies.output_directories:
             try:
-                with folder_beneath(self._source, folder) as descriptor:
-                    paths += self._walk(descriptor, folder, copies)
+                with directory_beneath(self._source, directory) as descriptor:
+                    paths += self._walk(descriptor, directory, copies)
             except (OSError, _Refused) as error:
-                self._reject(folder, error)
+                self._reject(directory, error)
         for path in dict.fromkeys(paths):
             try:
                 self._write(path)
@@ -111,7 +113,7 @@ class _Collection:
                 if any(why != MISSING for why in self._rejected.values()):
                     raise _Refused(HELD_BACK)
                 path = PurePosixPath(output.path)
-                with folder_beneath(self._target, path.parent, create=True) as parent:
+                with directory_beneath(self._target, path.parent, create=True) as parent:
                     os.rename(name, path.name, src_dir_fd=scratch, dst_dir_fd=parent)
                 copied.append(output)
             except (OSError, _Refused) as error:
@@ -121,24 +123,24 @@ class _Collection:
     def _reject(self, path: PurePosixPath, error: Exception) -> None:
         self._rejected[str(path) if str(path).isprintable() else ascii(str(path))[1:-1]] = _why(error)
 
-    def _walk(self, folder: int, path: PurePosixPath, copies: Copies) -> Iterator[PurePosixPath]:
-        names = sorted(os.listdir(folder))
+    def _walk(self, directory: int, path: PurePosixPath, copies: Copies) -> Iterator[PurePosixPath]:
+        names = sorted(os.listdir(directory))
         self._entries += len(names)
         if self._entries > MAX_ENTRIES or len(path.parts) > _MAX_DEPTH:
             raise _Refused(f"it holds more than {MAX_ENTRIES:,} entries or {_MAX_DEPTH} levels")
-        if is_git_folder(names):  # git would obey its config as soon as someone looks inside
+        if is_git_directory(names):  # git would obey its config as soon as someone looks inside
             raise _Refused("it holds a git repository")
         for name in names:
             if path / name in copies.inputs:
                 continue
-            if stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode):
-                with opened(name, FOLDER, folder) as below:
+            if stat.S_ISDIR(os.lstat(name, dir_fd=directory).st_mode):
+                with opened(name, DIRECTORY, directory) as below:
                     yield from self._walk(below, path / name, copies)
             else:
                 yield path / name
 
     def _write(self, path: PurePosixPath) -> None:
-        with folder_beneath(self._source, path.parent) as parent:
+        with directory_beneath(self._source, path.parent) as parent:
             _check_kind(os.lstat(path.name, dir_fd=parent))  # before the open, which a device would act on
             with opened(path.name, FILE, parent) as source:
                 found = os.fstat(source)
@@ -172,28 +174,28 @@ class _Collection:
         """A private folder from which a file can be renamed to `path`."""
         for existing in path.parents:
             try:
-                with folder_beneath(self._target, existing) as folder:
-                    if not os.access(".", os.W_OK, dir_fd=folder):
+                with directory_beneath(self._target, existing) as directory:
+                    if not os.access(".", os.W_OK, dir_fd=directory):
                         raise _Refused("its folder in the workspace cannot be written")
-                    if existing == path.parent and _is_special(path.name, folder):
+                    if existing == path.parent and _is_special(path.name, directory):
                         raise _Refused("the workspace has a link or a folder of that name")
-                    return self._scratch_in(folder, existing)
+                    return self._scratch_in(directory, existing)
             except FileNotFoundError:
                 continue
             except NotADirectoryError:
                 raise _Refused("its way into the workspace leads through a link or a file") from None
         raise _Refused("the workspace is gone")
 
-    def _scratch_in(self, folder: int, path: PurePosixPath) -> int:
-        mount = int(Path(f"/proc/self/fdinfo/{folder}").read_text().partition("mnt_id:")[2].split()[0])
+    def _scratch_in(self, directory: int, path: PurePosixPath) -> int:
+        mount = int(Path(f"/proc/self/fdinfo/{directory}").read_text().partition("mnt_id:")[2].split()[0])
         if mount not in self._scratches:
             name = _SCRATCH + os.urandom(8).hex()
             if self._run is not None:
                 self._run.on_sweep("outputs", str(self._workspace / path / name))
-            parent = self._undo.enter_context(opened(".", FOLDER, folder))
+            parent = self._undo.enter_context(opened(".", DIRECTORY, directory))
             os.mkdir(name, 0o700, dir_fd=parent)
             self._undo.callback(shutil.rmtree, name, ignore_errors=True, dir_fd=parent)
-            self._scratches[mount] = self._undo.enter_context(opened(name, FOLDER, parent))
+            self._scratches[mount] = self._undo.enter_context(opened(name, DIRECTORY, parent))
         return self._scratches[mount]
 
 
@@ -214,9 +216,9 @@ def _check_kind(found: os.stat_result) -> None:
         raise _Refused("it is a hard link")
 
 
-def _is_special(name: str, folder: int) -> bool:
+def _is_special(name: str, directory: int) -> bool:
     try:
-        return not stat.S_ISREG(os.lstat(name, dir_fd=folder).st_mode)
+        return not stat.S_ISREG(os.lstat(name, dir_fd=directory).st_mode)
     except FileNotFoundError:
         return False
 

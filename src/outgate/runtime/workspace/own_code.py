@@ -31,28 +31,28 @@ _OPTIONAL = (
 )
 
 
-def start_folder(workspace: Path) -> Path | None:
+def start_directory(workspace: Path) -> Path | None:
     """The current folder, if Python imports from it because of -m and the workspace holds it."""
     return Path.cwd() if _by_module() and Path.cwd().is_relative_to(workspace) else None
 
 
 def paths(workspace: Path) -> list[Path]:
     """Each folder comes before what it holds. None is the workspace itself."""
-    named = [sys.executable, sys.argv[0], sys.pycache_prefix, _PACKAGE, *_import_folders()]
+    named = [sys.executable, sys.argv[0], sys.pycache_prefix, _PACKAGE, *_import_directories()]
     for prefix in map(Path, (sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix)):
         named += [prefix / "bin", prefix / "pyvenv.cfg"] if prefix.resolve() == workspace else [prefix]
-    if folder := start_folder(workspace):
-        named += [folder / f"outgate{suffix}" for suffix in ("", *all_suffixes())]
-        named += [folder / name for name in shadows(folder)]
+    if directory := start_directory(workspace):
+        named += [directory / f"outgate{suffix}" for suffix in ("", *all_suffixes())]
+        named += [directory / name for name in shadows(directory)]
     found = {Path(each).absolute() for each in named if each and not str(each).startswith("-")}
     return sorted(path for path in found if not workspace.is_relative_to(os.path.realpath(path)))
 
 
 def check(workspace: Path) -> None:
     """Refuse a workspace that could be made safe only by making all of it read-only."""
-    for folder in (Path(os.path.realpath(each)) for each in _import_folders()):
-        if workspace.is_relative_to(folder) and (
-            workspace == folder or workspace.relative_to(folder).parts[0] in sys.modules
+    for directory in (Path(os.path.realpath(each)) for each in _import_directories()):
+        if workspace.is_relative_to(directory) and (
+            workspace == directory or workspace.relative_to(directory).parts[0] in sys.modules
         ):
             raise CannotStart(
                 f"Outgate imports code from the workspace {str(workspace)!r}, so the cell could take it "
@@ -60,34 +60,34 @@ def check(workspace: Path) -> None:
             )
 
 
-def stop_importing_from(folder: Path) -> None:
+def stop_importing_from(directory: Path) -> None:
     """Modules are imported late too, when the cell has had time to write one."""
-    sys.path[:] = [each for each in sys.path if Path(each).absolute() != folder]
+    sys.path[:] = [each for each in sys.path if Path(each).absolute() != directory]
 
 
-def shadows(folder: Path) -> list[str]:
-    """The entries that `python -m outgate` might run if it were started in `folder`."""
+def shadows(directory: Path) -> list[str]:
+    """The entries that `python -m outgate` might run if it were started in `directory`."""
     taken = {*sys.stdlib_module_names, *_OPTIONAL, "outgate"}
-    for each in filter(os.path.isdir, _import_folders()):
+    for each in filter(os.path.isdir, _import_directories()):
         taken.update(name.partition(".")[0] for name in os.listdir(each))
-    return sorted(name for name in os.listdir(folder) if _is_imported(folder / name, taken))
+    return sorted(name for name in os.listdir(directory) if _is_imported(directory / name, taken))
 
 
-def shared_packages(site_folders: Collection[Path]) -> Iterator[Path]:
+def shared_packages(site_directories: Collection[Path]) -> Iterator[Path]:
     """Packages in these folders that are Outgate's own by hard link, as uv installs them from its cache."""
-    if not site_folders:
+    if not site_directories:
         return
     ours = {
         number
-        for each in _import_folders()
+        for each in _import_directories()
         if each.name == "site-packages"
         for number in _file_numbers(each.resolve())
     }
-    for folder in site_folders:
-        device = folder.lstat().st_dev
-        for entry in list(os.scandir(folder)):
-            if (device, entry.inode()) in ours or not ours.isdisjoint(_file_numbers(folder / entry.name)):
-                yield folder / entry.name
+    for directory in site_directories:
+        device = directory.lstat().st_dev
+        for entry in list(os.scandir(directory)):
+            if (device, entry.inode()) in ours or not ours.isdisjoint(_file_numbers(directory / entry.name)):
+                yield directory / entry.name
 
 
 def _file_numbers(top: Path) -> Iterator[tuple[int, int]]:
@@ -111,6 +111,6 @@ def _by_module() -> bool:
     return not sys.flags.safe_path and getattr(sys.modules["__main__"], "__spec__", None) is not None
 
 
-def _import_folders() -> list[Path]:
+def _import_directories() -> list[Path]:
     """Without the current folder that -m puts first."""
     return [Path(each).absolute() for each in _PATH_AT_START[_by_module() :]]

@@ -15,14 +15,14 @@ from outgate.runtime.workspace import git, own_code, stubs
 
 SETTINGS = frozenset((".claude", ".codex", ".mcp.json", ".envrc", ".vscode"))
 # Packages ship such settings by accident, and a pinned package could never be removed.
-_PACKAGE_FOLDERS = frozenset(("node_modules", "site-packages"))
+_PACKAGE_DIRECTORIES = frozenset(("node_modules", "site-packages"))
 _MOST_LINKS = 40
 
 
-def settings_in(folder: Path, names: Collection[str], workspace: Path) -> list[Path]:
+def settings_in(directory: Path, names: Collection[str], workspace: Path) -> list[Path]:
     found = SETTINGS.intersection(names)
-    packaged = found and not _PACKAGE_FOLDERS.isdisjoint(folder.relative_to(workspace).parts)
-    return [] if packaged else [folder / name for name in sorted(found)]
+    packaged = found and not _PACKAGE_DIRECTORIES.isdisjoint(directory.relative_to(workspace).parts)
+    return [] if packaged else [directory / name for name in sorted(found)]
 
 
 class Protection:
@@ -41,21 +41,23 @@ class Protection:
         """The way to each of `named` is only pinned: the same command must mean the same next time."""
         workspace = self._workspace
         # A repository above the workspace can keep its hooks within it.
-        work_trees = [folder for folder in workspace.parents if os.path.exists(folder / ".git")]
+        work_trees = [directory for directory in workspace.parents if os.path.exists(directory / ".git")]
         work_trees.append(workspace)
-        bare, site_folders = [], []
+        bare, site_directories = [], []
         self.settings.update(workspace / name for name in SETTINGS)
         for listing in walk(workspace, self._hidden, self._close):
             self.settings.update(settings_in(listing.path, listing.entries, workspace))
             if ".git" in listing.entries and listing.path != workspace:
                 work_trees.append(listing.path)
-            if git.is_git_folder(listing.entries):
+            if git.is_git_directory(listing.entries):
                 bare.append(listing.path)
             if listing.path.name == "site-packages":
-                site_folders.append(listing.path)
+                site_directories.append(listing.path)
         for path in own_code.paths(workspace):
             self._freeze(path)
-        for path in own_code.shared_packages([each for each in site_folders if not self._is_frozen(each)]):
+        for path in own_code.shared_packages(
+            [each for each in site_directories if not self._is_frozen(each)]
+        ):
             self._freeze(path)
         self.own = {path for path in self.frozen - self._closed if self.frozen.isdisjoint(path.parents)}
         for path in (*self.settings, *protected):
@@ -65,51 +67,53 @@ class Protection:
         user_configs, user_hooks = git.follow(git.user_configs())
         for path in user_configs:
             self._freeze(path, b"")
-        for folder in work_trees:
-            self._work_tree(folder, user_hooks)
-        for folder in bare:
-            if folder not in self.repositories:
-                self._hooks(folder, [*self._repository(folder), *user_hooks])
+        for directory in work_trees:
+            self._work_tree(directory, user_hooks)
+        for directory in bare:
+            if directory not in self.repositories:
+                self._hooks(directory, [*self._repository(directory), *user_hooks])
         for path in hard_links(workspace, self._files, {*self._hidden, *self.frozen}):
             self._freeze(path)
 
     def _is_frozen(self, path: Path) -> bool:
         return not self.frozen.isdisjoint((path, *path.parents))
 
-    def _close(self, folder: Path) -> None:
+    def _close(self, directory: Path) -> None:
         """What cannot be looked into may hold a repository."""
-        self._reach(folder)
-        self.frozen.add(folder)
-        self._closed.add(folder)
+        self._reach(directory)
+        self.frozen.add(directory)
+        self._closed.add(directory)
 
-    def _work_tree(self, folder: Path, user_hooks: list[Path]) -> None:
-        own = folder / ".git"
+    def _work_tree(self, directory: Path, user_hooks: list[Path]) -> None:
+        own = directory / ".git"
         if not os.path.isdir(own):
             self._freeze(own)
             own = git.pointed_at(own, "gitdir: ") or own
-        if git.is_git_folder(_names(own)):
-            self._hooks(folder, [*self._repository(own), *user_hooks])
+        if git.is_git_directory(_names(own)):
+            self._hooks(directory, [*self._repository(own), *user_hooks])
         else:
             self._freeze(own)
 
-    def _repository(self, folder: Path) -> list[Path]:
+    def _repository(self, directory: Path) -> list[Path]:
         """Returns the hook folders that its config names."""
-        folder = self._reach(folder)
-        self.repositories.add(folder)
-        self._freeze(folder / "commondir", stubs.SAME_FOLDER)
-        if os.path.lexists(folder / "gitdir"):
-            self._freeze(folder / "gitdir")
-        common = self._reach(git.pointed_at(folder / "commondir") or folder)
+        directory = self._reach(directory)
+        self.repositories.add(directory)
+        self._freeze(directory / "commondir", stubs.SAME_DIRECTORY)
+        if os.path.lexists(directory / "gitdir"):
+            self._freeze(directory / "gitdir")
+        common = self._reach(git.pointed_at(directory / "commondir") or directory)
         self._freeze(common / "hooks")
-        configs, hooks = git.follow([common / "config", folder / "config.worktree"])
+        configs, hooks = git.follow([common / "config", directory / "config.worktree"])
         for path in configs:
             self._freeze(path, b"")
         return hooks
 
-    def _hooks(self, base: Path, folders: list[Path]) -> None:
-        for folder in folders:
+    def _hooks(self, base: Path, directories: list[Path]) -> None:
+        for directory in directories:
             # Husky's hooks, in `_`, only run the scripts next to that folder.
-            self._freeze(base / (folder.parent if folder.name == "_" and folder.parent.name else folder))
+            self._freeze(
+                base / (directory.parent if directory.name == "_" and directory.parent.name else directory)
+            )
 
     def _freeze(self, path: Path, content: bytes | None = None) -> None:
         """If it is missing, a file with `content` stands in, or else a folder, which git does not see."""
@@ -169,8 +173,8 @@ def _is_placeholder(path: Path) -> bool:
     return stubs.is_marked(path.lstat()) and not _names(path)
 
 
-def _names(folder: Path) -> list[str]:
+def _names(directory: Path) -> list[str]:
     try:
-        return os.listdir(folder)
+        return os.listdir(directory)
     except OSError:
         return []

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from outgate.runtime.files import mounts
 
-SAME_FOLDER = b"./\n"  # git gives up on an empty `commondir`
+SAME_DIRECTORY = b"./\n"  # git gives up on an empty `commondir`
 _TRIES = 200
 
 
@@ -43,7 +43,7 @@ def remove(path: str) -> None:
         try:
             if stat.S_ISDIR(status.st_mode):
                 os.rmdir(name, dir_fd=parent)
-            elif os.read(lock, len(SAME_FOLDER) + 1) in (b"", SAME_FOLDER):
+            elif os.read(lock, len(SAME_DIRECTORY) + 1) in (b"", SAME_DIRECTORY):
                 os.unlink(name, dir_fd=parent)
         finally:
             os.close(lock)

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from outgate.secrets.cache import DEFAULT_TTL, SHORTEST, Keeper, SecretUnavailable, Told, Value
+from outgate.secrets.cache import DEFAULT_TTL, SHORTEST, SecretCache, SecretUnavailable, Told, Value
 from outgate.secrets.definitions import Definition, Place
 from outgate.secrets.leaks.guard import KnownValue, LeakGuard
 from outgate.secrets.placeholders import MARKER
@@ -24,18 +24,20 @@ _WAIT_SECONDS = 5
 
 
 class SecretFollower:
-    def __init__(self, guard: LeakGuard, keeper: Keeper, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, guard: LeakGuard, secret_cache: SecretCache, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self._guard = guard
-        self._keeper = keeper
+        self._secret_cache = secret_cache
         self._clock = clock
         self._known: dict[tuple[str, bool], dict[str, KnownValue]] = {}  # by secret, and values or logins
-        self._due = dict.fromkeys(keeper.definitions, -math.inf)
+        self._due = dict.fromkeys(secret_cache.definitions, -math.inf)
         self._next = -math.inf if self._due else math.inf
         self._loads: dict[str, asyncio.Task[None]] = {}
         self._wait_until: dict[str, float] = {}  # for the loads that requests wait for
-        keeper.on_fetch = self._fetched
-        for name, recent in keeper.recent.items():
-            recent.on_told = partial(self._told, keeper.definitions[name])
+        secret_cache.on_fetch = self._fetched
+        for name, recent in secret_cache.recent.items():
+            recent.on_told = partial(self._told, secret_cache.definitions[name])
 
     @property
     def current(self) -> bool:
@@ -44,7 +46,7 @@ class SecretFollower:
 
     async def refresh(self, *, remote: bool = True) -> None:
         """Load what is due, and wait a few seconds for it. A `remote` source is waited for only once."""
-        now, definitions = self._clock(), self._keeper.definitions
+        now, definitions = self._clock(), self._secret_cache.definitions
         for name, due in self._due.items():
             if due <= now:
                 self._due[name] = math.inf
@@ -75,7 +77,7 @@ class SecretFollower:
                 if not texts:
                     again = min(again, DEFAULT_TTL)
             elif not source.mints:
-                await self._keeper.value(name)
+                await self._secret_cache.value(name)
         except SecretUnavailable:  # the keeper has logged it
             again = DEFAULT_TTL
         finally:

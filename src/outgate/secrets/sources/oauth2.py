@@ -50,8 +50,10 @@ class OAuth2(Source):
 
     async def fetch(self, web: "Web") -> Value:
         secret = (await self.client_secret.fetch(web)).text
-        wishes = {"scope": " ".join(self.scopes), "audience": self.audience, "resource": self.resource}
-        form = {"grant_type": "client_credentials"} | {key: text for key, text in wishes.items() if text}
+        secret_flags = {"scope": " ".join(self.scopes), "audience": self.audience, "resource": self.resource}
+        form = {"grant_type": "client_credentials"} | {
+            key: text for key, text in secret_flags.items() if text
+        }
         headers = {"Content-Type": "application/x-www-form-urlencoded"}
         if self.auth is ClientAuth.POST:
             form |= {"client_id": self.client_id, "client_secret": secret}

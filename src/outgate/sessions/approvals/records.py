@@ -11,7 +11,7 @@ import orjson
 
 from outgate.policy.decision import Decision
 from outgate.policy.hosts import Host
-from outgate.policy.obligations import Need
+from outgate.policy.obligations import ApprovalNeed
 from outgate.sessions.session import Session
 
 
@@ -96,7 +96,7 @@ def load(text: str) -> Approval:
 class Question:
     id: str  # of the `ask` event
     session: Session
-    need: Need
+    need: ApprovalNeed
     host: Host | str
     port: int
     method: str | None = None  # None for a connection that is not inspected

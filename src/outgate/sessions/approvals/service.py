@@ -23,13 +23,13 @@ from outgate.policy.model import Reason
 from outgate.sessions.approvals import voting
 from outgate.sessions.approvals.records import Answer, Approval, NotApproved, Question, State
 from outgate.sessions.approvals.store import ApprovalStore, PendingCaps
-from outgate.sessions.approvals.voting import Desk
+from outgate.sessions.approvals.voting import Voting
 from outgate.sessions.errors import StoreUnavailable
 from outgate.sessions.records import SessionRecord, fingerprint
 from outgate.sessions.session import Session
 
 if TYPE_CHECKING:
-    from outgate.sessions.registry import Roster
+    from outgate.sessions.registry import SessionRegistry
 
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ _GIVEN_UP = refusal(Reason.APPROVAL_DENIED, "The request was withdrawn before it
 _TRIES = 5
 
 
-class Held:
+class PendingApproval:
     def __init__(self, approval: Approval, session: Session, store: ApprovalStore, record: voting.Record):
         self.approval = approval  # the latest that is known
         self.session = session
@@ -197,7 +197,7 @@ class Approvals:
     def __init__(
         self,
         store: ApprovalStore,
-        roster: "Roster",
+        registry: "SessionRegistry",
         record: voting.Record,
         holder: str,
         is_running: Callable[[str], bool],
@@ -208,24 +208,24 @@ class Approvals:
         redact: Callable[[str], str] = str,
     ) -> None:
         """Processes with the same `shared` name have one `default`. So has a `fleet`, but for loopback."""
-        self.desk = Desk(store, is_running, roster.clock)
+        self.voting = Voting(store, is_running, registry.clock)
         self.listeners: list[Listener] = []  # told of each new request; none may block
         self._store = store
-        self._roster = roster
+        self._registry = registry
         self._record = record
         self._redact = redact
         self._holder = holder
         self._caps = caps
-        self._held: dict[Held, asyncio.Task[None]] = {}
+        self._held: dict[PendingApproval, asyncio.Task[None]] = {}
         self._polling: asyncio.Task[None] | None = None
         self._stopped = False
         self._here = shared or holder
         self._everywhere = _FLEET if fleet else self._here
-        self._names = StandingNames(store, roster.clock)
+        self._names = StandingNames(store, registry.clock)
 
     async def ask(self, question: Question) -> Answer:
         """Raises NotApproved. Cancelling it withdraws the request."""
-        session, now = question.session, self._roster.clock()
+        session, now = question.session, self._registry.clock()
         owner = voting.owner_of(
             session, self._here if voting.is_from_loopback(question) else self._everywhere
         )
@@ -260,7 +260,7 @@ class Approvals:
 
     def waited(self) -> list[float]:
         """For how many seconds each request has waited."""
-        now = self._roster.clock()
+        now = self._registry.clock()
         return [max(0, now - held.approval.asked_at) for held in self._held if not held.result.done()]
 
     def covers_name(self, session: Session, host: Host | str) -> bool:
@@ -269,7 +269,7 @@ class Approvals:
 
     async def remember(self, session: Session, key: str) -> None:
         """What cannot be stored is forgotten, and so is asked about again."""
-        now, lineage = self._roster.clock(), self._lineage(session)
+        now, lineage = self._registry.clock(), self._lineage(session)
         until = lineage[0].expires_at if lineage else now + voting.DEFAULT_SECONDS
         with suppress(StoreUnavailable):
             await self._store.mark(voting.owner_of(session, self._here), fingerprint(key), now, until)
@@ -277,13 +277,13 @@ class Approvals:
     async def remembers(self, session: Session, key: str) -> bool:
         owner = voting.owner_of(session, self._here)
         try:
-            return await self._store.marked(owner, fingerprint(key), self._roster.clock())
+            return await self._store.marked(owner, fingerprint(key), self._registry.clock())
         except StoreUnavailable:
             return False
 
     async def sweep(self) -> None:
         with suppress(StoreUnavailable, OutgateError):  # or the register: nobody is known to be dead
-            await self.desk.sweep(self._record)
+            await self.voting.sweep(self._record)
 
     async def follow(self) -> None:
         owners = {f"default@{place}" for place in (self._here, self._everywhere)}
@@ -291,7 +291,7 @@ class Approvals:
         while True:
             await asyncio.sleep(_NAMES_SECONDS)
             with suppress(StoreUnavailable):
-                await self._names.catch_up(self._roster.session, owners)
+                await self._names.catch_up(self._registry.session, owners)
             if time.monotonic() - swept_at >= _SWEEP_SECONDS:
                 swept_at = time.monotonic()
                 await self.sweep()
@@ -308,14 +308,14 @@ class Approvals:
             self._polling.cancel()
         await asyncio.gather(*self._held.values(), return_exceptions=True)
 
-    def _hold(self, approval: Approval, session: Session) -> Held:
+    def _hold(self, approval: Approval, session: Session) -> PendingApproval:
         if why := _STOPPED if self._stopped else session.barred:
             raise NotApproved(why)
         # The store has the last word on the caps. This keeps a flood from queueing for its writer.
         own = sum(held.session is session for held in self._held)
         if own >= self._caps.session or len(self._held) >= self._caps.total:
             raise NotApproved(TOO_MANY)
-        held = Held(approval, session, self._store, self._record)
+        held = PendingApproval(approval, session, self._store, self._record)
         self._held[held] = task = asyncio.create_task(held.see_through(self._caps, self._announce))
         task.add_done_callback(partial(self._held.pop, held))
         if self._polling is None or self._polling.done():
@@ -341,10 +341,10 @@ class Approvals:
                 for held in waiting:
                     held.end(NO_STORE)
 
-    async def _look(self, waiting: list[Held]) -> None:
+    async def _look(self, waiting: list[PendingApproval]) -> None:
         stored = {one.id: one for one in await self._store.get([held.approval.id for held in waiting])}
         covers = {held.approval.covers for held in waiting}
-        standing = {one.covers: one for one in await self._store.standing(covers, self._roster.clock())}
+        standing = {one.covers: one for one in await self._store.standing(covers, self._registry.clock())}
         for held in waiting:
             if (approval := stored.get(held.approval.id)) is None or held.session.barred:
                 held.end(held.session.barred or NO_STORE)
@@ -352,6 +352,6 @@ class Approvals:
                 held.learn(approval, standing.get(approval.covers))
 
     def _lineage(self, session: Session | None) -> list[SessionRecord]:
-        if session is None or (live := self._roster.live.get(session.id)) is None:
+        if session is None or (live := self._registry.live.get(session.id)) is None:
             return []
         return [live.record, *self._lineage(session.parent)]

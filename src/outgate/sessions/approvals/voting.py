@@ -160,7 +160,7 @@ _HOLDER_SECONDS = 5
 _LOOK_SECONDS = 0.05
 
 
-class Desk:
+class Voting:
     def __init__(
         self, store: ApprovalStore, is_running: Callable[[str], bool], clock: Callable[[], float] = time.time
     ) -> None:

@@ -37,12 +37,12 @@ class Leased(Meter):
         "_ends",
         "_epoch",
         "_failed",
+        "_fetcher",
         "_known",
         "_needed",
         "_new_names",
         "_refills",
         "_rests_until",
-        "_teller",
         "_unused",
         "active",
         "batch",
@@ -51,12 +51,12 @@ class Leased(Meter):
         "warn",
     )
 
-    def __init__(self, key: Key, limit: Limit, teller: "Teller", warn: Warn) -> None:
+    def __init__(self, key: Key, limit: Limit, fetcher: "LeaseFetcher", warn: Warn) -> None:
         super().__init__(key, limit)
         self.warn = warn
         self.active = False
         self.batch = min(limit.amount // _BATCHES, _MAX_BATCH)
-        self._teller = teller
+        self._fetcher = fetcher
         self._needed = 0
         self.reset()
 
@@ -80,9 +80,9 @@ class Leased(Meter):
     def take(self, amount: int) -> None:
         self.held -= amount
         self.active = True
-        self._teller.open.add(self)
-        if self.held < self.batch and self._teller.ticks() >= self._rests_until:
-            self._teller.ask(self)
+        self._fetcher.open.add(self)
+        if self.held < self.batch and self._fetcher.ticks() >= self._rests_until:
+            self._fetcher.ask(self)
 
     def take_name(self, name: bytes) -> None:
         self._new_names.append(name)
@@ -98,7 +98,7 @@ class Leased(Meter):
     def fetch(self, amount: int) -> Wait:
         self._needed += amount
         self.active = True
-        return self._teller.ask(self)
+        return self._fetcher.ask(self)
 
     def set_limit(self, limit: Limit, now: float) -> None:
         self.limit, self.batch = limit, min(limit.amount // _BATCHES, _MAX_BATCH)
@@ -161,7 +161,7 @@ class Leased(Meter):
             self.fail(draw, now)
 
 
-class Teller:
+class LeaseFetcher:
     def __init__(self, ledger: Ledger, clock: Callable[[], float], ticks: Callable[[], float]) -> None:
         self.open: set[Leased] = set()  # those with something to settle
         self.name = secrets.token_hex(8)
@@ -240,13 +240,13 @@ _KEEPS_ONE_FROM = 10  # a smaller limit has no place to spare
 _REST_SECONDS = 0.05
 
 
-class Places(Leased):
+class LeasedConnections(Leased):
     """`spent` counts what is open, and `held` the places beyond that."""
 
     __slots__ = ("_renewal",)
 
-    def __init__(self, key: Key, limit: Limit, teller: Teller, warn: Warn) -> None:
-        super().__init__(key, limit, teller, warn)
+    def __init__(self, key: Key, limit: Limit, fetcher: LeaseFetcher, warn: Warn) -> None:
+        super().__init__(key, limit, fetcher, warn)
         super().reset()
         self._renewal = 0.0
 
@@ -259,7 +259,7 @@ class Places(Leased):
         super().take(amount)
         if self.held > self._most_spare():
             self._rests_until = 0
-            self._teller.ask(self)
+            self._fetcher.ask(self)
 
     def lack(self, now: float) -> OverLimit | None:
         self._refills = now + 1
@@ -273,7 +273,7 @@ class Places(Leased):
         wanted = self._needed + 2 * self.batch if self.active or self._needed else 0
         self._needed = self._unused = 0
         want, holding = max(wanted - self.held, 0), int(self.spent) + self.held
-        return Draw(self.key, self.limit, want, holding=holding, holder=self._teller.name)
+        return Draw(self.key, self.limit, want, holding=holding, holder=self._fetcher.name)
 
     def receive(self, draw: Draw, lease: Lease, now: float) -> None:
         self.held += lease.amount

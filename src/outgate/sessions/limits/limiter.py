@@ -15,11 +15,11 @@ from outgate.policy.decision import Decision
 from outgate.policy.hosts import Host
 from outgate.policy.limits import Limit, Measure
 from outgate.policy.model import Reason
-from outgate.sessions.limits.leases import Leased, Teller
+from outgate.sessions.limits.leases import Leased, LeaseFetcher
 from outgate.sessions.limits.ledger import RATES, Account, Key, Ledger, aged
 from outgate.sessions.limits.meters import Charge, Meter, Tally, Wait
-from outgate.sessions.limits.permit import Toll
-from outgate.sessions.limits.selection import Bill, Bills, Pool, Use
+from outgate.sessions.limits.permit import Permit
+from outgate.sessions.limits.selection import MeterSelector, MeterSet, Pool, Use
 from outgate.sessions.limits.throttle import Clock
 from outgate.sessions.session import Session
 
@@ -45,7 +45,7 @@ class NeedsLease(Exception):
         self.wait = wait
 
 
-class Budgets:
+class Limiter:
     def __init__(
         self,
         ledger: Ledger,
@@ -58,43 +58,45 @@ class Budgets:
         self._announce = announce
         self._clock = clock
         self._ticks = ticks
-        self._teller = Teller(ledger, clock, ticks)
-        self._bills = Bills(self._teller, caps, self._warn)
+        self._fetcher = LeaseFetcher(ledger, clock, ticks)
+        self._selector = MeterSelector(self._fetcher, caps, self._warn)
 
     def share_connections(self, capacity: int) -> None:
         """Say how many connections the door can hold, before any arrives. A session gets at most half."""
-        self._bills.connections = capacity
+        self._selector.connections = capacity
 
     def count_with(self, pool: Pool) -> None:
         """Count together with other workers. Call it before any traffic."""
-        self._bills.join(pool)
+        self._selector.join(pool)
 
     def grant_grace(self, store_is_away: Callable[[], bool]) -> None:
         """While the ledger fails, count rates and connections in this process alone."""
-        self._teller.store_is_away = store_is_away
+        self._fetcher.store_is_away = store_is_away
 
     async def follow(self) -> None:
-        await self._teller.follow()
+        await self._fetcher.follow()
 
     async def close(self) -> None:
-        await self._teller.close()
+        await self._fetcher.close()
 
     def spend(self, session: Session, use: Use, decision: Decision, host: Host) -> Decision | None:
         """For a query or a lookup. Returns what dry-run let pass; raises OverLimit or NeedsLease."""
-        return self._meet(self._bills.bill(session, use, decision), decision, host, 1)
+        return self._meet(self._selector.meter_set(session, use, decision), decision, host, 1)
 
     def spender(self, session: Session, use: Use, decision: Decision, host: Host) -> Callable[[], object]:
         """Does `spend` at each call, for as long as the session's layers stay as they are."""
-        return partial(self._meet, self._bills.bill(session, use, decision), decision, host, 1)
+        return partial(self._meet, self._selector.meter_set(session, use, decision), decision, host, 1)
 
-    def admit(self, session: Session, use: Use, decision: Decision, host: Host, head: int = 1) -> Toll:
+    def admit(self, session: Session, use: Use, decision: Decision, host: Host, head: int = 1) -> Permit:
         """For traffic that lasts. `head` bytes must be left to upload. Raises OverLimit or NeedsLease."""
-        bill = self._bills.bill(session, use, decision)
-        return Toll(self._bills, session, use, bill, self._ticks, self._meet(bill, decision, host, head))
+        meter_set = self._selector.meter_set(session, use, decision)
+        return Permit(
+            self._selector, session, use, meter_set, self._ticks, self._meet(meter_set, decision, host, head)
+        )
 
     def take_place(self, session: Session) -> Meter | None:
         """One connection of its share of the door, if one is left. It goes back to the meter returned."""
-        share = self._bills.door_share(session)
+        share = self._selector.listener_share(session)
         if share.room(self._ticks()) < 1:
             return None
         share.take(1)
@@ -103,14 +105,14 @@ class Budgets:
     def charge(self, session: Session, measure: Measure, amount: int) -> None:
         """Spend after the fact."""
         now = self._ticks()
-        for meter, _, _ in self._bills.charges(session, measure):
+        for meter, _, _ in self._selector.charges(session, measure):
             meter.room(now)
             meter.take(amount)
 
     def exhausted(self, session: Session, measure: Measure) -> Decision | None:
         """The refusal, if the limit is known to be used up. It never waits for the store."""
         now = self._ticks()
-        for meter, dry_run, _ in self._bills.charges(session, measure):
+        for meter, dry_run, _ in self._selector.charges(session, measure):
             if meter.room(now) < 1 and not dry_run:
                 if meter.lack(now) is None:
                     meter.fetch(1)
@@ -120,8 +122,8 @@ class Budgets:
 
     async def usage(self, session: Session) -> list[Usage]:
         """Of the limits that its policy and its ceiling state, and of default totals nearly spent."""
-        meters = self._bills.meters(session)
-        await self._teller.settle(list(self._teller.open.intersection(meters)))
+        meters = self._selector.meters(session)
+        await self._fetcher.settle(list(self._fetcher.open.intersection(meters)))
         stated = self._stated(session)
         accounts = await self._ledger.accounts(session.id) if stated else {}
         now, ticks = self._clock(), self._ticks()
@@ -136,21 +138,21 @@ class Budgets:
         self, session: Session, measure: Measure | None, actor: str, *, ceiling: bool = False
     ) -> None:
         """Start its own accounts afresh, and its `ceiling`'s if asked. Its ancestors' stay spent."""
-        async with self._teller.turn:
+        async with self._fetcher.turn:
             await self._ledger.reset(session.id, measure, self._clock(), ceiling=ceiling)
-            for meter in self._bills.meters(session):
+            for meter in self._selector.meters(session):
                 if meter.key.is_reset_by(measure, ceiling):
                     meter.forgive()
         self._tell(session, {"action": "budget_reset", "actor": actor, "measure": measure})
 
-    def _meet(self, bill: Bill, decision: Decision, host: Host, head: int) -> Decision | None:
+    def _meet(self, meter_set: MeterSet, decision: Decision, host: Host, head: int) -> Decision | None:
         now = self._ticks()
-        name, names = _new_name(bill, decision, host, now)
+        name, names = _new_name(meter_set, decision, host, now)
         excused = wait = None
         unpaid = []
         # Totals first: it is no use telling a client to retry when its budget is gone.
-        needs = (*bill.journal, *bill.download, *names, *bill.counted, *bill.held)
-        for charges, need in ((bill.upload, head), (needs, 1)):
+        needs = (*meter_set.journal, *meter_set.download, *names, *meter_set.counted, *meter_set.held)
+        for charges, need in ((meter_set.upload, head), (needs, 1)):
             for meter, dry_run, _ in charges:
                 if meter.room(now) >= need:
                     continue
@@ -163,9 +165,9 @@ class Budgets:
                     raise lack
         if wait is not None:
             raise NeedsLease(wait)
-        for charge in bill.held:
+        for charge in meter_set.held:
             charge.meter.take(1)
-        for meter, _, _ in bill.counted:
+        for meter, _, _ in meter_set.counted:
             if not unpaid or meter.key not in unpaid:
                 meter.take(1)
         for meter, _, _ in names:
@@ -178,7 +180,9 @@ class Budgets:
         for layer in session.layers:
             if layer.session == session.id:
                 limits = [("", limit) for limit in layer.policy.limits]
-                limits += (named for rule in self._bills.rule_limits(layer.policy).values() for named in rule)
+                limits += (
+                    named for rule in self._selector.rule_limits(layer.policy).values() for named in rule
+                )
                 for rule, one in limits:
                     stated[Key(session.id, layer.ceiling, layer.account(rule), one.measure)] = one
         return stated
@@ -192,10 +196,10 @@ class Budgets:
         self._announce(session, fields | {"labels": dict(session.labels) or None})
 
 
-def _new_name(bill: Bill, decision: Decision, host: Host, now: float) -> tuple[bytes, list[Charge]]:
+def _new_name(meter_set: MeterSet, decision: Decision, host: Host, now: float) -> tuple[bytes, list[Charge]]:
     """The digest of a name that only wildcards allow, and the meters that have not yet seen it."""
     name, charges = b"", []
-    for charge in bill.names:
+    for charge in meter_set.names:
         rules = (decision.parts[charge.layer] if decision.parts else decision).rules
         # The most specific host comes first.
         if rules and rules[0].host.text[0] == "*" and host.address is None:

@@ -5,46 +5,52 @@ from dataclasses import replace
 
 from outgate.policy.decision import Decision, without_secret
 from outgate.policy.model import Reason, Verdict
-from outgate.sessions.limits.selection import Bill, Bills, Charges, Use
-from outgate.sessions.limits.throttle import Clock, Flow
+from outgate.sessions.limits.selection import Charges, MeterSelector, MeterSet, Use
+from outgate.sessions.limits.throttle import Clock, Throttle
 from outgate.sessions.session import Session
 
 
-class Toll:
-    __slots__ = ("_bills", "_held", "_session", "_ticks", "_use", "down", "excused", "on_excuse", "up")
+class Permit:
+    __slots__ = ("_held", "_selector", "_session", "_ticks", "_use", "down", "excused", "on_excuse", "up")
 
     def __init__(
-        self, bills: Bills, session: Session, use: Use, bill: Bill, ticks: Clock, excused: Decision | None
+        self,
+        meter_sets: MeterSelector,
+        session: Session,
+        use: Use,
+        meter_set: MeterSet,
+        ticks: Clock,
+        excused: Decision | None,
     ) -> None:
         """The bill's `held` have been taken already."""
         self.excused = excused  # the first refusal that dry-run let pass
         self.on_excuse: Callable[[Decision], None] | None = None  # told of one in mid-stream
-        self.up = Flow(bill.upload, bill.line, ticks, self._excuse)
-        self.down = Flow(bill.download, bill.line, ticks, self._excuse)
-        self._bills = bills
+        self.up = Throttle(meter_set.upload, meter_set.line, ticks, self._excuse)
+        self.down = Throttle(meter_set.download, meter_set.line, ticks, self._excuse)
+        self._selector = meter_sets
         self._session = session
         self._use = use
         self._ticks = ticks
-        self._held: Charges = bill.held
+        self._held: Charges = meter_set.held
 
     def rebind(self, decision: Decision) -> None:
         """Meet the limits of a new policy. Raises OverLimit if it has no place under them."""
-        bill, now = self._bills.bill(self._session, self._use, decision), self._ticks()
+        meter_set, now = self._selector.meter_set(self._session, self._use, decision), self._ticks()
         self._release()
-        for meter, dry_run, _ in bill.held:
+        for meter, dry_run, _ in meter_set.held:
             if not dry_run and meter.room(now) < 1 and (lack := meter.lack(now)):
                 raise lack
-        self._held = bill.held
-        for charge in bill.held:
+        self._held = meter_set.held
+        for charge in meter_set.held:
             charge.meter.take(1)
-        self.up.rebind(bill.upload, bill.line)
-        self.down.rebind(bill.download, bill.line)
+        self.up.rebind(meter_set.upload, meter_set.line)
+        self.down.rebind(meter_set.download, meter_set.line)
 
     def become_tunnel(self, decision: Decision) -> None:
         """For a connection that was to be inspected. It cannot wait for a lease, so it may owe one."""
         if self._use is not Use.TUNNEL:
             self._use, now = Use.TUNNEL, self._ticks()
-            counted = self._bills.bill(self._session, self._use, decision).counted
+            counted = self._selector.meter_set(self._session, self._use, decision).counted
             for meter, dry_run, _ in counted:
                 if not dry_run and meter.room(now) < 1 and (lack := meter.lack(now)):
                     raise lack

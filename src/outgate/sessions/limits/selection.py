@@ -16,7 +16,7 @@ from outgate.policy.decision import Decision
 from outgate.policy.layers import Layer
 from outgate.policy.limits import Limit, Measure
 from outgate.policy.rules import Policy, Rule
-from outgate.sessions.limits.leases import Leased, Places, Teller
+from outgate.sessions.limits.leases import Leased, LeasedConnections, LeaseFetcher
 from outgate.sessions.limits.ledger import RATES, Key
 from outgate.sessions.limits.meters import Bucket, Cap, Charge, Gauge, Meter, Tally, Warn
 from outgate.sessions.limits.throttle import Line
@@ -67,7 +67,7 @@ _CARRYING = (Use.REQUEST, Use.PLAIN_REQUEST, Use.TUNNEL)
 
 
 @dataclass(slots=True)
-class Bill:
+class MeterSet:
     counted: Charges = ()  # one of each is spent
     held: Charges = ()  # one of each, until it ends
     names: Charges = ()
@@ -86,14 +86,16 @@ class _Holdings:
     shares: tuple[Charge, Charge] | None = None  # of the gateway's connections, and of its requests
     layers: tuple[Layer, ...] = ()
     rule_limits: list[RuleLimits] | None = None  # for each layer, if any has some
-    bills: dict[Use, Bill] = field(default_factory=dict)
+    meter_sets: dict[Use, MeterSet] = field(default_factory=dict)
     charges: dict[Measure, Charges] = field(default_factory=dict)
 
 
-class Bills:
-    def __init__(self, teller: Teller, caps: Caps, warn: Callable[[Session, Meter, int], None]) -> None:
+class MeterSelector:
+    def __init__(
+        self, fetcher: LeaseFetcher, caps: Caps, warn: Callable[[Session, Meter, int], None]
+    ) -> None:
         self.connections = caps.connections  # what the door can hold
-        self._teller = teller
+        self._fetcher = fetcher
         self._caps = caps
         self._warn = warn
         self._holdings: weakref.WeakKeyDictionary[Session, _Holdings] = weakref.WeakKeyDictionary()
@@ -107,7 +109,7 @@ class Bills:
     def join(self, pool: Pool) -> None:
         self._pool, self._requests, self._bandwidth = pool, Charge(pool.requests), pool.bandwidth
 
-    def bill(self, session: Session, use: Use, decision: Decision) -> Bill:
+    def meter_set(self, session: Session, use: Use, decision: Decision) -> MeterSet:
         """`decision` was made under the session's present layers."""
         holdings = self._current(session)
         if holdings.rule_limits is not None:
@@ -119,9 +121,9 @@ class Bills:
             ]
             if matched:
                 return self._make(session, use, matched)
-        if (bill := holdings.bills.get(use)) is None:
-            bill = holdings.bills[use] = self._make(session, use, ())
-        return bill
+        if (meter_set := holdings.meter_sets.get(use)) is None:
+            meter_set = holdings.meter_sets[use] = self._make(session, use, ())
+        return meter_set
 
     def charges(self, session: Session, measure: Measure) -> Charges:
         """Those of whole policies, without any rule's."""
@@ -135,7 +137,7 @@ class Bills:
             known[measure] = charges
         return charges
 
-    def door_share(self, session: Session) -> Meter:
+    def listener_share(self, session: Session) -> Meter:
         return self._shares(_root(session))[0].meter
 
     def meters(self, session: Session) -> list[Meter]:
@@ -161,7 +163,7 @@ class Bills:
         if holdings.layers is not session.layers:
             limits = [self.rule_limits(layer.policy) for layer in session.layers]
             holdings.layers, holdings.rule_limits = session.layers, limits if any(limits) else None
-            holdings.bills, holdings.charges = {}, {}
+            holdings.meter_sets, holdings.charges = {}, {}
         return holdings
 
     def _warner(self, owner: "weakref.ref[Session]") -> Warn:
@@ -171,7 +173,7 @@ class Bills:
 
         return warn
 
-    def _make(self, session: Session, use: Use, matched: Sequence[tuple[int, str, Limit]]) -> Bill:
+    def _make(self, session: Session, use: Use, matched: Sequence[tuple[int, str, Limit]]) -> MeterSet:
         def of(measure: Measure) -> Charges:
             charges = self.charges(session, measure)
             for layer, name, limit in matched:
@@ -179,25 +181,27 @@ class Bills:
                     charges += self._charges(session, layer, name, limit, True)
             return charges
 
-        bill, root = Bill(names=of(Measure.NAMES)), _root(session)
+        meter_set, root = MeterSet(names=of(Measure.NAMES)), _root(session)
         if use is not Use.LOOKUP:
-            bill.journal = of(Measure.JOURNAL)
+            meter_set.journal = of(Measure.JOURNAL)
         if use is Use.QUERY:
-            bill.counted = of(Measure.DNS)
+            meter_set.counted = of(Measure.DNS)
         if use is Use.HANDSHAKE:
             for layer in range(len(session.layers)):
-                bill.counted += self._charges(session, layer, "CONNECT", DEFAULTS[Measure.REQUESTS], False)
+                meter_set.counted += self._charges(
+                    session, layer, "CONNECT", DEFAULTS[Measure.REQUESTS], False
+                )
         if use in _CONNECTING:
-            bill.held = (*of(Measure.CONNECTIONS), self._shares(root)[0])
+            meter_set.held = (*of(Measure.CONNECTIONS), self._shares(root)[0])
         if use in (Use.REQUEST, Use.PLAIN_REQUEST):
-            bill.held += (self._shares(root)[1], self._requests)
+            meter_set.held += (self._shares(root)[1], self._requests)
         if use in _CARRYING:
-            bill.counted = of(Measure.REQUESTS)
-            bill.upload, bill.download = of(Measure.UPLOAD), of(Measure.DOWNLOAD)
+            meter_set.counted = of(Measure.REQUESTS)
+            meter_set.upload, meter_set.download = of(Measure.UPLOAD), of(Measure.DOWNLOAD)
             paces = (*(one.meter for one in of(Measure.BANDWIDTH) if not one.dry_run), *self._bandwidth)
             if paces:
-                bill.line = self._lines.setdefault((root.id, paces), Line(paces))
-        return bill
+                meter_set.line = self._lines.setdefault((root.id, paces), Line(paces))
+        return meter_set
 
     def _shares(self, root: Session) -> tuple[Charge, Charge]:
         """Descendants count with their root, or a session could take the other half through a child."""
@@ -221,7 +225,7 @@ class Bills:
         key = Key(layer.session, layer.ceiling, layer.account(rule), measure)
         kinds: tuple[type[Meter], ...] = (Leased if stated else Tally,)
         if measure is Measure.CONNECTIONS:
-            kinds = (Gauge, Places) if stated else (Gauge,)
+            kinds = (Gauge, LeasedConnections) if stated else (Gauge,)
         elif measure in RATES:  # the bucket keeps a lease in hand from adding to the burst
             kinds = (Bucket, Leased) if stated else (Bucket,)
         charges = []
@@ -234,14 +238,14 @@ class Bills:
             else:
                 meter = holdings.meters[key, kind] = self._new(kind, key, limit, holdings.warn)
             if meter.limit != limit:
-                meter.set_limit(limit, self._teller.ticks())
+                meter.set_limit(limit, self._fetcher.ticks())
             # The journal's quota guards the gateway's disk, so dry-run does not relax it.
             charges.append(Charge(meter, layer.dry_run and measure is not Measure.JOURNAL, index))
         return tuple(charges)
 
     def _new(self, kind: type[Meter], key: Key, limit: Limit, warn: Warn) -> Meter:
         if issubclass(kind, Leased):
-            return kind(key, limit, self._teller, warn)
+            return kind(key, limit, self._fetcher, warn)
         return Tally(key, limit, warn) if kind is Tally else kind(key, limit)
 
 

@@ -34,7 +34,7 @@ class Line:
         return max(turn // max(self.waiting, 1), min(turn, _PACKET))
 
 
-class Flow:
+class Throttle:
     __slots__ = ("_credit", "_failure", "_line", "_note", "_paid", "_task", "_ticks", "_totals", "_wake")
 
     def __init__(

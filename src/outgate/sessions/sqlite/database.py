@@ -20,7 +20,7 @@ from outgate.base.errors import OutgateError
 from outgate.sessions.errors import StoreUnavailable
 from outgate.sessions.sqlite.schema import MIGRATIONS
 
-_PATIENCE_SECONDS = 2
+_TIMEOUT_SECONDS = 2
 _OPENING_SECONDS = 20
 
 type Migrations = tuple[tuple[str, ...], ...]
@@ -129,7 +129,7 @@ async def _run[T](threads: ThreadPoolExecutor, work: Callable[[], T], name: str)
 
     def unless_late() -> T:
         # Behind a lock each would wait its full time in turn, and the queue would grow without end.
-        if time.monotonic() - asked > 2 * _PATIENCE_SECONDS:
+        if time.monotonic() - asked > 2 * _TIMEOUT_SECONDS:
             raise sqlite3.OperationalError("it is too busy")
         return work()
 
@@ -151,7 +151,7 @@ def _transaction[T](connection: sqlite3.Connection, begin: str, work: Work[T]) -
 
 
 def _connect(path: Path) -> sqlite3.Connection:
-    return sqlite3.connect(path, timeout=_PATIENCE_SECONDS, isolation_level=None, check_same_thread=False)
+    return sqlite3.connect(path, timeout=_TIMEOUT_SECONDS, isolation_level=None, check_same_thread=False)
 
 
 def _migrate(connection: sqlite3.Connection, migrations: Migrations, subject: str) -> None:

@@ -18,7 +18,7 @@ from valkey.asyncio import Connection, SSLConnection
 from outgate.sessions.errors import StoreUnavailable
 from outgate.sessions.valkey.settings import StoreSettings
 
-PATIENCE_SECONDS = 2
+TIMEOUT_SECONDS = 2
 PREFIX = "outgate:"
 _CONNECTIONS = 8
 _CAUSES = (
@@ -79,7 +79,7 @@ class Server:
 
     async def _trip(self, pool: asyncio.LifoQueue[Connection], commands: Sequence[Command]) -> list[Any]:
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS):
+            async with asyncio.timeout(TIMEOUT_SECONDS):
                 connection = await pool.get()
                 try:
                     await self._open(connection)

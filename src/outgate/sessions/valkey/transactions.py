@@ -14,7 +14,7 @@ from typing import Any
 
 import orjson
 
-from outgate.sessions.valkey.server import PATIENCE_SECONDS, PREFIX, Command, Server
+from outgate.sessions.valkey.server import PREFIX, TIMEOUT_SECONDS, Command, Server
 
 VERSION = "1"
 VERSION_KEY = f"{PREFIX}version"
@@ -90,7 +90,7 @@ class Tries:
 
     def __init__(self, server: Server) -> None:
         self._server = server
-        self._deadline = time.monotonic() + 2 * PATIENCE_SECONDS
+        self._deadline = time.monotonic() + 2 * TIMEOUT_SECONDS
         self._pause = _FIRST_PAUSE
 
     async def pause(self) -> None:

@@ -43,12 +43,12 @@ def bz_image(content, pack=gzip.compress):
     return bytes(head) + payload + b"the code that unpacks it"
 
 
-def write_modules(folder, release):
-    (folder / "kernel").mkdir(parents=True)
-    (folder / "modules.builtin").write_text("kernel/fs/ext4/ext4.ko\n")
+def write_modules(directory, release):
+    (directory / "kernel").mkdir(parents=True)
+    (directory / "modules.builtin").write_text("kernel/fs/ext4/ext4.ko\n")
     for name, needs in MODULES.items():
-        (folder / f"kernel/{name}.ko").write_text(f"\0depends={needs}\0vermagic={release} SMP\0")
-    return folder
+        (directory / f"kernel/{name}.ko").write_text(f"\0depends={needs}\0vermagic={release} SMP\0")
+    return directory
 
 
 class _Handler(SimpleHTTPRequestHandler):
@@ -66,17 +66,17 @@ class _Handler(SimpleHTTPRequestHandler):
 
 class Mirror:
     def __init__(self, suite):
-        self.suite, self.folder, self._entries = suite, Path(tempfile.mkdtemp()), {}
+        self.suite, self.directory, self._entries = suite, Path(tempfile.mkdtemp()), {}
         self._keys = Path(tempfile.mkdtemp())
         self.keyring, self.other_keyring = self._key("debian-archive"), self._key("vendor")
         self._add("python3-minimal", "1", _copy_python)
         self._add("libpython3-stdlib", "1")
         self._add("busybox-static", "1", lambda tree: _copy(shutil.which("busybox"), tree / "bin/busybox"))
         self.release_kernel("6.1.0-1")
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), partial(_Handler, directory=self.folder))
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), partial(_Handler, directory=self.directory))
         self.requests = self._server.requests = []
         self.url = f"http://{PASSWORD}@127.0.0.1:{self._server.server_port}/debian"
-        (self.folder / "debian").symlink_to(".")
+        (self.directory / "debian").symlink_to(".")
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
 
     def close(self):
@@ -91,7 +91,7 @@ class Mirror:
 
         self._add(f"linux-image-{release}", release, fill)
         self._add("linux-image-cloud-amd64", release, depends=f"Depends: linux-image-{release}\n")
-        index, place = "\n".join(self._entries.values()).encode(), self.folder / "dists" / self.suite
+        index, place = "\n".join(self._entries.values()).encode(), self.directory / "dists" / self.suite
         (place / "main/binary-amd64").mkdir(parents=True, exist_ok=True)
         (place / "main/binary-amd64/Packages").write_bytes(index)
         text = (
@@ -108,8 +108,8 @@ class Mirror:
 
     def _key(self, name):
         self._gpg("--faked-system-time=1000000000", "--quick-generate-key", name, "ed25519", "sign", "never")
-        (path := self.folder / f"{name}.gpg").write_bytes(self._gpg("--export", name))
-        self.folder.chmod(0o755)
+        (path := self.directory / f"{name}.gpg").write_bytes(self._gpg("--export", name))
+        self.directory.chmod(0o755)
         return path
 
     def _add(self, name, version, fill=lambda tree: None, depends=""):
@@ -122,7 +122,7 @@ class Mirror:
             Path(tree, "DEBIAN").chmod(0o755)
             Path(tree, "DEBIAN/control").write_text(control)
             fill(Path(tree))
-            run("dpkg-deb", "-Znone", "--build", tree, file := self.folder / f"{name}_{version}.deb")
+            run("dpkg-deb", "-Znone", "--build", tree, file := self.directory / f"{name}_{version}.deb")
         digest = hashlib.sha256(file.read_bytes()).hexdigest()
         self._entries[name] = (
             f"{control}Filename: {file.name}\nSize: {file.stat().st_size}\nSHA256: {digest}\n"

@@ -163,7 +163,7 @@ def test_a_list_signed_by_another_key_is_refused_even_if_the_host_trusts_anythin
 
 
 def test_a_package_that_differs_from_the_signed_list_is_refused(host, mirror):
-    file = mirror.folder / "busybox-static_1.deb"
+    file = mirror.directory / "busybox-static_1.deb"
     content = file.read_bytes()
     file.write_bytes(content.replace(b"BusyBox", b"EvilBox"))
     try:

@@ -17,14 +17,14 @@ GOOD = {
 
 
 @pytest.fixture
-def folder(tmp_path):
-    (folder := tmp_path / "image").mkdir()
+def directory(tmp_path):
+    (directory := tmp_path / "image").mkdir()
     for name in (*FILES.values(), "../secret"):
-        (folder / name).write_text("x")
-    (folder / "link").symlink_to("../secret")
-    (folder / "image.json").write_text(json.dumps(GOOD))
-    assert open_image(folder).root == folder / "root.img"
-    return folder
+        (directory / name).write_text("x")
+    (directory / "link").symlink_to("../secret")
+    (directory / "image.json").write_text(json.dumps(GOOD))
+    assert open_image(directory).root == directory / "root.img"
+    return directory
 
 
 @pytest.mark.parametrize(
@@ -42,14 +42,14 @@ def folder(tmp_path):
     ],
     ids=str,
 )
-def test_a_wrong_manifest_is_refused_with_the_fix(folder, change):
-    (folder / "image.json").write_text(json.dumps(GOOD | change))
+def test_a_wrong_manifest_is_refused_with_the_fix(directory, change):
+    (directory / "image.json").write_text(json.dumps(GOOD | change))
     with pytest.raises(CannotStart, match="outgate image build"):
-        open_image(folder)
+        open_image(directory)
 
 
 @pytest.mark.parametrize("content", [b"", b"[]", b"\xff", b"[" * 100_000], ids=len)
-def test_what_is_no_manifest_is_refused(folder, content):
-    (folder / "image.json").write_bytes(content)
+def test_what_is_no_manifest_is_refused(directory, content):
+    (directory / "image.json").write_bytes(content)
     with pytest.raises(CannotStart, match="does not describe"):
-        open_image(folder)
+        open_image(directory)

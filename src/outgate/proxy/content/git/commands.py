@@ -102,17 +102,17 @@ class _Packets:
 
 def _read_list(packets: _Packets) -> Push:
     lines = iter(packets)
-    opening = next((line for line in lines if not _is_shallow(line)), None)
-    if opening is None:
+    client_socket = next((line for line in lines if not _is_shallow(line)), None)
+    if client_socket is None:
         return Push((), frozenset())
-    first, _, offered = opening.partition(b"\0")
+    first, _, offered = client_socket.partition(b"\0")
     if not _is_capabilities(offered):
         raise BadMessage("its capabilities are not plain text")
     capabilities = frozenset(offered.decode().split())
     digits = 64 if "object-format=sha256" in capabilities else 40
     if first == b"push-cert":
         commands = _certified(list(lines))
-    elif first.endswith(b"\n") and first != opening:
+    elif first.endswith(b"\n") and first != client_socket:
         raise BadMessage("it names an invalid ref")
     else:
         commands = [first, *lines]

@@ -4,7 +4,7 @@ import re
 from urllib.parse import unquote
 
 from outgate.policy.model import Request
-from outgate.policy.normalization import Readings
+from outgate.policy.normalization import Interpretations
 from outgate.proxy.http.messages import BadMessage, Field, plain_name
 
 _READS = frozenset({"GET", "HEAD", "OPTIONS"})
@@ -19,11 +19,11 @@ _find_repository_file = re.compile(
 
 def is_push(request: Request, fields: tuple[Field, ...]) -> bool:
     """True for smart HTTP's push. A push by other means, whose refs cannot be judged, is a BadMessage."""
-    readings = Readings(request)
-    methods = readings.methods()
+    interpretations = Interpretations(request)
+    methods = interpretations.methods()
     if methods <= _READS and not request.has_body:
         return False
-    paths = [path for path in readings.lenient_paths() if not path.endswith(b"/") or path == b"/"]
+    paths = [path for path in interpretations.lenient_paths() if not path.endswith(b"/") or path == b"/"]
     if not paths:
         raise BadMessage("its path can be read in too many ways")
     # Some servers choose the service by these, whatever the path.

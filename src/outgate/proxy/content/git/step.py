@@ -25,8 +25,8 @@ class PushStep:
         self._approvals = approvals
 
     async def check(self, case: Case) -> None:
-        duties = case.decision.duties
-        if duties is None or not duties.push:
+        obligations = case.decision.obligations
+        if obligations is None or not obligations.push:
             return
         try:
             push = await _read(case)
@@ -35,7 +35,7 @@ class PushStep:
             raise Refusal.because(Reason.PUSH_NOT_ALLOWED, detail) from None
         if push is None or not push.updates:
             return
-        faults = {update.ref: why for update in push.updates if (why := _fault(update, duties.push))}
+        faults = {update.ref: why for update in push.updates if (why := _fault(update, obligations.push))}
         recorded = sorted(push.updates, key=lambda update: update.ref not in faults)[:_RECORDED]
         case.subject |= {
             "refs": [update.ref for update in recorded],
@@ -48,7 +48,7 @@ class PushStep:
             detail = f"The push to {ref} was refused: {why}. The rule's `push` says what may be pushed."
             raise Refusal.because(Reason.PUSH_NOT_ALLOWED, detail)
         case.facts["refs"] = _listed(push, self._redact)
-        if any(rule.ask_new for rule in duties.push):
+        if any(rule.ask_new for rule in obligations.push):
             await self._ask_if_new(case)
 
     async def _ask_if_new(self, case: Case) -> None:
@@ -93,7 +93,7 @@ def _fault(update: Update, rules: tuple[PushRule, ...]) -> str | None:
 def _reply(
     case: Case, push: Push, faults: Mapping[str, str], refusal: Refusal
 ) -> tuple[int, str, bytes] | None:
-    if case.passage is not None:
+    if case.admitted is not None:
         return None  # the push may have reached the host, so a report that no ref changed could be false
     reason = refusal.decision.reason
     otherwise = "another ref of this push was refused" if faults else reason

@@ -31,10 +31,10 @@ class ToolStep:
         self._streams: WeakValueDictionary[tuple[_Server, str], ToolFilter] = WeakValueDictionary()
 
     async def check(self, case: Case) -> None:
-        duties = case.decision.duties
-        if duties is None or not duties.tools:
+        obligations = case.decision.obligations
+        if obligations is None or not obligations.tools:
             return
-        rules = duties.tools
+        rules = obligations.tools
 
         def allowed(name: str) -> bool:
             return requests.is_plain_name(name) and all(rule.allows(name) for rule in rules)

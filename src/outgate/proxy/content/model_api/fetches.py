@@ -36,7 +36,7 @@ def why_refused(session: Session, fetch: Fetch) -> str | None:
     if probe.scheme != "http" and decision.passes and decision.handling is Handling.INSPECT:
         decision = session.decide(request)
     if decision.passes and host.address is not None:
-        decision = session.vet(decision, host.address, port) or decision
+        decision = session.check_address(decision, host.address, port) or decision
     asked = f"The provider would send a {fetch.method} to {authority(host, port)}"
     if not decision.passes:
         return (
@@ -49,5 +49,7 @@ def why_refused(session: Session, fetch: Fetch) -> str | None:
 
 def _reads_requests(decision: Decision) -> bool:
     """The gateway never sees the provider's requests, so it cannot hold them to a content rule."""
-    duties = decision.duties
-    return duties is not None and bool(duties.tools or duties.push or duties.apis or duties.injected_only)
+    obligations = decision.obligations
+    return obligations is not None and bool(
+        obligations.tools or obligations.push or obligations.apis or obligations.injected_only
+    )

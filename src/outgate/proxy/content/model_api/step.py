@@ -101,8 +101,8 @@ class ModelApiStep:
 
 
 def _rules(case: Case) -> tuple[ModelApiRule, ...]:
-    duties = (case.passage or case).decision.duties
-    return duties.apis if duties else ()
+    obligations = (case.admitted or case).decision.obligations
+    return obligations.apis if obligations else ()
 
 
 def _apis(rules: Iterable[ModelApiRule]) -> list[Api]:

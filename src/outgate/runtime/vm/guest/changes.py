@@ -23,12 +23,12 @@ class Changes:
     def send(self) -> None:
         sys.setrecursionlimit(10_000)  # a path has room for 2,048 levels
         if self._wanted and self._look(WRITTEN, ""):
-            self._folder("", replaced=False)
+            self._directory("", replaced=False)
         for path in self._gone:
             self._remove(path)
         self._send(wire.DONE)
 
-    def _folder(self, path: str, replaced: bool) -> None:
+    def _directory(self, path: str, replaced: bool) -> None:
         """`path` is empty, or ends in a slash. A folder that was `replaced` keeps nothing that it had."""
         names = set(os.listdir(self._at(AFTER if replaced else WRITTEN, path)))
         if replaced and (before := self._look(BEFORE, path[:-1])) and stat.S_ISDIR(before.st_mode):
@@ -49,8 +49,8 @@ class Changes:
         if before and stat.S_ISDIR(before.st_mode) != stat.S_ISDIR(now.st_mode):
             self._remove(path)
         if stat.S_ISDIR(now.st_mode):
-            self._describe(wire.FOLDER, path, now)
-            self._folder(f"{path}/", replaced or self._stands_alone(path))
+            self._describe(wire.DIRECTORY, path, now)
+            self._directory(f"{path}/", replaced or self._stands_alone(path))
         elif stat.S_ISREG(now.st_mode):
             self._file(path, now)
         elif stat.S_ISLNK(now.st_mode):
@@ -100,8 +100,8 @@ class Changes:
             if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
                 return None
             raise
-        folder = os.path.dirname(place)
-        return status if layer != BEFORE or os.path.realpath(folder) == folder else None
+        directory = os.path.dirname(place)
+        return status if layer != BEFORE or os.path.realpath(directory) == directory else None
 
     def _describe(self, kind: int, text: str, status: os.stat_result | None = None) -> None:
         mode, time = (status.st_mode, min(status.st_mtime_ns, 2**63 - 1)) if status else (0, 0)

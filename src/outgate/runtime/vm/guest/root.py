@@ -71,13 +71,13 @@ def _mount_disks(files: Files) -> None:
             system.mount(files["root_type"], f"/dev/{name}", _IMAGE, READ_ONLY | _PLAIN)
 
 
-def _add_devices(folder: str, shm_bytes: int) -> None:
-    system.mount("tmpfs", "dev", folder, NO_SUID, "mode=755")
+def _add_devices(directory: str, shm_bytes: int) -> None:
+    system.mount("tmpfs", "dev", directory, NO_SUID, "mode=755")
     for name, numbers in _DEVICES.items():
-        os.mknod(f"{folder}/{name}", stat.S_IFCHR | 0o666, os.makedev(*numbers))
+        os.mknod(f"{directory}/{name}", stat.S_IFCHR | 0o666, os.makedev(*numbers))
     for name, target in _LINKS.items():
-        os.symlink(target, f"{folder}/{name}")
-    system.mount("tmpfs", "shm", f"{folder}/shm", _PLAIN, f"mode=1777,size={shm_bytes}")
+        os.symlink(target, f"{directory}/{name}")
+    system.mount("tmpfs", "shm", f"{directory}/shm", _PLAIN, f"mode=1777,size={shm_bytes}")
     system.mount("devpts", "devpts", "/dev/pts", NO_SUID, "ptmxmode=666,mode=620")
-    os.mkdir(f"{folder}/pts")
-    system.bind("/dev/pts", f"{folder}/pts")
+    os.mkdir(f"{directory}/pts")
+    system.bind("/dev/pts", f"{directory}/pts")

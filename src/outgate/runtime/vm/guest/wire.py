@@ -16,7 +16,7 @@ READY, GO, EXIT, DONE = range(4)  # GO has the time; EXIT the status and the lim
 DATA, TAKEN, END, CLOSED = range(4, 8)  # of a stream; TAKEN has a count, and CLOSED says that its reader left
 SIGNAL, SIZE, MODES = range(8, 11)
 # Each has a mode, a time and a path. LINK's is followed by NUL and its target; FILE by its content and SEAL.
-FOLDER, FILE, LINK, FIFO, REMOVE, UNREADABLE = range(11, 17)
+DIRECTORY, FILE, LINK, FIFO, REMOVE, UNREADABLE = range(11, 17)
 BYTES, HOLE, SEAL = range(17, 20)
 
 LIMITS = (None, "memory", "processes", "disk")

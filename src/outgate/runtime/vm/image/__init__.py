@@ -1,1 +1,1 @@
-"""What a microVM boots: `folder` reads an image, and `build` makes one."""
+"""What a microVM boots: `directory` reads an image, and `build` makes one."""

@@ -41,17 +41,17 @@ def build_image(recipe: Recipe, out: Path, state: StateDir, progress: Progress) 
         progress.note("waiting", "for another build")
 
     with _explained():
-        out, folder = out.resolve(), state.path.resolve() / "vm-parts"
-        recipe.check(out, folder.parent)
+        out, directory = out.resolve(), state.path.resolve() / "vm-parts"
+        recipe.check(out, directory.parent)
         check_replaceable(out)
         sources = choose_sources(recipe.mirror, recipe.suite, recipe.keyring)
         state.prepare()
         out.parent.mkdir(parents=True, exist_ok=True)
-        folder.mkdir(mode=0o700, exist_ok=True)
-        if out.is_relative_to(folder):
-            raise OutgateError(f"{folder} is the cache of parts; give --out another folder.")
-        with locked(folder, on_wait):
-            parts = _Parts(recipe, sources, Cache(folder), progress)
+        directory.mkdir(mode=0o700, exist_ok=True)
+        if out.is_relative_to(directory):
+            raise OutgateError(f"{directory} is the cache of parts; give --out another folder.")
+        with locked(directory, on_wait):
+            parts = _Parts(recipe, sources, Cache(directory), progress)
             vmlinux = parts.kernel()
             programs = parts.programs()
             root, env = parts.root(state)
@@ -118,13 +118,13 @@ class _Parts:
 
     def modules(self, vmlinux: Path, release: str, root_type: str) -> Path:
         own = self._recipe.modules
-        folder = own if self._recipe.kernel else vmlinux / "modules"
+        directory = own if self._recipe.kernel else vmlinux / "modules"
 
         def fill(part: Path, _: Path) -> None:
-            chosen = kernel.choose_modules(folder, release, root_type) if folder else {}
+            chosen = kernel.choose_modules(directory, release, root_type) if directory else {}
             (part / "cpio").write_bytes(initrd.pack_modules(chosen))
 
-        if not folder:
+        if not directory:
             self._progress.note("modules", f"none given, so virtio, overlay and {root_type} must be built in")
         inputs = [vmlinux.name, own and fingerprint(own), root_type, kernel.NEEDED, kernel.WANTED]
         return self._part("modules", inputs, "packing", fill) / "cpio"
@@ -147,7 +147,7 @@ class _Parts:
 
     def _packed(self, tree: Path, inputs: str) -> Path:
         return (
-            self._part("root", inputs, "packing", lambda part, _: roots.pack_folder(tree, part / "img"))
+            self._part("root", inputs, "packing", lambda part, _: roots.pack_directory(tree, part / "img"))
             / "img"
         )
 

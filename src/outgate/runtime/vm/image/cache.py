@@ -23,7 +23,7 @@ _KEPT = 4  # of each kind
 def fingerprint(path: Path) -> str:
     """Changes whenever the file, or anything in the folder, does."""
     digest = hashlib.sha256()
-    below = (parent / name for parent, folders, files in path.walk() for name in (*folders, *files))
+    below = (parent / name for parent, directories, files in path.walk() for name in (*directories, *files))
     for entry in (path, *sorted(below)):
         facts = entry.lstat()
         digest.update(ascii((entry, facts.st_ino, facts.st_size, facts.st_ctime_ns)).encode())
@@ -31,8 +31,8 @@ def fingerprint(path: Path) -> str:
 
 
 @contextmanager
-def locked(folder: Path, on_wait: Callable[[], None]) -> Iterator[None]:
-    with opened(folder, os.O_RDONLY | os.O_DIRECTORY) as lock:
+def locked(directory: Path, on_wait: Callable[[], None]) -> Iterator[None]:
+    with opened(directory, os.O_RDONLY | os.O_DIRECTORY) as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -41,8 +41,8 @@ def locked(folder: Path, on_wait: Callable[[], None]) -> Iterator[None]:
         yield
 
 
-def flush(folder: Path) -> None:
-    for path in folder.iterdir():
+def flush(directory: Path) -> None:
+    for path in directory.iterdir():
         with opened(path, os.O_RDONLY) as file:
             os.fsync(file)
 
@@ -50,18 +50,18 @@ def flush(folder: Path) -> None:
 class Cache:
     """Use it only while its folder is `locked`."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        for abandoned in folder.glob("*.partial"):
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        for abandoned in directory.glob("*.partial"):
             shutil.rmtree(abandoned, ignore_errors=True)
 
     def place(self, kind: str, inputs: object) -> Path:
         digest = hashlib.sha256(json.dumps([_FORMAT, inputs]).encode()).hexdigest()
-        return self._folder / f"{kind}-{digest[:32]}"
+        return self._directory / f"{kind}-{digest[:32]}"
 
     def make(self, place: Path, fill: Callable[[Path, Path], None]) -> None:
         """`fill` gets the part's folder, and another for scratch."""
-        with tempfile.TemporaryDirectory(".partial", dir=self._folder) as scratch:
+        with tempfile.TemporaryDirectory(".partial", dir=self._directory) as scratch:
             (part := Path(scratch, "part")).mkdir()
             fill(part, Path(scratch))
             flush(part)
@@ -70,6 +70,6 @@ class Cache:
     def keep(self, place: Path) -> None:
         """Mark it as used, and drop the longest unused of its kind."""
         os.utime(place)
-        others = set(self._folder.glob(f"{place.name.partition('-')[0]}-*")) - {place}
+        others = set(self._directory.glob(f"{place.name.partition('-')[0]}-*")) - {place}
         for old in sorted(others, key=os.path.getmtime, reverse=True)[_KEPT - 1 :]:
             shutil.rmtree(old.rename(old.with_name(f"{old.name}.partial")))

@@ -57,8 +57,8 @@ def install(apt: Apt, packages: Sequence[Package], archive: Path) -> None:
     """Writes the installed system to the tar file `archive`."""
     mode, names = choose_mode(), [package.name for package in packages]
     # Not in the state directory, which is closed to the other ids that mmdebstrap works as.
-    with tempfile.TemporaryDirectory(prefix="outgate-packages-") as folder:
-        repository = Path(folder)
+    with tempfile.TemporaryDirectory(prefix="outgate-packages-") as directory:
+        repository = Path(directory)
         index = "\n".join(map(_entry, apt.download(packages, repository)))
         (repository / "Packages").write_text(index)
         for path in (repository, *repository.iterdir()):

@@ -52,15 +52,15 @@ def open_image(path: Path) -> VmImage:
     return image
 
 
-def _described(manifest: dict[str, Any], folder: Path) -> VmImage:
+def _described(manifest: dict[str, Any], directory: Path) -> VmImage:
     names = [manifest[part] for part in FILES]
     env, release, arch = manifest["env"], manifest["kernel_release"], manifest["arch"]
     if not all(text.isprintable() for text in (*names, *env, *env.values(), release, arch)):
         raise ValueError
     # An image from elsewhere must not name a file of the host as the guest's disk.
-    if any("/" in name or os.path.islink(folder / name) for name in names):
+    if any("/" in name or os.path.islink(directory / name) for name in names):
         raise ValueError
     if manifest["root_type"] not in FILE_SYSTEMS:
         raise ValueError
-    kernel, initrd, root = (folder / name for name in names)
+    kernel, initrd, root = (directory / name for name in names)
     return VmImage(kernel, initrd, root, env, manifest["root_type"], release, arch)

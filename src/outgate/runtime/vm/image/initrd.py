@@ -25,7 +25,7 @@ STDLIB = """
 """.split()  # noqa: SIM905
 _LOADER = "lib64/ld-linux-x86-64.so.2"
 _LIBRARIES = "lib/x86_64-linux-gnu"
-_FOLDERS = ("dev", "proc", "sys", "tmp", "run", "etc", "modules")
+_DIRECTORIES = ("dev", "proc", "sys", "tmp", "run", "etc", "modules")
 
 # Run by the guest's Python, since bytecode is of one version only.
 _COMPILE = """
@@ -70,7 +70,7 @@ def pack_programs(tree: Path) -> bytes:
         for name in re.findall(r"^\s*([^/\s]+) => ", linked, re.MULTILINE):
             files[f"{_LIBRARIES}/{name}"] = _first(tree, f"{_LIBRARIES}/{name}")
     entries = {name: (stat.S_IFREG | 0o755, file.read_bytes()) for name, file in files.items()}
-    entries |= dict.fromkeys(_FOLDERS, cpio.FOLDER)
+    entries |= dict.fromkeys(_DIRECTORIES, cpio.DIRECTORY)
     entries["dev/console"] = (stat.S_IFCHR | 0o600, b"")
     return cpio.archive(entries | {"bin/sh": (stat.S_IFLNK | 0o777, b"busybox")})
 

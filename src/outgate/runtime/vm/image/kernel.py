@@ -74,20 +74,20 @@ def _payload(image: bytes) -> bytes:
     return payload if payload.startswith(b"\x1f\x8b") else payload[:-4]  # the size, which gzip has by itself
 
 
-def module_files(folder: Path) -> dict[str, Path]:
-    found = ((_MODULE.fullmatch(path.name), path) for path in sorted(folder.rglob("*.ko*")))
+def module_files(directory: Path) -> dict[str, Path]:
+    found = ((_MODULE.fullmatch(path.name), path) for path in sorted(directory.rglob("*.ko*")))
     return {match[1].replace("-", "_"): path for match, path in found if match}
 
 
-def choose_modules(folder: Path, release: str, root_type: str) -> dict[str, bytes]:
+def choose_modules(directory: Path, release: str, root_type: str) -> dict[str, bytes]:
     """The modules to load, by name, each after those that it depends on."""
-    files, chosen = module_files(folder), dict[str, bytes]()
-    listings = list(folder.rglob("modules.builtin"))
+    files, chosen = module_files(directory), dict[str, bytes]()
+    listings = list(directory.rglob("modules.builtin"))
     built_in = {Path(line).stem.replace("-", "_") for path in listings for line in path.read_text().split()}
     fix = f"give --modules the folder lib/modules/{release} of a kernel that has it"
     if not files and not listings:
         raise OutgateError(
-            f"{folder} has no kernel modules; give --modules the folder lib/modules/{release}."
+            f"{directory} has no kernel modules; give --modules the folder lib/modules/{release}."
         )
 
     def add(name: str, dependents: tuple[str, ...] = ()) -> None:

@@ -53,28 +53,28 @@ class Package(NamedTuple):
 
 
 class Apt:
-    def __init__(self, folder: Path, sources: Sequence[Source]) -> None:
-        if '"' in str(folder) or not str(folder).isprintable():
+    def __init__(self, directory: Path, sources: Sequence[Source]) -> None:
+        if '"' in str(directory) or not str(directory).isprintable():
             raise OutgateError("apt cannot work in a folder with a quote in its path; change --state-dir.")
-        self._folder = folder
+        self._directory = directory
         for name in ("archives/partial", "lists/partial", "empty"):
-            (folder / name).mkdir(parents=True, exist_ok=True)
-        settings = _SETTINGS | {name: str(folder / place) for name, place in _PLACES.items()}
+            (directory / name).mkdir(parents=True, exist_ok=True)
+        settings = _SETTINGS | {name: str(directory / place) for name, place in _PLACES.items()}
         lines = [f"#clear {name};\n" for name in _CLEARED]
         lines += [f'{name} "{value}";\n' for name, value in settings.items()]
-        (folder / "apt.conf").write_text("".join(lines))
+        (directory / "apt.conf").write_text("".join(lines))
         if not self.has_lists:  # apt indexes everything again if these files look new
-            (folder / "debian.sources").write_text("\n".join(map(str, sources)))
-            (folder / "status").touch()
+            (directory / "debian.sources").write_text("\n".join(map(str, sources)))
+            (directory / "status").touch()
 
     @property
     def has_lists(self) -> bool:
-        return (self._folder / "updated").exists()
+        return (self._directory / "updated").exists()
 
     def update(self) -> None:
         fix = "check the network, or --mirror, --suite and --keyring"
         self._get("update", failure=f"apt could not get a signed list of packages ({{}}); {fix}.")
-        (self._folder / "updated").touch()
+        (self._directory / "updated").touch()
 
     def resolve(self, wanted: Iterable[str]) -> list[Package]:
         """All that an empty system would have to install."""
@@ -83,12 +83,12 @@ class Apt:
         files = (line.split()[1].split("_") for line in lines if line.startswith("'"))
         return sorted(Package(unquote(name), unquote(version)) for name, version, *_ in files)
 
-    def download(self, packages: Iterable[Package], folder: Path) -> list[Path]:
+    def download(self, packages: Iterable[Package], directory: Path) -> list[Path]:
         """apt checks each file against the signed list."""
-        folder.mkdir(exist_ok=True)
+        directory.mkdir(exist_ok=True)
         failure = "apt could not download a package ({}); if the mirror has moved on, add --refresh."
-        self._get("download", *map("=".join, packages), failure=failure, cwd=folder)
-        return sorted(folder.glob("*.deb"))
+        self._get("download", *map("=".join, packages), failure=failure, cwd=directory)
+        return sorted(directory.glob("*.deb"))
 
     def unpack(self, packages: Iterable[Package], scratch: Path) -> Path:
         """Returns a tree of the packages' files. None of their scripts runs."""
@@ -97,4 +97,4 @@ class Apt:
         return scratch / "tree"
 
     def _get(self, *words: str, failure: str, cwd: Path | None = None) -> str:
-        return call("apt-get", "-qq", "-c", self._folder / "apt.conf", *words, failure=failure, cwd=cwd)
+        return call("apt-get", "-qq", "-c", self._directory / "apt.conf", *words, failure=failure, cwd=cwd)

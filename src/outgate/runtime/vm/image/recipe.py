@@ -39,6 +39,6 @@ class Recipe(NamedTuple):
             raise OutgateError(f"There is no folder {self.modules}; give --modules lib/modules/RELEASE.")
         if self.root and not (self.root.is_file() or self.root.is_dir()):
             raise OutgateError(f"There is no file or folder {self.root}; check --root.")
-        for folder in written:  # the state directory holds the CA's key
-            if self.root and folder.is_relative_to(self.root):
-                raise OutgateError(f"--root would put {folder} in the image; keep the two apart.")
+        for directory in written:  # the state directory holds the CA's key
+            if self.root and directory.is_relative_to(self.root):
+                raise OutgateError(f"--root would put {directory} in the image; keep the two apart.")

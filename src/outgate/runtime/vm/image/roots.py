@@ -28,10 +28,10 @@ def file_system_of(image: Path) -> str:
     )
 
 
-def pack_folder(folder: Path, image: Path) -> None:
+def pack_directory(directory: Path, image: Path) -> None:
     """Root keeps the files' owners. What an ordinary user packs becomes root's."""
     owners = ("-all-root",) if os.geteuid() else ()
-    call(*_mksquashfs(), folder, image, *_OPTIONS, *_TOP, *owners, "-one-file-system", failure=_FAILURE)
+    call(*_mksquashfs(), directory, image, *_OPTIONS, *_TOP, *owners, "-one-file-system", failure=_FAILURE)
 
 
 def pack_archive(archive: Path, image: Path) -> None:
