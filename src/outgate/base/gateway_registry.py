@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from outgate.base import net
+from outgate.base import unix_sockets
 from outgate.base.errors import OutgateError
 from outgate.base.state_dir import StateDir
 
@@ -116,7 +116,7 @@ class Registration:
         self._held.callback(_remove, self.baselines_file)
         if self.attach_socket and not self.attach_listener:
             self._held.callback(_remove, self.attach_socket)
-            self.attach_listener = self._held.enter_context(net.listen(self.attach_socket))
+            self.attach_listener = self._held.enter_context(unix_sockets.listen(self.attach_socket))
 
     def _publish(self) -> None:
         entry = {

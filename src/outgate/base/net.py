@@ -9,12 +9,11 @@ import asyncio
 import errno
 import ipaddress
 import logging
-import os
 import socket
 import ssl
 import struct
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -219,41 +218,3 @@ def server_context(setting: str, certificate: Path, key: Path) -> ssl.SSLContext
             "give a PEM certificate and its unencrypted key."
         ) from None
     return context
-
-
-_CREDENTIALS = struct.Struct("iII")
-
-
-def listen(path: Path) -> socket.socket:
-    with ExitStack() as on_failure, short_name(path) as address:
-        listener = on_failure.enter_context(socket.socket(socket.AF_UNIX))
-        listener.bind(address)
-        path.chmod(0o600)  # nobody can connect before `listen`
-        listener.listen(socket.SOMAXCONN)
-        listener.setblocking(False)
-        on_failure.pop_all()
-    return listener
-
-
-def connect(path: Path, seconds: float) -> socket.socket:
-    with ExitStack() as on_failure, short_name(path) as address:
-        link = on_failure.enter_context(socket.socket(socket.AF_UNIX))
-        link.settimeout(seconds)
-        link.connect(address)
-        on_failure.pop_all()
-    return link
-
-
-def peer_uid(link: socket.socket) -> int:
-    """Who is at the other end, by the kernel's word."""
-    credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return int(_CREDENTIALS.unpack(credentials)[1])
-
-
-@contextmanager
-def short_name(path: Path) -> Iterator[str]:
-    directory = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        yield f"/proc/self/fd/{directory}/{path.name}"
-    finally:
-        os.close(directory)

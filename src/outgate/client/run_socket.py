@@ -7,7 +7,7 @@ from pathlib import Path
 
 import httpx
 
-from outgate.base import net
+from outgate.base import unix_sockets
 from outgate.base.cell_protocol import API_SOCKET
 from outgate.base.state_dir import StateDir
 from outgate.client.client import Client
@@ -35,7 +35,7 @@ def run_client(state: StateDir, run_directories: Iterable[Path]) -> Iterator[Cli
     for directory in run_directories:
         with ExitStack() as held:
             try:
-                address = held.enter_context(net.short_name(directory / API_SOCKET))
+                address = held.enter_context(unix_sockets.short_name(directory / API_SOCKET))
                 client = held.enter_context(_RunClient(state, address))
             except (OSError, httpx.HTTPError):  # it has ended, or uses a `serve`
                 continue

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 
-from outgate.base import net
+from outgate.base import unix_sockets
 from outgate.base.cell_protocol import API_SOCKET
 from outgate.base.net import first_ready
 
@@ -25,7 +25,7 @@ def on_demand(run_directory: Path, serve: Serve) -> Iterator[None]:
     """`serve` takes the listener over."""
     with ExitStack() as held:
         with suppress(OSError):  # such a file system has no sockets; the cell needs none
-            listener = net.listen(run_directory / API_SOCKET)
+            listener = unix_sockets.listen(run_directory / API_SOCKET)
             held.callback(asyncio.create_task(_await_caller(listener, serve)).cancel)
         yield
 

@@ -26,7 +26,7 @@ from typing import TYPE_CHECKING, Any
 
 from outgate.audit.events import Kind
 from outgate.audit.summaries import DenialTally
-from outgate.base import cell_protocol, net
+from outgate.base import cell_protocol, unix_sockets
 from outgate.base.cell_protocol import ATTACHED, BadLink, CellRequest, OpenCell, Report
 from outgate.base.errors import OutgateError
 from outgate.base.linux import explained
@@ -271,7 +271,7 @@ class AttachServer:
                 await end.send("report", asdict(report))
 
     async def _host(self, end: LinkEnd, link: socket.socket) -> Report:
-        if (uid := net.peer_uid(link)) not in (0, os.geteuid()):
+        if (uid := unix_sockets.peer_uid(link)) not in (0, os.geteuid()):
             raise OutgateError(
                 "That gateway belongs to another user; start your own, or leave out --gateway."
             )

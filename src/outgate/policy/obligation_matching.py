@@ -87,7 +87,7 @@ def _always_asked(policy: Policy, covering: Sequence[PortRules], handling: Handl
 
 
 def _binding(covering: Sequence[PortRules], interpretations: Interpretations | None) -> list[Rule]:
-    """The rules whose duties apply. Without `interpretations`, to a connection whose requests are not seen."""
+    """The rules that bind. With no `interpretations`, those of an uninspected connection."""
     groups = [rules.binding for rules in covering if rules.binding]
     if interpretations is None:
         return [rule for group in groups for rule in group.rules]

@@ -125,11 +125,9 @@ class Handlings:
             await self._tunnel(client, protocol, admitted)
             return
         _establish(client, protocol, admitted)
-        client.allow(
-            self._timeouts.server_first if admitted.session.dry_run else self._timeouts.client_socket
-        )
+        client.allow(self._timeouts.server_first if admitted.session.dry_run else self._timeouts.opening)
         sniffed = await client.sniffed()
-        client.allow(self._timeouts.client_socket)
+        client.allow(self._timeouts.opening)
         if sniffed is SniffedProtocol.OTHER:
             await self._admission.admit_opaque(admitted, self.waiting.at_door(client.left))
             await self._tunnel(client, protocol, admitted)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Timeouts:
-    client_socket: float = 30  # for each of a new client's CONNECT, ClientHello, handshake and first request
+    opening: float = 30  # for each of a new client's CONNECT, ClientHello, handshake and first request
     server_first: float = 2  # in dry-run, until a silent client is taken to be waiting for a greeting
     decision: float = 30  # for a lookup, and for a hook of the addon with its lookups
     body: float = 600  # for a request's body that must be read before it is judged

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from outgate.base import cell_protocol
 from outgate.base.errors import OutgateError
 from outgate.gateway.cell_server import read_exit_fields, read_request
-from outgate.runtime.vm.apply_changes import Intake
+from outgate.runtime.vm.apply_changes import ChangeApplier
 from outgate.runtime.vm.guest import wire
 from outgate.runtime.vm.packing import Stamp
 from tests.fuzz.target import however_split, target
@@ -89,7 +89,7 @@ def _changes(*entries):
     words=b"../outside pinned given / \0 l/",
 )
 def guest_changes(data):
-    if data.count(b"..") > 1 or b"\0/" in data:  # even a broken Intake must stay in the scratch folder
+    if data.count(b"..") > 1 or b"\0/" in data:  # even a broken ChangeApplier must stay in the scratch folder
         return False
     with TemporaryDirectory() as directory:
         workspace, outside = Path(directory, "workspace"), Path(directory, "outside")
@@ -101,7 +101,7 @@ def guest_changes(data):
             given[name] = Stamp.of(os.lstat(workspace / name))
         pinned = given["pinned"]
         layout = SimpleNamespace(is_writable=lambda path: not f"{path}/".startswith(f"{workspace}/pinned/"))
-        intake = Intake(str(workspace), layout, given, 1 << 16, 8)
+        intake = ChangeApplier(str(workspace), layout, given, 1 << 16, 8)
         try:
             with suppress(wire.Broken):
                 for frame in filter(None, data.split(b"\n")):

@@ -19,7 +19,7 @@ import dns.query
 import psutil
 import pytest
 
-from outgate.base import net
+from outgate.base import net, unix_sockets
 from outgate.base.errors import OutgateError
 from outgate.base.gateway_registry import attach_sockets, running_gateways
 from outgate.base.state_dir import StateDir
@@ -179,7 +179,7 @@ def test_each_descriptor_is_checked(link, cell_network, wrong, stand_in):
     ],
 )
 def test_another_protocol_is_turned_away(gate, sent, words):
-    with net.connect(attach_sockets(StateDir(gate.state_dir))[0], DEADLINE) as raw:
+    with unix_sockets.connect(attach_sockets(StateDir(gate.state_dir))[0], DEADLINE) as raw:
         raw.sendall(sent)
         assert words in raw.recv(4096)
 
@@ -191,7 +191,7 @@ def test_another_user_is_turned_away_at_both_ends(gate, cell_network, monkeypatc
     with pytest.raises(CannotStart, match="run by this user"):
         GatewayLink.attach(state)
     with (
-        GatewayLink(net.connect(attach_sockets(state)[0], DEADLINE)) as link,
+        GatewayLink(unix_sockets.connect(attach_sockets(state)[0], DEADLINE)) as link,
         pytest.raises(CannotStart, match="another user"),
     ):
         open_cell(link, REQUEST, cell_network)

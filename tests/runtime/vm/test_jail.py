@@ -16,7 +16,7 @@ import json, os, sys
 from types import SimpleNamespace
 from outgate.runtime.spec import User
 from outgate.runtime.vm.guest import wire
-from outgate.runtime.vm.apply_changes import Intake
+from outgate.runtime.vm.apply_changes import ChangeApplier
 from outgate.runtime.vm.jail import enter_jail
 from outgate.runtime.vm.packing import pack
 
@@ -27,7 +27,7 @@ enter_jail(sys.argv[1], user, os.open("/proc/self/ns/net", os.O_RDONLY))
 
 # What a guest sends after `chmod +r edited; echo new >>edited; mv moved there`.
 CHANGES = """
-intake = Intake("/work", SimpleNamespace(is_writable=bool), pack(nowhere, "/work", user, 1 << 30), 9999, 99)
+intake = ChangeApplier("/work", SimpleNamespace(is_writable=bool), pack(nowhere, "/work", user, 1 << 30), 9999, 99)
 for kind, path in ((wire.FILE, b"edited"), (wire.FILE, b"there"), (wire.REMOVE, b"moved")):
     intake.take(kind, wire.ENTRY.pack(0o644, 0) + path)
     intake.take(wire.SEAL, b"")

@@ -50,7 +50,7 @@ class Inspector:
             assert admitted is not None
             tls = Tls(self.authority.server_context(admitted.destination.host))
         try:
-            async with asyncio.timeout(self.timeouts.client_socket):
+            async with asyncio.timeout(self.timeouts.opening):
                 transport = await TlsTransport.open(
                     client.sock, tls, self.timeouts.idle, bytes(client.received)
                 )
@@ -90,7 +90,7 @@ class Inspection:
         self._server = Http2Server(transport, self) if http2 else Http1Server(transport, self)
         self._exchanges: set[Exchange] = set()
         self._kept = None if caller.admitted else self._addon.keep_alive(self._dismiss)
-        self._idle_until = self._loop.time() + self._timeouts.client_socket
+        self._idle_until = self._loop.time() + self._timeouts.opening
         self._peers = (
             connection.Client(peername=(caller.source, 0), sockname=("", 0)),
             connection.Server(address=None),

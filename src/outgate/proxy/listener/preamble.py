@@ -133,7 +133,7 @@ class Preamble:
     async def _header(self, sock: socket.socket, peer: str) -> tuple[str | None, bytes]:
         slot = self._slot(sock, peer)
         balancer = ClientSocket(
-            self._proxy_server.poller, sock, peer, slot, min(_HEADER_SECONDS, self._timeouts.client_socket)
+            self._proxy_server.poller, sock, peer, slot, min(_HEADER_SECONDS, self._timeouts.opening)
         )
         try:
             return await read_source(balancer), bytes(balancer.received)
@@ -149,7 +149,7 @@ class Preamble:
     ) -> socket.socket:
         slot = self._slot(sock, source)
         try:
-            async with asyncio.timeout(self._timeouts.client_socket):
+            async with asyncio.timeout(self._timeouts.opening):
                 bridge = await Bridge.open(sock, Tls(context), self._timeouts, early)
         except OSError as error:
             if isinstance(error, ssl.SSLError):

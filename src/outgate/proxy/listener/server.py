@@ -166,7 +166,7 @@ class ProxyServer:
         if self.room.make_way(source):
             self._crowded.add(source)
         if slot := self.room.enter(sock, source):
-            client = ClientSocket(self.poller, sock, source, slot, self._timeouts.client_socket, early)
+            client = ClientSocket(self.poller, sock, source, slot, self._timeouts.opening, early)
             _ = self.start(self._arrive(client))
             return
         refusal = self._full.add(source)

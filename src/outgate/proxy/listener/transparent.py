@@ -69,21 +69,19 @@ async def tell(
 ) -> None:
     """Returns when the client has been told, or cannot be. Raises ClientLeft."""
     # On other ports a silent client is probably waiting for a greeting.
-    client.allow(timeouts.client_socket if port in _WEB_PORTS else timeouts.server_first)
+    client.allow(timeouts.opening if port in _WEB_PORTS else timeouts.server_first)
     if (sniffed := await client.sniffed()) is SniffedProtocol.OTHER:
         return
-    client.allow(timeouts.client_socket)
+    client.allow(timeouts.opening)
     with suppress(OSError, Refusal):  # a failed handshake, a time-out or an invalid hello
-        async with asyncio.timeout(timeouts.client_socket):
+        async with asyncio.timeout(timeouts.opening):
             tls = None
             if sniffed is SniffedProtocol.TLS:
                 with suppress(InvalidHost):  # the name that the client will check
                     host = parse_host(await client.server_name() or host.text)
                 if (tls := handshakes.begin(host)) is None:
                     return
-            transport = await TlsTransport.open(
-                client.sock, tls, timeouts.client_socket, bytes(client.received)
-            )
+            transport = await TlsTransport.open(client.sock, tls, timeouts.opening, bytes(client.received))
             try:
                 await _Telling(
                     transport, refusal, sniffed is SniffedProtocol.HTTP2 or transport.alpn == "h2"
@@ -202,7 +200,7 @@ class Capture:
             reset_on_close(sock)
             sock.close()
             return
-        client = ClientSocket(proxy_server.poller, sock, source, slot, self._shared.timeouts.client_socket)
+        client = ClientSocket(proxy_server.poller, sock, source, slot, self._shared.timeouts.opening)
         task = proxy_server.start(self._arrive(client, IPv4Address(address), port))
         if not task.done():
             self._arriving.add(task)

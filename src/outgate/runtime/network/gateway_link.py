@@ -20,7 +20,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
-from outgate.base import cell_protocol, net
+from outgate.base import cell_protocol, unix_sockets
 from outgate.base.cell_protocol import CellRequest, Denial, OpenCell, Report
 from outgate.base.errors import OutgateError
 from outgate.base.gateway_registry import attach_sockets
@@ -171,11 +171,11 @@ class GatewayLink:
         cause = "is running"
         for path in attach_sockets(state):
             try:
-                link = net.connect(path, _CLOSE_SECONDS)
+                link = unix_sockets.connect(path, _CLOSE_SECONDS)
             except OSError as error:
                 cause = f"takes cells ({error.strerror or error})"
                 continue
-            if net.peer_uid(link) in (0, os.geteuid()):  # another user would get the cell's traffic
+            if unix_sockets.peer_uid(link) in (0, os.geteuid()):  # another user would get the cell's traffic
                 return cls(link)
             link.close()
             cause = "is run by this user"

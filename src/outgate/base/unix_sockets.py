@@ -1,0 +1,45 @@
+"""Unix sockets in the state directory, on Linux."""
+
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+_CREDENTIALS = struct.Struct("iII")
+
+
+def listen(path: Path) -> socket.socket:
+    with ExitStack() as on_failure, short_name(path) as address:
+        listener = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+        listener.bind(address)
+        path.chmod(0o600)  # nobody can connect before `listen`
+        listener.listen(socket.SOMAXCONN)
+        listener.setblocking(False)
+        on_failure.pop_all()
+    return listener
+
+
+def connect(path: Path, seconds: float) -> socket.socket:
+    with ExitStack() as on_failure, short_name(path) as address:
+        link = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+        link.settimeout(seconds)
+        link.connect(address)
+        on_failure.pop_all()
+    return link
+
+
+def peer_uid(link: socket.socket) -> int:
+    """Who is at the other end, by the kernel's word."""
+    credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return int(_CREDENTIALS.unpack(credentials)[1])
+
+
+@contextmanager
+def short_name(path: Path) -> Iterator[str]:
+    directory = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{directory}/{path.name}"
+    finally:
+        os.close(directory)
