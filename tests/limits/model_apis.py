@@ -12,7 +12,7 @@ _OPENAI = step.APIS["openai"]
 elsewhere(
     "a request or WebSocket message to a model API",
     Caps.model_request,
-    test="proxy/model_api/test_step.py::test_a_body_is_bounded_also_once_it_is_decoded",
+    test="proxy/content/model_api/test_step.py::test_a_body_is_bounded_also_once_it_is_decoded",
 )
 
 
@@ -31,7 +31,8 @@ def _(depth):
     scan(b'{"a":' * depth + b"0" + b"}" * depth)
 
 
-@tried("commas and brackets in it", step.MAX_VALUES, says="more than {} commas", memory=64 << 20)
+# The memory includes the input: ten times the limit is 30 MB, which making it copies twice.
+@tried("commas and brackets in it", step.MAX_VALUES, says="more than {} commas", memory=128 << 20)
 def _(count):
     scan(b'{"metadata":[' + b'"",' * (count - 4) + b"0]}")
 

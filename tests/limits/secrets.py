@@ -52,15 +52,15 @@ elsewhere(
     "a request's body, decoded",
     leak_readers.FREE_BYTES,
     leak_readers.MAX_RATIO,
-    test="proxy/leaks/test_readers.py::test_a_bomb_is_given_up_at_the_bound_and_read_in_small_steps",
+    test="proxy/inspect/test_leak_readers.py::test_a_bomb_is_given_up_at_the_bound_and_read_in_small_steps",
 )
 elsewhere(
     "the values of a secret that the leak guard knows",
     loader.KEPT_VALUES,
-    test="secrets/leaks/test_following.py::test_replaced_values_are_guarded_up_to_a_number",
+    test="secrets/leaks/test_loader.py::test_replaced_values_are_guarded_up_to_a_number",
 )
 elsewhere(
     "a request's wait for the leak guard's values",
     loader._WAIT_SECONDS,
-    test="secrets/leaks/test_following.py::test_a_source_that_hangs_holds_up_traffic_only_once",
+    test="secrets/leaks/test_loader.py::test_a_source_that_hangs_holds_up_traffic_only_once",
 )

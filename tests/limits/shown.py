@@ -32,10 +32,11 @@ elsewhere(
 elsewhere(
     "the wait for an approver",
     obligations.DEFAULT_TIMEOUT,
-    test="proxy/test_waiting.py::test_the_wait_outlasts_the_limit_on_a_decision_but_not_its_own",
+    test="proxy/test_approval_gate.py::test_the_wait_outlasts_the_limit_on_a_decision_but_not_its_own",
 )
 elsewhere(
-    "the journal's size", test="audit/test_journal.py::test_a_limit_refuses_while_it_lasts_and_leaves_no_gap"
+    "the journal's size",
+    test="audit/journal/test_writer.py::test_a_limit_refuses_while_it_lasts_and_leaves_no_gap",
 )
 elsewhere(
     "a cell's memory, processes, disk, time and output",
@@ -44,17 +45,17 @@ elsewhere(
 elsewhere(
     "a cell's refused connections being answered",
     ConnectionSlots(Caps.connections).share,
-    test="proxy/test_capture.py::test_one_cells_refused_connections_cannot_crowd_out_anothers",
+    test="proxy/listener/test_transparent.py::test_one_cells_refused_connections_cannot_crowd_out_anothers",
 )
 elsewhere(
     "connections to published ports",
     port_forward.MAX_CONNECTIONS,
-    test="runtime/test_publishing.py::test_connections_beyond_the_most_wait_their_turn",
+    test="runtime/network/test_port_forward.py::test_connections_beyond_the_most_wait_their_turn",
 )
 elsewhere(
     "a microVM's boot",
     host_agent.BOOT_SECONDS,
-    test="runtime/vm/test_steward.py::test_a_guest_that_never_boots_is_explained_by_its_console",
+    test="runtime/vm/test_host_agent.py::test_a_guest_that_never_boots_is_explained_by_its_console",
 )
 
 untried("a peer that is gone without a word", *(value for _, _, value in net._PROBES[1:]))
@@ -67,40 +68,40 @@ untried("a command's time to end after a signal", watch.GRACE_SECONDS)
 elsewhere(
     "a request that mitmproxy holds",
     streaming.MAX_HELD_REQUEST,
-    test="stock/test_memory.py::test_padding_does_not_take_a_request_past_an_addon",
+    test="mitmproxy_addon/test_memory.py::test_padding_does_not_take_a_request_past_an_addon",
 )
 elsewhere(
     "a response that mitmproxy holds",
     streaming.MAX_HELD_RESPONSE,
-    test="stock/test_memory.py::test_a_download_of_text_with_no_length_arrives_whole",
+    test="mitmproxy_addon/test_memory.py::test_a_download_of_text_with_no_length_arrives_whole",
 )
 elsewhere(
     "all bodies that mitmproxy holds",
     buffers.MAX_HELD_BODIES,
-    test="stock/test_memory.py::test_many_unfinished_uploads_share_one_budget",
+    test="mitmproxy_addon/test_memory.py::test_many_unfinished_uploads_share_one_budget",
 )
 elsewhere(
     "bytes that mitmproxy cannot pass on yet",
     backpressure.MAX_BACKLOG,
-    test="stock/test_memory.py::test_bytes_that_cannot_move_on_are_not_read_without_end",
+    test="mitmproxy_addon/test_memory.py::test_bytes_that_cannot_move_on_are_not_read_without_end",
 )
 elsewhere(
     "a head or ClientHello in mitmproxy",
     backpressure.MAX_UNPARSED,
-    test="stock/test_memory.py::test_an_endless_client_hello_is_cut",
+    test="mitmproxy_addon/test_memory.py::test_an_endless_client_hello_is_cut",
 )
 elsewhere(
     "a WebSocket message in mitmproxy",
     backpressure.MAX_MESSAGE,
-    test="stock/test_memory.py::test_an_endless_websocket_message_is_cut",
+    test="mitmproxy_addon/test_memory.py::test_an_endless_websocket_message_is_cut",
 )
 elsewhere(
     "a flow's past messages",
     buffers.MAX_HISTORY,
-    test="stock/test_memory.py::test_a_websocket_keeps_only_its_last_messages",
+    test="mitmproxy_addon/test_memory.py::test_a_websocket_keeps_only_its_last_messages",
 )
 elsewhere(
     "all of mitmproxy's buffers",
     buffers.MAX_TOTAL,
-    test="stock/test_memory.py::test_past_the_total_the_client_that_holds_most_is_cut",
+    test="mitmproxy_addon/test_memory.py::test_past_the_total_the_client_that_holds_most_is_cut",
 )

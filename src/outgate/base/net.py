@@ -1,9 +1,4 @@
-"""Sockets: listening, waiting on them, and an accept loop that outlives a shortage of descriptors.
-
-Unix sockets in the state directory, on Linux.
-
-A socket's path may have 108 bytes and a state directory's any number, so its folder is named by a descriptor.
-"""
+"""Sockets: listening, waiting on them, and an accept loop that outlives a shortage of descriptors."""
 
 import asyncio
 import errno

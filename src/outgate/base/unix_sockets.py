@@ -1,4 +1,8 @@
-"""Unix sockets in the state directory, on Linux."""
+"""Unix sockets in the state directory, on Linux.
+
+A socket's path may have 108 bytes and a state directory's any number, so the directory is named by a
+descriptor.
+"""
 
 import os
 import socket

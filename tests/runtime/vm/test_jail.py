@@ -27,11 +27,12 @@ enter_jail(sys.argv[1], user, os.open("/proc/self/ns/net", os.O_RDONLY))
 
 # What a guest sends after `chmod +r edited; echo new >>edited; mv moved there`.
 CHANGES = """
-intake = ChangeApplier("/work", SimpleNamespace(is_writable=bool), pack(nowhere, "/work", user, 1 << 30), 9999, 99)
+stamps = pack(nowhere, "/work", user, 1 << 30)
+applier = ChangeApplier("/work", SimpleNamespace(is_writable=bool), stamps, 9999, 99)
 for kind, path in ((wire.FILE, b"edited"), (wire.FILE, b"there"), (wire.REMOVE, b"moved")):
-    intake.take(kind, wire.ENTRY.pack(0o644, 0) + path)
-    intake.take(wire.SEAL, b"")
-print(json.dumps(intake.refused))
+    applier.take(kind, wire.ENTRY.pack(0o644, 0) + path)
+    applier.take(wire.SEAL, b"")
+print(json.dumps(applier.refused))
 """
 
 
