@@ -1,4 +1,4 @@
-"""The figures of docs/fleet.md, from real gateways and a real valkey-server in the sealed lab.
+"""The figures of docs/guides/deployment.md, from real gateways and a real valkey-server in the sealed lab.
 
 Run it as `python -m bench.fleet [SESSIONS]`.
 """

@@ -11,7 +11,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} does not answer scrapes."
-          runbook_url: docs/runbook.md#outgatedown
+          runbook_url: docs/guides/monitoring.md#outgatedown
 
       - alert: OutgateAbsent
         expr: absent(outgate_build_info)
@@ -19,7 +19,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "No gateway is being scraped."
-          runbook_url: docs/runbook.md#outgateabsent
+          runbook_url: docs/guides/monitoring.md#outgateabsent
 
       - alert: OutgateRestarting
         expr: |-
@@ -28,7 +28,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} has restarted three times or more in 30 minutes."
-          runbook_url: docs/runbook.md#outgaterestarting
+          runbook_url: docs/guides/monitoring.md#outgaterestarting
 
       - alert: OutgateJournalUnavailable
         expr: outgate_journal_available == 0
@@ -36,7 +36,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} cannot write its journal, and refuses all traffic."
-          runbook_url: docs/runbook.md#outgatejournalunavailable
+          runbook_url: docs/guides/monitoring.md#outgatejournalunavailable
 
       - alert: OutgateStoreUnavailable
         expr: outgate_store_available == 0
@@ -44,7 +44,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} cannot read its store, and refuses its sessions."
-          runbook_url: docs/runbook.md#outgatestoreunavailable
+          runbook_url: docs/guides/monitoring.md#outgatestoreunavailable
 
       - alert: OutgateInternalErrors
         expr: |-
@@ -54,7 +54,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} refused traffic with {{ $labels.reason }}."
-          runbook_url: docs/runbook.md#outgateinternalerrors
+          runbook_url: docs/guides/monitoring.md#outgateinternalerrors
 
       - alert: OutgateUpstreamErrors
         # Over a fifth of what is allowed, with a floor for quiet gateways.
@@ -65,7 +65,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} often fails to reach allowed origins."
-          runbook_url: docs/runbook.md#outgateupstreamerrors
+          runbook_url: docs/guides/monitoring.md#outgateupstreamerrors
 
       - alert: OutgateConnectionsNearCap
         expr: outgate_open_connections / outgate_max_connections > 0.8
@@ -73,7 +73,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} has {{ $value | humanizePercentage }} of its connections in use."
-          runbook_url: docs/runbook.md#outgateconnectionsnearcap
+          runbook_url: docs/guides/monitoring.md#outgateconnectionsnearcap
 
       - alert: OutgateSessionsNearCap
         expr: outgate_live_sessions / outgate_max_sessions > 0.8
@@ -81,7 +81,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} has {{ $value | humanizePercentage }} of its sessions in use."
-          runbook_url: docs/runbook.md#outgatesessionsnearcap
+          runbook_url: docs/guides/monitoring.md#outgatesessionsnearcap
 
       - alert: OutgateSaturated
         expr: |-
@@ -93,7 +93,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} uses a whole core for each worker, so traffic waits."
-          runbook_url: docs/runbook.md#outgatesaturated
+          runbook_url: docs/guides/monitoring.md#outgatesaturated
 
   - name: outgate-security
     rules:
@@ -102,21 +102,21 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "A session on {{ $labels.instance }} caused the finding {{ $labels.type }}."
-          runbook_url: docs/runbook.md#outgatesuspectedescape
+          runbook_url: docs/guides/monitoring.md#outgatesuspectedescape
 
       - alert: OutgateSecretLeak
         expr: increase(outgate_known_secret_leaks_total[10m]) > 0
         labels: {severity: critical}
         annotations:
           summary: "A session on {{ $labels.instance }} holds a secret's real value, and tried to send it out."
-          runbook_url: docs/runbook.md#outgatesecretleak
+          runbook_url: docs/guides/monitoring.md#outgatesecretleak
 
       - alert: OutgateUnusualSession
         expr: increase(outgate_findings_total{type!~"metadata_attempt|secret_misuse|dns_tunnelling"}[10m]) > 0
         labels: {severity: warning}
         annotations:
           summary: "A session on {{ $labels.instance }} caused the finding {{ $labels.type }}."
-          runbook_url: docs/runbook.md#outgateunusualsession
+          runbook_url: docs/guides/monitoring.md#outgateunusualsession
 
       - alert: OutgateDetectionImpaired
         expr: outgate_baseline_usable == 0 or increase(outgate_detector_faults_total[15m]) > 0
@@ -124,7 +124,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} may be missing findings."
-          runbook_url: docs/runbook.md#outgatedetectionimpaired
+          runbook_url: docs/guides/monitoring.md#outgatedetectionimpaired
 
       - alert: OutgateRefusalFlood
         expr: sum without (cause) (rate(outgate_summarised_refusals_total[5m])) > 1
@@ -132,7 +132,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A client of {{ $labels.instance }} is refused over and over."
-          runbook_url: docs/runbook.md#outgaterefusalflood
+          runbook_url: docs/guides/monitoring.md#outgaterefusalflood
 
       - alert: OutgatePolicyRejected
         expr: outgate_policy_current == 0
@@ -140,7 +140,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The policy file of {{ $labels.instance }} was rejected, and an older policy is in force."
-          runbook_url: docs/runbook.md#outgatepolicyrejected
+          runbook_url: docs/guides/monitoring.md#outgatepolicyrejected
 
       - alert: OutgateLeftInDryRun
         expr: outgate_dry_run == 1
@@ -148,21 +148,21 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "{{ $labels.instance }} has been in dry-run for a day."
-          runbook_url: docs/runbook.md#outgateleftindryrun
+          runbook_url: docs/guides/monitoring.md#outgateleftindryrun
 
       - alert: OutgateSecretSourceFailing
         expr: increase(outgate_secret_fetches_total{result="failed"}[10m]) > 0
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} could not fetch a secret."
-          runbook_url: docs/runbook.md#outgatesecretsourcefailing
+          runbook_url: docs/guides/monitoring.md#outgatesecretsourcefailing
 
       - alert: OutgateSecretEchoed
         expr: increase(outgate_secret_events_total{action="scrubbed"}[10m]) > 0
         labels: {severity: warning}
         annotations:
           summary: "An origin sent a secret back through {{ $labels.instance }}."
-          runbook_url: docs/runbook.md#outgatesecretechoed
+          runbook_url: docs/guides/monitoring.md#outgatesecretechoed
 
       - alert: OutgateApprovalsUnanswered
         expr: |-
@@ -171,7 +171,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Requests for approval on {{ $labels.instance }} go unanswered."
-          runbook_url: docs/runbook.md#outgateapprovalsunanswered
+          runbook_url: docs/guides/monitoring.md#outgateapprovalsunanswered
 
   - name: outgate-audit
     rules:
@@ -182,7 +182,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The journal of {{ $labels.instance }} failed, lost events or was tampered with."
-          runbook_url: docs/runbook.md#outgatejournaldamaged
+          runbook_url: docs/guides/monitoring.md#outgatejournaldamaged
 
       - alert: OutgateJournalNearlyFull
         expr: outgate_journal_size_bytes / outgate_journal_max_size_bytes > 0.85
@@ -190,7 +190,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The journal of {{ $labels.instance }} is at {{ $value | humanizePercentage }} of max_size."
-          runbook_url: docs/runbook.md#outgatejournalnearlyfull
+          runbook_url: docs/guides/monitoring.md#outgatejournalnearlyfull
 
       - alert: OutgateSinkDown
         expr: outgate_sink_up == 0
@@ -198,7 +198,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} cannot deliver to the sink {{ $labels.sink }}."
-          runbook_url: docs/runbook.md#outgatesinkdown
+          runbook_url: docs/guides/monitoring.md#outgatesinkdown
 
       - alert: OutgateSinkBehind
         expr: outgate_sink_lag_seconds > 300 and outgate_sink_up == 1
@@ -206,7 +206,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The sink {{ $labels.sink }} of {{ $labels.instance }} is {{ $value | humanizeDuration }} behind."
-          runbook_url: docs/runbook.md#outgatesinkbehind
+          runbook_url: docs/guides/monitoring.md#outgatesinkbehind
 
       - alert: OutgateSinkMissedEvents
         expr: |-
@@ -215,4 +215,4 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The sink {{ $labels.sink }} of {{ $labels.instance }} will never get some events."
-          runbook_url: docs/runbook.md#outgatesinkmissedevents
+          runbook_url: docs/guides/monitoring.md#outgatesinkmissedevents

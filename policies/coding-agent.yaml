@@ -5,7 +5,7 @@ name: coding-agent
 
 include:
   - github-read
-  # To keep the key out of the cell, write {preset: anthropic, secret: NAME}: see docs/secrets.md.
+  # To keep the key out of the cell, write {preset: anthropic, secret: NAME}: see docs/guides/secrets.md.
   - anthropic
   - {preset: pypi, hosts: [mirror.corp.example/python]}
   - {preset: npm, hosts: [mirror.corp.example/npm]}

@@ -1,4 +1,4 @@
-"""The manual's links and anchors lead somewhere."""
+"""Every link in the manual, and every page that another file names, exists."""
 
 import functools
 import itertools
@@ -10,8 +10,8 @@ from urllib.parse import unquote, urlsplit
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).resolve().parents[1]
-README = ROOT / "README.md"
-PAGES = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
+OTHER_DIRECTORIES = ("src", "tests", "bench", "dashboards", "deploy", "policies", "examples", ".ci")
 
 
 @functools.cache
@@ -48,7 +48,32 @@ def broken(page):
 
 
 def test_every_link_and_anchor_resolves():
-    assert [link for page in (README, *PAGES) for link in broken(page)] == []
+    assert [link for page in PAGES for link in broken(page)] == []
+
+
+def missing_pages(text):
+    """The paths of manual pages in a text that name no page, or no heading of it."""
+    return [
+        found[0]
+        for found in re.finditer(r"\b(docs/[\w/-]+\.md)(?:#([\w-]+))?", text)
+        if not (page := ROOT / found[1]).exists() or (found[2] and found[2] not in anchors(page))
+    ]
+
+
+def test_every_page_that_another_file_names_exists():
+    files = [ROOT / "pyproject.toml"]
+    files += [file for directory in OTHER_DIRECTORIES for file in (ROOT / directory).rglob("*")]
+    assert [
+        f"{file.relative_to(ROOT)}: {path}"
+        for file in files
+        if file.is_file() and file.suffix != ".pyc" and not file.samefile(__file__)
+        for path in missing_pages(file.read_text(errors="replace"))
+    ] == []
+
+
+def test_a_missing_page_is_noticed():
+    text = "See docs/security.md, docs/security.md#security, docs/security.md#none and docs/guides/none.md."
+    assert missing_pages(text) == ["docs/security.md#none", "docs/guides/none.md"]
 
 
 def test_a_broken_link_is_noticed(tmp_path):

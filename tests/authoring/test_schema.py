@@ -53,7 +53,7 @@ def test_it_has_the_keys_that_the_loader_reads(monkeypatch):
 
 def test_it_accepts_every_example():
     examples = [path.read_text() for path in ROOT.glob("policies/*.yaml")]
-    for page in ("policy.md", "presets.md"):
+    for page in ("reference/policy.md", "guides/policies.md"):
         examples += re.findall(r"```yaml\n(version: 1.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     assert len(examples) >= 8
     assert jsonschema_rs.meta.is_valid(SCHEMA)

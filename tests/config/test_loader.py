@@ -35,7 +35,7 @@ def test_only_the_version_is_needed(load):
 
 def test_the_documented_example(load, tmp_path, monkeypatch):
     monkeypatch.setenv("CI_TOKEN", TOKEN)
-    page = (Path(__file__).parents[2] / "docs/config.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/config.md").read_text()
     config = load(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
     assert (str(config.listen), config.dns, config.drain) == ("0.0.0.0:8080", None, 30)
     assert (config.policy, config.admin_tls.key) == (tmp_path / "policy.yaml", tmp_path / "tls/key.pem")

@@ -14,7 +14,7 @@ ALERTS = [
     for group in yaml.safe_load((DIRECTORY / "alerts.yaml").read_text())["groups"]
     for rule in group["rules"]
 ]
-RUNBOOK = (REPOSITORY / "docs/runbook.md").read_text()
+RUNBOOK = (REPOSITORY / "docs/guides/monitoring.md").read_text()
 BOARD_QUERIES = [
     *(target["expr"] for panel in PANELS for target in panel["targets"]),
     *(annotation["expr"] for annotation in BOARD["annotations"]["list"]),

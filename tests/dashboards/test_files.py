@@ -39,7 +39,7 @@ def test_each_alert_links_to_a_whole_runbook_entry():
     entries = dict(re.findall(r"(?ms)^### (\w+)\n(.*?)(?=^#|\Z)", RUNBOOK))
     assert list(entries) == NAMES
     for rule in ALERTS:
-        assert rule["annotations"]["runbook_url"] == f"docs/runbook.md#{rule['alert'].lower()}"
+        assert rule["annotations"]["runbook_url"] == f"docs/guides/monitoring.md#{rule['alert'].lower()}"
         assert re.findall(r"\*\*(\w+)\.\*\*", entries[rule["alert"]]) == ["Means", "Look", "Do"]
         assert f"({rule['labels']['severity']})" in entries[rule["alert"]]
 

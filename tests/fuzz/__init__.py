@@ -1,1 +1,1 @@
-"""Fuzz targets for Outgate's own parsers. See docs/fuzzing.md."""
+"""Fuzz targets for Outgate's own parsers. See docs/contributing/testing.md."""

@@ -22,5 +22,7 @@ def test_a_finding_stays_mended(name, fault):
 
 
 def test_the_manual_lists_every_target():
-    manual = (Path(__file__).parents[2] / "docs/fuzzing.md").read_text()
+    manual = (
+        (Path(__file__).parents[2] / "docs/contributing/testing.md").read_text().partition("# Fuzzing")[2]
+    )
     assert sorted(re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE)) == sorted(targets())

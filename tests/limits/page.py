@@ -1,4 +1,4 @@
-"""Reads the table in docs/bounds.md."""
+"""Reads the table in docs/reference/bounds.md."""
 
 import re
 from pathlib import Path
@@ -18,7 +18,7 @@ class Line(NamedTuple):
 
 
 def read_page():
-    text = (Path(__file__).parents[2] / "docs/bounds.md").read_text().partition("## The table")[2]
+    text = (Path(__file__).parents[2] / "docs/reference/bounds.md").read_text().partition("## The table")[2]
     rows = [
         [cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines() if line[:2] == "| "
     ]

@@ -70,7 +70,9 @@ def test_a_layout_is_found_from_the_contract(load, tmp_path):
 
 
 def test_the_manual_s_example_loads(load):
-    page = (Path(__file__).parents[2] / "docs/contract.md").read_text()
+    page = (
+        (Path(__file__).parents[2] / "docs/guides/cells.md").read_text().partition("execution contract\n")[2]
+    )
     assert load(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1]).resources.memory_bytes == 256 << 20
 
 

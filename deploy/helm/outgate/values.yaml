@@ -1,4 +1,4 @@
-# docs/kubernetes.md explains these.
+# docs/guides/deployment.md explains these.
 
 image:
   repository: outgate # none is published: build deploy/Containerfile, and push it to your registry
@@ -10,7 +10,7 @@ image:
 # More than one, or autoscaling, needs config.store and config.ca.
 replicas: 1
 
-# The gateway's config file (docs/config.md), without the keys that the chart sets.
+# The gateway's config file (docs/reference/config.md), without the keys that the chart sets.
 config:
   journal:
     max_size: 8GiB # the oldest events make way; keep it below journal.size

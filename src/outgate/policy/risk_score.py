@@ -1,4 +1,7 @@
-"""The blast-radius score: how much harm one action could do, from 0 to 10. docs/policy.md has the table."""
+"""The blast-radius score: how much harm one action could do, from 0 to 10.
+
+docs/reference/policy.md has the table.
+"""
 
 from collections.abc import Iterable
 from enum import StrEnum

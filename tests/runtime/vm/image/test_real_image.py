@@ -16,7 +16,7 @@ pytestmark = pytest.mark.needs("unsquashfs", "cpio")
 @pytest.fixture
 def image():
     if (path := image_path()) is None:
-        pytest.skip("needs a microVM image; see docs/vm-images.md")
+        pytest.skip("needs a microVM image; see docs/guides/runtimes.md")
     return open_image(path)
 
 
