@@ -19,7 +19,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from outgate.runtime.backends import kernel
+from outgate.base import linux
 from outgate.runtime.files import mounts
 from outgate.runtime.vm.image.directory import open_image
 from outgate.runtime.vm.image.kernel import module_files
@@ -170,11 +170,11 @@ def _share(directory, needed):
     (shared := directory / "shared").mkdir()
 
     def mount():
-        kernel.own_mounts()
-        kernel.prctl(kernel.PR_SET_PDEATHSIG, 9)
+        linux.unshare_mounts()
+        linux.prctl(linux.PR_SET_PDEATHSIG, 9)
         for path in (Path("/"), *(each for each in needed if each.stat().st_dev != os.stat("/").st_dev)):
             (place := shared / path.relative_to("/")).mkdir(parents=True, exist_ok=True)
-            kernel.call("mount", os.fsencode(path), os.fsencode(place), None, _MS_BIND, None)
+            linux.call("mount", os.fsencode(path), os.fsencode(place), None, _MS_BIND, None)
             mounts.make_read_only(place)
 
     with (

@@ -1,47 +1,73 @@
-"""Linux descriptors that a portable Python, such as conda-forge's, was built without.
+"""The Linux system calls that Python lacks, and the dropping of a process's privileges.
 
-Gives up a process's Linux capabilities for good, before it reads a client's bytes.
-
-Each thread has its own sets and a new one copies its maker's, so this must run while there is only one.
-With no_new_privs, not even root gets any back by running a program. Root then meets file permissions as
-anyone does.
+This is the only module that loads libc, apart from the microVM's guest, which runs without this package.
+It also has the calls that a portable Python, such as conda-forge's, was built without.
 """
 
 import ctypes
 import errno
 import os
 import resource
+import signal
+import struct
 import sys
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
 from outgate.base.errors import OutgateError
 
-_LIBC = ctypes.CDLL(None, use_errno=True)
+LIBC = ctypes.CDLL(None, use_errno=True)
+PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_SECCOMP, PR_CAPBSET_DROP, PR_SET_NO_NEW_PRIVS = 1, 4, 22, 24, 38
+CAPABILITY_VERSION = 0x20080522
+
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434  # the same on every architecture
 _MFD_CLOEXEC = 1
+_MS_REC, _MS_PRIVATE = 1 << 14, 1 << 18
 
 
-def pidfd_open(pid: int) -> int:
-    return _checked(_LIBC.syscall(*map(ctypes.c_long, (_PIDFD_OPEN, pid, 0))))
-
-
-def pidfd_send_signal(descriptor: int, number: int) -> None:
-    _checked(_LIBC.syscall(*map(ctypes.c_long, (_PIDFD_SEND_SIGNAL, descriptor, number, 0, 0))))
-
-
-def memfd_create(name: str) -> int:
-    return _checked(_LIBC.memfd_create(name.encode(), _MFD_CLOEXEC))
-
-
-def _checked(result: int) -> int:
+def call(function: str, *arguments: object) -> int:
+    """Call a libc function, passing integers as machine words. Raises OSError if it fails."""
+    words = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
+    result: int = getattr(LIBC, function)(*words)
     if result < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        number = ctypes.get_errno()
+        raise OSError(number, f"{function}: {os.strerror(number)}")
     return result
 
 
-_SET_DUMPABLE, _CAPBSET_DROP, _SET_NO_NEW_PRIVS = 4, 24, 38
-_ABI_VERSION = 0x20080522
+def prctl(option: int, first: int, second: object = 0) -> None:
+    call("prctl", option, first, second, 0, 0)
+
+
+def pidfd_open(pid: int) -> int:
+    return call("syscall", _PIDFD_OPEN, pid, 0)
+
+
+def pidfd_send_signal(descriptor: int, number: int) -> None:
+    call("syscall", _PIDFD_SEND_SIGNAL, descriptor, number, 0, 0)
+
+
+def memfd_create(name: str) -> int:
+    return call("memfd_create", name.encode(), _MFD_CLOEXEC)
+
+
+def die_with_parent() -> None:
+    """Have the kernel kill this process when its parent exits. The parent may have exited already."""
+    prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def unshare_mounts() -> None:
+    """Give this process a mount namespace whose changes reach no other."""
+    os.unshare(os.CLONE_NEWNS)
+    call("mount", None, b"/", None, _MS_REC | _MS_PRIVATE, None)
+
+
+def clear_capability_sets() -> None:
+    """Empty this thread's effective, permitted and inheritable sets, and with them the ambient set."""
+    call("capset", struct.pack("Ii", CAPABILITY_VERSION, 0), bytes(24))
+
+
 _HINT = (
     "The gateway gives up root's right to use other users' files, "
     "so make root their owner, or run it as the user who is."
@@ -50,6 +76,11 @@ _dropped_as_root = False
 
 
 def drop_capabilities() -> None:
+    """Give up all capabilities for good. The gateway does this before it reads a client's bytes.
+
+    Each thread has its own sets and a new thread copies its creator's, so only one thread may exist. With
+    no_new_privs, not even root regains any by running a program, and file permissions then apply to root.
+    """
     global _dropped_as_root
     if sys.platform != "linux":
         return
@@ -70,35 +101,28 @@ def drop_capabilities() -> None:
 
 
 def forbid_dumps() -> None:
-    """No core is written, and the user's other processes cannot read this one's memory or environment."""
+    """Prevent core dumps, and keep the user's other processes out of this one's memory and environment."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # A program that collects cores is not bound by that limit.
-    if sys.platform == "linux" and ctypes.CDLL(None).prctl(_SET_DUMPABLE, *map(ctypes.c_ulong, (0, 0, 0, 0))):
+    if sys.platform == "linux" and LIBC.prctl(PR_SET_DUMPABLE, *map(ctypes.c_ulong, (0, 0, 0, 0))):
         raise OutgateError(
             "The gateway cannot keep its secrets out of core dumps; run it with prctl allowed."
         )
 
 
 def explained(message: str) -> str:
-    """The message, with the cause if it tells root that a permission was denied."""
+    """Add the likely cause to a message that tells root that a permission was denied."""
     denied = any(os.strerror(number) in message for number in (errno.EACCES, errno.EPERM))
     return f"{message} {_HINT}" if denied and _dropped_as_root and _HINT not in message else message
 
 
 def _drop() -> None:
-    libc = ctypes.CDLL(None, use_errno=True)
-
-    def prctl(option: int, value: int) -> int:
-        return int(libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
-
-    # It fails after the last capability; or at once for an ordinary user, whom no_new_privs alone binds.
-    for capability in count():
-        if prctl(_CAPBSET_DROP, capability):
-            break
-    header, empty_sets = (ctypes.c_uint32 * 2)(_ABI_VERSION, 0), (ctypes.c_uint32 * 6)()
-    # The kernel empties the ambient set along with the permitted and the inheritable one.
-    if prctl(_SET_NO_NEW_PRIVS, 1) or libc.capset(header, empty_sets):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    # This fails after the last capability, or at once for an ordinary user, for whom no_new_privs is enough.
+    with suppress(OSError):
+        for capability in count():
+            prctl(PR_CAPBSET_DROP, capability)
+    prctl(PR_SET_NO_NEW_PRIVS, 1)
+    clear_capability_sets()
 
 
 def _holds_any(status: Path) -> bool:
@@ -107,8 +131,8 @@ def _holds_any(status: Path) -> bool:
 
 
 def _keep_importable(libraries: dict[str, int]) -> None:
-    """Under sudo our code may lie in a home that is now closed to us. A descriptor still leads past it."""
-    for path, descriptor in sorted(libraries.items(), reverse=True):  # a folder before its parent
+    """Under sudo the code may be in a home that root can no longer enter, so import it by descriptor."""
+    for path, descriptor in sorted(libraries.items(), reverse=True):  # a directory before its parent
         if os.path.isdir(path):
             os.close(descriptor)
             continue

@@ -3,16 +3,15 @@
 An ordinary user first becomes root of a new user namespace, which grants nothing outside it.
 """
 
-import ctypes
 import os
 import sys
 from contextlib import suppress
 from pathlib import Path
 
+from outgate.base.linux import unshare_mounts
 from outgate.runtime.backends.base import Unavailable
 from outgate.runtime.spec import CannotStart
 
-_MS_REC, _MS_PRIVATE = 1 << 14, 1 << 18
 _NEEDED_CAPABILITIES = 1 << 12 | 1 << 21  # CAP_NET_ADMIN and CAP_SYS_ADMIN
 _SETTINGS = Path("/proc/sys")
 # A setting, the value that keeps user namespaces from ordinary users, and one that does not.
@@ -42,10 +41,7 @@ def enter_namespaces() -> None:
             Path("/proc/self/setgroups").write_text("deny")
             Path("/proc/self/uid_map").write_text(f"0 {uid} 1")
             Path("/proc/self/gid_map").write_text(f"0 {gid} 1")
-        os.unshare(os.CLONE_NEWNS)
-        flags = ctypes.c_ulong(_MS_REC | _MS_PRIVATE)
-        if ctypes.CDLL(None, use_errno=True).mount(None, b"/", None, flags, None):
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        unshare_mounts()
     except OSError as error:
         known = unfit()
         fix = f"run `{known.fix}`" if known and known.fix else "run as root, or in a privileged container"

@@ -29,6 +29,8 @@ import tty
 from collections.abc import Callable
 from typing import Any, Self
 
+from outgate.base.linux import LIBC
+
 CHUNK = 65536
 
 _PAGE = 4096
@@ -77,7 +79,7 @@ class Feed:
 
     def _lend(self) -> bool:
         """Show the cell a pipe's bytes, and take them out only once it has read them. True to go on."""
-        tee = ctypes.CDLL(None).tee
+        tee = LIBC.tee
         for _ in range(_CAREFUL_BYTES // _PAGE):
             if not self._wait(self._source, select.POLLIN):
                 return False

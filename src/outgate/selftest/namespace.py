@@ -3,13 +3,13 @@
 `outgate run` is started from here, so even a cell that holds nothing back reaches only our canaries.
 """
 
-import ctypes
 import fcntl
 import os
 import socket
 import struct
 from pathlib import Path
 
+from outgate.base.linux import unshare_mounts
 from outgate.base.state_dir import SYSTEM_DIRECTORY, has_system_directory
 from outgate.runtime.files.mounts import mount_memory
 
@@ -23,7 +23,6 @@ INTERNAL = "192.168.77.7"
 # An address on loopback makes its whole /24 local, while the gateway counts only that one as its host's.
 _ALIASES = {b"lo:1": "203.0.113.1", b"lo:2": "192.168.77.1"}
 _SIOCSIFFLAGS, _SIOCSIFADDR, _IFF_UP = 0x8914, 0x8916, 1
-_MS_REC, _MS_PRIVATE = 1 << 14, 1 << 18
 
 
 def enter_test_namespace() -> None:
@@ -55,9 +54,7 @@ def listen_on_ipv6(port: int) -> socket.socket | None:
 
 def _leave_system_config() -> None:
     """Its baseline would refuse the canaries and its sinks are out of reach. Only an island may do this."""
-    os.unshare(os.CLONE_NEWNS)
-    if ctypes.CDLL(None, use_errno=True).mount(None, b"/", None, ctypes.c_ulong(_MS_REC | _MS_PRIVATE), None):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    unshare_mounts()
     mount_memory(SYSTEM_DIRECTORY.resolve())
 
 

@@ -44,13 +44,14 @@ CASES = [
 ]
 PRELUDE = """
 import ctypes, errno, socket
+from outgate.base import linux
 from outgate.runtime.backends import kernel, seccomp, syscalls
 def call(*words):
     try:
-        kernel.call("syscall", *words, *[0] * (7 - len(words)))
+        linux.call("syscall", *words, *[0] * (7 - len(words)))
     except OSError as error:
         return error.errno
-kernel.prctl(kernel.PR_SET_NO_NEW_PRIVS, 1)
+linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
 seccomp.load(seccomp.build(syscalls.for_host_kernel(unix_sockets=True)))
 """
 

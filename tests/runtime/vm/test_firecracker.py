@@ -54,10 +54,11 @@ def test_the_jailer_gets_the_cells_user_and_bounds_and_firecracker_gets_no_api(m
 
 _FILTER = """
 import ctypes, struct
+from outgate.base import linux
 from outgate.runtime.backends import kernel
 allow = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0x7FFF0000))
-kernel.prctl(kernel.PR_SET_NO_NEW_PRIVS, 1)
-kernel.prctl(kernel.PR_SET_SECCOMP, 2, struct.pack("HP", 1, ctypes.addressof(allow)))
+linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
+linux.prctl(linux.PR_SET_SECCOMP, 2, struct.pack("HP", 1, ctypes.addressof(allow)))
 """
 _CONNECT = "import socket, sys; s = socket.socket(socket.AF_UNIX); s.connect('channel'); sys.stdin.read()"
 

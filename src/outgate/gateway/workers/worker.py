@@ -6,7 +6,6 @@ A terminal or a service manager signals the whole group, and a worker that heard
 """
 
 import asyncio
-import ctypes
 import gc
 import logging
 import os
@@ -24,6 +23,7 @@ import uvloop
 
 from outgate.base.errors import OutgateError
 from outgate.base.gateway_registry import Registration
+from outgate.base.linux import die_with_parent
 from outgate.gateway.data_plane import Upstream, own_addresses
 from outgate.gateway.gateway import Gateway
 from outgate.gateway.settings import Settings
@@ -192,7 +192,6 @@ class Worker(Gateway):
 log = logging.getLogger("outgate")
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD)
-_PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
@@ -210,7 +209,7 @@ def live(
     """SIGNALS are blocked when it is called."""
     status = 1
     try:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        die_with_parent()
         signal.set_wakeup_fd(-1)  # the parent's handlers stay, and do nothing
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from outgate.base.errors import OutgateError
-from outgate.base.linux import forbid_dumps
+from outgate.base.linux import CAPABILITY_VERSION, call, forbid_dumps
 from outgate.base.text import printable
 from outgate.runtime.attach.target import Sandbox, not_ours
 from outgate.runtime.network import namespace
@@ -25,7 +25,6 @@ from outgate.runtime.spec import CannotStart
 _GET_OWNER = 0xB701  # NS_GET_USERNS
 _NET_ADMIN = 12
 _CAP_AMBIENT, _RAISE = 47, 2
-_ABI_VERSION = 0x20080522
 _MOST_DESCRIPTORS = 8
 
 
@@ -80,13 +79,11 @@ def _gain_rights(sandbox: Sandbox) -> None:
 
 def _pass_on_net_admin() -> None:
     """We need not be uid 0 in there, and `ip` and `nft` would then start with no capability."""
-    libc = ctypes.CDLL(None, use_errno=True)
-    header, sets = (ctypes.c_uint32 * 2)(_ABI_VERSION, 0), (ctypes.c_uint32 * 6)()
-    failed = libc.capget(header, sets)
+    header, sets = (ctypes.c_uint32 * 2)(CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)()
+    call("capget", header, sets)
     sets[2] = 1 << _NET_ADMIN  # inheritable
-    raising = map(ctypes.c_ulong, (_RAISE, _NET_ADMIN, 0, 0))
-    if failed or libc.capset(header, sets) or libc.prctl(_CAP_AMBIENT, *raising):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    call("capset", header, sets)
+    call("prctl", _CAP_AMBIENT, _RAISE, _NET_ADMIN, 0, 0)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ With RESOLVE_UNIX handled and granted nowhere, only sockets made inside the Land
 import os
 import struct
 
-from outgate.runtime.backends import kernel
+from outgate.base import linux
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # the same on every architecture
 _ASK_VERSION, _PATH_BENEATH = 1, 1
@@ -17,7 +17,7 @@ _SCOPE_SIGNALS = 1 << 1
 
 def guards_sockets() -> bool:
     try:
-        return kernel.call("syscall", _CREATE_RULESET, None, 0, _ASK_VERSION) >= _RESOLVE_UNIX_SINCE
+        return linux.call("syscall", _CREATE_RULESET, None, 0, _ASK_VERSION) >= _RESOLVE_UNIX_SINCE
     except OSError:
         return False
 
@@ -25,7 +25,7 @@ def guards_sockets() -> bool:
 def restrict() -> None:
     """Call it inside the cell's root, after no_new_privs."""
     handled = struct.pack("QQQ", _RESOLVE_UNIX | _REFER, 0, _SCOPE_SIGNALS)
-    ruleset = kernel.call("syscall", _CREATE_RULESET, handled, len(handled), 0)
+    ruleset = linux.call("syscall", _CREATE_RULESET, handled, len(handled), 0)
     everywhere = struct.pack("=Qi", _REFER, os.open("/", os.O_PATH))
-    kernel.call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, everywhere, 0)
-    kernel.call("syscall", _RESTRICT_SELF, ruleset, 0)
+    linux.call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, everywhere, 0)
+    linux.call("syscall", _RESTRICT_SELF, ruleset, 0)

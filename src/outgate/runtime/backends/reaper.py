@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from outgate.base import linux
 from outgate.base.errors import OutgateError
 from outgate.base.linux import pidfd_open
 from outgate.runtime.backends import kernel
@@ -152,12 +153,12 @@ def _anchor(
     gc.disable()  # a collected socket of the supervisor's would close a number that is in use again
     line = Line(end)
     try:
-        kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGKILL)
+        linux.die_with_parent()
         os.setsid()
         os.unshare(os.CLONE_NEWPID)
         reaper = os.fork()
         if reaper == 0:
-            kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGKILL)
+            linux.die_with_parent()
             launch.confine()
             _close_all_but(end.fileno(), launch.network, *launch.streams, *kept)
             _reset_signals()
@@ -190,7 +191,7 @@ def _reset_signals() -> None:
 
 def _stage(launch: Launch, shown: Mapping[Path, Path]) -> None:
     os.setsid()
-    kernel.own_mounts()
+    linux.unshare_mounts()
     kernel.mount_new("proc", "/proc")
     sources = {place: os.open(path, os.O_PATH) for place, path in {ROOT: launch.view.root, **shown}.items()}
     kernel.mount_new("tmpfs", STAGE, "mode=755")

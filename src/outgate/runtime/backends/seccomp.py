@@ -5,7 +5,7 @@ import os
 import struct
 from collections.abc import Iterable, Iterator
 
-from outgate.runtime.backends import kernel
+from outgate.base import linux
 from outgate.runtime.backends.syscalls import NUMBERS, Rule
 
 MACHINES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}  # in the order of NUMBERS' columns
@@ -38,7 +38,7 @@ def load(program: bytes) -> None:
     """For this process and all that it starts. Needs no_new_privs."""
     steps = ctypes.create_string_buffer(program)
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(steps))
-    kernel.prctl(kernel.PR_SET_SECCOMP, _MODE_FILTER, header)
+    linux.prctl(linux.PR_SET_SECCOMP, _MODE_FILTER, header)
 
 
 def _steps(rule: Rule, number: int) -> Iterator[bytes]:

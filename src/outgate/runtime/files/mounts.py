@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from outgate.base.linux import LIBC
+
 # These numbers are the same on every architecture.
 _OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _MOUNT_SETATTR = 428, 429, 437, 442
 _AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
@@ -21,8 +23,6 @@ _MOVE_BETWEEN_DESCRIPTORS = 0x04 | 0x40
 _READ_ONLY, _NO_SUID, _NO_DEVICES, _IDMAP = 0x01, 0x02, 0x04, 0x100000
 _MS_UNBINDABLE, _MS_PRIVATE = 1 << 17, 1 << 18
 _MNT_DETACH = 2
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def open_exactly(path: Path, flags: int = os.O_PATH) -> int:
@@ -73,7 +73,7 @@ def bind(source: Path, target: Path, *, writable: bool = False, owners: int | No
 def mount_memory(target: Path, options: str = "mode=755") -> None:
     with opened(target, os.O_PATH | os.O_DIRECTORY) as place:
         flags = ctypes.c_ulong(_NO_SUID | _NO_DEVICES)
-        if _libc.mount(b"outgate", b"/proc/self/fd/%d" % place, b"tmpfs", flags, options.encode()):
+        if LIBC.mount(b"outgate", b"/proc/self/fd/%d" % place, b"tmpfs", flags, options.encode()):
             raise _failure(target)
 
 
@@ -90,7 +90,7 @@ def set_bindable(mount: Path, bindable: bool) -> None:
 
 def unmount(target: Path) -> None:
     """Everything that is mounted at or below one of our own mount points."""
-    while _libc.umount2(os.fsencode(target), _MNT_DETACH) == 0:
+    while LIBC.umount2(os.fsencode(target), _MNT_DETACH) == 0:
         pass
     if ctypes.get_errno() not in (errno.EINVAL, errno.ENOENT):
         raise _failure(target)
@@ -102,7 +102,7 @@ def _set(path: Path, mount: int, flags: int, attributes: int, propagation: int, 
 
 
 def _call(path: Path, *arguments: int | bytes) -> int:
-    result: int = _libc.syscall(
+    result: int = LIBC.syscall(
         *(ctypes.c_long(each) if isinstance(each, int) else each for each in arguments)
     )
     if result < 0:

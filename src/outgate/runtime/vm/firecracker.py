@@ -30,7 +30,7 @@ import time
 from pathlib import Path
 from typing import Literal
 
-from outgate.runtime.backends import kernel
+from outgate.base import linux
 from outgate.runtime.backends.base import Unavailable
 from outgate.runtime.files import mounts
 from outgate.runtime.namespaces import is_host_root
@@ -229,7 +229,7 @@ def _furnish(base: Path, program: Path, machine: Machine) -> Path:
     """The folder that the jailer will make the root. It makes device nodes there, so this is not nodev."""
     base.mkdir()
     bounds = f"mode=700,size={program.stat().st_size + _SPARE_BYTES},nr_inodes={_FILES}"
-    kernel.call("mount", b"tmpfs", os.fsencode(base), b"tmpfs", _MS_NOSUID, bounds.encode())
+    linux.call("mount", b"tmpfs", os.fsencode(base), b"tmpfs", _MS_NOSUID, bounds.encode())
     root = base / program.name / _jail_id(machine) / "root"
     (place := root / machine.directory.relative_to("/")).mkdir(parents=True)
     mounts.bind(machine.directory, place, writable=True)
@@ -257,7 +257,7 @@ def _give_tap(name: str, user: User) -> None:
 
 def _restrict() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core would hold the guest's memory
-    kernel.prctl(kernel.PR_SET_NO_NEW_PRIVS, 1)
+    linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
 
 
 _CPU = "sys/devices/system/cpu"

@@ -6,7 +6,6 @@ the protocol is ended.
 The host's end of the command's streams: the cell's pipes and terminal, pumped to the guest's.
 """
 
-import ctypes
 import fcntl
 import math
 import os
@@ -17,6 +16,7 @@ import time
 import tty
 from collections.abc import Iterator
 
+from outgate.base.linux import call
 from outgate.runtime.backends.base import Launch, Report
 from outgate.runtime.backends.reaper import terminal_of
 from outgate.runtime.files.rootfs import scratch_bytes
@@ -60,14 +60,9 @@ class _Input(_HostSource):
     def __init__(self, channel: wire.Channel, descriptor: int) -> None:
         super().__init__(channel, wire.STDIN, descriptor)
         self._copy = os.pipe()
-        self._libc = ctypes.CDLL(None, use_errno=True)
 
     def read(self) -> bytes:
-        count = self._libc.tee(
-            self.descriptor, self._copy[1], ctypes.c_size_t(wire.CHUNK), os.SPLICE_F_NONBLOCK
-        )
-        if count < 0:
-            raise OSError(ctypes.get_errno(), "tee")
+        count = call("tee", self.descriptor, self._copy[1], wire.CHUNK, os.SPLICE_F_NONBLOCK)
         return os.read(self._copy[0], count)
 
     def taken(self, count: int) -> None:

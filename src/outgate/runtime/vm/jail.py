@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from outgate.runtime.backends import kernel
+from outgate.base import linux
 from outgate.runtime.spec import User
 
 _PR_SET_DUMPABLE = 4
@@ -20,9 +20,9 @@ def enter_jail(root: Path, user: User, network: int) -> None:
     os.chroot(root)
     os.chdir("/")
     for capability in capabilities:
-        kernel.prctl(kernel.PR_CAPBSET_DROP, capability)
+        linux.prctl(linux.PR_CAPBSET_DROP, capability)
     os.setgid(user.gid)
     os.setuid(user.uid)
-    kernel.drop_capabilities()
-    kernel.prctl(kernel.PR_SET_NO_NEW_PRIVS, 1)
-    kernel.prctl(_PR_SET_DUMPABLE, 0)  # or another process of this user could trace it
+    linux.clear_capability_sets()
+    linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
+    linux.prctl(_PR_SET_DUMPABLE, 0)  # or another process of this user could trace it

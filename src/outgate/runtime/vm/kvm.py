@@ -17,7 +17,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
-from outgate.runtime.backends import kernel
+from outgate.base import linux
 from outgate.runtime.backends.base import Unavailable
 from outgate.runtime.namespaces import is_host_root
 from outgate.runtime.vm.guest.pumps import wait
@@ -142,6 +142,6 @@ def _silent_end(process: subprocess.Popen[bytes]) -> str:
 
 
 def _weaken() -> None:
-    kernel.drop_capabilities()
-    kernel.prctl(kernel.PR_SET_NO_NEW_PRIVS, 1)
-    kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGKILL)
+    linux.clear_capability_sets()
+    linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
+    linux.die_with_parent()

@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from outgate.base import linux
 from outgate.runtime.backends import kernel, requirements
 from outgate.runtime.backends.base import Unavailable
 from outgate.runtime.files import mounts
@@ -133,7 +134,7 @@ def _add_kvm(root: Path, machine: Machine) -> None:
         return
     # Root's cell runs as an id to which the host's node is closed.
     (devices := root.with_name("devices")).mkdir()
-    kernel.call("mount", b"tmpfs", os.fsencode(devices), b"tmpfs", 0, b"mode=700")
+    linux.call("mount", b"tmpfs", os.fsencode(devices), b"tmpfs", 0, b"mode=700")
     os.mknod(devices / "kvm", stat.S_IFCHR | 0o600, os.stat(_KVM).st_rdev)
     os.chown(devices / "kvm", *machine.user)
     kernel.bind(devices / "kvm", node)

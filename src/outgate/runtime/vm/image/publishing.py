@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from outgate.base.errors import OutgateError
+from outgate.base.linux import LIBC
 from outgate.runtime.vm.image.cache import flush, locked
 from outgate.runtime.vm.image.directory import FILES, MANIFEST, MAX_MANIFEST
 
@@ -71,8 +72,7 @@ def _holds(out: Path, text: str, files: Mapping[str, Sequence[Path]]) -> bool:
 def _exchange(staged: Path, out: Path) -> None:
     if out.exists():
         shutil.copymode(out, staged)
-        libc = ctypes.CDLL(None, use_errno=True)
-        if libc.renameat2(_AT_FDCWD, bytes(staged), _AT_FDCWD, bytes(out), _RENAME_EXCHANGE) == 0:
+        if LIBC.renameat2(_AT_FDCWD, bytes(staged), _AT_FDCWD, bytes(out), _RENAME_EXCHANGE) == 0:
             return
         if (code := ctypes.get_errno()) not in (errno.EINVAL, errno.ENOSYS, errno.EXDEV):
             raise OSError(code, os.strerror(code), str(out))
