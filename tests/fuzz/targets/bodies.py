@@ -9,14 +9,13 @@ from types import SimpleNamespace
 from urllib.parse import parse_qsl
 
 import brotli
-from mitmproxy import http
 from wsproto.frame_protocol import FrameProtocol, ParseFailed
 
 from outgate.proxy.content.git.commands import read_push
 from outgate.proxy.http.body_relay import PIECE
 from outgate.proxy.http.decoding import decoder_for
 from outgate.proxy.http.filters import ResponseFilter
-from outgate.proxy.http.messages import BadMessage
+from outgate.proxy.http.messages import BadMessage, HttpRequest
 from outgate.proxy.http.websocket import Frames
 from outgate.proxy.inspect.field_names import MORE, field_names
 from tests.fuzz.target import completed, however_split, target
@@ -123,7 +122,7 @@ def _ends_within_a_frame(data):
 def fields(data):
     kind, content = _TYPES[data[0] % len(_TYPES) if data else 0], data[1:]
     body = SimpleNamespace(size=len(content), read=lambda limit, start=0: content[start : start + limit])
-    request = SimpleNamespace(headers=http.Headers([(b"content-type", kind)]))
+    request = HttpRequest(b"POST", b"/", ((b"content-type", kind),))
     names = completed(field_names(request, body))
     assert len(names) <= 65 and all(len(name) <= 100 for name in names)
     if any(name.endswith(MORE) for name in names):

@@ -26,8 +26,7 @@ def _first_request(pieces):
         while isinstance(part := () if length == 0 else parser.body(), bytes):
             body += part
         if part is not None:
-            sent = request.data
-            return sent.method, sent.path, sent.headers.fields, body, parser.take_all() + b"".join(pieces)
+            return request.method, request.path, request.headers, body, parser.take_all() + b"".join(pieces)
     return None
 
 

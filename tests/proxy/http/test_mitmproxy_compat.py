@@ -14,10 +14,9 @@ import h2.exceptions
 import hpack
 import pytest
 from hyperframe import frame as frames
-from mitmproxy import http
 
 import outgate
-from outgate.proxy.http.messages import MAX_HEAD, BadMessage
+from outgate.proxy.http.messages import MAX_HEAD, BadMessage, HttpRequest
 from outgate.proxy.http.mitmproxy_compat import CHUNKED, UNTIL_CLOSE, H2Connection, Http1Parser
 from tests.lab.http1_peer import ask, chunk, request, tunnel
 from tests.lab.http2_peer import PREFACE
@@ -46,12 +45,12 @@ def test_one_module_alone_imports_what_is_not_public():
     users = {
         path.name
         for path in Path(outgate.__file__).parent.rglob("*.py")
-        if path.parent.name != "stock"
+        if path.parent.name != "mitmproxy_addon"
         for name in imports_of(path)
         if name.split(".")[0] in ("mitmproxy", "h11", "h2", "hpack", "hyperframe")
         and (".".join(name.split(".")[:2]) not in PUBLIC or "._" in name)
     }
-    assert users == {"mitm.py"}
+    assert users == {"mitmproxy_compat.py"}
 
 
 def parsing(data):
@@ -72,14 +71,14 @@ def test_a_request_parses_the_same_a_byte_at_a_time():
             head = parser.request()
         elif not (pieces and isinstance(pieces[-1], tuple)) and (piece := parser.body()) is not None:
             pieces.append(piece)
-    sent, length = head[0].data, head[1]
+    sent, length = head[0], head[1]
     assert (sent.method, sent.scheme, sent.authority, sent.path) == (
         b"pOst",
         b"http",
         b"Raw.test:80",
         b"/?a%2f",
     )
-    assert sent.headers.fields[1:3] == ((b"a", b"b"), (b"A", b"c"))
+    assert sent.headers[1:3] == ((b"a", b"b"), (b"A", b"c"))
     assert (length, pieces, parser.take_all()) == (CHUNKED, [b"a", b"b", ((b"Sum", b"1"),)], b"next")
 
 
@@ -94,7 +93,7 @@ def test_a_request_parses_the_same_a_byte_at_a_time():
     ],
 )
 def test_the_length_of_a_response(method, rest, length):
-    asked = http.Request.make(method, "http://raw.test/")
+    asked = HttpRequest(method.encode(), b"/")
     assert parsing(b"HTTP/1.1 %s\r\n\r\n" % rest).response(asked)[1] == length
 
 
@@ -162,12 +161,11 @@ def test_an_overlong_frame_is_refused_before_its_end(server):
         server.receive_data(b"\xff\xff\xff\0\0\0\0\0\1" + bytes(20_000))
 
 
-def test_mitmproxys_options_and_addons_are_never_loaded():
+def test_mitmproxy_is_not_loaded_without_an_addon():
     program = "import sys, outgate.gateway.gateway, outgate.gateway.data_plane; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert "mitmproxy.http" in loaded
-    unwanted = ("options", "optmanager", "master", "addons", "net.tls", "proxy.server")
-    assert not {f"mitmproxy.{name}" for name in unwanted} & set(loaded)
+    assert "outgate.proxy.http.http1" in loaded
+    assert "mitmproxy" not in loaded
 
 
 def test_mitmproxys_store_and_config_and_a_key_log_have_no_effect(gateway, ca, tmp_path):

@@ -13,8 +13,8 @@ from urllib.parse import quote
 
 import httpx
 import pytest
-from mitmproxy.http import Response
 
+from outgate.proxy.http.messages import HttpResponse
 from outgate.proxy.inspect.credentials import Rejection
 from outgate.proxy.inspect.redaction import RedactionFilter
 from outgate.secrets.cache import Recent, SecretCache
@@ -300,7 +300,7 @@ def test_an_aws_event_never_waits_for_the_next():
     scrubbing = RedactionFilter(
         Scrubber(lambda: [SecretPattern("TOKEN", VALUE)], lambda _: None), stores=False
     )
-    scrubbing.head(Response.make(headers={"Content-Type": "application/vnd.amazon.eventstream"}))
+    scrubbing.head(HttpResponse(200, headers=((b"Content-Type", b"application/vnd.amazon.eventstream"),)))
     first, second = ((4 + len(text)).to_bytes(4) + text.encode() for text in ("ends in " + VALUE[:1], VALUE))
     assert scrubbing.body(first) == first
     assert scrubbing.body(second[:9]) + scrubbing.body(second[9:]) == second[:4] + b"*" * len(VALUE)
@@ -484,7 +484,7 @@ def test_a_session_cannot_have_a_live_token_forgotten_by_provoking_401s():
         for _ in range(40):
             value = await secret_cache.value("K")
             recent.learn((value.text,), value.lifetime)
-            Rejection(secret_cache, recent).head(Response.make(401))
+            Rejection(secret_cache, recent).head(HttpResponse(401))
             now[0] += 600
         return Scrubber(recent.echoes, lambda name: None).whole(b"minted-token-0000 minted-token-0001")
 

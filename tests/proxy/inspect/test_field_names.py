@@ -1,9 +1,9 @@
 import json
 
 import pytest
-from mitmproxy import http
 
 from outgate.proxy.http.body_buffer import HeldBody, Share, Spools
+from outgate.proxy.http.messages import HttpRequest
 from outgate.proxy.inspect.field_names import MORE, field_names
 
 FORM = "application/x-www-form-urlencoded"
@@ -42,7 +42,7 @@ async def test_names_without_values(tmp_path, case):
     body = HeldBody(Share(Spools(tmp_path), "session"))
     body.append(data)
     try:
-        request = http.Request.make("POST", "http://origin.test/", headers={"content-type": kind})
+        request = HttpRequest(b"POST", b"/", ((b"content-type", kind.encode(errors="surrogateescape")),))
         assert await field_names(request, body) == names
     finally:
         body.close()

@@ -15,14 +15,12 @@ from collections.abc import Buffer, Callable
 from pathlib import Path
 from typing import BinaryIO
 
-from mitmproxy import http
-
 from outgate.base.capacity import HELD_SHARES, Caps
 from outgate.policy.decision import refusal
 from outgate.policy.model import Reason
 from outgate.proxy.denial import Answer, Refusal
 from outgate.proxy.http.body_relay import PIECE, Relay, StagedRelay
-from outgate.proxy.http.messages import Field
+from outgate.proxy.http.messages import Field, HttpRequest
 from outgate.sessions.session import Session
 
 _IN_MEMORY = 64 * 1024
@@ -167,10 +165,10 @@ class BufferedBody:
     """The stage of its own `relay`, which takes the place of the plain one."""
 
     def __init__(
-        self, request: http.Request, plain: Relay, body: HeldBody, invite: Callable[[], None], patience: float
+        self, request: HttpRequest, plain: Relay, body: HeldBody, invite: Callable[[], None], patience: float
     ) -> None:
         """`invite` tells a client that waits for "100 Continue" to send."""
-        self._stated = int(request.headers.get("content-length") or 0)
+        self._stated = int(request.header(b"content-length") or 0)
         self._body = body
         self._invite = invite
         self._patience = patience

@@ -1,8 +1,6 @@
 """What a step may do to a response on its way to the client. `Case.filter_response` adds one."""
 
-from mitmproxy import http
-
-from outgate.proxy.http.messages import Field
+from outgate.proxy.http.messages import Field, HttpResponse
 
 
 class ResponseFilter:
@@ -11,10 +9,10 @@ class ResponseFilter:
     keeps_length = False  # it gives out as many bytes as it takes, so a Content-Length stays true
     decoded = True  # read after `head`; if no filter that wants the body has it, the body keeps its coding
 
-    def head(self, response: http.Response) -> None:
+    def head(self, response: HttpResponse) -> None:
         """Edit the status line or the headers, or raise a Refusal. Also called for each 1xx."""
 
-    def wants_body(self, response: http.Response) -> bool:
+    def wants_body(self, response: HttpResponse) -> bool:
         """Asked after `head` if a body follows. For a 101 it stands for the origin's WebSocket messages."""
         return False
 

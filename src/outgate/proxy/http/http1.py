@@ -12,13 +12,14 @@ import asyncio
 from collections.abc import Callable
 from http.client import responses
 
-from mitmproxy import http
-
 from outgate.proxy.http.messages import (
     MAX_HEAD,
     BadMessage,
     Field,
     Hangup,
+    HttpMessage,
+    HttpRequest,
+    HttpResponse,
     Listener,
     Requests,
     check_length,
@@ -82,12 +83,12 @@ class Http1:
         elif self._owed is None:
             self._transport.write_eof()
 
-    def _send_head(self, first: bytes, message: http.Message, extra: list[Field]) -> None:
-        self._transport.write(_lines(first, (*message.headers.fields, *extra)))
+    def _send_head(self, first: bytes, message: HttpMessage, extra: list[Field]) -> None:
+        self._transport.write(_lines(first, (*message.headers, *extra)))
 
-    def _frame(self, message: http.Message, ended: bool) -> list[Field]:
+    def _frame(self, message: HttpMessage, ended: bool) -> list[Field]:
         """Choose how the body goes out, and return the header that says so."""
-        stated = message.headers.get("content-length")
+        stated = message.header(b"content-length")
         self._owed = int(stated) if stated else 0 if ended else None
         self._chunking = self._owed is None
         check_length(self._owed, ended)
@@ -173,12 +174,10 @@ class Http1:
             self._transport.close(whole=False)
 
 
-def asks_to_close(message: http.Message) -> bool:
+def asks_to_close(message: HttpMessage) -> bool:
     names = (b"connection", b"proxy-connection")
-    asked = [
-        token for name, value in message.headers.fields if name.lower() in names for token in tokens(value)
-    ]
-    return b"close" in asked or (message.is_http10 and b"keep-alive" not in asked)
+    asked = [token for name, value in message.headers if name.lower() in names for token in tokens(value)]
+    return b"close" in asked or (message.version == b"HTTP/1.0" and b"keep-alive" not in asked)
 
 
 def _lines(first: bytes, fields: tuple[Field, ...]) -> bytes:
@@ -188,7 +187,7 @@ def _lines(first: bytes, fields: tuple[Field, ...]) -> bytes:
 class Http1Client(Http1):
     def __init__(self, transport: TlsTransport) -> None:
         super().__init__(transport)
-        self._request: http.Request | None = None
+        self._request: HttpRequest | None = None
         self._sending = False
         self._step = self._wait
 
@@ -206,13 +205,17 @@ class Http1Client(Http1):
     def close(self) -> None:
         self._transport.close()
 
-    def send_request(self, request: http.Request, ended: bool) -> None:
+    def send_request(self, request: HttpRequest, ended: bool) -> None:
         self._request, self._sending = request, not ended
         extra = self._frame(request, ended)
-        if ended and request.method in ("POST", "PUT", "PATCH") and "content-length" not in request.headers:
+        if (
+            ended
+            and request.method.upper() in (b"POST", b"PUT", b"PATCH")
+            and not request.has_header(b"content-length")
+        ):
             extra.append((b"Content-Length", b"0"))
         self._step = self._read_head
-        self._send_head(b"%s %s HTTP/1.1" % (request.data.method, request.data.path), request, extra)
+        self._send_head(b"%s %s HTTP/1.1" % (request.method, request.path), request, extra)
 
     def send_end(self, trailers: tuple[Field, ...]) -> None:
         super().send_end(trailers)
@@ -234,13 +237,13 @@ class Http1Client(Http1):
                 raise Hangup
             return False
         response, length = head
-        if response.status_code == 101:
+        if response.status == 101:
             self._switch()
-        elif response.status_code >= 200:
+        elif response.status >= 200:
             self._last = asks_to_close(response) or length == UNTIL_CLOSE
             self._expect_body(length)
         if self.listener:
-            self.listener.on_response(response, length == 0 and response.status_code != 101)
+            self.listener.on_response(response, length == 0 and response.status != 101)
         return True
 
     def _wait(self) -> bool:
@@ -274,9 +277,9 @@ class Http1Server(Http1):
         # A body that ends with the connection would look whole after a plain close.
         super().abort(at_once=at_once or self._ends_by_close)
 
-    def send_response(self, response: http.Response, ended: bool) -> None:
-        status = response.status_code
-        first = b"HTTP/1.1 %d %s" % (status, response.data.reason or responses.get(status, "").encode())
+    def send_response(self, response: HttpResponse, ended: bool) -> None:
+        status = response.status
+        first = b"HTTP/1.1 %d %s" % (status, response.reason or responses.get(status, "").encode())
         if status < 200:
             self._awaits_continue &= status != 100
             if not self._old:
@@ -292,7 +295,7 @@ class Http1Server(Http1):
             extra = self._frame(response, ended)
             if self._chunking and self._old:
                 extra, self._chunking, self._last, self._ends_by_close = [], False, True, True
-            elif ended and "content-length" not in response.headers:
+            elif ended and not response.has_header(b"content-length"):
                 extra = [(b"Content-Length", b"0")]
         # A client that was told not to go on may never send its body, so what comes next is unknowable.
         self._last |= self._awaits_continue and self._reading_body
@@ -325,10 +328,10 @@ class Http1Server(Http1):
                 self._transport.close()
             return False
         request, length = head
-        self._head_only = request.data.method.upper() == b"HEAD"
-        self._old = request.is_http10
+        self._head_only = request.method.upper() == b"HEAD"
+        self._old = request.version == b"HTTP/1.0"
         self._last = asks_to_close(request)
-        self._awaits_continue = length != 0 and "expect" in request.headers
+        self._awaits_continue = length != 0 and request.has_header(b"expect")
         self._expect_body(length)
         self._requests.on_request(self, request, length == 0)
         return True

@@ -17,13 +17,15 @@ import h2.events
 from h2.errors import ErrorCodes
 from h2.exceptions import DenialOfServiceError, ProtocolError, TooManyStreamsError
 from h2.settings import SettingCodes, Settings
-from mitmproxy import http
 
 from outgate.proxy.http.messages import (
     MAX_HEAD,
     BadMessage,
     Field,
     Hangup,
+    HttpMessage,
+    HttpRequest,
+    HttpResponse,
     Listener,
     Requests,
     Unprocessed,
@@ -61,21 +63,21 @@ class Stream:
     def left(self) -> bool:
         return self._connection.transport.peer_left()
 
-    def send_request(self, request: http.Request, ended: bool) -> None:
-        self.head_only = request.data.method == b"HEAD"
+    def send_request(self, request: HttpRequest, ended: bool) -> None:
+        self.head_only = request.method == b"HEAD"
         head = [
-            (b":method", request.data.method),
-            (b":scheme", request.data.scheme),
-            (b":authority", request.headers["host"].encode()),
-            (b":path", request.data.path),
-            *(field for field in request.headers.fields if field[0].lower() != b"host"),
+            (b":method", request.method),
+            (b":scheme", request.scheme),
+            (b":authority", request.header(b"host").encode()),
+            (b":path", request.path),
+            *(field for field in request.headers if field[0].lower() != b"host"),
         ]
         self._h2.send_headers(self.id, head, end_stream=ended)
         self._connection.flush()
 
-    def send_response(self, response: http.Response, ended: bool) -> None:
-        self.answered = response.status_code >= 200
-        head = [(b":status", b"%d" % response.status_code), *response.headers.fields]
+    def send_response(self, response: HttpResponse, ended: bool) -> None:
+        self.answered = response.status >= 200
+        head = [(b":status", b"%d" % response.status), *response.headers]
         with suppress(ProtocolError):  # the client has ended the stream or the connection
             self._h2.send_headers(self.id, head, end_stream=ended)
         self._connection.flush()
@@ -122,11 +124,11 @@ class Stream:
         self._held, self._used = False, 0
         self._connection.flush()
 
-    def expect(self, message: http.Message, ended: bool) -> None:
+    def expect(self, message: HttpMessage, ended: bool) -> None:
         """Note the length that the peer's head states."""
-        stated = message.headers.get("content-length")
+        stated = message.header(b"content-length")
         self._owed = int(stated) if stated else None
-        if isinstance(message, http.Response) and (self.head_only or message.status_code in (204, 304)):
+        if isinstance(message, HttpResponse) and (self.head_only or message.status in (204, 304)):
             self._owed = 0
         check_length(self._owed, ended)
 

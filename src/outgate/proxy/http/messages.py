@@ -7,9 +7,8 @@ A leg: one side of one request, whether an HTTP/1 connection or an HTTP/2 stream
 
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Protocol
-
-from mitmproxy import http
 
 MAX_HEAD = 64 * 1024
 TOKEN = rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+"
@@ -46,6 +45,62 @@ _CGI_LENGTH = b"content_length"  # frames nothing here, but some origins read it
 _is_token = re.compile(TOKEN).fullmatch
 _is_target = re.compile(rb"/[^\x00-\x20\x7f]*|\*").fullmatch
 _find_break = re.compile(rb"[\x00\r\n]").search
+
+
+class HttpMessage:
+    """The head of a request or a response. Headers keep their order, their case and their repetitions.
+
+    The helpers take a name in lower case. Values are text, with surrogate escapes for what is not UTF-8.
+    """
+
+    __slots__ = ()
+
+    headers: tuple[Field, ...]
+    version: bytes
+
+    def has_header(self, name: bytes) -> bool:
+        return bool(self.header_values(name))
+
+    def header_values(self, name: bytes) -> list[str]:
+        return [value.decode(errors="surrogateescape") for key, value in self.headers if key.lower() == name]
+
+    def header(self, name: bytes, default: str = "") -> str:
+        """Return the header's values joined by commas, or `default` if it is absent."""
+        return ", ".join(values) if (values := self.header_values(name)) else default
+
+    def set_header(self, name: bytes, *values: str) -> None:
+        """Replace the header's values in place. `name` may have any case, and a new header gets that case."""
+        lower, new = name.lower(), [value.encode(errors="surrogateescape") for value in values]
+        fields = []
+        for field in self.headers:
+            if field[0].lower() != lower:
+                fields.append(field)
+            elif new:
+                fields.append((field[0], new.pop(0)))
+        self.headers = (*fields, *((name, value) for value in new))  # type: ignore[misc]
+
+    def remove_header(self, name: bytes) -> None:
+        self.set_header(name)
+
+
+@dataclass(slots=True, eq=False)
+class HttpRequest(HttpMessage):
+    method: bytes
+    path: bytes  # with the query
+    headers: tuple[Field, ...] = ()
+    version: bytes = b"HTTP/1.1"
+    scheme: bytes = b""
+    authority: bytes = b""  # of an absolute target or of `:authority`, as it was sent
+    has_body: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class HttpResponse(HttpMessage):
+    status: int
+    reason: bytes = b""
+    headers: tuple[Field, ...] = ()
+    body: bytes = b""  # only in a response that the gateway makes; an origin's body is streamed
+    version: bytes = b"HTTP/1.1"
 
 
 class BadMessage(Exception):
@@ -147,15 +202,15 @@ class ClientLeg(Leg, Protocol):
     def left(self) -> bool:
         """Whether the client has stopped sending for good, even if we have not read that far."""
 
-    def send_response(self, response: http.Response, ended: bool) -> None: ...
+    def send_response(self, response: HttpResponse, ended: bool) -> None: ...
 
 
 class OriginLeg(Leg, Protocol):
-    def send_request(self, request: http.Request, ended: bool) -> None: ...
+    def send_request(self, request: HttpRequest, ended: bool) -> None: ...
 
 
 class Listener(Protocol):
-    def on_response(self, response: http.Response, ended: bool) -> None:
+    def on_response(self, response: HttpResponse, ended: bool) -> None:
         """A head from the origin: any number of 1xx, then the final one. `ended` means no body follows."""
 
     def on_body(self, leg: Leg, data: bytes) -> None: ...
@@ -170,7 +225,7 @@ class Listener(Protocol):
 class Requests(Protocol):
     """Takes the requests of a client's connection."""
 
-    def on_request(self, leg: ClientLeg, request: http.Request, ended: bool) -> None: ...
+    def on_request(self, leg: ClientLeg, request: HttpRequest, ended: bool) -> None: ...
 
     def on_bad_request(self, leg: ClientLeg | None, cause: BadMessage) -> None:
         """`leg` is None when no answer is possible."""
@@ -184,10 +239,10 @@ class Unprocessed(Hangup):
     """The origin says that it never began on the request, so another connection may take it."""
 
 
-def answer(client: ClientLeg, response: http.Response, *, head_only: bool = False) -> None:
+def answer(client: ClientLeg, response: HttpResponse, *, head_only: bool = False) -> None:
     """Send a response of the gateway's own."""
     client.send_response(response, head_only)
     if not head_only:
-        client.send_body(response.data.content or b"")
+        client.send_body(response.body)
         client.send_end(())
     client.finish()

@@ -1,12 +1,10 @@
-"""Every use of a non-public API of mitmproxy, or of h11 and h2 beneath it.
+"""Turns bytes into requests and responses, and refuses every message that could be read in two ways.
 
-mitmproxy parses and validates HTTP messages here. Its connection handling is not used: it goes on
-after a hook fails, buffers without bound, and loses trailers, 1xx responses and half-close.
-The version is pinned exactly, and tests/proxy/test_mitm.py holds what this module relies on.
+The rest of the gateway sees only `Http1Parser`, `http2_request`, `http2_response` and `H2Connection`. Every
+use of a non-public API of h11 and h2 is in this module, and its tests hold what it relies on.
 """
 
 import re
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,19 +16,27 @@ import h11
 from h2.settings import SettingCodes
 from h11._readers import ChunkedReader, ContentLengthReader, Http10Reader
 from h11._receivebuffer import ReceiveBuffer
-from mitmproxy import http
-from mitmproxy.net.http import http1
-from mitmproxy.net.http.validate import validate_headers
 
-from outgate.proxy.http.messages import MAX_HEAD, BadMessage, Field, check_fields, check_request_line
+from outgate.proxy.http.messages import (
+    MAX_HEAD,
+    BadMessage,
+    Field,
+    HttpMessage,
+    HttpRequest,
+    HttpResponse,
+    check_fields,
+    check_request_line,
+)
 
 CHUNKED = None
 UNTIL_CLOSE = -1
 
 _REQUEST_LINE = re.compile(rb"([^ ]+) (?:([A-Za-z]+)://([^/?#]*))?(.*) (HTTP/1\.[01])", re.DOTALL)
-_STATUS_LINE = re.compile(rb"HTTP/1\.[01] [1-9]\d\d(?: [^\x00\r]*)?")
+_STATUS_LINE = re.compile(rb"(HTTP/1\.[01]) ([1-9]\d\d)( [^\x00\r]*)?")
+_is_length = re.compile(rb"0|[1-9][0-9]{0,99}").fullmatch
 _FRAME_HEADER = 9
 _KNOWN_SETTINGS = frozenset(SettingCodes)
+_FRAMING = frozenset({b"content-length", b"transfer-encoding"})
 _BAD_FRAMING = "its Content-Length and Transfer-Encoding headers do not give it one clear length"
 
 
@@ -50,7 +56,7 @@ class Http1Parser:
     def take_all(self) -> bytes:
         return bytes(self._buffer.maybe_extract_at_most(len(self._buffer)) or b"")
 
-    def request(self) -> tuple[http.Request, int | None] | None:
+    def request(self) -> tuple[HttpRequest, int | None] | None:
         """The next request and its body's length. An absolute target's authority is kept as it was sent."""
         if not (lines := self._head()):
             return None
@@ -60,26 +66,29 @@ class Http1Parser:
         if scheme and not target.startswith(b"/"):
             target = b"/" + target
         check_request_line(method, target)
-        try:
-            request = http1.read_request_head([b"%s %s %s" % (method, target, version), *lines[1:]])
-        except ValueError:
-            raise BadMessage("a header line is malformed") from None
+        request = HttpRequest(method, target, _fields(lines[1:], unfold=False), version)
         if scheme:
-            request.data.scheme, request.data.authority = scheme.lower(), authority
-        return request, self._expect_body(request, None)
+            request.scheme, request.authority = scheme.lower(), authority
+        return request, self._expect_body(_stated_length(request, default=0))
 
-    def response(self, request: http.Request) -> tuple[http.Response, int | None] | None:
+    def response(self, request: HttpRequest) -> tuple[HttpResponse, int | None] | None:
         if not (lines := self._head()):
             return None
-        if not _STATUS_LINE.fullmatch(lines[0]):
+        if not (line := _STATUS_LINE.fullmatch(lines[0])):
             raise BadMessage("its first line is not an HTTP status line")
-        try:
-            response = http1.read_response_head(lines)
-        except ValueError:
-            raise BadMessage("a header line is malformed") from None
         # Old servers still fold long headers. A client that does so is refused.
-        response.headers.fields = tuple((n, v.replace(b"\r\n ", b" ")) for n, v in response.headers.fields)
-        return response, self._expect_body(request, response)
+        fields, status = _fields(lines[1:], unfold=True), int(line[2])
+        response = HttpResponse(status, (line[3] or b"").lstrip(), fields, version=line[1])
+        length = _stated_length(response, default=UNTIL_CLOSE)
+        method = request.method.upper()
+        if (
+            method == b"HEAD"
+            or status < 200
+            or status in (204, 304)
+            or (method == b"CONNECT" and status < 300)
+        ):
+            length = 0  # RFC 9112, section 6.3
+        return response, self._expect_body(length)
 
     def body(self) -> bytes | tuple[Field, ...] | None:
         """A piece of the body, the trailers that end it, or None until more is fed."""
@@ -113,12 +122,7 @@ class Http1Parser:
                 f"its head, a chunk's size line or its trailers are longer than {MAX_HEAD} bytes"
             )
 
-    def _expect_body(self, request: http.Request, response: http.Response | None) -> int | None:
-        message = response or request
-        _validate(message)
-        if message.headers.get("transfer-encoding", "chunked").lower() != "chunked":
-            raise BadMessage("its Transfer-Encoding is not `chunked`")
-        length = http1.expected_http_body_size(request, response)
+    def _expect_body(self, length: int | None) -> int | None:
         if length is CHUNKED:
             self._body = ChunkedReader()
         elif length == UNTIL_CLOSE:
@@ -128,31 +132,62 @@ class Http1Parser:
         return length
 
 
-def _validate(message: http.Message) -> None:
-    check_fields(message.headers.fields)
-    try:
-        validate_headers(message)
-    except ValueError:
-        raise BadMessage(_BAD_FRAMING) from None
+def _fields(lines: list[bytes], *, unfold: bool) -> tuple[Field, ...]:
+    """Split header lines. A folded line that is not unfolded keeps its line break, which is then refused."""
+    fields: list[Field] = []
+    for line in lines:
+        if line[0] in b" \t":
+            if not fields:
+                raise BadMessage("a header line is malformed")
+            name, value = fields.pop()
+            fields.append((name, value + (b" " if unfold else b"\r\n ") + line.strip()))
+            continue
+        name, colon, value = line.partition(b":")
+        if not (name and colon):
+            raise BadMessage("a header line is malformed")
+        fields.append((name, value.strip()))
+    return tuple(fields)
 
 
-def http2_request(fields: Sequence[Field]) -> http.Request:
+def _stated_length(message: HttpMessage, *, default: int = 0) -> int | None:
+    """Check a message's headers, and return the length that they state, or CHUNKED.
+
+    Framing that two servers could read differently is refused, which stops request smuggling.
+    """
+    check_fields(message.headers)
+    framing = [(lower, value) for name, value in message.headers if (lower := name.lower()) in _FRAMING]
+    if not framing:
+        return default
+    if len(framing) > 1:
+        raise BadMessage(_BAD_FRAMING)
+    name, value = framing[0]
+    if name == b"content-length":
+        if not _is_length(value):
+            raise BadMessage(_BAD_FRAMING)
+        return int(value)
+    bodiless = isinstance(message, HttpResponse) and (message.status < 200 or message.status == 204)
+    if bodiless or message.version != b"HTTP/1.1":
+        raise BadMessage(_BAD_FRAMING)
+    if value.lower() != b"chunked":
+        raise BadMessage("its Transfer-Encoding is not `chunked`")
+    return CHUNKED
+
+
+def http2_request(fields: Sequence[Field]) -> HttpRequest:
     pseudo, headers = _split_pseudo(fields, (b":method", b":scheme", b":path", b":authority"))
     method, scheme, path, authority = pseudo
     check_request_line(method, path)
-    request = http.Request(
-        "", 0, method, scheme, authority, path, b"HTTP/2.0", headers, None, None, time.time(), None
-    )
-    _validate(request)
+    request = HttpRequest(method, path, headers, b"HTTP/2.0", scheme, authority)
+    _stated_length(request)
     return request
 
 
-def http2_response(fields: Sequence[Field]) -> http.Response:
+def http2_response(fields: Sequence[Field]) -> HttpResponse:
     (status,), headers = _split_pseudo(fields, (b":status",))
     if not re.fullmatch(rb"(?!101)[1-9]\d\d", status):
         raise BadMessage("its status is invalid")
-    response = http.Response(b"HTTP/2.0", int(status), b"", headers, None, None, time.time(), None)
-    _validate(response)
+    response = HttpResponse(int(status), b"", headers, version=b"HTTP/2.0")
+    _stated_length(response)
     return response
 
 
@@ -202,8 +237,3 @@ class H2Connection(h2.connection.H2Connection):
 
 def _ignore(headers: object) -> None:
     pass
-
-
-# What `python -O` does. This debugging check of each message's types raises and catches errors, whose
-# tracebacks keep every caller's variables until the collector runs.
-http.MessageData.__post_init__ = lambda self: None  # type: ignore[method-assign]

@@ -9,13 +9,10 @@ A step is loaded when a request first needs it, since most policies need none.
 
 import base64
 import hashlib
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
-
-from mitmproxy import http
 
 from outgate.audit.events import Kind
 from outgate.audit.recorder import Recorder
@@ -24,7 +21,7 @@ from outgate.policy.normalization import Interpretations
 from outgate.proxy.admission import Admission, Claim
 from outgate.proxy.approval_gate import ApprovalGate, ApprovalRequest
 from outgate.proxy.denial import Refusal
-from outgate.proxy.http.messages import INTENT, end_to_end, plain_name, size_of
+from outgate.proxy.http.messages import INTENT, HttpRequest, HttpResponse, end_to_end, plain_name, size_of
 from outgate.proxy.inspect.context import Case
 from outgate.proxy.inspect.field_names import field_names
 from outgate.proxy.inspect.leak_guard import LeakStep
@@ -111,7 +108,7 @@ class CaseClerk:
         for concern in case.concerns:
             facts |= concern.facts
         causes = [concern.cause for concern in case.concerns]
-        intent = next((v for name, v in case.request.headers.fields if plain_name(name) == INTENT), None)
+        intent = next((v for name, v in case.request.headers if plain_name(name) == INTENT), None)
         if body.size:
             approval_request = ApprovalRequest(
                 causes, facts, intent, body, await field_names(case.request, body, self.steps.redact)
@@ -136,17 +133,18 @@ def _disguises(request: Request) -> dict[str, str]:
     return {name: value for name, value in facts.items() if value}
 
 
-_KEY = "outgate"
 _WEBSOCKET_GUID = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"  # RFC 6455
 
 
-def introduce(flow: http.HTTPFlow, case: Case) -> None:
-    """Tell the addon whose flow this is, before its first hook."""
-    flow.metadata[_KEY] = case
+@dataclass(slots=True)
+class Flow:
+    case: Case
+    request: HttpRequest
+    response: HttpResponse | None = None
 
 
-def head_size(request: http.Request) -> int:
-    return len(request.data.method) + len(request.data.path) + size_of(request.headers.fields)
+def head_size(request: HttpRequest) -> int:
+    return len(request.method) + len(request.path) + size_of(request.headers)
 
 
 class Outgate:
@@ -156,37 +154,37 @@ class Outgate:
         self._steps = steps
         self._leaks = leaks
 
-    async def requestheaders(self, flow: http.HTTPFlow) -> None:
+    async def requestheaders(self, flow: Flow) -> None:
         try:
-            await self._judge_request(flow.request, flow.metadata[_KEY])
+            await self._judge_request(flow.request, flow.case)
         except Exception as error:
             flow.response = self.refuse(flow, Refusal.of(error))
 
-    async def responseheaders(self, flow: http.HTTPFlow) -> None:
+    async def responseheaders(self, flow: Flow) -> None:
         try:
-            case = flow.metadata[_KEY]
+            case = flow.case
             admitted, response = case.admitted, flow.response
             assert admitted is not None and response is not None
-            if response.status_code == 101:
+            if response.status == 101:
                 _check_websocket(flow.request, response)
-            elif 300 <= response.status_code < 400:
+            elif 300 <= response.status < 400:
                 # Python's urllib follows `URI` where there is no `Location`.
-                locations = response.headers.get_all("location") or response.headers.get_all("uri")
-                await self._redirects.judge(admitted, flow.request.scheme, locations)
+                locations = response.header_values(b"location") or response.header_values(b"uri")
+                await self._redirects.judge(admitted, flow.request.scheme.decode(), locations)
             if admitted.session.policy.secrets:
                 mark_redirects(response, case)
-            response.headers.fields = end_to_end(response.headers.fields)
-            if response.status_code == 101:
-                response.headers.fields += ((b"Connection", b"Upgrade"), (b"Upgrade", b"websocket"))
-            admitted.status = response.status_code
+            response.headers = end_to_end(response.headers)
+            if response.status == 101:
+                response.headers += ((b"Connection", b"Upgrade"), (b"Upgrade", b"websocket"))
+            admitted.status = response.status
         except Exception as error:
             flow.response = self.refuse(flow, Refusal.of(error))
 
-    def refuse(self, flow: http.HTTPFlow, refusal: Refusal) -> http.Response:
+    def refuse(self, flow: Flow, refusal: Refusal) -> HttpResponse:
         """Record why a flow stops, and return the response that says so."""
-        return self._refuse(flow.metadata[_KEY], refusal)
+        return self._refuse(flow.case, refusal)
 
-    def refuse_unread(self, caller: Caller, refusal: Refusal) -> http.Response:
+    def refuse_unread(self, caller: Caller, refusal: Refusal) -> HttpResponse:
         """The same for bytes that are no request."""
         case = Case(caller)
         case.identity = case.identity or self._admission.sessions.identify(caller.source)
@@ -195,14 +193,12 @@ class Outgate:
     def keep_alive(self, close: Callable[[], None]) -> KeepAlive:
         return self._admission.keep_alive(close)
 
-    async def _judge_request(self, request: http.Request, case: Case) -> None:
+    async def _judge_request(self, request: HttpRequest, case: Case) -> None:
         head, subject = Head(request), case.subject
-        subject["method"] = request.data.method.decode()
-        subject |= self._admission.recorder.target_fields(request.data.path.decode("latin-1"))
+        subject["method"] = request.method.decode()
+        subject |= self._admission.recorder.target_fields(request.path.decode("latin-1"))
         try:
-            subject.setdefault(
-                "host", request.data.authority.rpartition(b"@")[2].decode(errors="replace") or None
-            )
+            subject.setdefault("host", request.authority.rpartition(b"@")[2].decode(errors="replace") or None)
             host, port = origin_of(request, case.caller)
             subject |= {"host": host.text, "port": port}
         finally:  # also for a bad host, which is then on that session's record
@@ -213,7 +209,7 @@ class Outgate:
         if take_marker(request, case.identity, host):
             case.redirected = subject["redirected"] = True
             subject.pop("query", None)
-            subject |= self._admission.recorder.target_fields(request.data.path.decode("latin-1"))
+            subject |= self._admission.recorder.target_fields(request.path.decode("latin-1"))
         destination = case.destination = destination_of(request, head, host, port)
         if destination.has_body or head.upgrades or head.method_overrides or head.path_overrides:
             subject |= peculiarities(destination)
@@ -239,23 +235,22 @@ class Outgate:
         ):
             await steps.secrets.attach(case)
 
-    def _refuse(self, case: Case, refusal: Refusal) -> http.Response:
+    def _refuse(self, case: Case, refusal: Refusal) -> HttpResponse:
         if case.admitted is None:
             refusal = self._admission.decision_log.record(Kind.REQUEST, case.identity, refusal, case.subject)
         else:
             refusal = self._admission.decision_log.withdraw(case.admitted, refusal)
         if case.reply is not None:
             refusal.reply = refusal.reply or case.reply(refusal)
-        body, now = refusal.body(), time.time()
-        headers = tuple(refusal.headers(body))
-        return http.Response(b"HTTP/1.1", refusal.status, refusal.phrase(), headers, body, None, now, now)
+        body = refusal.body()
+        return HttpResponse(refusal.status, refusal.phrase(), tuple(refusal.headers(body)), body)
 
 
-def _check_websocket(request: http.Request, response: http.Response) -> None:
+def _check_websocket(request: HttpRequest, response: HttpResponse) -> None:
     """After a 101 the bytes are no longer judged, so only a real WebSocket handshake may lead there."""
-    key = request.headers.get("sec-websocket-key", "").encode(errors="replace")
+    key = request.header(b"sec-websocket-key").encode(errors="replace")
     accept = base64.b64encode(hashlib.sha1(key + _WEBSOCKET_GUID, usedforsecurity=False).digest()).decode()
-    agreed = all(message.headers.get("upgrade", "").lower() == "websocket" for message in (request, response))
-    if not (agreed and key and response.headers.get("sec-websocket-accept") == accept):
+    agreed = all(message.header(b"upgrade").lower() == "websocket" for message in (request, response))
+    if not (agreed and key and response.header(b"sec-websocket-accept") == accept):
         detail = "The origin switched to a protocol that is not WebSocket, which needs `handling: raw`."
         raise Refusal.because(Reason.PROTOCOL_NOT_ALLOWED, detail)

@@ -5,8 +5,6 @@ import ssl
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from mitmproxy import connection, http
-
 from outgate.ca.leaf import Authority
 from outgate.policy.model import Reason
 from outgate.proxy.admitted import Admitted
@@ -14,8 +12,8 @@ from outgate.proxy.denial import Refusal
 from outgate.proxy.http.body_buffer import Spools
 from outgate.proxy.http.http1 import Http1Server
 from outgate.proxy.http.http2 import Http2Server
-from outgate.proxy.http.messages import BadMessage, ClientLeg, answer
-from outgate.proxy.inspect.checks import Outgate, introduce
+from outgate.proxy.http.messages import BadMessage, ClientLeg, HttpRequest, answer
+from outgate.proxy.inspect.checks import Flow, Outgate
 from outgate.proxy.inspect.context import Case
 from outgate.proxy.inspect.exchange import Exchange
 from outgate.proxy.inspect.pool import IdleConnections, UpstreamPool
@@ -91,10 +89,6 @@ class Inspection:
         self._exchanges: set[Exchange] = set()
         self._kept = None if caller.admitted else self._addon.keep_alive(self._dismiss)
         self._idle_until = self._loop.time() + self._timeouts.opening
-        self._peers = (
-            connection.Client(peername=(caller.source, 0), sockname=("", 0)),
-            connection.Server(address=None),
-        )
 
     def start(self) -> None:
         if self._caller.admitted is not None:
@@ -102,14 +96,12 @@ class Inspection:
         self._transport.on_gone = self._close
         self._transport.attach(self._server)
 
-    def on_request(self, leg: ClientLeg, request: http.Request, ended: bool) -> None:
+    def on_request(self, leg: ClientLeg, request: HttpRequest, ended: bool) -> None:
         if self._kept is not None:
             self._kept.end()
-        flow = http.HTTPFlow(*self._peers, live=True)
         case = Case(self._caller)
-        flow.request = case.request = request
-        request.data.content = b"" if ended else None
-        introduce(flow, case)
+        case.request, request.has_body = request, not ended
+        flow = Flow(case, request)
         exchange = Exchange(
             flow, case, leg, self._addon, self._origins, self._spools, self._timeouts, self._finished
         )

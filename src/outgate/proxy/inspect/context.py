@@ -5,8 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from mitmproxy import http
-
 from outgate.base.capacity import Caps
 from outgate.policy.decision import Decision
 from outgate.policy.model import Request
@@ -15,6 +13,7 @@ from outgate.proxy.denial import Fields, Refusal, Reply
 from outgate.proxy.http.body_buffer import HeldBody, Share
 from outgate.proxy.http.body_relay import Stage
 from outgate.proxy.http.filters import ResponseFilter
+from outgate.proxy.http.messages import HttpRequest, HttpResponse
 from outgate.proxy.http.websocket import MessageJudge
 from outgate.proxy.inspect.request_head import Caller
 from outgate.sessions.session import Session
@@ -60,8 +59,8 @@ class _Reframing(ResponseFilter):
 
     keeps_length = True
 
-    def wants_body(self, response: http.Response) -> bool:
-        return response.status_code == 101
+    def wants_body(self, response: HttpResponse) -> bool:
+        return response.status == 101
 
 
 class Case:
@@ -87,7 +86,7 @@ class Case:
     )
 
     bearer: Bearer  # until the exchange is over
-    request: http.Request
+    request: HttpRequest
     destination: Request  # once the head has been read
     decision: Decision  # from the steps of its duties on
 
@@ -132,13 +131,13 @@ class Case:
     def filter_response(self, filter: ResponseFilter) -> None:
         """Filters run in the order they were added. It changes the request's headers, so sign afterwards."""
         self.filters += (filter,)
-        self.request.headers["Accept-Encoding"] = "identity"
-        self.request.headers.pop("Sec-WebSocket-Extensions", None)  # they would compress the messages
+        self.request.set_header(b"Accept-Encoding", "identity")
+        self.request.remove_header(b"sec-websocket-extensions")  # they would compress the messages
 
     def filter_messages(self, filter: ResponseFilter) -> None:
         """Put the client's WebSocket messages through its `body`, `end` and `control`, as they stream."""
         self.message_filters += (filter,)
-        self.request.headers.pop("Sec-WebSocket-Extensions", None)
+        self.request.remove_header(b"sec-websocket-extensions")
 
     def judge_messages(self, judge: MessageJudge, limit: int) -> None:
         """Hold each of the client's WebSocket messages, of up to `limit` bytes, until `judge` has passed it.

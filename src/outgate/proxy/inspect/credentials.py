@@ -14,8 +14,6 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from mitmproxy import http
-
 from outgate.audit.events import Kind
 from outgate.audit.recorder import Recorder
 from outgate.policy.hosts import Host, authority
@@ -24,7 +22,7 @@ from outgate.policy.normalization import Interpretations
 from outgate.proxy import denial
 from outgate.proxy.denial import Refusal
 from outgate.proxy.http.filters import ResponseFilter
-from outgate.proxy.http.messages import Field, plain_name
+from outgate.proxy.http.messages import Field, HttpRequest, HttpResponse, plain_name
 from outgate.proxy.inspect.context import Case
 from outgate.proxy.inspect.redaction import RedactionFilter
 from outgate.secrets import placeholders
@@ -44,15 +42,15 @@ class NoCookies(ResponseFilter):
 
     keeps_length = True
 
-    def head(self, response: http.Response) -> None:
-        response.headers.pop("Set-Cookie", None)
+    def head(self, response: HttpResponse) -> None:
+        response.remove_header(b"set-cookie")
 
 
 def refuse_own(case: Case, ours: Collection[bytes]) -> None:
     """`ours` are the plain names of the headers in which this host gets secrets."""
-    data = case.request.data
-    targets = placeholders.without_placeholders(data.path), *_overridden_targets(case)
-    if any(_is_credential(f, ours) and not placeholders.holds_placeholder(f[1]) for f in data.headers.fields):
+    request = case.request
+    targets = placeholders.without_placeholders(request.path), *_overridden_targets(case)
+    if any(_is_credential(f, ours) and not placeholders.holds_placeholder(f[1]) for f in request.headers):
         where = "a header or cookie"
     elif any(map(placeholders.has_credential_parameter, targets)):
         where = "its URL"
@@ -65,30 +63,30 @@ def refuse_own(case: Case, ours: Collection[bytes]) -> None:
     raise Refusal.because(Reason.REQUEST_NOT_ALLOWED, detail)
 
 
-def drop_placeholders(request: http.Request, ours: Collection[bytes]) -> None:
+def drop_placeholders(request: HttpRequest, ours: Collection[bytes]) -> None:
     """A header that passed for its placeholder may hold a real credential beside it."""
-    request.headers.fields = tuple(f for f in request.headers.fields if not _is_credential(f, ours))
-    request.data.path = placeholders.without_placeholders(request.data.path)
+    request.headers = tuple(f for f in request.headers if not _is_credential(f, ours))
+    request.path = placeholders.without_placeholders(request.path)
 
 
 def basic(form: Basic, value: Value) -> str:
     return base64.b64encode(f"{form.user}:{value.text}".encode()).decode()
 
 
-def set_header(request: http.Request, form: Header | Basic, value: Value) -> None:
+def set_header(request: HttpRequest, form: Header | Basic, value: Value) -> None:
     if isinstance(form, Basic):
         name, text = b"Authorization", f"Basic {basic(form, value)}"
     else:
         name, text = form.name.encode(), form.template.replace(SLOT, value.text)
-    others = (field for field in request.headers.fields if plain_name(field[0]) != plain_name(name))
-    request.headers.fields = (*others, (name, text.strip().encode()))
+    others = (field for field in request.headers if plain_name(field[0]) != plain_name(name))
+    request.headers = (*others, (name, text.strip().encode()))
 
 
-def signing_terms(request: http.Request, form: SigV4) -> "Terms":
+def signing_terms(request: HttpRequest, form: SigV4) -> "Terms":
     from outgate.secrets import sigv4
 
     try:
-        return sigv4.terms_of(form, request.data.path, request.headers.fields)
+        return sigv4.terms_of(form, request.path, request.headers)
     except sigv4.Unsignable as error:
         raise _unsignable(error) from None
 
@@ -107,10 +105,12 @@ async def sign(case: Case, terms: "Terms", value: Value) -> str:
     request = case.request
     digest = await body_sha256(case, terms)
     try:
-        signed = sigv4.sign(terms, value, request.method, request.data.path, request.headers.fields, digest)
+        signed = sigv4.sign(
+            terms, value, request.method.decode().upper(), request.path, request.headers, digest
+        )
     except sigv4.Unsignable as error:
         raise _unsignable(error) from None
-    request.data.path, request.headers.fields = signed.target, signed.fields
+    request.path, request.headers = signed.target, signed.fields
     return signed.signature
 
 
@@ -146,10 +146,10 @@ class SecretSteps:
 
     def screen(self, case: Case) -> None:
         """Refuse a placeholder that is bound for a place where its secret may not go."""
-        data, host, port = case.request.data, case.destination.host, case.destination.port
+        request, host, port = case.request, case.destination.host, case.destination.port
         if self._signs:
-            case.reply = partial(denial.reply, data.headers.fields)
-        texts = (data.path, data.authority, *(part for field in data.headers.fields for part in field))
+            case.reply = partial(denial.reply, request.headers)
+        texts = (request.path, request.authority, *(part for field in request.headers for part in field))
         for seen in placeholders.placeholder_names(texts):
             name = max(filter(seen.startswith, self._definitions), key=len, default=None)
             if name is not None and not self._definitions[name].covers(host, port):
@@ -224,7 +224,7 @@ class SecretSteps:
         if (definition := self._definitions.get(name)) is None:
             detail = f"The policy names the secret {name}, which the gateway's config does not define."
             raise Refusal.because(Reason.SECRET_UNAVAILABLE, detail)
-        if case.request.data.scheme != b"https":
+        if case.request.scheme != b"https":
             detail = f"Requests to {destination.host} get the secret {name}, which needs TLS; use https."
             raise Refusal.because(Reason.PROTOCOL_NOT_ALLOWED, detail)
         if not definition.covers(destination.host, destination.port):
@@ -296,9 +296,9 @@ class Rejection(ResponseFilter):
         self._secret_cache = secret_cache
         self._recent = recent
 
-    def head(self, response: http.Response) -> None:
+    def head(self, response: HttpResponse) -> None:
         # Else a session could have tokens minted until one that an origin has stored is no longer scrubbed.
-        if response.status_code == 401 and not self._recent.crowded:
+        if response.status == 401 and not self._recent.crowded:
             self._secret_cache.rejected(self._recent.name)
 
 

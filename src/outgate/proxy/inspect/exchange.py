@@ -12,8 +12,6 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from mitmproxy import http
-
 from outgate.base.capacity import Caps
 from outgate.policy.model import Reason
 from outgate.proxy.admitted import Admitted
@@ -27,6 +25,8 @@ from outgate.proxy.http.messages import (
     ClientLeg,
     Field,
     Hangup,
+    HttpRequest,
+    HttpResponse,
     Leg,
     OriginLeg,
     Unprocessed,
@@ -36,17 +36,17 @@ from outgate.proxy.http.messages import (
 )
 from outgate.proxy.http.websocket import Frames, JudgedFrames
 from outgate.proxy.inspect import response_filtering
-from outgate.proxy.inspect.checks import Outgate, head_size
+from outgate.proxy.inspect.checks import Flow, Outgate, head_size
 from outgate.proxy.inspect.context import Case
 from outgate.proxy.inspect.pool import UpstreamPool
 from outgate.proxy.timeouts import Timeouts
 
 _MOST = 100
-_CONTINUE = http.Response(b"HTTP/1.1", 100, b"Continue", (), None, None, 0, None)
+_CONTINUE = HttpResponse(100, b"Continue")
 
 
-def expects_continue(request: http.Request) -> bool:
-    return bool(request.headers.get("expect", "").lower() == "100-continue")
+def expects_continue(request: HttpRequest) -> bool:
+    return request.header(b"expect").lower() == "100-continue"
 
 
 class InterimResponses:
@@ -75,24 +75,24 @@ class InterimResponses:
         if self._timer is not None:
             self._timer.cancel()
 
-    def pass_on(self, response: http.Response) -> None:
+    def pass_on(self, response: HttpResponse) -> None:
         admitted = self._case.admitted
         assert admitted is not None
         self.count += 1
         if self.count > _MOST:
             raise Refusal.upstream(f"The origin sent more than {_MOST} 1xx responses.", "http_protocol_error")
-        if response.status_code == 100 and self._continued:
+        if response.status == 100 and self._continued:
             return
-        self._continued |= response.status_code == 100
+        self._continued |= response.status == 100
         for filter in self._case.filters:
             filter.head(response)
-        response.headers.fields = end_to_end(response.headers.fields)
-        if not admitted.permit.down.pay_now(size_of(response.headers.fields) + len(response.data.reason)):
-            if response.status_code != 100:  # only a hint, which need not wait for the limits
+        response.headers = end_to_end(response.headers)
+        if not admitted.permit.down.pay_now(size_of(response.headers) + len(response.reason)):
+            if response.status != 100:  # only a hint, which need not wait for the limits
                 return
             response = _CONTINUE
         self._client.send_response(response, False)
-        admitted.bytes_down += size_of(response.headers.fields)
+        admitted.bytes_down += size_of(response.headers)
 
     def _time_up(self) -> None:
         self.count += 1
@@ -118,7 +118,7 @@ class Transfer:
         self._spools = spools
         self._timeouts = timeouts
         self._loop = asyncio.get_running_loop()
-        self._bodiless = case.request.data.content == b""
+        self._bodiless = not case.request.has_body
         self._up = Relay(client, self._bodiless, self._count_up, _MAX_RESENT)
         self._down: Relay | None = None
         self._origin: OriginLeg | None = None
@@ -173,7 +173,7 @@ class Transfer:
         """End the exchange if all has been delivered."""
         raise NotImplementedError
 
-    def _filter(self, response: http.Response, ended: bool) -> None:
+    def _filter(self, response: HttpResponse, ended: bool) -> None:
         assert self._down is not None
         if stage := response_filtering.begin(self.case.filters, response, ended, self._reserve):
             self._down = StagedRelay(self._down, stage)
@@ -266,16 +266,16 @@ class Transfer:
         self._admitted.bytes_down += size
 
 
-_IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "PUT", "DELETE"})
+_IDEMPOTENT = frozenset({b"GET", b"HEAD", b"OPTIONS", b"PUT", b"DELETE"})
 
 
 class Exchange(Transfer):
-    _last_word: http.Response | None = None  # a refusal, in the journal, that waits for the body's end
+    _last_word: HttpResponse | None = None  # a refusal, in the journal, that waits for the body's end
     _last_word_due = 0.0
 
     def __init__(
         self,
-        flow: http.HTTPFlow,
+        flow: Flow,
         case: Case,
         client: ClientLeg,
         addon: Outgate,
@@ -328,10 +328,10 @@ class Exchange(Transfer):
         self._close()
         self._client.abort(at_once=False)
 
-    def on_response(self, response: http.Response, ended: bool) -> None:
+    def on_response(self, response: HttpResponse, ended: bool) -> None:
         assert self._origin is not None
         self._active = self._loop.time()
-        if response.status_code < 200 and response.status_code != 101:
+        if response.status < 200 and response.status != 101:
             try:
                 self._hints().pass_on(response)
             except Exception as error:
@@ -371,7 +371,7 @@ class Exchange(Transfer):
         await self._send_request()
 
     async def _send_request(self) -> None:
-        request, tls = self.flow.request, self.flow.request.data.scheme == b"https"
+        request, tls = self.flow.request, self.flow.request.scheme == b"https"
         size = head_size(request)
         await self._admitted.permit.up.pay(size)
         fresh = self._retried or (self._admitted.approved and self._is_irreversible())
@@ -385,7 +385,7 @@ class Exchange(Transfer):
             self._hints().invite_after(self._timeouts.expect)
         self._up.open(origin, self._admitted.permit.up, self._resume_up)
 
-    async def _judge_response(self, response: http.Response, ended: bool) -> None:
+    async def _judge_response(self, response: HttpResponse, ended: bool) -> None:
         assert self._down is not None and self._origin is not None and self.flow.response is not None
         # Filters go first, or a secret echoed in a Location would be looked up and journalled.
         if self.case.filters:
@@ -400,19 +400,19 @@ class Exchange(Transfer):
             return
         if self._admitted.status is None:
             raise RuntimeError("The addon neither passed nor refused a response.")
-        size, permit = size_of(response.headers.fields), self._admitted.permit
-        await permit.down.pay(size + len(response.data.reason))
+        size, permit = size_of(response.headers), self._admitted.permit
+        await permit.down.pay(size + len(response.reason))
         self._client.send_response(response, ended)
         self._answering = True
         self._count_down(size)
-        if response.status_code == 101:
+        if response.status == 101:
             self._up = self._messages_up()
             self._guard_leaks(websocket=True)
             self._up.open(self._origin, permit.up, self._resume_up)
         self._down.open(self._client, permit.down, self._resume_down)
         self._settle()
 
-    async def _hook(self, hook: Callable[[http.HTTPFlow], Coroutine[Any, Any, None]]) -> None:
+    async def _hook(self, hook: Callable[[Flow], Coroutine[Any, Any, None]]) -> None:
         self._deciding_since = self._loop.time()
         await hook(self.flow)
         self._deciding_since = None
@@ -438,7 +438,9 @@ class Exchange(Transfer):
         """An origin may close a kept connection just as a request sets out on it."""
         if self._retried or self._down is not None or (self._interims and self._interims.count):
             return False
-        return isinstance(cause, Unprocessed) or (self._reused and self.flow.request.method in _IDEMPOTENT)
+        return isinstance(cause, Unprocessed) or (
+            self._reused and self.flow.request.method.upper() in _IDEMPOTENT
+        )
 
     def _settle(self) -> None:
         if self._last_word is not None and self._up.received and not self._over:
@@ -463,7 +465,7 @@ class Exchange(Transfer):
                 self._replace_with(response)
             elif self._judged and not at_once and problem.decision.reason is not Reason.UPSTREAM_ERROR:
                 why = f"outgate: {problem.decision.reason}: {problem.decision.detail}"
-                self._close_websocket(response.raw_content or b"", why)
+                self._close_websocket(response.body, why)
                 self._close()
                 self._client.finish()  # it lingers, or a client that is still sending would lose the reason
         finally:
@@ -471,8 +473,8 @@ class Exchange(Transfer):
                 self._close()
                 self._client.abort(at_once=at_once)
 
-    def _turn_down(self, response: http.Response) -> None:
-        if response.status_code >= 300 or self._up.received:
+    def _turn_down(self, response: HttpResponse) -> None:
+        if response.status >= 300 or self._up.received:
             self._replace_with(response)
             return
         # A 2xx tells no client to stop sending, and git hangs on one that comes before its pack has left.
@@ -480,9 +482,9 @@ class Exchange(Transfer):
         self._up.abandon()
         self._hints().invite()
 
-    def _replace_with(self, response: http.Response) -> None:
+    def _replace_with(self, response: HttpResponse) -> None:
         self._close()
-        answer(self._client, response, head_only=self.flow.request.method == "HEAD")
+        answer(self._client, response, head_only=self.flow.request.method.upper() == b"HEAD")
 
     def _close(self) -> None:
         if self._deciding_since is None and not self._over:  # a hook that is under way may still need it

@@ -11,10 +11,10 @@ from itertools import chain
 from urllib.parse import unquote_plus
 
 import orjson
-from mitmproxy import http
 
 from outgate.audit.redaction import Redact
 from outgate.proxy.http.body_buffer import HeldBody
+from outgate.proxy.http.messages import HttpRequest
 
 MORE = "…"
 _MOST = 64
@@ -33,13 +33,13 @@ _find_part_name = re.compile(
 ).search
 
 
-async def field_names(request: http.Request, body: HeldBody, redact: Redact = str) -> tuple[str, ...]:
+async def field_names(request: HttpRequest, body: HeldBody, redact: Redact = str) -> tuple[str, ...]:
     """A name is redacted before it is cut, or the start of a credential would remain."""
     if not body.size:
         return ()
-    if request.headers.get("content-encoding", "identity").lower() != "identity":
+    if request.header(b"content-encoding", "identity").lower() != "identity":
         return (MORE,)
-    kind = request.headers.get("content-type", "")
+    kind = request.header(b"content-type")
     if kind.lower().startswith("multipart/") and (boundary := _find_boundary(kind)):
         delimiter = b"\n--" + (boundary[1] or boundary[2]).encode(errors="surrogateescape")
         names = [redact(name) async for name in _parts(body, delimiter)]

@@ -34,19 +34,19 @@ class LeakStep:
         if not self._follower.current:
             with case.patience():  # it has a time limit of its own
                 await self._follower.refresh()
-        data = case.request.data
-        if self._search((data.method, data.authority, data.path), data.headers.fields, case):
+        request = case.request
+        if self._search((request.method, request.authority, request.path), request.headers, case):
             self._judge_head(case)
         if case.destination.has_body or case.destination.upgrade:
             case.leak_stage = partial(LeakStage, self._guard, case)
 
     def _judge_head(self, case: Case) -> None:
-        data, host = case.request.data, case.destination.host.text
-        in_url = self._search((data.method, data.authority, data.path), (), case)
-        in_headers = self._search((), data.headers.fields, case)
+        request, host = case.request, case.destination.host.text
+        in_url = self._search((request.method, request.authority, request.path), (), case)
+        in_headers = self._search((), request.headers, case)
         # A client may give a service its own credential, in the query or in a header that is meant for one.
-        others = [field for field in data.headers.fields if not placeholders.is_credential_header(*field)]
-        misplaced = self._search((data.method, data.path.partition(b"?")[0]), others, case)
+        others = [field for field in request.headers if not placeholders.is_credential_header(*field)]
+        misplaced = self._search((request.method, request.path.partition(b"?")[0]), others, case)
         own = {leak for leak in in_url | in_headers if not leak.known and serves(leak.name, host)} - misplaced
         _judge(self._guard, case, in_url - own, "the request's URL")
         _judge(self._guard, case, in_headers - own, "a header")
@@ -75,7 +75,7 @@ class LeakStage:
             self._reader = MessageReader(self._new_search)
             return
         try:
-            self._reader = body = BodyReader(case.request.headers.fields, self._new_search)
+            self._reader = body = BodyReader(case.request.headers, self._new_search)
         except BadMessage as cause:
             self._give_up(cause)
         else:

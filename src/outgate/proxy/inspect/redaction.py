@@ -3,11 +3,9 @@
 import re
 from http import HTTPStatus
 
-from mitmproxy import http
-
 from outgate.proxy.denial import Refusal
 from outgate.proxy.http.filters import ResponseFilter
-from outgate.proxy.http.messages import Field, plain_name
+from outgate.proxy.http.messages import Field, HttpRequest, HttpResponse, plain_name
 from outgate.secrets.redaction import (
     AwsEventBoundaries,
     CompressedMessage,
@@ -18,10 +16,10 @@ from outgate.secrets.redaction import (
 )
 
 _RANGES = (b"x-ms-range", b"range", b"request-range")  # the first that an origin knows wins
-_READING_METHODS = ("GET", "HEAD", "POST")  # on others, x-ms-range says where to write
+_READING_METHODS = (b"GET", b"HEAD", b"POST")  # on others, x-ms-range says where to write
 _ENVELOPES = re.compile(r"application/(grpc|grpc-web|connect)(\+|;|$)", re.IGNORECASE)
 _AWS_EVENTS = "application/vnd.amazon.eventstream"
-_MESSAGE_CODINGS = ("grpc-accept-encoding", "connect-accept-encoding")
+_MESSAGE_CODINGS = (b"grpc-accept-encoding", b"connect-accept-encoding")
 _CHECKSUMS = (b"content-md5", b"content-digest", b"x-amz-checksum-", b"x-ms-content-crc64")
 
 
@@ -38,42 +36,41 @@ class RedactionFilter(ResponseFilter):
         self._trim: Trim | None = None
         self._boundaries: MessageBoundaries | None = None
 
-    def ask_plainly(self, request: http.Request, margin: int) -> None:
+    def ask_plainly(self, request: HttpRequest, margin: int) -> None:
         """Change the request so that an echo comes back whole and readable."""
-        headers, self._margin = request.headers, margin
-        if _ENVELOPES.match(headers.get("content-type", "")):
+        self._margin = margin
+        if _ENVELOPES.match(request.header(b"content-type")):
             for accepted in _MESSAGE_CODINGS:
-                if accepted in headers:
-                    headers[accepted] = "identity"
-        self._ranged = any(plain_name(name) in _RANGES for name, _ in headers.fields)
+                if request.has_header(accepted):
+                    request.set_header(accepted, "identity")
+        self._ranged = any(plain_name(name) in _RANGES for name, _ in request.headers)
         if request.method.upper() not in _READING_METHODS:
             return
         # Other units than bytes, such as rows, are a matter between the client and the origin.
-        asked = [(n, v) for n, v in headers.fields if plain_name(n) in _RANGES and b"bytes" in v.lower()]
+        asked = [(n, v) for n, v in request.headers if plain_name(n) in _RANGES and b"bytes" in v.lower()]
         if asked:
             name, value = min(asked, key=lambda field: _RANGES.index(plain_name(field[0])))
-            headers.fields = tuple(field for field in headers.fields if field not in asked)
+            request.headers = tuple(field for field in request.headers if field not in asked)
             self._range = Range.parse(value.decode("latin-1"))
             if self._range:  # for several ranges the client gets the whole, as HTTP allows
-                headers.fields += ((name, self._range.widened(margin).encode()),)
+                request.headers += ((name, self._range.widened(margin).encode()),)
 
-    def head(self, response: http.Response) -> None:
-        headers = response.headers
-        self.decoded = not (self._stores and response.status_code in (200, 206))
+    def head(self, response: HttpResponse) -> None:
+        self.decoded = not (self._stores and response.status in (200, 206))
         # Some origins call a range a 200.
-        unmarked = self._ranged and headers.get("content-range", "").lower().startswith("bytes")
-        if response.status_code == 206 or (response.status_code == 200 and unmarked):
-            if self.decoded and headers.get("content-encoding", "").strip().lower() not in ("", "identity"):
+        unmarked = self._ranged and response.header(b"content-range").lower().startswith("bytes")
+        if response.status == 206 or (response.status == 200 and unmarked):
+            if self.decoded and response.header(b"content-encoding").strip().lower() not in ("", "identity"):
                 raise _unreadable("a range of a compressed body")
             self._narrow(response)
-        elif _ENVELOPES.match(headers.get("content-type", "")):
+        elif _ENVELOPES.match(response.header(b"content-type")):
             self._boundaries = MessageBoundaries()
-        elif headers.get("content-type", "").lower().startswith(_AWS_EVENTS):
+        elif response.header(b"content-type").lower().startswith(_AWS_EVENTS):
             self._boundaries = AwsEventBoundaries()
-        response.data.reason = self._scrubber.whole(response.data.reason)
-        headers.fields = self.trailers(headers.fields)
+        response.reason = self._scrubber.whole(response.reason)
+        response.headers = self.trailers(response.headers)
 
-    def wants_body(self, response: http.Response) -> bool:
+    def wants_body(self, response: HttpResponse) -> bool:
         return True
 
     def body(self, data: bytes) -> bytes:
@@ -104,23 +101,22 @@ class RedactionFilter(ResponseFilter):
     def control(self, payload: bytes) -> bytes:
         return self._scrubber.whole(payload)
 
-    def _narrow(self, response: http.Response) -> None:
-        headers = response.headers
+    def _narrow(self, response: HttpResponse) -> None:
         if self._range is None:
             # Some origins take any unit for bytes, or honour a range on any method.
-            if self._ranged and headers.get("content-range", "bytes").lower().startswith("bytes"):
+            if self._ranged and response.header(b"content-range", "bytes").lower().startswith("bytes"):
                 raise _unreadable("a range of bytes that was not asked for as one")
             return
-        self._trim = self._range.within(headers.get("content-range", ""), self._margin)
+        self._trim = self._range.within(response.header(b"content-range"), self._margin)
         if self._trim is None:
             raise _unreadable("another range than was asked for")
-        headers["Content-Range"] = self._trim.content_range
-        if "content-length" in headers:
-            headers["Content-Length"] = str(self._trim.size)
+        response.set_header(b"Content-Range", self._trim.content_range)
+        if response.has_header(b"content-length"):
+            response.set_header(b"Content-Length", str(self._trim.size))
         # Those are of the wider range.
-        headers.fields = tuple(f for f in headers.fields if not f[0].lower().startswith(_CHECKSUMS))
+        response.headers = tuple(f for f in response.headers if not f[0].lower().startswith(_CHECKSUMS))
         status = HTTPStatus.PARTIAL_CONTENT if self._trim.size else HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE
-        response.status_code, response.data.reason = status.value, status.phrase.encode()
+        response.status, response.reason = status.value, status.phrase.encode()
 
 
 def _unreadable(what: str) -> Refusal:

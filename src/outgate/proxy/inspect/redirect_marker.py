@@ -9,11 +9,10 @@ marked request is marked in turn. The marker needs no signature, since forging i
 import re
 from urllib.parse import quote
 
-from mitmproxy import http
-
 from outgate.policy.hosts import Host, authority
 from outgate.policy.model import Connection, Handling, Reason
 from outgate.proxy.denial import Refusal
+from outgate.proxy.http.messages import HttpRequest, HttpResponse
 from outgate.proxy.inspect.context import Case
 from outgate.proxy.redirects import targets
 from outgate.sessions.session import Session
@@ -38,44 +37,42 @@ _REFRESH = re.compile(
 )
 
 
-def take_marker(request: http.Request, session: Session, host: Host) -> bool:
+def take_marker(request: HttpRequest, session: Session, host: Host) -> bool:
     """Return whether the request has the marker, and restore the target that the redirect named."""
-    if _MARKER_BYTES not in request.data.path:
+    if _MARKER_BYTES not in request.path:
         return False
-    path, mark, query = request.data.path.partition(b"?")
+    path, mark, query = request.path.partition(b"?")
     parameters = query.split(b"&") if mark else []
     if _PARAMETER.encode() in parameters:
         parameters.remove(_PARAMETER.encode())
     path = path.replace(b"/%s/" % _MARKER_BYTES, b"/", 1)
     target = path + b"?" + b"&".join(parameters) if parameters else path
-    marked: bool = target != request.data.path
+    marked: bool = target != request.path
     if _has_secret_for(session, host):  # otherwise a parent proxy wrote it, and needs it back
-        request.data.path = target
+        request.path = target
     return marked
 
 
-def mark_redirects(response: http.Response, case: Case) -> None:
+def mark_redirects(response: HttpResponse, case: Case) -> None:
     """Rewrite each header that a client follows unasked, or raise a Refusal."""
-    headers = response.headers
-    if 300 <= response.status_code < 400:
-        for name in ("location", "uri"):
-            if name in headers:
-                headers.set_all(name, [_marked(url, case) for url in headers.get_all(name)])
-    if "refresh" in headers:
+    if 300 <= response.status < 400:
+        for name in (b"location", b"uri"):
+            response.set_header(name, *(_marked(url, case) for url in response.header_values(name)))
+    if response.has_header(b"refresh"):
         # Browsers differ on quotes and on repeated headers, so they get only what was read here.
-        refresh = _REFRESH.fullmatch(headers.get_all("refresh")[0])
+        refresh = _REFRESH.fullmatch(response.header_values(b"refresh")[0])
         if refresh is None:
-            del headers["refresh"]
+            response.remove_header(b"refresh")
         elif url := refresh["url"].partition(refresh["quote"])[0] if refresh["quote"] else refresh["url"]:
             url = _marked(url.replace('"', "%22"), case)
-            headers["refresh"] = f'{refresh["delay"]}; url="{url}"'
+            response.set_header(b"refresh", f'{refresh["delay"]}; url="{url}"')
         else:
-            headers["refresh"] = refresh["delay"]
+            response.set_header(b"refresh", refresh["delay"])
 
 
 def _marked(url: str, case: Case) -> str:
     """The URL to give the client: with the marker if it needs one, and with a host that has one reading."""
-    session, here, scheme = case.session, case.destination.host, case.request.scheme
+    session, here, scheme = case.session, case.destination.host, case.request.scheme.decode()
 
     def needs_marker(host: Host) -> bool:
         return (case.redirected or host != here) and _has_secret_for(session, host)

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from mitmproxy import http
-
 from outgate.policy.hosts import Host, authority, parse_authority
 from outgate.policy.model import Reason, Request
 from outgate.policy.obligations import Obligations
@@ -13,6 +11,7 @@ from outgate.proxy.http.messages import (
     METHOD_OVERRIDES,
     PATH_OVERRIDES,
     BadMessage,
+    HttpRequest,
     end_to_end,
     is_routing_header,
     plain_name,
@@ -40,13 +39,13 @@ class Head:
 
     __slots__ = ("authorizations", "hosts", "method_overrides", "path_overrides", "upgrades")
 
-    def __init__(self, request: http.Request) -> None:
+    def __init__(self, request: HttpRequest) -> None:
         self.hosts: list[bytes] = []
         self.authorizations: list[bytes] = []
         self.upgrades: list[str] = []
         self.method_overrides: list[str] = []
         self.path_overrides: list[str] = []
-        for raw_name, value in request.headers.fields:
+        for raw_name, value in request.headers:
             name = plain_name(raw_name)
             if name == b"host":
                 self.hosts.append(value)
@@ -60,38 +59,38 @@ class Head:
                 self.path_overrides.append(value.decode("latin-1"))
 
 
-def origin_of(request: http.Request, caller: Caller) -> tuple[Host, int]:
+def origin_of(request: HttpRequest, caller: Caller) -> tuple[Host, int]:
     """Where the request would go. Sets its scheme to the one that will be used."""
-    data = request.data
     if caller.admitted is not None:
-        data.scheme = b"https" if caller.tls else b"http"
+        request.scheme = b"https" if caller.tls else b"http"
         return caller.admitted.destination.host, caller.admitted.destination.port
-    if not data.scheme:
+    if not request.scheme:
         raise BadMessage("this port is a proxy, so the target must be a whole URL")
-    if data.scheme not in _DEFAULT_PORTS:
+    if request.scheme not in _DEFAULT_PORTS:
         raise Refusal.because(Reason.PROTOCOL_NOT_ALLOWED, "Only http and https URLs can be fetched.")
-    return parse_authority(data.authority.decode(errors="replace"), _DEFAULT_PORTS[data.scheme])
+    return parse_authority(request.authority.decode(errors="replace"), _DEFAULT_PORTS[request.scheme])
 
 
-def destination_of(request: http.Request, head: Head, host: Host, port: int) -> Request:
-    data = request.data
-    if data.method.upper() == b"CONNECT":
+def destination_of(request: HttpRequest, head: Head, host: Host, port: int) -> Request:
+    if request.method.upper() == b"CONNECT":
         raise Refusal.because(Reason.PROTOCOL_NOT_ALLOWED, "CONNECT must be a connection's first request.")
     # An allowed address may serve many sites, and the origin picks one by these names.
     if len(head.hosts) > 1:
         raise Refusal.because(Reason.HOST_MISMATCH, "The request has more than one Host header.")
-    for claim in (*head.hosts, *filter(None, [data.authority])):
+    for claim in (*head.hosts, *filter(None, [request.authority])):
         if (claimed := parse_authority(claim.decode(errors="replace"), port)) != (host, port):
             detail = f"The request names {authority(*claimed)}, but is bound for {authority(host, port)}."
             raise Refusal.because(Reason.HOST_MISMATCH, detail)
-    has_body = data.content != b""
-    if head.upgrades == ["websocket"] and (has_body or data.method != b"GET" or not request.is_http11):
+    has_body = request.has_body
+    if head.upgrades == ["websocket"] and (
+        has_body or request.method != b"GET" or request.version != b"HTTP/1.1"
+    ):
         raise BadMessage("a WebSocket starts with an HTTP/1.1 GET that has no body")
     return Request(
         host,
         port,
-        data.method.decode(),
-        data.path.decode("latin-1"),
+        request.method.decode(),
+        request.path.decode("latin-1"),
         has_body,
         ", ".join(head.upgrades) or None,
         tuple(head.method_overrides),
@@ -109,15 +108,14 @@ def peculiarities(request: Request) -> Fields:
     return {name: True for name, holds in facts.items() if holds}
 
 
-def prepare(request: http.Request, head: Head, destination: Request, obligations: Obligations | None) -> None:
+def prepare(request: HttpRequest, head: Head, destination: Request, obligations: Obligations | None) -> None:
     """Make the head that the origin gets. Its Host stays as it was sent, since signatures cover it."""
-    data = request.data
-    host = head.hosts[0] if head.hosts else data.authority
+    host = head.hosts[0] if head.hosts else request.authority
     if not host or not host.isascii():
         host = authority(destination.host, destination.port).encode()
-        host = host.removesuffix(b":%d" % _DEFAULT_PORTS[data.scheme])
+        host = host.removesuffix(b":%d" % _DEFAULT_PORTS[request.scheme])
     fields = [(b"Host", host)]
-    for name, value in end_to_end(request.headers.fields):
+    for name, value in end_to_end(request.headers):
         lower = name.lower()
         if lower == b"te":
             fields += [(name, b"trailers")] if b"trailers" in tokens(value) else []
@@ -129,5 +127,4 @@ def prepare(request: http.Request, head: Head, destination: Request, obligations
             fields.append((name, value))
     if destination.upgrade == "websocket":
         fields += [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
-    request.headers.fields = tuple(fields)
-    data.host, data.port = destination.host.text, destination.port
+    request.headers = tuple(fields)

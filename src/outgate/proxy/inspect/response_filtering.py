@@ -5,19 +5,17 @@ Nothing is collected: each piece goes on as soon as the filters give it out, so 
 
 from collections.abc import Callable
 
-from mitmproxy import http
-
 from outgate.proxy.http.body_relay import Stage
 from outgate.proxy.http.decoding import Decoder, decoder_for
 from outgate.proxy.http.filters import Chain, ResponseFilter
-from outgate.proxy.http.messages import Field, plain_name
+from outgate.proxy.http.messages import Field, HttpResponse, plain_name
 from outgate.proxy.http.websocket import Frames
 
 _DIGESTS = (b"content-md5", b"content-digest", b"repr-digest", b"digest", b"x-amz-checksum-", b"x-amz-crc32")
 
 
 def begin(
-    filters: tuple[ResponseFilter, ...], response: http.Response, ended: bool, reserve: Callable[[int], None]
+    filters: tuple[ResponseFilter, ...], response: HttpResponse, ended: bool, reserve: Callable[[int], None]
 ) -> Stage | None:
     """Filter the head, and return the stage for the body. `reserve` must find memory for its decoder."""
     for filter in filters:
@@ -25,18 +23,18 @@ def begin(
     if ended:
         return None
     readers = tuple(filter for filter in filters if filter.wants_body(response))
-    if response.status_code == 101:
+    if response.status == 101:
         return Frames(Chain(readers)) if readers else None
     decoder = None
     if any(filter.decoded for filter in readers):
-        decoder = decoder_for([v for n, v in response.headers.fields if n.lower() == b"content-encoding"])
+        decoder = decoder_for([v for n, v in response.headers if n.lower() == b"content-encoding"])
     if decoder is not None:
         reserve(decoder.window)
-        response.headers.pop("content-encoding")
+        response.remove_header(b"content-encoding")
     if decoder is not None or not all(filter.keeps_length for filter in readers):
-        response.headers.pop("content-length", None)
-        response.headers.fields = tuple(
-            field for field in response.headers.fields if not plain_name(field[0]).startswith(_DIGESTS)
+        response.remove_header(b"content-length")
+        response.headers = tuple(
+            field for field in response.headers if not plain_name(field[0]).startswith(_DIGESTS)
         )
     return _Body(decoder or Decoder(), Chain(readers), filters)
 

@@ -18,8 +18,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network
 
-from mitmproxy import http
-
 from outgate.audit.events import Kind
 from outgate.base.net import Acceptor, reset_on_close
 from outgate.ca.leaf import Authority
@@ -29,7 +27,7 @@ from outgate.proxy.admission import Admission
 from outgate.proxy.denial import Fields, Refusal
 from outgate.proxy.http.http1 import Http1Server
 from outgate.proxy.http.http2 import Http2Server
-from outgate.proxy.http.messages import BadMessage, ClientLeg, answer
+from outgate.proxy.http.messages import BadMessage, ClientLeg, HttpRequest, HttpResponse, answer
 from outgate.proxy.listener.client import ClientLeft, ClientSocket, SniffedProtocol
 from outgate.proxy.listener.connect import Captured
 from outgate.proxy.listener.nflog import RefusedPackets
@@ -102,21 +100,21 @@ class _Telling:
         transport.on_gone = self.done.set
         transport.attach(self._server)
 
-    def on_request(self, leg: ClientLeg, request: http.Request, ended: bool) -> None:
-        self._answer(leg, head_only=request.data.method == b"HEAD")
+    def on_request(self, leg: ClientLeg, request: HttpRequest, ended: bool) -> None:
+        self._answer(leg, head_only=request.method == b"HEAD")
 
     def on_bad_request(self, leg: ClientLeg | None, cause: BadMessage) -> None:
         if leg is not None:
             self._answer(leg, head_only=False)
 
     def _answer(self, leg: ClientLeg, *, head_only: bool) -> None:
-        refusal, body, now = self._refusal, self._refusal.body(), time.time()
+        refusal, body = self._refusal, self._refusal.body()
         if isinstance(self._server, Http1Server):
             self._transport.write(refusal.closing_response().removesuffix(body if head_only else b""))
             self._transport.close(linger=True)
             return
         headers = tuple(refusal.headers(body))
-        response = http.Response(b"HTTP/2.0", refusal.answer.status, b"", headers, body, None, now, now)
+        response = HttpResponse(refusal.answer.status, b"", headers, body)
         answer(leg, response, head_only=head_only)
         if self._closing is None:
             self._closing = asyncio.get_running_loop().call_later(_HTTP2_SECONDS, self._server.close)

@@ -13,8 +13,6 @@ import socket
 import ssl
 import time
 
-from mitmproxy import http
-
 from outgate.policy.address_guard import Guard
 from outgate.policy.hosts import Host, IPAddress, authority, unwrap
 from outgate.policy.model import Reason, Request
@@ -22,7 +20,7 @@ from outgate.proxy.admitted import Admitted
 from outgate.proxy.denial import Refusal
 from outgate.proxy.dialer import alternating, race
 from outgate.proxy.http.http1 import Http1Client
-from outgate.proxy.http.messages import Field
+from outgate.proxy.http.messages import Field, HttpMessage, HttpRequest, HttpResponse
 from outgate.proxy.http.mitmproxy_compat import Http1Parser
 from outgate.proxy.parent.handshake import Unreached, ask_http, ask_socks, authorization, wrong_credentials
 from outgate.proxy.parent.settings import ParentSettings, Scheme
@@ -37,14 +35,14 @@ _ERROR_NAME = re.compile(r"ERR_[A-Z_]{1,40}")
 class _Parser(Http1Parser):
     """Keeps the parent's own answers from the client: an error page may repeat the request's credentials."""
 
-    def response(self, request: http.Request) -> tuple[http.Response, int | None] | None:
+    def response(self, request: HttpRequest) -> tuple[HttpResponse, int | None] | None:
         if (head := super().response(request)) is None:
             return None
-        status, error = head[0].status_code, head[0].headers.get("x-squid-error")
+        status, error = head[0].status, head[0].header_values(b"x-squid-error")
         if status == 407:
             raise wrong_credentials()
-        if error is not None:
-            cause = name[0] if (name := _ERROR_NAME.match(error)) else "an error"
+        if error:
+            cause = name[0] if (name := _ERROR_NAME.match(error[0])) else "an error"
             detail = f"The parent proxy answered with {cause} (status {status})."
             raise Refusal.upstream(detail, "destination_unavailable")
         return head
@@ -58,7 +56,7 @@ class Forwarder(Http1Client):
         credentials = authorization(settings)
         self._credentials = [(b"Proxy-Authorization", credentials)] if credentials else []
 
-    def _send_head(self, first: bytes, message: http.Message, extra: list[Field]) -> None:
+    def _send_head(self, first: bytes, message: HttpMessage, extra: list[Field]) -> None:
         first = first.replace(b" ", b" http://" + self._origin, 1)
         super()._send_head(first, message, [*extra, *self._credentials])
 

@@ -62,7 +62,7 @@ class PushStep:
 
 
 async def _read(case: Case) -> Push | None:
-    fields = end_to_end(case.request.headers.fields)
+    fields = end_to_end(case.request.headers)
     if not routes.is_push(case.destination, fields):
         return None
     gzipped, size = routes.is_gzipped(fields), _FIRST_PEEK

@@ -6,11 +6,10 @@ request on one, and a client that reuses an id gets an answer on another request
 
 from collections.abc import Callable
 
-from mitmproxy import http
-
 from outgate.proxy.content.mcp.events import EventStream
 from outgate.proxy.content.mcp.listing import Listing
 from outgate.proxy.http.filters import ResponseFilter
+from outgate.proxy.http.messages import HttpResponse
 
 
 class ToolFilter(ResponseFilter):
@@ -25,8 +24,8 @@ class ToolFilter(ResponseFilter):
         self._nudge = nudge
         self._reader: Listing | EventStream | None = None
 
-    def wants_body(self, response: http.Response) -> bool:
-        kind = response.headers.get("content-type", "").lower()
+    def wants_body(self, response: HttpResponse) -> bool:
+        kind = response.header(b"content-type").lower()
         if kind.startswith("text/event-stream"):
             self._reader = EventStream(self._shown, lambda url: self._announced(self, url))
         elif "json" in kind:

@@ -60,7 +60,7 @@ class ToolStep:
 
     async def _read(self, case: Case) -> str | None:
         """The tool that the request calls, if any."""
-        fields = end_to_end(case.request.headers.fields)  # `Connection` can take a header away
+        fields = end_to_end(case.request.headers)  # `Connection` can take a header away
         request = case.destination
         if request.has_body:
             case.reply = partial(self._reply, None, None)

@@ -59,7 +59,7 @@ class ModelApiStep:
             raise _unreadable(fault) from None
 
     async def _check_body(self, case: Case, rules: tuple[ModelApiRule, ...]) -> None:
-        fields = end_to_end(case.request.headers.fields)  # `Connection` can take a header away
+        fields = end_to_end(case.request.headers)  # `Connection` can take a header away
         body = await case.hold_body(case.bearer.caps.model_request)
         if not body.size:
             return
