@@ -12,7 +12,7 @@ from outgate.ca.external import load_given
 from outgate.ca.root import key_usage
 from outgate.config import load_config
 from outgate.config.ca import CaFiles
-from outgate.gateway.reload import FollowedCa
+from outgate.gateway.reload import CaReloader
 from tests.ca.minting import SIGNS, mint, mount
 
 ROOT, OTHER = mint("Root"), mint("Other")
@@ -89,9 +89,9 @@ def test_a_loose_or_missing_key_is_refused(tmp_path, mode):
 
 
 def test_a_ca_that_will_soon_fail_or_that_strict_clients_refuse_is_a_warning(tmp_path, caplog):
-    FollowedCa(CaFiles(*mount(tmp_path, *alone(ROOT))), None)
+    CaReloader(CaFiles(*mount(tmp_path, *alone(ROOT))), None)
     assert not caplog.text
-    FollowedCa(CaFiles(*mount(tmp_path, *alone(mint("Brief", days=(-1, 9), usage=())))), None)
+    CaReloader(CaFiles(*mount(tmp_path, *alone(mint("Brief", days=(-1, 9), usage=())))), None)
     assert "is valid only until" in caplog.text and "has no keyUsage" in caplog.text
 
 

@@ -10,7 +10,7 @@ from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from outgate.config.loader import Config
-from outgate.gateway.reload import FollowedBaselines
+from outgate.gateway.reload import ReloadableBaselines
 from outgate.policy.address_guard import Guard
 from outgate.policy.baselines import Baseline, Origin, judge_under
 from outgate.policy.loader import parse_policy
@@ -45,7 +45,7 @@ def document(*, approval=None, **keys):
 
 
 def test_check_agrees_with_the_gateway(lab, origin, tmp_path, monkeypatch):
-    monkeypatch.setattr(FollowedBaselines, "followers", lambda *_: [])  # a reload would undo the example's
+    monkeypatch.setattr(ReloadableBaselines, "reloaders", lambda *_: [])  # a reload would undo the example's
     (path := tmp_path / "baseline.yaml").write_text(document())
     seen = set()
     with embedded_gateway(lab, None, config=replace(Config(), baseline=path)) as gate:

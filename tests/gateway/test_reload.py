@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from outgate.base import file_watcher
 from outgate.gateway import reload, startup
 from outgate.policy.loader import load_policy
 from outgate.resolver.lookup import Lookups
@@ -24,8 +25,8 @@ ORIGIN, BOTH = allowing("origin.test"), allowing("origin.test", "canary.test")
 
 @pytest.fixture(autouse=True)
 def quick_polls(monkeypatch):
-    monkeypatch.setattr(reload, "_POLL_SECONDS", 0.01)
-    monkeypatch.setattr(reload, "_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(file_watcher, "_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(file_watcher, "_RETRY_SECONDS", 0.01)
 
 
 def replace(path, text):

@@ -10,7 +10,7 @@ import pytest
 from dns import message, query, rcode
 
 from outgate.base.capacity import Caps
-from outgate.gateway.reload import Reloader
+from outgate.gateway.reload import PolicyReloader
 from outgate.policy.decision import refusal
 from outgate.policy.loader import parse_policy
 from outgate.policy.model import Reason
@@ -45,7 +45,7 @@ SOCKS = b"\x05\x01\x00" + b"\x05\x01\x00\x03\x09door.test\x00\x50"
 @pytest.fixture
 def gate(lab, monkeypatch):
     monkeypatch.setattr(
-        Reloader, "follow", lambda _: asyncio.Event().wait()
+        PolicyReloader, "run", lambda _: asyncio.Event().wait()
     )  # it would undo `replace_policy`
     lab.dns.set("door.test", at.CANARY)
     with embedded_gateway(lab, POLICY) as running:

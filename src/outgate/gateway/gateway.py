@@ -97,8 +97,8 @@ class Gateway:
         await self._stack.aclose()
 
     def reload(self) -> None:
-        for follower in self.policies.followers:
-            follower.ask()
+        for reloader in self.policies.reloaders:
+            reloader.request_reload()
         if self._reload_ca:
             self._reload_ca()
 
@@ -197,7 +197,7 @@ class Gateway:
         self.journal, self.exporter = await open_journal(settings, stack, delivers=self.delivers)
         stack.enter_context(redacted_log(self._leaks))
         self.recorder = Recorder(self.journal, query_key, self.telemetry, redact=Redactor(self._leaks).redact)
-        self.policies.follow(self.recorder, stack)
+        self.policies.start_reloading(self.recorder, stack)
 
         own, listed = self._entries()
         stored = Stored(settings, self.policies, self.recorder, stack)
@@ -230,6 +230,8 @@ class Gateway:
             self._path.listen(listeners.proxy)
         if listeners.tls_proxy:
             self._path.listen(listeners.tls_proxy, listeners.certificate)
+        if listeners.certificate:
+            self._stack.background(listeners.certificate.run())
         if listeners.dns:
             self._path.resolver.serve(*listeners.dns)
         if listeners.admin:

@@ -33,7 +33,13 @@ from outgate.ca.client_env import publish_given
 from outgate.ca.leaf import Authority
 from outgate.ca.trust import upstream_roots
 from outgate.control.approval_notices import LogNotices
-from outgate.gateway.reload import Follower, Reloader, ShadowReloader
+from outgate.gateway.reload import (
+    CaReloader,
+    PolicyFileWatcher,
+    PolicyReloader,
+    ReloadableBaselines,
+    ShadowReloader,
+)
 from outgate.gateway.settings import Settings
 from outgate.gateway.tasks import Stack
 from outgate.policy.address_guard import Guard
@@ -56,7 +62,6 @@ if TYPE_CHECKING:
     from outgate.audit.shadow import Shadow
     from outgate.audit.sinks.exporter import ExporterLink
     from outgate.gateway.fleet import Fleet
-    from outgate.gateway.reload import FollowedBaselines
     from outgate.proxy.listener.tls import ListenerCertificate
 
 
@@ -136,7 +141,7 @@ class Listeners:
 class Policies:
     default: Session | None = None
     shadow: "Shadow | None" = None
-    baselines: "FollowedBaselines | None" = None
+    baselines: ReloadableBaselines | None = None
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -147,10 +152,8 @@ class Policies:
 
             self.guard = Confinement(settings.confined_to)
         if settings.config.baseline or settings.config.system_baseline:
-            from outgate.gateway.reload import FollowedBaselines
-
-            self.baselines = FollowedBaselines(settings.config)
-        self.followers: list[Follower] = []
+            self.baselines = ReloadableBaselines(settings.config)
+        self.reloaders: list[PolicyFileWatcher] = []
         config = settings.config
         self.secrets = Catalog(config.secrets, config.hidden_files, config.followed_files)
         if settings.policy is not None:
@@ -168,7 +171,7 @@ class Policies:
     @property
     def current(self) -> bool:
         """Whether no file that decides has been rejected."""
-        return not any(one.rejected for one in self.followers if not isinstance(one, ShadowReloader))
+        return not any(one.rejected for one in self.reloaders if not isinstance(one, ShadowReloader))
 
     def digests(self) -> list[str]:
         baselines = self.baselines.by_origin.values() if self.baselines else ()
@@ -195,17 +198,19 @@ class Policies:
         """Have the files read again whatever their times say: a link may now lead to an older one."""
         self._read_ns = 0
 
-    def follow(self, recorder: Recorder, stack: Stack) -> None:
+    def start_reloading(self, recorder: Recorder, stack: Stack) -> None:
         settings, read_ns = self._settings, self._read_ns
         if settings.policy is not None and self.default is not None:
-            self.followers.append(Reloader(settings.policy, self.default, recorder, read_ns, self.secrets))
+            self.reloaders.append(
+                PolicyReloader(settings.policy, self.default, recorder, read_ns, self.secrets)
+            )
         if settings.shadow is not None and self.shadow is not None:
             recorder.shadow = self.shadow
-            self.followers.append(ShadowReloader(settings.shadow, self.shadow, recorder, read_ns))
+            self.reloaders.append(ShadowReloader(settings.shadow, self.shadow, recorder, read_ns))
         if self.baselines is not None:
-            self.followers += self.baselines.followers(recorder, read_ns)
-        for follower in self.followers:
-            stack.background(follower.follow())
+            self.reloaders += self.baselines.reloaders(recorder, read_ns)
+        for reloader in self.reloaders:
+            stack.background(reloader.run())
 
     def publish(self, entry: Registration) -> None:
         """Leave beside the entry what client commands must know of them."""
@@ -222,11 +227,10 @@ def open_authority(settings: Settings, stack: Stack) -> tuple[Authority, Callabl
         if serves:
             publish_given(settings.state, None)
         return authority, lambda: None
-    from outgate.gateway.reload import FollowedCa
-
-    followed = FollowedCa(settings.config.ca, settings.state if serves else None)
-    stack.background(followed.follow())
-    return followed.authority, followed.ask
+    reloader = CaReloader(settings.config.ca, settings.state if serves else None)
+    stack.background(reloader.run())
+    stack.background(reloader.remind())
+    return reloader.authority, reloader.request_reload
 
 
 class Stored:

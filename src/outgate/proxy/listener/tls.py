@@ -1,20 +1,16 @@
 """The TLS listener's certificate, which is read again when its files change, and the URL that it gives."""
 
-import logging
+import asyncio
 import ssl
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from cryptography import x509
 
 from outgate.base.errors import OutgateError
+from outgate.base.file_watcher import FileWatcher
 from outgate.base.net import Endpoint, server_context
 from outgate.policy.hosts import authority, parse_host
-
-log = logging.getLogger(__name__)
-
-_CHECK_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -25,24 +21,18 @@ class TlsListener:
     advertise: str | None = None  # HOST:PORT
 
 
-class ListenerCertificate:
+class ListenerCertificate(FileWatcher[ssl.SSLContext]):
+    """Files that cannot be used, as between the two writes of a renewal, leave the last pair in use."""
+
+    REJECTED = "The previous certificate stays in use."
+
     def __init__(self, settings: TlsListener) -> None:
         """Raises OutgateError."""
+        super().__init__(settings.certificate, (settings.certificate, settings.key))
         self._settings = settings
-        self._seen = self._stamps()
-        self._context = self._load()
-        self._next_check = 0.0
+        self._context = self._read()
 
     def context(self) -> ssl.SSLContext:
-        """Files that cannot be used, as between the two writes of a renewal, leave the last pair in use."""
-        if (now := time.monotonic()) >= self._next_check:
-            self._next_check = now + _CHECK_SECONDS
-            if (stamps := self._stamps()) != self._seen:
-                self._seen = stamps
-                try:
-                    self._context = self._load()
-                except OutgateError as error:
-                    log.warning("%s The previous certificate stays in use.", error)
         return self._context
 
     def url(self, bound: Endpoint) -> str:
@@ -61,12 +51,11 @@ class ListenerCertificate:
             ) from None
         return f"https://{authority(host, bound.port)}"
 
-    def _stamps(self) -> list[tuple[int, ...]] | None:
-        try:
-            found = [path.stat() for path in (self._settings.certificate, self._settings.key)]
-        except OSError:
-            return None
-        return [(one.st_ino, one.st_size, one.st_mtime_ns, one.st_ctime_ns) for one in found]
+    async def _load(self) -> ssl.SSLContext:
+        return await asyncio.to_thread(self._read)
 
-    def _load(self) -> ssl.SSLContext:
+    def _apply(self, content: ssl.SSLContext, *, requested: bool, recovered: bool) -> None:
+        self._context = content
+
+    def _read(self) -> ssl.SSLContext:
         return server_context("listen_tls", self._settings.certificate, self._settings.key)
