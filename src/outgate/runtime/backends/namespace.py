@@ -15,8 +15,9 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+from outgate.base import linux
 from outgate.base.linux import memfd_create
-from outgate.runtime.backends import command, kernel, landlock, reaper, requirements, seccomp, syscalls
+from outgate.runtime.backends import command, landlock, reaper, requirements, seccomp, syscalls
 from outgate.runtime.backends.base import Launch, Running, Unavailable
 from outgate.runtime.backends.reaper import INIT, INIT_IN_CELL, ROOT, Line, ReapedProcess, status_of
 from outgate.runtime.files.rootfs import scratch_bytes
@@ -134,11 +135,11 @@ def _enter(launch: Launch, entrances: list[int]) -> None:
     for entrance in entrances:
         os.setns(entrance)
     for capability in capabilities:
-        kernel.prctl(kernel.PR_CAPBSET_DROP, capability)
+        linux.prctl(linux.PR_CAPBSET_DROP, capability)
     os.setgid(launch.spec.user.gid)
     os.setuid(launch.spec.user.uid)
-    kernel.drop_capabilities()
-    kernel.prctl(kernel.PR_SET_NO_NEW_PRIVS, 1)
+    linux.clear_capability_sets()
+    linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
     os.chdir(launch.view.cwd)
 
 
