@@ -22,7 +22,7 @@ POLICY = "version: 1\nallow: [origin.test, {host: dual.test, handling: raw}]"
         (["--upstream-dns", "127.0.0.1:0"], "--upstream-dns cannot take port 0"),
         (["--allow-from", "10.0.0.1/8"], "write 10.0.0.0/8"),
         (["--assume-public", "0.0.0.0/0"], "never public"),
-        (["--drain", "inf"], "--drain cannot take inf"),
+        (["--drain", "inf"], "--drain cannot be 'inf'"),
         (["--state-dir", "~no-such-user/state"], "give --state-dir a full path"),
         (["--policy", "missing.yaml"], "missing.yaml"),
         (["--policy", "typo.yaml"], "typo.yaml:2"),
@@ -61,7 +61,7 @@ def listens(gate):
 
 
 def test_sigterm_lets_traffic_finish_and_takes_no_more(gateway, origin):
-    gate = gateway(POLICY, "--drain", "600")
+    gate = gateway(POLICY, "--drain", "10m")
     with (
         connected(gate, "origin.test:80") as idle,
         connected(gate, "dual.test:80") as tunnel,

@@ -1,6 +1,5 @@
 """`outgate serve`: turns flags, then variables, then the config file into a gateway's settings."""
 
-import math
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +7,8 @@ import typer
 
 from outgate.base.capacity import MOST_WORKERS
 from outgate.base.errors import OutgateError
+from outgate.base.text import printable
+from outgate.base.units import parse_duration
 from outgate.cli.options import AssumePublicOption, StateDirOption, UpstreamCaOption, UpstreamDnsOption
 
 EXAMPLE = "Example: outgate serve --policy policy.yaml --listen 127.0.0.1:8080"
@@ -80,11 +81,10 @@ def serve(
     upstream_ca: UpstreamCaOption = None,
     assume_public: AssumePublicOption = None,
     drain: Annotated[
-        float | None,
+        str | None,
         typer.Option(
             envvar="OUTGATE_DRAIN",
             metavar="SECONDS",
-            min=0,
             help="How long open traffic may go on after SIGTERM. Default: 10.",
         ),
     ] = None,
@@ -113,13 +113,12 @@ def serve(
     def unless_off(text: str, flag: str) -> Endpoint | None:
         return None if text.lower() == "off" else parse_endpoint(text, flag)
 
-    if drain is not None and not math.isfinite(drain):
-        raise OutgateError(f"--drain cannot take {drain}; give a number of seconds, such as 10.")
     if context.obj is None:
         config = with_store_variable(gateway_config(config_file))
     else:  # `rehearsed`, which can dial nothing real
         config = load_config(config_file) if config_file else Config()
     servers = parse_name_servers(upstream_dns)
+    drain_seconds = None if drain is None else _drain_seconds(drain)
     settings = Settings(
         state=StateDir.locate(state_dir or config.state_dir),
         listen=config.listen if listen is None else parse_endpoint(listen, "--listen"),
@@ -137,4 +136,11 @@ def serve(
         confined_to=context.obj,
     )
     settings.withdraw_secrets()
-    run_gateway(settings, config.drain if drain is None else drain, workers or config.workers)
+    run_gateway(settings, config.drain if drain_seconds is None else drain_seconds, workers or config.workers)
+
+
+def _drain_seconds(text: str) -> float:
+    try:
+        return parse_duration(text, bare_seconds=True)
+    except ValueError as error:
+        raise OutgateError(f"--drain cannot be '{printable(text[:40])}', as {error}.") from None

@@ -30,13 +30,8 @@ def read_caps(node: Node, what: str) -> Caps:
 
 
 def _size(node: Node, what: str) -> int:
-    text = node.text(what)
-    try:
-        size = parse_size(text)
-    except ValueError as error:
-        raise node.error(f"{what} cannot be {shown(text)}: {error}") from None
-    if not size:
-        raise node.error(f"{what} cannot be {shown(text)}; write a size above 0, such as 64MiB")
+    if not (size := values.size(node, what)):
+        raise node.error(f"{what} cannot be {shown(node.text(what))}; write a size above 0, such as 64MiB")
     return size
 
 

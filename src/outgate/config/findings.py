@@ -7,7 +7,7 @@ from typing import Any
 
 from outgate.audit.findings.finding import FindingType
 from outgate.audit.findings.settings import FindingSettings, Response
-from outgate.base.units import parse_duration, parse_size
+from outgate.base.units import parse_duration
 from outgate.base.yaml import Node, shown
 from outgate.config import values
 from outgate.policy.hosts import InvalidHost, parse_host
@@ -58,13 +58,6 @@ def _factor(node: Node, what: str) -> float:
     return float(text)
 
 
-def _size(node: Node, what: str) -> int:
-    try:
-        return parse_size(node.text(what))
-    except ValueError as error:
-        raise node.error(f"{what} cannot be {shown(node.text(what))}: {error}") from None
-
-
 def _domains(node: Node, what: str) -> tuple[str, ...]:
     domains = []
     for entry in node.items():
@@ -87,6 +80,6 @@ _KEYS: dict[str, Callable[[Node, str], object]] = {
     "destinations": Node.flag,
     "factor": _factor,
     "min_requests": values.count,
-    "min_upload": _size,
-    "size": _size,
+    "min_upload": values.size,
+    "size": values.size,
 }

@@ -4,7 +4,6 @@ Each key has a reader in `_SECTIONS` and a field of the same name in `Config`, w
 """
 
 import os
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -35,7 +34,6 @@ if TYPE_CHECKING:
     from outgate.sessions.valkey.settings import StoreSettings
 
 _LISTEN, _DNS, _ADMIN = (Endpoint.parse(f"127.0.0.1:{port}") for port in (8080, 5354, 9080))
-_SECONDS = re.compile(r"[0-9]{1,9}(?:\.[0-9]+)?")
 
 
 @dataclass(frozen=True)
@@ -134,7 +132,7 @@ def _upstream_dns(node: Node, what: str) -> tuple[Endpoint, ...]:
 def _seconds(node: Node, what: str) -> float:
     text = node.text(what)
     try:
-        return float(text) if _SECONDS.fullmatch(text) else parse_duration(text)
+        return parse_duration(text, bare_seconds=True)
     except ValueError:
         raise node.error(f"{what} cannot be {shown(text)}; write a time such as 10s or 2m") from None
 

@@ -240,7 +240,7 @@ def _parsed[T](node: Node, what: str, parse: Callable[[str], T]) -> T:
 
 
 def _seconds(text: str) -> float:
-    return parse_duration(f"{text}s" if text.isdecimal() else text)
+    return parse_duration(text, bare_seconds=True)
 
 
 def _aws(node: Node, fields: Fields, what: str) -> tuple[Source, SigV4]:

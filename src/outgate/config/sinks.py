@@ -231,7 +231,7 @@ def _headers(node: Node, what: str) -> tuple[tuple[str, str], ...]:
 def _timeout(node: Node, what: str) -> float:
     text = node.text(what)
     try:
-        if 1 <= (seconds := int(text) if text.isdecimal() else parse_duration(text)) <= 600:
+        if 1 <= (seconds := parse_duration(text, bare_seconds=True)) <= 600:
             return seconds
     except ValueError:
         pass
@@ -247,7 +247,7 @@ def _facility(node: Node, what: str) -> int:
 def _max_message(node: Node, what: str) -> int:
     text = node.text(what)
     try:
-        if 1024 <= (size := int(text) if text.isdecimal() else parse_size(text)) <= 65000:
+        if 1024 <= (size := parse_size(text, bare_bytes=True)) <= 65000:
             return size
     except ValueError:
         pass

@@ -2,9 +2,11 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from outgate.base.net import Endpoint
+from outgate.base.units import parse_count, parse_size
 from outgate.base.yaml import Node, shown
 from outgate.policy.hosts import IPNetwork, parse_network
 
@@ -12,7 +14,6 @@ SECRET_SOURCES = ("env", "file")
 
 _MAX_SECRET_BYTES = 64 << 10
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_COUNT = re.compile(r"[0-9]{1,12}|[0-9]{1,3}(?:[_,][0-9]{3}){1,3}")
 
 
 def path(node: Node, what: str) -> Path:
@@ -51,9 +52,18 @@ def networks(node: Node, what: str) -> tuple[IPNetwork, ...]:
 
 def count(node: Node, what: str) -> int:
     text = node.text(what)
-    if not _COUNT.fullmatch(text) or not (number := int(text.replace(",", ""))):
-        raise node.error(f"{what} cannot be {shown(text)}; write a whole number above 0, such as 1000")
-    return number
+    with suppress(ValueError):
+        if number := parse_count(text):
+            return number
+    raise node.error(f"{what} cannot be {shown(text)}; write a whole number above 0, such as 1000")
+
+
+def size(node: Node, what: str) -> int:
+    text = node.text(what)
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise node.error(f"{what} cannot be {shown(text)}: {error}") from None
 
 
 def secret(node: Node, what: str) -> str:

@@ -143,7 +143,7 @@ def read_query[Q: Query](model: type[Q], pairs: Iterable[tuple[str, str]]) -> Q:
 
 def ttl_seconds(ttl: float | str | None) -> float | None:
     try:
-        seconds = parse_duration(ttl) if isinstance(ttl, str) else ttl
+        seconds = parse_duration(ttl, bare_seconds=True) if isinstance(ttl, str) else ttl
     except ValueError as error:
         raise Problem(400, f"`ttl` is wrong: {str(error).removesuffix('.')}.", "ttl") from None
     if seconds is not None and not 0.1 <= seconds <= _MAX_TTL:

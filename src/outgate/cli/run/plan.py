@@ -244,7 +244,7 @@ def _limits(flags: Flags, contract: "Contract | None") -> Resources:
 
 def time_limit(flag: str, text: str) -> float:
     try:
-        seconds = parse_duration(f"{text}s" if text.replace(".", "", 1).isdigit() else text)
+        seconds = parse_duration(text, bare_seconds=True)
     except ValueError as error:
         raise OutgateError(f"{flag} cannot be '{printable(text)}', as {error}.") from None
     if not seconds:
