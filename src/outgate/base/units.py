@@ -6,6 +6,7 @@ quotes nothing of the input.
 """
 
 import re
+from datetime import UTC, datetime
 from fractions import Fraction
 
 MAX_AMOUNT = 2**53 - 1  # exact in JSON, in a float and in every store
@@ -90,6 +91,11 @@ def size_text(size: int) -> str:
     """Write a size in the largest unit that holds it exactly, so that `parse_size` gives it back."""
     unit, each = next(entry for entry in _LARGEST_FIRST if size % entry[1] == 0) if size else ("B", 1)
     return f"{size // each}{unit}"
+
+
+def moment(seconds: float) -> datetime:
+    """Return a Unix time as the API gives it: in UTC, to the millisecond."""
+    return datetime.fromtimestamp(round(seconds, 3), UTC)
 
 
 def _bounded(amount: int) -> int:

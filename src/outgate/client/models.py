@@ -1,4 +1,9 @@
-"""What the client returns and raises. No repr shows a token, or a value that holds one."""
+"""The records of the control API, and the error that the client raises.
+
+They are defined once, here: the server sends them, and the client and the command line return them. A field
+with a fixed set of values is a plain string, so that a client can read a newer gateway's answer. No repr
+shows a token, or a value that holds one.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,7 +13,7 @@ from outgate.base.errors import OutgateError
 
 
 class ApiError(OutgateError):
-    """`status` is the HTTP status, or None if the gateway gave none. `field` is the argument at fault."""
+    """A failed call. `status` is the HTTP status, if there was one, and `field` is the argument at fault."""
 
     def __init__(self, detail: str, status: int | None = None, field: str | None = None) -> None:
         super().__init__(detail)
@@ -39,7 +44,7 @@ class SessionInfo:
 
     id: str
     state: str
-    policy: str  # its digest
+    policy: str = field(metadata={"description": "The digest of its policy, with its grants."})
     policy_name: str
     mode: str
     revision: int
@@ -50,7 +55,7 @@ class SessionInfo:
     sources: tuple[str, ...]
     labels: Mapping[str, str]
     grants: tuple[Grant, ...]
-    connections: int
+    connections: int = field(metadata={"description": "Tunnels and requests open on this gateway."})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,9 +67,9 @@ class SessionWithUsage(SessionInfo):
 class Session(SessionInfo):
     """A new session with its credentials, which the gateway never gives again."""
 
-    token: str = field(repr=False)
+    token: str = field(repr=False, metadata={"description": "Shown only this once."})
     proxy_url: str = field(repr=False)
-    env: dict[str, str] = field(repr=False)
+    env: dict[str, str] = field(repr=False, metadata={"description": "Its paths are on the gateway's host."})
     ca_pem: str = field(repr=False)
 
 
@@ -94,9 +99,9 @@ class Vote:
 class Approval:
     """A request for approval. Its method, path, field names, facts and intent are the sandbox's own text."""
 
-    id: str  # also that of its `ask` event
+    id: str = field(metadata={"description": "Also the id of its `ask` event."})
     state: str
-    detail: str | None
+    detail: str | None = field(metadata={"description": "Why it ended, if not by its own votes."})
     session: str
     labels: Mapping[str, str]
     source: str | None
@@ -104,20 +109,22 @@ class Approval:
     expires_at: datetime
     causes: tuple[str, ...]
     score: int
-    approvers: int
-    method: str | None
+    approvers: int = field(metadata={"description": "How many different ones it needs."})
+    method: str | None = field(metadata={"description": "Null for a connection that is not inspected."})
     host: str
     port: int
     path: str | None
     query_fields: tuple[str, ...]
-    facts: Mapping[str, str]
-    secret: str | None
+    facts: Mapping[str, str] = field(metadata={"description": "Such as the tool that is called."})
+    secret: str | None = field(metadata={"description": "The name of the secret that would be attached."})
     body_size: int | None
     body_sha256: str | None
     body_fields: tuple[str, ...]
-    untrusted_intent: str | None
+    untrusted_intent: str | None = field(metadata={"description": "What the agent put in X-Outgate-Intent."})
     votes: tuple[Vote, ...]
-    standing_covers: str | None  # None if it can only be approved once
+    standing_covers: str | None = field(
+        metadata={"description": "What a lasting approval covers; null if it takes none."}
+    )
     stands_until: datetime | None
 
 
@@ -125,7 +132,7 @@ class Approval:
 class BlockedSources:
     """The sources of a session that has ended. A client there is not `default` until they are released."""
 
-    session: str
+    session: str = field(metadata={"description": "The id of the session that has ended."})
     sources: tuple[str, ...]
     ended_at: datetime
     labels: Mapping[str, str]

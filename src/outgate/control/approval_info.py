@@ -1,7 +1,6 @@
-"""A request for approval as approvers see it, by the API or from the state directory."""
+"""Turns a stored request for approval into what approvers see, through the API or the state directory."""
 
-from datetime import UTC, datetime
-
+from outgate.base.units import moment
 from outgate.client.models import Approval, Vote
 from outgate.sessions.approvals import records, voting
 
@@ -14,8 +13,8 @@ def describe(record: records.Approval) -> Approval:
         session=record.session,
         labels=dict(record.labels),
         source=record.source,
-        asked_at=_moment(record.asked_at),
-        expires_at=_moment(record.expires_at),
+        asked_at=moment(record.asked_at),
+        expires_at=moment(record.expires_at),
         causes=record.causes,
         score=record.score,
         approvers=record.approvers,
@@ -32,14 +31,12 @@ def describe(record: records.Approval) -> Approval:
         untrusted_intent=record.intent,
         votes=tuple(map(_vote, record.votes)),
         standing_covers=_covers(record),
-        stands_until=None if record.stands_until is None else _moment(record.stands_until),
+        stands_until=None if record.stands_until is None else moment(record.stands_until),
     )
 
 
 def _vote(vote: records.Vote) -> Vote:
-    return Vote(
-        by=vote.by, approve=vote.approve, at=_moment(vote.at), reason=vote.why, scope=vote.scope.value
-    )
+    return Vote(by=vote.by, approve=vote.approve, at=moment(vote.at), reason=vote.why, scope=vote.scope.value)
 
 
 def _covers(record: records.Approval) -> str | None:
@@ -50,7 +47,3 @@ def _covers(record: records.Approval) -> str | None:
     if voting.only_unlisted(record.causes):
         return "this method on this host and port, with any path and body"
     return "this method and URL" + "".join(f" and {name}" for name in record.facts) + ", with any body"
-
-
-def _moment(seconds: float) -> datetime:
-    return datetime.fromtimestamp(round(seconds, 3), UTC)

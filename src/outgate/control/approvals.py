@@ -7,7 +7,7 @@ from aiohttp import web
 from outgate.config.tokens import Role
 from outgate.control import requests, responses
 from outgate.control.approval_info import describe
-from outgate.control.calls import Call, reply
+from outgate.control.calls import Call, adapter, reply
 from outgate.control.problems import Problem
 from outgate.sessions.approvals.records import Approval, Scope
 from outgate.sessions.approvals.voting import Approver, NoSuchApproval, NotEntitled
@@ -16,11 +16,11 @@ from outgate.sessions.approvals.voting import Approver, NoSuchApproval, NotEntit
 async def list_approvals(call: Call, query: requests.ApprovalQuery) -> web.Response:
     waiting = await call.parts.voting.waiting()
     chosen = [one for one in waiting if _sees(call, one) and query.session in (None, one.session)]
-    return reply(responses.Approvals(approvals=list(map(_view, chosen))))
+    return reply(responses.Approvals(approvals=list(map(_response, chosen))))
 
 
 async def get_approval(call: Call) -> web.Response:
-    return reply(_view(await _find(call)))
+    return reply(_response(await _find(call)))
 
 
 async def approve(call: Call, body: requests.Approve) -> web.Response:
@@ -48,7 +48,7 @@ async def _vote(
         )
     except NotEntitled as error:  # as a Problem it is journalled like any other 403
         raise Problem(403, str(error)) from None
-    return reply(_view(voted))
+    return reply(_response(voted))
 
 
 async def _find(call: Call) -> Approval:
@@ -61,5 +61,8 @@ def _sees(call: Call, approval: Approval) -> bool:
     return not call.confined or approval.creators[:1] == (call.actor.name,)
 
 
-def _view(approval: Approval) -> responses.Approval:
-    return responses.Approval(**dataclasses.asdict(describe(approval)))
+def _response(approval: Approval) -> responses.Approval:
+    described: responses.Approval = adapter(responses.Approval).validate_python(
+        dataclasses.asdict(describe(approval))
+    )
+    return described

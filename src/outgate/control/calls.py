@@ -1,13 +1,15 @@
 """What a handler is given: the gateway's parts, the request, and who sent it."""
 
 import asyncio
+import functools
 import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from aiohttp import web
-from pydantic import BaseModel
+from pydantic import TypeAdapter
 
 from outgate.audit.events import Kind
 from outgate.audit.journal.writer import Journal
@@ -99,8 +101,16 @@ def source_of(request: web.BaseRequest) -> str:
     return source_text((request.remote or "", 0))
 
 
-def reply(view: BaseModel, status: int = 200, revision: int | None = None) -> web.Response:
-    response = web.Response(status=status, text=view.model_dump_json(), content_type="application/json")
+@functools.cache
+def adapter(kind: type) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def reply(body: object, status: int = 200, revision: int | None = None) -> web.Response:
+    """Answer with a model or a dataclass as JSON."""
+    kind: type = type(body)
+    text = adapter(kind).dump_json(body).decode()
+    response = web.Response(status=status, text=text, content_type="application/json")
     if revision is not None:
         response.etag = str(revision)
     return response

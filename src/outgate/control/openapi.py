@@ -7,8 +7,7 @@ from http import HTTPStatus
 from typing import Any
 
 from aiohttp import web
-from pydantic import BaseModel
-from pydantic.json_schema import models_json_schema
+from pydantic import TypeAdapter
 
 from outgate import __version__
 from outgate.config.tokens import Role
@@ -29,7 +28,7 @@ class Route:
     handler: Callable[..., Awaitable[web.StreamResponse]]
     roles: frozenset[Role] | None  # None: it needs no token
     summary: str
-    gives: type[BaseModel] | None = None
+    gives: type | None = None
     body: type[requests.Body] | None = None
     query: type[requests.Query] = requests.Query
     headers: tuple[str, ...] = ()
@@ -44,12 +43,12 @@ class Route:
 
 @functools.cache
 def document(routes: tuple[Route, ...]) -> dict[str, Any]:
-    used: list[type[BaseModel]] = [
+    used: list[type] = [
         model for route in routes for model in (route.body, route.gives, route.query) if model
     ]
     used.append(responses.Problem)
-    _, found = models_json_schema(
-        [(model, "validation") for model in dict.fromkeys(used)], ref_template=_REFERENCE
+    _, found = TypeAdapter.json_schemas(
+        [(model, "validation", TypeAdapter(model)) for model in dict.fromkeys(used)], ref_template=_REFERENCE
     )
     schemas = found["$defs"]
     queries = {query: schemas.pop(query.__name__)["properties"] for query in {one.query for one in routes}}
@@ -102,7 +101,7 @@ def _operation(route: Route, query: dict[str, dict[str, Any]]) -> dict[str, obje
     return operation
 
 
-def _reference(model: type[BaseModel]) -> dict[str, str]:
+def _reference(model: type) -> dict[str, str]:
     return {"$ref": _REFERENCE.format(model=model.__name__)}
 
 

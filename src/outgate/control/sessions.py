@@ -8,7 +8,9 @@ import re
 from aiohttp import web
 
 from outgate.base.errors import OutgateError
+from outgate.base.units import moment
 from outgate.base.yaml import shown
+from outgate.client import models
 from outgate.control import requests, responses
 from outgate.control.calls import Call, reply
 from outgate.control.problems import Problem
@@ -46,8 +48,8 @@ async def create_session(call: Call, body: requests.NewSession) -> web.Response:
     live, token = await call.parts.lifecycle.create(new, call.actor.name, most)
     record = live.record
     placeholders = call.parts.session_envs.secrets.env(policy)
-    created = {**dict(_live_view(call, live)), **session_env.for_session(record.id, token, placeholders)}
-    response = reply(responses.CreatedSession.model_validate(created), 201, record.revision)
+    created = {**vars(_describe_live(call, live)), **session_env.for_session(record.id, token, placeholders)}
+    response = reply(responses.CreatedSession(**created), 201, record.revision)
     response.headers["Location"] = f"/v1/sessions/{record.id}"
     return response
 
@@ -78,19 +80,23 @@ async def list_sessions(call: Call, query: requests.SessionQuery) -> web.Respons
     )
     page = found[: query.limit]
     following = "{!r}_{}".format(*_order(page[-1].record)) if len(found) > len(page) else None
-    return reply(responses.SessionPage(sessions=[_live_view(call, live) for live in page], next=following))
+    return reply(
+        responses.SessionPage(sessions=[_describe_live(call, live) for live in page], next=following)
+    )
 
 
 async def get_session(call: Call) -> web.Response:
     await call.parts.registry.sync()
     record = await call.find()
     if live := call.parts.registry.live.get(record.id):
-        view, usage = _live_view(call, live), await usage_of(call, live.session)
+        described, usage = _describe_live(call, live), await usage_of(call, live.session)
     else:
         text = await call.parts.registry.store.snapshot(record.policy)
         policy = await asyncio.to_thread(parse_stored_policy, text)
-        view, usage = _view(call, record, policy, None), []
-    return reply(responses.SessionWithUsage(**dict(view), usage=usage), revision=view.revision)
+        described, usage = _describe(call, record, policy, None), []
+    return reply(
+        responses.SessionWithUsage(**vars(described), usage=tuple(usage)), revision=described.revision
+    )
 
 
 async def revoke_session(call: Call) -> web.Response:
@@ -112,7 +118,7 @@ async def replace_policy(call: Call, body: requests.NewPolicy) -> web.Response:
     call.journal_intent(record.id)
     live, changes = await call.parts.lifecycle.replace_policy(record.id, policy, call.actor.name, revision)
     updated = responses.UpdatedSession(
-        session=_live_view(call, live), changes=responses.Changes(**dataclasses.asdict(changes))
+        session=_describe_live(call, live), changes=models.Changes(**dataclasses.asdict(changes))
     )
     return reply(updated, revision=live.record.revision)
 
@@ -121,7 +127,7 @@ async def add_grant(call: Call, body: requests.NewGrant) -> web.Response:
     record, ttl = await _changeable(call), requests.ttl_seconds(body.ttl)
     call.journal_intent(record.id)
     live = await call.parts.lifecycle.allow(record.id, body.host, ttl, call.actor.name)
-    return reply(_live_view(call, live), revision=live.record.revision)
+    return reply(_describe_live(call, live), revision=live.record.revision)
 
 
 async def reset_usage(call: Call, body: requests.Reset) -> web.Response:
@@ -156,17 +162,17 @@ async def usage_of(call: Call, session: Session) -> list[responses.Usage]:
             rule=usage.rule,
             amount=usage.amount,
             spent=usage.spent,
-            resets_at=None if usage.resets_at is None else responses.moment(usage.resets_at),
+            resets_at=None if usage.resets_at is None else moment(usage.resets_at),
         )
         for usage in await call.parts.limiter.usage(session)
     ]
 
 
-def _live_view(call: Call, live: Live) -> responses.Session:
-    return _view(call, live.record, live.session.policy, live)
+def _describe_live(call: Call, live: Live) -> responses.Session:
+    return _describe(call, live.record, live.session.policy, live)
 
 
-def _view(call: Call, record: SessionRecord, policy: Policy, live: Live | None) -> responses.Session:
+def _describe(call: Call, record: SessionRecord, policy: Policy, live: Live | None) -> responses.Session:
     now = call.parts.registry.clock()
     grants = [grant for grant in record.grants if live and grant.expires_at > now]
     return responses.Session(
@@ -177,16 +183,13 @@ def _view(call: Call, record: SessionRecord, policy: Policy, live: Live | None) 
         policy_name=policy.name,
         mode=Mode.DRY_RUN if call.parts.dry_run else policy.mode,
         revision=record.revision,
-        created_at=responses.moment(record.created_at),
-        expires_at=responses.moment(record.expires_at),
+        created_at=moment(record.created_at),
+        expires_at=moment(record.expires_at),
         created_by=record.created_by,
         parent=record.parent,
-        sources=list(map(str, record.sources)),
+        sources=tuple(map(str, record.sources)),
         labels=dict(record.labels),
-        grants=[
-            responses.Grant(host=grant.host, expires_at=responses.moment(grant.expires_at))
-            for grant in grants
-        ],
+        grants=tuple(models.Grant(host=one.host, expires_at=moment(one.expires_at)) for one in grants),
         connections=call.parts.connections(live.session) if live else 0,
     )
 

@@ -5,6 +5,8 @@ import heapq
 
 from aiohttp import web
 
+from outgate.base.units import moment
+from outgate.client import models
 from outgate.control import requests, responses
 from outgate.control.calls import Call, reply
 from outgate.sessions.records import SessionRecord
@@ -17,7 +19,7 @@ async def list_blocked_sources(call: Call, query: requests.BlockedQuery) -> web.
     found = await asyncio.to_thread(lambda: heapq.nsmallest(query.limit + 1, visible, key=lambda one: one.id))
     page = found[: query.limit]
     following = page[-1].id if len(found) > len(page) else None
-    return reply(responses.BlockedPage(blocked=list(map(_view, page)), next=following))
+    return reply(responses.BlockedPage(blocked=list(map(_describe, page)), next=following))
 
 
 async def release_sources(call: Call) -> web.Response:
@@ -27,10 +29,10 @@ async def release_sources(call: Call) -> web.Response:
     return web.Response(status=204)
 
 
-def _view(record: SessionRecord) -> responses.BlockedSources:
-    return responses.BlockedSources(
+def _describe(record: SessionRecord) -> models.BlockedSources:
+    return models.BlockedSources(
         session=record.id,
-        sources=list(map(str, record.sources)),
-        ended_at=responses.moment(record.ended_at or record.expires_at),
+        sources=tuple(map(str, record.sources)),
+        ended_at=moment(record.ended_at or record.expires_at),
         labels=dict(record.labels),
     )

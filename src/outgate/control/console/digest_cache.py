@@ -15,11 +15,11 @@ from aiohttp import web
 from outgate.audit.events import Event, time_text
 from outgate.audit.journal import files
 from outgate.audit.journal.reader import Reader
+from outgate.base.units import moment
 from outgate.control.calls import Call
 from outgate.control.console.digest import Digest
 from outgate.control.console.schemas import Summary
 from outgate.control.events import READERS
-from outgate.control.responses import moment
 
 LOOK_BACK_BYTES = 64 << 20
 TURN_EVENTS = 5000

@@ -5,10 +5,10 @@ from contextlib import suppress
 from aiohttp import web
 
 from outgate.audit.journal.writer import AuditUnavailable
+from outgate.base.units import moment
 from outgate.control.calls import Call, reply
 from outgate.control.console import schemas
 from outgate.control.console.passes import PASSES, Credential
-from outgate.control.responses import moment
 
 
 async def issue_ticket(call: Call) -> web.Response:

@@ -7,10 +7,10 @@ from aiohttp import web
 from outgate import __version__
 from outgate.audit.sinks.states import SinkState, sink_states
 from outgate.base.state_dir import StateDir
+from outgate.base.units import moment
 from outgate.control.calls import Call, reply
 from outgate.control.console import schemas
 from outgate.control.events import READERS
-from outgate.control.responses import moment
 from outgate.control.sessions import usage_of
 from outgate.policy.model import Mode
 from outgate.sessions.session import Session

@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 from aiohttp import web
 
+from outgate.base.units import moment
 from outgate.control.calls import Call
 from outgate.control.console import schemas
 from outgate.control.console.digest import CauseKey, Digest
 from outgate.control.console.digest_cache import DIGESTS
 from outgate.control.console.periods import STEP_SECONDS, Period
 from outgate.control.console.suggested_rules import remedy
-from outgate.control.responses import moment
 from outgate.policy.address_guard import Guard
 from outgate.policy.model import Reason, Verdict
 
