@@ -1,1 +1,1 @@
-"""Secrets: where they come from, how they go on a request, and how echoes are scrubbed. Internal."""
+"""Internal. Fetches secrets, attaches them to requests, scrubs them from responses and detects leaks."""

@@ -1,10 +1,9 @@
-"""Holds the secrets' values, in memory only, and fetches each again when it is due.
+"""Caches the secrets' values, in memory only, and fetches each again when it is due.
 
-- A value is fetched when a request first needs it, once however many are waiting.
-- A value past its TTL is never used. A minted one is renewed early, and serves while that fails.
-- No session can make a source work harder: failures and rejections are acted on at a bounded rate.
-
-The values of a secret that an origin may still know: the present one, and those it lately replaced.
+- A value is fetched when a request first needs it. Concurrent requests share one fetch.
+- A value past its TTL is never used. A minted one is renewed early, and stays in use while renewal fails.
+- No session can overload a source: failures and rejections cause fetches only at a bounded rate.
+- Replaced values are remembered for a while, since an origin may still echo them and they must be scrubbed.
 """
 
 import asyncio
@@ -29,51 +28,56 @@ KEPT_OF_WORKERS = 64
 
 
 class Told(NamedTuple):
-    """A value that some worker has used."""
+    """A value that some worker has used, which every worker must therefore scrub until `until`."""
 
     texts: tuple[str, ...]
     until: float
 
 
 class Recent:
-    tell: Callable[[Told], None] | None = None  # the other workers
+    """The values of one secret that an origin may still echo: the current one and those recently replaced."""
+
+    tell: Callable[[Told], None] | None = None  # sends a value to the other workers
     on_told: Callable[[Told], None] | None = None
 
     def __init__(self, name: str, clock: Callable[[], float] = time.monotonic) -> None:
         self.name = name
         self._clock = clock
         self._present: tuple[str, ...] = ()
-        self._echoes: dict[tuple[str, ...], SecretPattern] = {}
-        self._replaced: dict[tuple[str, ...], float] = {}  # and when; oldest first
+        self._patterns: dict[tuple[str, ...], SecretPattern] = {}
+        self._replaced: dict[tuple[str, ...], float] = {}  # when each was replaced, oldest first
         self._expiries: dict[tuple[str, ...], float] = {}  # no earlier than the true ones
         self._told: dict[tuple[str, ...], tuple[SecretPattern, float]] = {}  # and until when; oldest first
 
     def learn(self, texts: tuple[str, ...], lifetime: float | None = None) -> SecretPattern:
-        """`texts` are the parts of the present value, and what is sent for it."""
+        """Record the current value and return its pattern.
+
+        `texts` are its parts and their forms on the wire.
+        """
         if texts != self._present:
             if self._present:
                 self._replaced[self._present] = self._clock()
             if self._replaced.pop(texts, None) is None:
-                self._echoes[texts] = SecretPattern(self.name, *texts)
+                self._patterns[texts] = SecretPattern(self.name, *texts)
             self._present = texts
             self._expiries[texts] = self._clock() + (lifetime or KEPT_SECONDS)
             if self.tell is not None:
                 self.hear(told := Told(texts, self._clock() + (lifetime or math.inf) + KEPT_SECONDS))
                 self.tell(told)
             self._forget()
-        return self._echoes[texts]
+        return self._patterns[texts]
 
     def echoes(self) -> list[SecretPattern]:
         self._forget()
-        others = (self._told[one.texts][0] for one in self.told() if one.texts not in self._echoes)
-        return [*self._echoes.values(), *others]
+        others = (self._told[one.texts][0] for one in self.told() if one.texts not in self._patterns)
+        return [*self._patterns.values(), *others]
 
     def hear(self, told: Told) -> None:
         if self.on_told is not None:
             self.on_told(told)
         known = self._told.pop(told.texts, None)
-        echo, until = known or (SecretPattern(self.name, *told.texts), told.until)
-        self._told[told.texts] = echo, max(until, told.until)
+        pattern, until = known or (SecretPattern(self.name, *told.texts), told.until)
+        self._told[told.texts] = pattern, max(until, told.until)
         if len(self._told) > KEPT_OF_WORKERS:
             del self._told[next(iter(self._told))]
 
@@ -82,7 +86,7 @@ class Recent:
 
     @property
     def crowded(self) -> bool:
-        """So many may still be valid that more replacements could push one of them out."""
+        """Return whether so many values may still be valid that further rotation could evict one of them."""
         now = self._clock()
         return sum(now < expiry for expiry in self._expiries.values()) >= KEPT_VALUES // 2
 
@@ -90,9 +94,9 @@ class Recent:
         while self._replaced:
             texts, when = next(iter(self._replaced.items()))
             until = max(when + KEPT_SECONDS, self._expiries[texts])
-            if len(self._echoes) <= KEPT_VALUES and self._clock() < until:
+            if len(self._patterns) <= KEPT_VALUES and self._clock() < until:
                 return
-            del self._replaced[texts], self._echoes[texts], self._expiries[texts]
+            del self._replaced[texts], self._patterns[texts], self._expiries[texts]
 
 
 __all__ = ["SecretCache", "SecretUnavailable", "Value"]
@@ -109,11 +113,11 @@ _LAST_SECONDS = 30  # or a tenth of its life: a request must still arrive
 
 
 class SecretUnavailable(Exception):
-    """Its text names the secret and the cause. It holds no value, but may name the operator's servers."""
+    """The message names the secret and the cause. It holds no value, but may name the operator's servers."""
 
 
 @dataclass
-class _Kept:
+class _CacheEntry:
     value: Value | None = None
     fetched: float = -math.inf
     due: float = -math.inf
@@ -138,43 +142,43 @@ class SecretCache:
         self.definitions: Mapping[str, Definition] = {each.name: each for each in definitions}
         self.fetches: Counter[str] = Counter()  # "ok" or "failed"
         self.recent: Mapping[str, Recent] = {name: Recent(name) for name in self.definitions}
-        self._kept = {name: _Kept() for name in self.definitions}
+        self._entries = {name: _CacheEntry() for name in self.definitions}
         self._web = Web(context)
         self._clock = clock
         self._fetch_seconds = fetch_seconds
 
     async def value(self, name: str) -> Value:
-        if (kept := self._kept.get(name)) is None:
+        if (entry := self._entries.get(name)) is None:
             raise SecretUnavailable(f"The secret {name} is not defined; add it to `secrets` in the config.")
         now = self._clock()
-        if kept.value is not None and kept.fetched <= now < kept.due:
-            return kept.value
+        if entry.value is not None and entry.fetched <= now < entry.due:
+            return entry.value
         outcome: Value | str
-        if kept.failure and kept.failed <= now < kept.failed + _RETRY_SECONDS:
-            outcome = kept.failure
+        if entry.failure and entry.failed <= now < entry.failed + _RETRY_SECONDS:
+            outcome = entry.failure
         else:
-            if kept.fetching is None or kept.fetching.done():
-                kept.fetching = asyncio.create_task(self._renew(self.definitions[name], kept))
-            outcome = await asyncio.shield(kept.fetching)  # one client's leaving must not fail the others
+            if entry.fetching is None or entry.fetching.done():
+                entry.fetching = asyncio.create_task(self._renew(self.definitions[name], entry))
+            outcome = await asyncio.shield(entry.fetching)  # other requests wait for it too
         if isinstance(outcome, Value):
             return outcome
-        if kept.value is not None and kept.fetched <= self._clock() < kept.usable_until:
-            return kept.value
+        if entry.value is not None and entry.fetched <= self._clock() < entry.usable_until:
+            return entry.value
         raise SecretUnavailable(outcome)
 
     def rejected(self, name: str) -> None:
-        """An origin answered 401, so the value may have been rotated."""
-        kept, now = self._kept.get(name), self._clock()
-        if kept is not None and not kept.rejected <= now < kept.rejected + _REJECTION_SECONDS:
-            kept.rejected, kept.due = now, -math.inf
+        """Fetch the value again on its next use, because an origin answered 401 and it may have been rotated."""
+        entry, now = self._entries.get(name), self._clock()
+        if entry is not None and not entry.rejected <= now < entry.rejected + _REJECTION_SECONDS:
+            entry.rejected, entry.due = now, -math.inf
 
     async def close(self) -> None:
-        running = [kept.fetching for kept in self._kept.values() if kept.fetching]
+        running = [entry.fetching for entry in self._entries.values() if entry.fetching]
         for task in running:
             task.cancel()
         await asyncio.gather(*running, return_exceptions=True)
 
-    async def _renew(self, definition: Definition, kept: _Kept) -> Value | str:
+    async def _renew(self, definition: Definition, entry: _CacheEntry) -> Value | str:
         began = self._clock()
         try:
             async with asyncio.timeout(self._fetch_seconds):
@@ -183,25 +187,27 @@ class SecretCache:
             cause = str(error)
         except TimeoutError:
             cause = f"its source gave nothing within {self._fetch_seconds:g} s; check that it answers"
-        except Exception as error:  # whose text or traceback may hold the value
+        except Exception as error:  # its text or traceback may hold the value, so neither is shown
             cause = f"its source failed with {type(error).__name__}; check its definition"
         else:
             if self.on_fetch is not None:
                 self.on_fetch(definition, value)
-            kept.value, kept.fetched, kept.failure = value, began, None
-            kept.due, kept.usable_until = (began + span for span in _spans(definition.ttl, value.lifetime))
+            entry.value, entry.fetched, entry.failure = value, began, None
+            entry.due, entry.usable_until = (
+                began + span for span in _lifetimes(definition.ttl, value.lifetime)
+            )
             self.fetches["ok"] += 1
             return value
         self.fetches["failed"] += 1
         failure = f"The secret {definition.name} is unavailable, as {cause}."
-        if failure != kept.failure:
+        if failure != entry.failure:
             log.warning("%s", failure)
-        kept.failure, kept.failed = failure, self._clock()
+        entry.failure, entry.failed = failure, self._clock()
         return failure
 
 
-def _spans(ttl: float | None, life: float | None) -> tuple[float, float]:
-    """After how long a value is fetched again, and for how long it may serve."""
+def _lifetimes(ttl: float | None, life: float | None) -> tuple[float, float]:
+    """Return the seconds after which a value is fetched again, and the seconds for which it stays usable."""
     if life is None:
         return (DEFAULT_TTL, DEFAULT_TTL) if ttl is None else (ttl, ttl)
     most = math.inf if ttl is None else ttl

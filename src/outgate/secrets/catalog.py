@@ -1,8 +1,8 @@
-"""The secrets that a gateway defines, as policies and sessions meet them. It never holds a value.
+"""Describes a gateway's secrets to policies, sessions and other processes. It never holds a value.
 
-What other processes may know of a gateway's secrets: enough to name them and to keep them from cells.
-
-A `serve` leaves this beside its entry in the register, which removes it with the entry.
+`serve` writes a file with the secrets' names, hosts and source files beside its entry in the gateway
+registry, which removes both together. `outgate env` and `outgate run` read it to set placeholders and to keep
+the sources out of cells.
 """
 
 import json
@@ -20,10 +20,14 @@ if TYPE_CHECKING:
     from outgate.secrets.definitions import Definition
 
 
+log = logging.getLogger(__name__)
+
 _VERSION = 1
 
 
 class Outline(NamedTuple):
+    """One secret's name and hosts, and the variables and files that its sources use."""
+
     name: str
     hosts: tuple[str, ...]  # each with its port
     variables: tuple[str, ...]
@@ -45,10 +49,12 @@ class Outline(NamedTuple):
 
 
 class Notice(NamedTuple):
+    """The contents of the file that `serve` publishes."""
+
     outlines: tuple[Outline, ...] = ()
     default_env: Mapping[str, str] = {}  # the placeholders of the session `default`
     hidden: tuple[str, ...] = ()  # the gateway's own credentials
-    trusted: tuple[str, ...] = ()  # files that it follows
+    trusted: tuple[str, ...] = ()  # the files that it reloads
 
     def write(self, path: Path) -> None:
         content = {"version": _VERSION, **self._asdict()}
@@ -62,7 +68,7 @@ class Notice(NamedTuple):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        """A gateway without secrets leaves none."""
+        """Read a published file. A gateway without secrets writes none, so a missing file counts as empty."""
         try:
             content = json.loads(path.read_bytes())
             if content["version"] != _VERSION:
@@ -77,7 +83,7 @@ class Notice(NamedTuple):
 
 
 def notices(state: StateDir) -> list[Notice]:
-    """That of each live `serve`, newest first."""
+    """Return what each running `serve` has published, newest first."""
     return [Notice.read(path) for path in secrets_files(state)]
 
 
@@ -88,9 +94,6 @@ def require_defined(policy: "Policy", names: Iterable[str]) -> None:
         alike = [name for name in defined if name.lower() == str(rule.secret).lower()]
         fix = f"write {alike[0]}" if alike else "define it under `secrets` in the gateway's config"
         raise OutgateError(f"{rule.place}: the secret {rule.secret} is not defined; {fix}.")
-
-
-log = logging.getLogger(__name__)
 
 
 class Catalog:
@@ -107,11 +110,11 @@ class Catalog:
         self._notice: Path | None = None
 
     def check(self, policy: Policy) -> None:
-        """Raises OutgateError if it names a secret that is not defined."""
+        """Raise OutgateError if the policy names a secret that is not defined."""
         require_defined(policy, self._definitions)
 
     def env(self, policy: Policy) -> dict[str, str]:
-        """The placeholders of a session with this policy."""
+        """Return the placeholder variables for a session with this policy."""
         if not policy.secrets:
             return {}
         from outgate.secrets.placeholders import placeholder_env
@@ -119,7 +122,7 @@ class Catalog:
         return placeholder_env(policy.secrets, self._definitions)
 
     def publish(self, path: Path, default: Policy | None) -> None:
-        """Leave the notice that `outgate env` and `outgate run` read."""
+        """Write the file that `outgate env` and `outgate run` read."""
         if self._outlines or any(self._files):
             self._notice = path
             Notice(self._outlines, self.env(default) if default else {}, *self._files).write(path)

@@ -1,4 +1,4 @@
-"""What the operator says of a secret: where it comes from, where it may go, and in what form. No value."""
+"""A secret's definition: its source, the hosts that it may go to, and how it is attached. It has no value."""
 
 import re
 from dataclasses import dataclass, field
@@ -27,7 +27,10 @@ class Header:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """`Name: template`, or a name alone for the bare value. The ValueError does not quote the text."""
+        """Parse `Name: template`, or a name alone for the bare value.
+
+        The ValueError does not quote the text, which may hold the value by mistake.
+        """
         name, colon, template = (part.strip() for part in text.partition(":"))
         if not _FIELD_NAME.fullmatch(name):
             raise ValueError(f'it does not start with a header\'s name; write one like "X-Api-Key: {SLOT}"')
@@ -57,7 +60,7 @@ class Basic:
 
 @dataclass(frozen=True)
 class SigV4:
-    """What is None is taken from each request."""
+    """Signs requests for AWS. A service or region that is None is taken from each request."""
 
     service: str | None = None
     region: str | None = None
@@ -67,14 +70,14 @@ type Form = Header | Basic | SigV4
 
 
 class Place(NamedTuple):
-    """Hosts and ports that a secret may go to."""
+    """A host pattern and the ports on it that a secret may be sent to."""
 
     host: HostPattern
     ports: Ports
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Raises ValueError with the cause and the fix."""
+        """Parse `host[:port]`. Raises ValueError with the cause and the fix."""
         host, ports = parse_host_pattern(text)
         if host.text == "*" or (host.network is not None and not host.network.prefixlen):
             raise ValueError("a secret cannot go to every host; name the API's own")
@@ -95,11 +98,11 @@ class Place(NamedTuple):
         return host.address is None and self._names(host.text) and port in self.ports
 
     def names(self, host: Host) -> bool:
-        """Whether it covers the host on some port."""
+        """Return whether it covers the host on some port."""
         return self.covers(host, self.ports.spans[0][0])
 
     def holds(self, other: "Place") -> bool:
-        """Whether all of `other` is within this."""
+        """Return whether every host and port of `other` is also covered by this one."""
         if Ports.of((*self.ports.spans, *other.ports.spans)) != self.ports:
             return False
         ours, theirs = self.host.network, other.host.network

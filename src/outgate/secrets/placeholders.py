@@ -1,6 +1,8 @@
-"""What a session holds in a secret's place. It is no secret, and no URL or header encoding changes it.
+"""Finds placeholders, and credentials that a client brought itself, in a request's target and headers.
 
-Finds placeholders, and credentials that a client brought itself, in a request's target and headers.
+A placeholder is the text that a session holds instead of a secret. It is not secret, and no URL or header
+encoding changes it. A client's own credential is detected because it would let a cell exfiltrate data to an
+attacker's account at an allowed API.
 """
 
 import base64
@@ -21,13 +23,16 @@ def placeholder(name: str) -> str:
 
 
 def placeholder_in(data: bytes) -> str | None:
-    """The name in the first placeholder. It is the client's own text, and may name no secret."""
+    """Return the name in the first placeholder. The client wrote it, so it may name no secret."""
     found = _PLACEHOLDER.search(data)
     return found[1].decode() if found else None
 
 
 def placeholder_env(names: Iterable[str], definitions: Mapping[str, Definition]) -> dict[str, str]:
-    """Of several AWS secrets, the first by name gets the variables that AWS's clients read."""
+    """Return the placeholder variables.
+
+    The first AWS secret by name also sets those that AWS clients read.
+    """
     env = {name: placeholder(name) for name in sorted(names) if name in definitions}
     signer = next((name for name in env if isinstance(definitions[name].form, SigV4)), None)
     return env | dict.fromkeys(_AWS_VARIABLES, placeholder(signer)) if signer else env
@@ -37,7 +42,7 @@ _MARKER = MARKER.encode()
 _BASIC = re.compile(rb"basic[ \t]+([A-Za-z0-9+/]+)", re.IGNORECASE)
 _ESCAPE_DEPTH = 2  # a URL inside a URL
 
-# Names are compared without case and punctuation: X-Api-Key, x_api_key and xApiKey are the same to someone.
+# Names are compared without case and punctuation, as some servers take x_api_key or xApiKey for X-Api-Key.
 _PUNCTUATION = bytes(byte for byte in range(256) if not bytes((byte,)).isalnum())
 _ENDINGS = tuple(
     b"""authorization authentication apikey apitoken apisecret accesskey accesskeyid accesstoken authkey
@@ -61,7 +66,7 @@ _SUBPROTOCOL_KEY = re.compile(rb"api-?key|bearer|token|authorization", re.IGNORE
 
 
 def placeholder_names(texts: Iterable[bytes]) -> Iterator[str]:
-    """The name in each placeholder, with whatever letters the client put right after it."""
+    """Yield the name in each placeholder, including any letters that the client put right after it."""
     data = b"\n".join(texts)
     for _ in range(_ESCAPE_DEPTH):
         if b"%" in data:
@@ -74,7 +79,7 @@ def placeholder_names(texts: Iterable[bytes]) -> Iterator[str]:
 
 
 def basic_credentials(data: bytes) -> Iterator[bytes]:
-    """The `user:password` of each Basic credential."""
+    """Yield the decoded `user:password` of each Basic credential."""
     return map(_decoded, _BASIC.findall(data))
 
 
@@ -90,12 +95,12 @@ def is_credential_header(name: bytes, value: bytes) -> bool:
 
 
 def has_credential_parameter(target: bytes) -> bool:
-    """Whether its query, or a `;name=value` of its path, holds a credential."""
+    """Return whether the target's query, or a `;name=value` in its path, holds a credential."""
     return any(map(_is_credential_parameter, _PARAMETER.findall(target)))
 
 
 def without_placeholders(target: bytes) -> bytes:
-    """Less the credentials in its query that are placeholders, which anybody may take as a password."""
+    """Remove the query's credentials that are placeholders, which anybody could use as a password."""
     path, mark, query = target.partition(b"?")
     kept = []
     for parameter in query.split(b"&"):

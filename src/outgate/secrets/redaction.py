@@ -1,19 +1,14 @@
-"""The forms in which an origin may say a value back, and where they are in some bytes.
+"""Scrubs a secret from the responses of an origin that echoes it back. It does no I/O.
 
-Encoders escape either every character or only some punctuation. So a form is a text whose letters and digits
-stand for themselves, and whose other characters may each be spelled in several ways. Its longest run of
-letters and digits is looked for first, which is fast, and only then the whole of it.
-
-Takes echoes out of a stream, without I/O.
-
-Each byte of an echo becomes a `*`, so lengths and offsets stay true. Only a run of text that may be the
-start of an echo is held back, so a line that has ended, as every server-sent event has, never waits.
-
-Keeps a client from fetching an echo in pieces too small to be recognised.
-
-The origin is asked for a margin on both sides of the range, which is cut off again after scrubbing.
-
-Where binary messages end. They end in any byte, and the origin may wait for an answer to each.
+- `SecretPattern` finds a value in its encoded forms. Encoders escape either every character or only some
+  punctuation, so in a form the letters and digits are literal and each other character has several spellings.
+  The longest run of letters and digits is searched for first, because that is fast.
+- `Scrubber` masks each byte of a match with `*`, so lengths and offsets stay valid. It holds back only text
+  that may start a match, so a complete line, such as a server-sent event, never waits.
+- `Range` stops a client from fetching an echo in byte ranges too small to recognise. The origin is asked for
+  a margin on both sides, which `Trim` removes after scrubbing.
+- `MessageBoundaries` finds where binary messages end, so that none is held back. They can end in any byte,
+  and the origin may wait for an answer to each.
 """
 
 import base64
@@ -24,7 +19,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from string import ascii_letters, digits
 
-SHORTEST = 4  # anything shorter is in all honest text
+SHORTEST = 4  # a shorter value would match almost any text
 _OPENING = 2  # the bytes of a form that bear on what is held back
 REACH_STEP = 256
 _PLAIN = frozenset(ascii_letters + digits)
@@ -61,7 +56,7 @@ class _Form:
         return re.compile(b"".join(b"(?:%s)" % choice for choice in choices))
 
     def _spellings(self, char: str) -> list[bytes]:
-        """Longest first, so that a match takes in all of an escape."""
+        """Return a character's encodings, longest first, so that a match covers the whole escape."""
         if self._literal or char in _PLAIN:
             return [_bytes(char)]
         chars = (char, _URL_SAFE.get(char, char)) if self._base64 else (char,)
@@ -69,7 +64,7 @@ class _Form:
 
 
 class SecretPattern:
-    """Every form of the `texts`, which all give away the secret `name`."""
+    """Matches every encoded form of `texts`, each of which reveals the secret `name`."""
 
     def __init__(self, name: str, *texts: str) -> None:
         self.name = name
@@ -92,10 +87,10 @@ class SecretPattern:
                     start = found.start() + 1
 
     def settled(self, data: bytes) -> int:
-        """How many of the first bytes cannot be the start of a form that goes on in later data.
+        """Return how many leading bytes cannot start a form that continues in later data.
 
-        It compares only a form's opening. If it compared more, a client that can have its guesses sent back
-        would learn the value a byte at a time, from which of them are held back.
+        Only a form's first two bytes are compared. Comparing more would make an oracle: a client that has its
+        guesses echoed would learn the value a byte at a time, from which guesses are held back.
         """
         tail = data[-self.reach :]
         start = len(data) - len(tail) + len(tail.rstrip(self._alphabet))
@@ -106,7 +101,7 @@ class SecretPattern:
 
 
 def aligned_base64(raw: bytes, shift: int) -> str:
-    """The base64 of `raw` after `shift` other bytes: the characters that no other byte has a part in."""
+    """Return the base64 characters that depend only on `raw` when it follows `shift` other bytes."""
     encoded = base64.b64encode(bytes(shift) + raw).decode()
     return encoded[(shift * 8 + 5) // 6 : (shift + len(raw)) * 8 // 6]
 
@@ -143,14 +138,17 @@ _MASK = b"*"
 
 class Scrubber:
     def __init__(self, echoes: Callable[[], Iterable[SecretPattern]], found: Callable[[str], None]) -> None:
-        """`echoes` is asked anew for each piece, as a stream may outlast a value. `found` gets a name."""
+        """`echoes` is called for each piece, since a secret may rotate during a stream.
+
+        `found` is called with the name of each secret that is masked.
+        """
         self._echoes = echoes
         self._found = found
         self._held = b""  # as it came, since two echoes may overlap
         self._held_masked = b""
 
     def whole(self, data: bytes) -> bytes:
-        """Scrub something that is no part of the stream, such as a header."""
+        """Scrub data that is not part of the stream, such as a header."""
         return self._masked(data, data)
 
     def feed(self, piece: bytes) -> bytes:
@@ -161,7 +159,7 @@ class Scrubber:
         return masked[:settled]
 
     def end(self) -> bytes:
-        """What was held back. Another stream may follow."""
+        """Return the bytes that were held back. The scrubber can then take another stream."""
         rest, self._held, self._held_masked = self._held_masked, b"", b""
         return rest
 
@@ -181,7 +179,7 @@ _CONTENT_RANGE = re.compile(r"bytes ([0-9]{1,20})-([0-9]{1,20})/([0-9]{1,20}|\*)
 
 
 class Trim:
-    """The part of a 206's body that the client asked for."""
+    """Cuts a 206 response's body down to the range that the client asked for."""
 
     def __init__(self, skip: int, size: int, content_range: str) -> None:
         self.size = size  # 0 if the range lies past the end
@@ -202,7 +200,7 @@ class Range:
 
     @classmethod
     def parse(cls, header: str) -> "Range | None":
-        """None unless it is one valid range of bytes."""
+        """Parse a Range header. Return None unless it is exactly one valid byte range."""
         if not (found := _RANGE.fullmatch(header.strip())) or not any(found.groups()):
             return None
         first, last = (int(number) if number else None for number in found.groups())
@@ -213,7 +211,7 @@ class Range:
         return f"bytes={first}-{'' if self.last is None else self.last + margin}"
 
     def within(self, content_range: str, margin: int) -> Trim | None:
-        """None if the origin's Content-Range is no answer to the widened range.
+        """Return how to trim the response, or None if its Content-Range does not answer the widened range.
 
         The margins are checked, as an origin may have obeyed another header, or give only so much at once.
         """
@@ -235,11 +233,11 @@ _COMPRESSED = 1
 
 
 class CompressedMessage(Exception):
-    pass
+    """A message is compressed, so it cannot be scrubbed."""
 
 
 class MessageBoundaries:
-    """Of gRPC, and of the protocols that share its envelope."""
+    """Tracks the message boundaries of gRPC, and of the protocols that share its framing."""
 
     _PREFIX = struct.Struct("!BI")  # flags and length
 
@@ -248,7 +246,7 @@ class MessageBoundaries:
         self._left = 0
 
     def ends_with(self, data: bytes) -> bool:
-        """Whether a message ends just where this next piece of the body does."""
+        """Consume the next piece of the body, and return whether a message ends exactly at its end."""
         at = 0
         while at < len(data):
             step = min(self._left or self._PREFIX.size - len(self._prefix), len(data) - at)
@@ -269,7 +267,7 @@ class MessageBoundaries:
 
 
 class AwsEventBoundaries(MessageBoundaries):
-    """Of an AWS event stream, as Bedrock sends."""
+    """Tracks the message boundaries of an AWS event stream, which Bedrock sends."""
 
     _PREFIX = struct.Struct("!I")  # the length, with these bytes
 

@@ -1,4 +1,4 @@
-"""A secret that one run asks for, as `--secret` spells it. No error quotes what could be a value."""
+"""Parses the `--secret` flag of a run. No error quotes text that could be a value."""
 
 import re
 from collections.abc import Iterable
@@ -14,7 +14,10 @@ _EXAMPLE = "--secret API_KEY=api.example.com,header=x-api-key"
 
 
 class SecretFlag(NamedTuple):
-    """Plain values, so that it passes to the run's gateway as JSON."""
+    """One `--secret` flag.
+
+    It holds only plain values, so that it can be sent to the run's gateway as JSON.
+    """
 
     name: str
     hosts: tuple[str, ...] = ()  # none means those of its definition
@@ -25,7 +28,7 @@ class SecretFlag(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """`NAME[=HOST[,HOST...]][,OPTION=VALUE...]`"""
+        """Parse `NAME[=HOST[,HOST...]][,OPTION=VALUE...]`."""
         first, *rest = _BEFORE_OPTION.split(text.strip())
         name, equals, listed = first.partition("=")
         if not NAME.fullmatch(name):
@@ -50,7 +53,7 @@ class SecretFlag(NamedTuple):
 
     @property
     def defines(self) -> bool:
-        """Whether it says what only a definition can."""
+        """Return whether the flag defines a new secret, rather than naming one from the config."""
         return (self.header, self.basic, self.env) != (None, None, None)
 
     def definition(self) -> Definition:
@@ -63,7 +66,7 @@ class SecretFlag(NamedTuple):
 
 
 def merged(secret_flags: Iterable[SecretFlag]) -> tuple[SecretFlag, ...]:
-    """One for each name, with all its hosts."""
+    """Merge the flags into one for each name, with all of that name's hosts."""
     found: dict[str, SecretFlag] = {}
     for secret_flag in secret_flags:
         first = found.setdefault(secret_flag.name, secret_flag)

@@ -31,7 +31,7 @@ _PRESIGNED = re.compile(rb"X-Amz-(Algorithm|Credential|Date|Expires|SignedHeader
 
 
 class Unsignable(Exception):
-    """Its text completes "The request cannot be signed: ...", and quotes nothing of the request."""
+    """The message completes "The request cannot be signed: ...", and quotes nothing from the request."""
 
 
 class _Credentials(NamedTuple):
@@ -63,7 +63,10 @@ class Signed(NamedTuple):
 
 
 def terms_of(form: SigV4, target: bytes, fields: tuple[Field, ...]) -> Terms:
-    """The definition's service and region win over the client's."""
+    """Read the signing parameters from a request.
+
+    The definition's service and region override the client's.
+    """
     authorization = b" ".join(value for name, value in fields if name.lower() == b"authorization")
     scope = _SCOPE.search(authorization) or _SCOPE.search(unquote_to_bytes(target.partition(b"?")[2]))
     region = form.region or (scope and scope[1].decode())
@@ -85,13 +88,13 @@ def terms_of(form: SigV4, target: bytes, fields: tuple[Field, ...]) -> Terms:
 def sign(
     terms: Terms, value: Value, method: str, target: bytes, fields: tuple[Field, ...], body_sha256: str | None
 ) -> Signed:
-    """`fields` hold the Host. `body_sha256` is for terms that need the body."""
+    """Sign a request. `fields` must include Host, and `body_sha256` is required if `terms.needs_body`."""
     path, mark, query = target.partition(b"?")
     parameters = [part for part in query.split(b"&") if not _PRESIGNED.match(part)]
     kept = tuple(field for field in fields if field[0].lower() not in _REPLACED)
     s3 = terms.s3
     try:
-        # S3 signs the path encoded once and never tidied; the others tidy what was sent and encode it again.
+        # S3 signs the path encoded once and not normalised. The others normalise it and encode it again.
         url_path = "/".join(map(_encoded, path.split(b"/"))) if s3 else path.decode()
         request = AWSRequest(method, f"https://host{url_path}?{_canonical_query(parameters)}")
         for name, text in kept:
@@ -116,7 +119,7 @@ def sign(
 
 
 def _canonical_query(parameters: list[bytes]) -> str:
-    """botocore only sorts a URL's query, as its own clients have already encoded it the way AWS does."""
+    """Encode the query as AWS does. botocore only sorts it, since its own clients encode it beforehand."""
     pairs = (parameter.replace(b"+", b" ").partition(b"=") for parameter in parameters if parameter)
     return "&".join(f"{_encoded(name)}={_encoded(value)}" for name, _, value in pairs)
 

@@ -1,1 +1,5 @@
-"""The leak guard: which values and token formats must not leave a cell, and how they are found."""
+"""The leak guard, which stops exfiltration of known secret values and well-known token formats.
+
+`guard` decides, `matcher` searches, `forms` and `escapes` define the encodings that are covered, `tokens`
+lists the formats, and `loader` supplies the values.
+"""

@@ -51,7 +51,7 @@ def unescaped(data: bytes) -> bytes:
 
 
 def outcomes(value: bytes) -> set[bytes]:
-    """What `unescaped` can make of a value, which may itself hold what looks like an escape."""
+    """Return every result that `unescaped` can give for a value that itself seems to contain escapes."""
     texts = {value}
     for undo, _ in _PASSES:
         texts |= set(map(undo, texts))
@@ -59,7 +59,7 @@ def outcomes(value: bytes) -> set[bytes]:
 
 
 class Unescaper:
-    """`unescaped` for a stream, whose pieces may end inside an escape."""
+    """Applies `unescaped` to a stream, whose pieces may end inside an escape."""
 
     __slots__ = ("_unfinished",)
 
@@ -76,7 +76,7 @@ class Unescaper:
 
     @property
     def rest(self) -> bytes:
-        """What would follow if the stream ended here."""
+        """Return the bytes that would follow if the stream ended here."""
         data = b""
         for (undo, _), unfinished in zip(_PASSES, self._unfinished, strict=True):
             data = unfinished + data

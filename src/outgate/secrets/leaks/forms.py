@@ -1,4 +1,4 @@
-"""The literals that give a value away: in data, and in a host name."""
+"""The encoded forms of a secret value that the leak guard searches for, in data and in host names."""
 
 import base64
 import html
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from outgate.secrets.leaks.escapes import outcomes
 from outgate.secrets.redaction import aligned_base64
 
-SHORTEST = 8  # anything shorter is in honest text
+SHORTEST = 8  # a shorter form would match innocent text
 
 _BASE64 = (ascii_uppercase + ascii_lowercase + digits + "+/").encode()
 _URL_SAFE = bytes.maketrans(b"+/", b"-_")
@@ -26,7 +26,7 @@ class Form(NamedTuple):
     after: bytes = b""
 
     def span(self, data: bytes, end: int) -> tuple[int, int] | None:
-        """Where the whole value is, if this form's text ends at `end`."""
+        """Return the span of the whole value if this form's text ends at `end`, or else None."""
         start = end - len(self.text)
         if start < bool(self.before) or end + bool(self.after) > len(data):
             return None
@@ -40,7 +40,7 @@ class Form(NamedTuple):
 
 
 def data_forms(value: str) -> set[Form]:
-    """They are looked for in the data as it is, and as `unescaped` leaves it."""
+    """Return the forms to search for in data, both as it is and after `unescaped`."""
     raw = _bytes(value)
     spellings = raw, raw.replace(b" ", b"+"), json.dumps(value)[1:-1].encode(), _bytes(html.escape(value))
     texts = {raw}.union(*map(outcomes, spellings))
@@ -49,7 +49,7 @@ def data_forms(value: str) -> set[Form]:
 
 
 def host_forms(value: str) -> set[Form]:
-    """They are looked for in a name as `folded` leaves it."""
+    """Return the forms to search for in a host name after `folded`."""
     raw = _bytes(value)
     texts = [raw, raw.hex().encode(), *(aligned_base64(raw, shift).encode() for shift in range(3))]
     for shift in range(5):
@@ -58,7 +58,10 @@ def host_forms(value: str) -> set[Form]:
 
 
 def folded(name: bytes) -> bytes:
-    """A name's letters and digits, in lower case, since DNS keeps no case and a label has at most 63."""
+    """Keep only a name's letters and digits, in lower case.
+
+    DNS ignores case, and dots must split a long value into labels of 63 characters.
+    """
     return name.lower().translate(None, _PUNCTUATION)
 
 

@@ -1,4 +1,4 @@
-"""One gateway's leak guard: the values that it knows, whose they are, and what a policy makes of a leak.
+"""One gateway's leak guard. It holds the known values and applies a policy's `leaks` to what is found.
 
 A value may go to the hosts of every secret that has it, on any port, and to no other.
 """
@@ -29,7 +29,7 @@ class KnownValue:
 
 
 class LeakGuard:
-    """Wherever a method takes a `host`, that host's own values are no leak."""
+    """Where a method takes a `host`, the values that are bound to that host do not count as leaks."""
 
     def __init__(self, report: Report = lambda *_: None) -> None:
         self._report = report
@@ -52,7 +52,7 @@ class LeakGuard:
             self.values = ValueMatcher(self._known)
 
     def copy(self) -> "LeakGuard":
-        """The values that it knows now, with matchers of their own, for use on another thread."""
+        """Return a guard with the present values and its own matchers, for use on another thread."""
         other = LeakGuard(self._report)
         other._known = {text: kept for text, known in self._known.copy().items() if (kept := known.copy())}
         other.values = ValueMatcher(other._known)
@@ -63,7 +63,7 @@ class LeakGuard:
         return found | {Leak(format.name, False) for format, _, _ in self.tokens.spans(data)}
 
     def search_host(self, name: str) -> set[Leak]:
-        """What looking the name up would give away. A name server is nobody's own host."""
+        """Return what a lookup of the name would leak. No value is bound to a name server, so all count."""
         data = name.encode(errors="replace")
         found = self.foreign(self.values.search_host(data), None) if self.values else set()
         return found | {Leak(format.name, False) for format, _, _ in self.tokens.spans(data)}
@@ -72,7 +72,7 @@ class LeakGuard:
         return LeakStream(self, host)
 
     def redact(self, text: str) -> str:
-        """`text` with `[redacted:NAME]` in place of each known value and token, wherever it was bound."""
+        """Replace each known value and token with `[redacted:NAME]`, whichever host it is bound to."""
         data = text.encode(errors="surrogatepass")
         spans = [(start, end, format.name) for format, start, end in self.tokens.spans(data)]
         if self.values:
@@ -118,7 +118,7 @@ class LeakGuard:
     def unreadable(
         self, session: Session, host: Host, where: str, cause: str, event: str | None = None
     ) -> Decision | None:
-        """The same for data that cannot be searched, which is refused if it could hide what is blocked."""
+        """Judge data that cannot be searched. It is refused if it could hide something that is blocked."""
         foreign = any(not self._belongs(text, host) for text in self._known)
         actions = {session.leaks.patterns, session.leaks.known if foreign else LeakAction.OFF}
         blocked = LeakAction.BLOCK in actions
@@ -128,6 +128,7 @@ class LeakGuard:
         return refusal(Reason.SECRET_LEAK, detail) if blocked else None
 
     def foreign(self, texts: set[str], host: Host | None) -> set[Leak]:
+        """Return a leak for each of these values that is not bound to `host`."""
         return {Leak(self._known[text][0].name, True) for text in texts if not self._belongs(text, host)}
 
     def _belongs(self, text: str, host: Host | None) -> bool:

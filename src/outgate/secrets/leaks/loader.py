@@ -3,7 +3,7 @@
 - A variable or a file is read at the start, and again when its TTL has passed and a request is judged.
 - Any other source is asked once at the start, and again only while that fails.
 - A minted credential does not exist until it is fetched. The credentials that mint it are guarded too.
-- A source that is unavailable holds up no traffic: the gateway then has no value that could have got out.
+- An unavailable source delays no traffic, because the gateway then has no value that could have leaked.
 """
 
 import asyncio
@@ -30,7 +30,7 @@ class SecretFollower:
         self._guard = guard
         self._secret_cache = secret_cache
         self._clock = clock
-        self._known: dict[tuple[str, bool], dict[str, KnownValue]] = {}  # by secret, and values or logins
+        self._known: dict[tuple[str, bool], dict[str, KnownValue]] = {}  # by name, and whether sent
         self._due = dict.fromkeys(secret_cache.definitions, -math.inf)
         self._next = -math.inf if self._due else math.inf
         self._loads: dict[str, asyncio.Task[None]] = {}
@@ -41,11 +41,14 @@ class SecretFollower:
 
     @property
     def current(self) -> bool:
-        """Whether `refresh` has nothing to do."""
+        """Return whether `refresh` has nothing to do."""
         return self._clock() < self._next and not self._wait_until
 
     async def refresh(self, *, remote: bool = True) -> None:
-        """Load what is due, and wait a few seconds for it. A `remote` source is waited for only once."""
+        """Load the values that are due, and wait a few seconds for them.
+
+        A remote source is waited for only once, and not at all if `remote` is false.
+        """
         now, definitions = self._clock(), self._secret_cache.definitions
         for name, due in self._due.items():
             if due <= now:
@@ -71,14 +74,14 @@ class SecretFollower:
             for login in source.logins:
                 if login.local:
                     self._learn(name, (), await _read(login))
-            if source.local:  # past the keeper, so that its value is fresh when it is first used
+            if source.local:  # bypass the cache, so that the value is fresh when it is first used
                 texts = await _read(source)
                 self._learn(name, definition.places, texts)
                 if not texts:
                     again = min(again, DEFAULT_TTL)
             elif not source.mints:
                 await self._secret_cache.value(name)
-        except SecretUnavailable:  # the keeper has logged it
+        except SecretUnavailable:  # the cache has logged it
             again = DEFAULT_TTL
         finally:
             self._due[name] = self._clock() + again
@@ -91,7 +94,10 @@ class SecretFollower:
         self._learn(definition.name, definition.places, told.texts)
 
     def _learn(self, name: str, places: Sequence[Place], texts: Sequence[str]) -> None:
-        """A replaced value may still be valid, so only the number of newer ones ends its protection."""
+        """Guard these values.
+
+        A replaced value may still be valid, so it stays guarded until KEPT_VALUES newer ones exist.
+        """
         known = self._known.setdefault((name, bool(places)), {})
         for text in texts:
             known[text] = known.pop(text) if text in known else self._guard.add(name, text, places)
@@ -102,11 +108,14 @@ class SecretFollower:
 async def _read(source: Source) -> list[str]:
     try:
         return _texts(await source.fetch(Web()))
-    except SourceFailed:  # a request that needs the secret is told so
+    except SourceFailed:  # a request that needs the secret reports the failure
         return []
 
 
 def _texts(value: Value) -> list[str]:
-    """A short value is never used. Guarding its longer encodings would only let a cell try every guess."""
+    """Return the parts of a value that are guarded.
+
+    A short value is never used, and guarding its longer encodings would only let a cell try every guess.
+    """
     texts = value.text, value.session_token or ""
     return [text for text in texts if len(text) >= SHORTEST and MARKER not in text]

@@ -20,14 +20,14 @@ _LITERAL = 256  # the end of a longer form is searched for, and then all of it i
 
 
 class Leak(NamedTuple):
-    """What was found. It holds no value."""
+    """Names the secret or token format that was found. It never holds the value."""
 
     name: str  # of the secret, or of the token format
     known: bool
 
 
 class Literals:
-    """Some forms, each with the values that it gives away."""
+    """A Hyperscan database of encoded forms, each mapped to the values that it reveals."""
 
     def __init__(self, forms: Mapping[Form, set[str]]) -> None:
         import hyperscan
@@ -44,7 +44,7 @@ class Literals:
             )
 
     def find(self, data: bytes) -> list[tuple[str, int, int]]:
-        """Each value that is there, with its start and end."""
+        """Return each value that occurs in `data`, with its start and end."""
         ends: list[tuple[int, int]] = []
         if self._forms:
             self._database.scan(data, lambda id, _start, end, _flags, _context: ends.append((id, end)))
@@ -57,7 +57,7 @@ class Literals:
 
 
 class ValueMatcher:
-    """For one set of values. It is compiled when it is first used."""
+    """Searches for one fixed set of values. It is compiled on first use."""
 
     def __init__(self, values: Iterable[str] = ()) -> None:
         self._values = frozenset(values)
@@ -83,7 +83,7 @@ class ValueMatcher:
         return {value for value, _, _ in self._in_hosts.find(folded(name))}
 
     def spans(self, data: bytes) -> list[tuple[str, int, int]]:
-        """Where the values are, in any form, a host name's included."""
+        """Return the span of each value in any form, including the forms that it has in a host name."""
         found = self.in_data.find(data)
         if (plain := unescaped(data)) != data and (escaped := self.in_data.find(plain)):
             found += _located(escaped, _unescaped_sizes(data))
@@ -94,7 +94,7 @@ class ValueMatcher:
 
 
 class ValueStream:
-    """Remembers the end of a stream, to find values across the borders of its pieces."""
+    """Keeps the tail of a stream, so that a value split across chunks is still found."""
 
     __slots__ = ("_plain_tail", "_tail", "_unescaper")
 
@@ -103,7 +103,7 @@ class ValueStream:
         self._unescaper = Unescaper()
 
     def feed(self, matcher: ValueMatcher, piece: bytes) -> set[str]:
-        """The values that are whole once `piece` is there. One may be named again for the next piece."""
+        """Return the values that `piece` completes. The next piece may report the same value again."""
         literals = matcher.in_data
         data, plain = self._tail + piece, self._plain_tail + self._unescaper.feed(piece)
         self._tail, self._plain_tail = data[-literals.reach :], plain[-literals.reach :]
@@ -112,7 +112,7 @@ class ValueStream:
 
 
 class TokenMatcher:
-    """For one thread."""
+    """Searches for token formats. An instance has one scratch space, so only one thread may use it."""
 
     @cached_property
     def _scratch(self) -> "hyperscan.Scratch":
@@ -157,7 +157,7 @@ def _by_form(forms_by_value: Iterable[tuple[str, set[Form]]]) -> dict[Form, set[
 
 
 def _unescaped_sizes(data: bytes) -> list[int]:
-    """For each length of a start of `data`, how many unescaped bytes are settled."""
+    """Return, for each prefix of `data`, how many unescaped bytes that prefix yields."""
     unescaper, sizes = Unescaper(), [0]
     for at in range(len(data)):
         sizes.append(sizes[-1] + len(unescaper.feed(data[at : at + 1])))

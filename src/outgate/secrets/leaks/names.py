@@ -1,4 +1,4 @@
-"""The leak guard for host names. A lookup shows a name to its domain's servers (DNS exfiltration)."""
+"""The leak guard for host names. It stops DNS exfiltration: a lookup shows a name to its domain's servers."""
 
 from outgate.policy.decision import Decision
 from outgate.secrets.leaks.guard import LeakGuard
@@ -9,7 +9,7 @@ _CACHED = 4096
 
 
 class NameGuard:
-    """The gateway's `NameScreen`. A name that was clean is not searched again until the values change."""
+    """Implements the gateway's `NameScreen`. A clean name is not searched again until the values change."""
 
     def __init__(self, guard: LeakGuard, follower: SecretFollower) -> None:
         self._guard = guard

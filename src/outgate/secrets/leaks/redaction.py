@@ -16,7 +16,10 @@ _LONGEST_CACHED = 512
 
 
 class Redactor:
-    """For one thread. Hosts, rules and labels repeat, so it remembers results until the values change."""
+    """Redacts text on one thread.
+
+    Hosts, rules and labels repeat, so results are cached until the values change.
+    """
 
     def __init__(self, guard: LeakGuard) -> None:
         self._guard = guard
@@ -40,7 +43,10 @@ class Redactor:
 
 
 class _LogFilter(logging.Filter):
-    """Any thread may log, and a matcher serves only one at a time, so this has a copy of the guard."""
+    """Redacts log records.
+
+    Any thread may log and a matcher is not thread-safe, so this uses a copy of the guard under a lock.
+    """
 
     def __init__(self, guard: LeakGuard) -> None:
         super().__init__()

@@ -1,6 +1,7 @@
-"""Well-known token formats and private keys. Each has a fixed prefix and a length, so none rests on entropy.
+"""Patterns for well-known token formats and private keys.
 
-A pattern must suit both Hyperscan, which says whether it occurs, and `re`, which then says where.
+Each has a fixed prefix and length; none uses entropy. A pattern must suit both Hyperscan, which says whether
+it occurs, and `re`, which then says where.
 """
 
 import re
@@ -28,13 +29,14 @@ class TokenFormat(NamedTuple):
     rest: bytes = rb"[\w-]*"  # what is redacted with a match
 
     def spans(self, data: bytes, after: int = 0) -> Iterator[tuple[int, int]]:
-        """Those that are recognised only with bytes beyond `after`."""
+        """Yield the span of each token that ends beyond the offset `after`, except placeholders."""
         for found in re.finditer(b"(%s)%s" % (self.pattern, self.rest), data):
             start, end = found.span(1)
             if end > after and not _PLACEHOLDER.search(found[1]) and not self._harmless(data, start, end):
                 yield found.span()
 
     def _harmless(self, data: bytes, start: int, end: int) -> bool:
+        """Return whether an AWS key id is only part of a signature or of a longer word."""
         if self.name != "aws_access_key":
             return False
         before = data[max(start - _CONTEXT, 0) : start]
@@ -74,6 +76,6 @@ FORMATS = (
 
 
 def serves(name: str, host: str) -> bool:
-    """Whether `host` belongs to the service that issues tokens of the format `name`."""
+    """Return whether `host` belongs to the service that issues tokens of the format `name`."""
     services = next(format.services for format in FORMATS if format.name == name)
     return services is None or under(host, services)

@@ -1,6 +1,6 @@
-"""Where values come from. A source is a frozen description; nothing is read until `fetch`.
+"""The sources of secret values. A source is a frozen description, and reads nothing until `fetch`.
 
-No error quotes what a source gave or said, since that may be the value.
+No error quotes a source's output, since that may be the value.
 """
 
 from abc import ABC, abstractmethod
@@ -17,12 +17,12 @@ MAX_BYTES = 64 << 10
 
 
 class SourceFailed(Exception):
-    """Its text is the cause and the fix, for the operator."""
+    """A fetch failed. The message gives the operator the cause and the fix."""
 
 
 @dataclass(frozen=True)
 class Value:
-    """For AWS, `text` is the secret key."""
+    """A fetched value. For AWS, `text` is the secret access key."""
 
     text: str = field(repr=False)
     access_key_id: str | None = field(default=None, repr=False)
@@ -31,7 +31,7 @@ class Value:
 
 
 class Footprint(NamedTuple):
-    """What a source uses on this host."""
+    """The variables and files that a source uses on this host, which cells must not read or change."""
 
     variables: tuple[str, ...] = ()  # these and `files` hold secrets
     files: tuple[Path, ...] = ()
@@ -44,26 +44,26 @@ class Source(ABC):
 
     @abstractmethod
     async def fetch(self, web: "Web") -> Value:
-        """Raises SourceFailed. The caller limits the time."""
+        """Fetch the value, or raise SourceFailed. The caller applies the timeout."""
 
     @property
     def inputs(self) -> "tuple[Source, ...]":
-        """The sources of its own credentials."""
+        """Return the sources that this one reads its own credentials from."""
         return ()
 
     @property
     def local(self) -> bool:
-        """Whether a fetch only reads this host's variables and files."""
+        """Return whether a fetch only reads this host's variables and files."""
         return False
 
     @property
     def logins(self) -> "tuple[Source, ...]":
-        """The sources of what it authenticates with, at any depth. They are no part of its value."""
+        """Return the sources that it authenticates with, at any depth. They are not part of its value."""
         return tuple(each for source in self.inputs for each in (source, *source.logins))
 
     @property
     def footprint(self) -> Footprint:
-        """Without that of its inputs."""
+        """Return what this source uses on the host, not counting its inputs."""
         return Footprint()
 
     def family(self) -> "Iterator[Source]":

@@ -1,4 +1,6 @@
-"""AWS credentials: each part from a source of its own, or all from one, so that they rotate together."""
+"""AWS credentials, read either from one source for each part or from one document, so that they rotate
+together.
+"""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -10,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class _Assembled(Source):
-    """Its inputs are the parts of its value."""
+    """A source whose inputs are the parts of its value, and not credentials that it logs in with."""
 
     @property
     def local(self) -> bool:
@@ -38,7 +40,7 @@ class AwsKeys(_Assembled):
 
 @dataclass(frozen=True)
 class AwsDocument(_Assembled):
-    """The JSON that a `credential_process` prints."""
+    """Reads the JSON document that a `credential_process` prints."""
 
     document: Source
 

@@ -1,7 +1,7 @@
-"""What a program prints. It runs without a shell, a terminal or most of the gateway's variables.
+"""A secret that a program prints. The program gets no shell, no terminal and few of the gateway's variables.
 
-It starts in /, since the gateway's folder may be a cell's workspace. Its stderr may hold the value, and is
-dropped.
+It starts in /, since the gateway's working directory may be a cell's workspace. Its stderr is dropped,
+because it may hold the value.
 """
 
 import os
@@ -30,7 +30,7 @@ class Command(Source):
 
     @property
     def footprint(self) -> Footprint:
-        """A file among its arguments is a script, or holds the value."""
+        """Treat each file among the arguments as either a script or a file that holds the value."""
         named = [Path(word) for word in self.argv if os.path.isabs(word) and os.path.isfile(word)]
         return Footprint(
             passed=tuple(name for name in self.pass_env if name not in _ALWAYS_PASSED),

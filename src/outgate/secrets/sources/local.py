@@ -1,4 +1,4 @@
-"""A variable or a file of the gateway's own."""
+"""Secrets that come from the gateway's own environment variables and files."""
 
 import os
 import stat
@@ -16,7 +16,10 @@ _withdrawn: dict[str, str] = {}
 
 
 def withdraw_variables(names: Iterable[str]) -> None:
-    """Take them out of this process's environment, so that no child inherits them. Sources still see them."""
+    """Remove these variables from the environment, so that no child process inherits them.
+
+    Sources can still read them through `variable`.
+    """
     _withdrawn.update({name: os.environ.pop(name) for name in set(names) if name in os.environ})
 
 

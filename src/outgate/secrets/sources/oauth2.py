@@ -12,7 +12,7 @@ from outgate.secrets.sources import Footprint, Source, SourceFailed, Value
 if TYPE_CHECKING:
     from outgate.secrets.sources.web import Web
 
-# Only these are repeated: the rest of a reply may echo the client's secret.
+# Errors quote only these codes, because the rest of a reply may echo the client's secret.
 _FIXES = {
     "invalid_client": "check `client_id`, `client_secret` and `auth`",
     "unauthorized_client": "let the client use the client credentials grant",
@@ -50,10 +50,8 @@ class OAuth2(Source):
 
     async def fetch(self, web: "Web") -> Value:
         secret = (await self.client_secret.fetch(web)).text
-        secret_flags = {"scope": " ".join(self.scopes), "audience": self.audience, "resource": self.resource}
-        form = {"grant_type": "client_credentials"} | {
-            key: text for key, text in secret_flags.items() if text
-        }
+        optional = {"scope": " ".join(self.scopes), "audience": self.audience, "resource": self.resource}
+        form = {"grant_type": "client_credentials"} | {key: text for key, text in optional.items() if text}
         headers = {"Content-Type": "application/x-www-form-urlencoded"}
         if self.auth is ClientAuth.POST:
             form |= {"client_id": self.client_id, "client_secret": secret}
@@ -70,7 +68,7 @@ class OAuth2(Source):
 
 
 def _seconds(stated: object) -> float | None:
-    """Some services write the number as text."""
+    """Parse `expires_in`, which some services send as a string. It counts as a day at most."""
     try:
         return None if stated is None else min(float(str(stated)), 86400)
     except ValueError:

@@ -1,6 +1,7 @@
-"""Calls to a vault or a token service: verified TLS, no proxy, no redirect, and a bounded reply.
+"""The HTTP client for vaults and token services.
 
-These addresses are the operator's, so no policy judges them and the system's resolver looks them up.
+It verifies TLS, uses no proxy, follows no redirect and bounds the reply. The operator chose these addresses,
+so no policy applies to them and the system's resolver looks them up.
 """
 
 import asyncio
