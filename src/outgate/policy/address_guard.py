@@ -1,12 +1,17 @@
-"""The address guard: which addresses may be dialled, whatever name led to them.
+"""The address guard, which stops server-side request forgery (SSRF).
 
-- Metadata, link-local, unspecified and multicast addresses and the gateway's listeners are always refused.
-- So is whatever was forbidden: the store, a parent proxy, the listeners of other gateways.
+It decides which addresses may be dialled.
+
+- Metadata, link-local, unspecified and multicast addresses are always refused, as are the gateway's
+  listeners.
+- So is each endpoint given to `forbid`: the store, a parent proxy and the listeners of other gateways.
 - Private ranges and this host's own addresses are refused unless a rule's `private` opens them.
-- A mapped or NAT64 address is judged by the IPv4 address inside.
-The table is our own because `ipaddress.is_global` is wrong for several of these ranges.
+- An IPv4-mapped or NAT64 address is judged by the IPv4 address inside it.
 
-The guard of a gateway that only puts on a show, and so has no baseline: it can dial nothing real.
+The guard judges addresses, whatever name led to them. That also stops DNS rebinding, because the dialer
+connects only to the addresses that were checked and never looks the name up again.
+
+The table of ranges is our own because `ipaddress.is_global` is wrong for several of them.
 """
 
 from bisect import bisect_right
@@ -25,6 +30,7 @@ def _networks(texts: str) -> tuple[IPNetwork, ...]:
 
 METADATA_NAMES = frozenset({"metadata.google.internal", "metadata.goog", "instance-data.ec2.internal"})
 
+# Cloud metadata services hand out credentials, so they are the usual target of SSRF.
 _METADATA = _networks(
     "169.254.169.254 169.254.170.2 169.254.170.23 169.254.42.42 168.63.129.16 100.100.100.200 192.0.0.192 "
     "fd00:ec2::254 fd00:ec2::23 fd20:ce::254 fd00:c1::a9fe:a9fe fd00:42::42 fd00:a9fe:a9fe::1"
@@ -40,7 +46,7 @@ _TABLE = (
     ("a link-local address", _CLOSED, _LINK_LOCAL),
     ("an unspecified address", _CLOSED, _networks("0.0.0.0/8 ::")),  # dialling one reaches this host
     ("a multicast or broadcast address", _CLOSED, _networks("224.0.0.0/4 255.255.255.255 ff00::/8")),
-    # A relay would turn one of these into any IPv4 address, metadata included.
+    # SSRF through a relay: it would turn one of these into any IPv4 address, metadata included.
     (
         "an IPv4 transition address",
         _CLOSED,
@@ -59,7 +65,7 @@ _TABLE = (
 
 
 def _position(address: IPAddress) -> int:
-    """Both families on one line: IPv4 first, then IPv6."""
+    """Map both address families onto one number line, with IPv4 first."""
     return int(address) if address.version == 4 else int(address) + 2**32
 
 
@@ -71,11 +77,13 @@ _ROWS = [(_span(network), (what, openable)) for what, openable, networks in _TAB
 _EDGES = sorted({edge for span, _ in _ROWS for edge in (span.start, span.stop)})
 _KINDS = [next((kind for span, kind in _ROWS if edge in span), None) for edge in _EDGES]
 _METADATA_POSITIONS = frozenset(_span(network).start for network in _METADATA)
-_THIS_HOST = -1  # in place of a position
-_REMEMBERED = 4096  # addresses
+_THIS_HOST = -1  # stands for every address of this host, instead of a position
+_CACHED_ADDRESSES = 4096
 
 
 class Guard:
+    """Checks addresses for one gateway. `assume_public` lists private ranges to treat as public."""
+
     def __init__(self, assume_public: Sequence[IPNetwork] = ()) -> None:
         for network in assume_public:
             for kept in (*_LOOPBACK, *_LINK_LOCAL, *_METADATA):
@@ -89,14 +97,14 @@ class Guard:
         self._listeners: frozenset[tuple[int, int]] = frozenset()
         self._wildcard_ports: frozenset[int] = frozenset()
         self._forbidden: dict[str, frozenset[tuple[int, int]]] = {}
-        self.edition = 0  # goes up with each change
+        self.edition = 0  # increases with each change, so that callers can cache results
         self._changed()
 
     def forbid(self, key: str, endpoints: Iterable[tuple[IPAddress, int]]) -> None:
-        """Refuse these endpoints under every policy, in place of those that `key` named before.
+        """Refuse these endpoints under every policy, replacing those that were given for `key` before.
 
-        `key` says what they are in a refusal, such as "the store". A server at one of this host's addresses
-        may listen on all of them, so its port is refused on each.
+        A refusal calls them `key`, such as "the store". A server on one of this host's addresses may listen
+        on all of them, so its port is refused on each.
         """
         found = [(unwrap(address), port) for address, port in endpoints]
         positions = frozenset(
@@ -107,7 +115,7 @@ class Guard:
         self._changed()
 
     def set_own(self, addresses: Iterable[IPAddress], listeners: Iterable[tuple[IPAddress, int]]) -> None:
-        """Say which addresses are this host's, and where the gateway listens."""
+        """Record this host's addresses and the gateway's listeners, so that no client can reach them."""
         bound = [(unwrap(address), port) for address, port in listeners]
         self._wildcard_ports = frozenset(port for address, port in bound if address.is_unspecified)
         self._listeners = frozenset((_position(address), port) for address, port in bound)
@@ -118,12 +126,15 @@ class Guard:
     def why_refused(
         self, address: IPAddress, port: int | None, private: Iterable[IPNetwork] = ()
     ) -> tuple[Reason, str] | None:
-        """Why `address` is refused, as a reason and words to follow "it is"; None if it may be dialled."""
-        return self._remembered(address, port, tuple(private))
+        """Return None if `address` may be dialled, or else the reason and a phrase that follows "it is".
+
+        `private` holds the ranges that the matching rules open. `port` is None for a DNS answer.
+        """
+        return self._cached_refusal(address, port, tuple(private))
 
     def _changed(self) -> None:
-        # A new cache, not a cleared one, which another thread could still give an outdated answer to.
-        self._remembered = lru_cache(_REMEMBERED)(self._why_refused)
+        # Replace the cache: if it were only cleared, another thread could still put a stale answer into it.
+        self._cached_refusal = lru_cache(_CACHED_ADDRESSES)(self._why_refused)
         self.edition += 1
 
     def _why_refused(
@@ -155,7 +166,7 @@ class Guard:
 
 
 def never_openable(network: IPNetwork) -> str | None:
-    """What the range is, if `private` could open no part of it."""
+    """Describe the range if `private` could open no part of it, or else return None."""
     span = _span(network)
     kinds = _KINDS[bisect_right(_EDGES, span.start) - 1 : bisect_right(_EDGES, span.stop - 1)]
     closed = [kind[0] for kind in kinds if kind is not None and not kind[1]]
@@ -163,7 +174,7 @@ def never_openable(network: IPNetwork) -> str | None:
 
 
 def parse_networks(texts: Iterable[str] | None, flag: str) -> tuple[IPNetwork, ...]:
-    """The ranges given to a command-line flag, each of which may be a comma-separated list."""
+    """Parse the ranges given to a command-line flag. Each text may be a comma-separated list."""
     networks = []
     for text in (part.strip() for entry in texts or () for part in entry.split(",")):
         try:
@@ -173,10 +184,15 @@ def parse_networks(texts: Iterable[str] | None, flag: str) -> tuple[IPNetwork, .
     return tuple(networks)
 
 
-_CONFINED_ADDRESS = IPv4Address("127.0.0.1")
+_DEMO_ADDRESS = IPv4Address("127.0.0.1")
 
 
 class Confinement(Guard):
+    """The demo's guard, which allows only the demo's own ports on 127.0.0.1.
+
+    The demo's gateway loads no baseline, so it must not be able to dial anything real.
+    """
+
     def __init__(self, ports: Collection[int]) -> None:
         super().__init__()
         self._ports = {*ports, None}  # a DNS answer has no port
@@ -186,6 +202,6 @@ class Confinement(Guard):
     ) -> tuple[Reason, str] | None:
         if refused := super().why_refused(address, port, private):
             return refused
-        if address == _CONFINED_ADDRESS and port in self._ports:
+        if address == _DEMO_ADDRESS and port in self._ports:
             return None
         return Reason.PRIVATE_ADDRESS, "outside the demo, whose gateway reaches only its own servers"

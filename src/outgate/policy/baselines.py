@@ -1,4 +1,4 @@
-"""A baseline: a policy that all of a gateway's traffic must also pass, whatever the session's own says."""
+"""A baseline is a policy that all of a gateway's traffic must pass, whatever a session's own allows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from outgate.policy.simulation import Outcome, judge_layers
 
 
 class Origin(StrEnum):
-    """Who names a baseline. Events store these values."""
+    """Says who configured a baseline. Events store these values."""
 
     SYSTEM = "system"
     USER = "user"
@@ -41,7 +41,10 @@ class Baseline:
 
 
 def enforced_baselines(paths: Sequence[Path] | None) -> list[Baseline]:
-    """Files that are tried out as baselines. One in dry-run would object to next to nothing."""
+    """Load files to try out as baselines.
+
+    They are enforced, since one in dry-run would refuse almost nothing.
+    """
     loaded = (Baseline.load(Origin.USER, path) for path in paths or ())
     return [replace(each, policy=each.policy.changed(mode=Mode.ENFORCE)) for each in loaded]
 
@@ -49,5 +52,5 @@ def enforced_baselines(paths: Sequence[Path] | None) -> list[Baseline]:
 def judge_under(
     baselines: Sequence[Baseline], policy: Policy, probe: Probe, guard: Guard, *, dry_run: bool = False
 ) -> Outcome:
-    """What a gateway with these baselines would decide. `dry_run` relaxes only `policy`."""
+    """Return what a gateway with these baselines would decide. `dry_run` relaxes only `policy`."""
     return judge_layers(stack(policy, dry_run=dry_run, baselines=baselines), probe, guard)

@@ -1,8 +1,8 @@
-"""Rules that are sound alone but cannot all be enforced together. Each is a load error.
+"""Finds rules that are valid alone but cannot be enforced together. Each conflict is a load error.
 
 - Rules for the same host and port must agree on `handling`.
 - A deny rule's `methods` and `paths` must not reach a host and port that is tunnelled or raw.
-- Nor may an allow rule's duties, if they need to see requests.
+- The same holds for an allow rule's obligations, if they need inspected requests.
 - Rules for the same host that could match one request must not name different secrets.
 """
 
@@ -22,16 +22,19 @@ from outgate.policy.rules import Policy, Rule
 
 
 def check_overlaps(policy: Policy) -> None:
+    """Raise OutgateError for the first conflict between the policy's rules."""
     for entry in policy.allow.by_pattern.values():
         if len(entry.rules) > 1:
-            _check_tie(entry.rules)
+            _check_handling(entry.rules)
             if len(policy.secrets) > 1:
                 _check_secrets([rule for rule in entry.rules if rule.secret])
-    if any(_is_blind(rule) for rule in policy.rules) and any(_needs_sight(rule) for rule in policy.rules):
+    if any(_is_uninspected(rule) for rule in policy.rules) and any(
+        _needs_inspection(rule) for rule in policy.rules
+    ):
         _check_hidden_requests(policy)
 
 
-def _check_tie(rules: list[Rule]) -> None:
+def _check_handling(rules: list[Rule]) -> None:
     taken = dict.fromkeys(Handling, 0)
     for rule in rules:
         ports = _bits(rule.ports)
@@ -54,7 +57,7 @@ class _Grant(NamedTuple):
     literal: bool
 
     def collides(self, wider: "_Grant") -> bool:
-        """With a grant whose prefix begins this one's."""
+        """Return whether it conflicts with `wider`, a grant whose prefix begins this one's."""
         if self.secret == wider.secret or (wider.literal and self.prefix != wider.prefix):
             return False
         return not (self.methods and wider.methods and self.methods.isdisjoint(wider.methods))
@@ -87,32 +90,32 @@ def _check_hidden_requests(policy: Policy) -> None:
     # Two host patterns that share a host are nested, so looking outwards from each side finds every pair.
     @lru_cache(maxsize=1024)
     def ports_of(entry: HostRules) -> tuple[int, int, int]:
-        every = blind = needing_sight = 0
+        every = uninspected = inspecting = 0
         for rule in entry.rules:
             every |= _bits(rule.ports)
-            blind |= _bits(rule.ports) if _is_blind(rule) else 0
-            needing_sight |= _bits(rule.ports) if _needs_sight(rule) else 0
-        return every, blind, needing_sight
+            uninspected |= _bits(rule.ports) if _is_uninspected(rule) else 0
+            inspecting |= _bits(rule.ports) if _needs_inspection(rule) else 0
+        return every, uninspected, inspecting
 
     for rule in policy.rules:
-        if _is_blind(rule):
+        if _is_uninspected(rule):
             for entry in policy.deny.around(rule.host) + policy.allow.around(rule.host):
                 if shared := ports_of(entry)[2] & _bits(rule.ports):
-                    raise _unenforceable(_first(filter(_needs_sight, entry.rules), shared), rule)
-        elif rule.denies and _needs_sight(rule):
+                    raise _unenforceable(_first(filter(_needs_inspection, entry.rules), shared), rule)
+        elif rule.denies and _needs_inspection(rule):
             unclaimed = _bits(rule.ports)
             for entry in policy.allow.around(rule.host):
-                every, blind, _ = ports_of(entry)
-                if shared := blind & unclaimed:
-                    raise _unenforceable(rule, _first(filter(_is_blind, entry.rules), shared))
+                every, uninspected, _ = ports_of(entry)
+                if shared := uninspected & unclaimed:
+                    raise _unenforceable(rule, _first(filter(_is_uninspected, entry.rules), shared))
                 unclaimed &= ~every  # the more specific host has settled the handling of these ports
 
 
-def _is_blind(rule: Rule) -> bool:
+def _is_uninspected(rule: Rule) -> bool:
     return not rule.denies and rule.handling is not Handling.INSPECT
 
 
-def _needs_sight(rule: Rule) -> bool:
+def _needs_inspection(rule: Rule) -> bool:
     if rule.denies:
         return rule.judges_requests
     stated = rule.credentials is Credentials.INJECTED_ONLY  # the default goes no further than the secret does
@@ -128,13 +131,13 @@ def _first(rules: Iterable[Rule], ports: int) -> Rule:
     return next(rule for rule in rules if _bits(rule.ports) & ports)
 
 
-def _unenforceable(rule: Rule, blind: Rule) -> OutgateError:
+def _unenforceable(rule: Rule, uninspected: Rule) -> OutgateError:
     which = "deny rule" if rule.denies else "rule"
     keys = " and ".join(
         f"`{key}`" for key in rule.spelled_obligations() if key not in ("secret", "forward_headers")
     )
     return OutgateError(
         f"{rule.place}: this {which}'s {keys or 'methods or paths'} cannot be enforced, because "
-        f"{blind.label} has handling {blind.handling} at {blind.place}; allow the host with "
-        f"`handling: inspect`, or narrow the {which}'s host or ports."
+        f"{uninspected.label} has handling {uninspected.handling} at {uninspected.place}; allow the host "
+        f"with `handling: inspect`, or narrow the {which}'s host or ports."
     )

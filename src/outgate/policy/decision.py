@@ -1,4 +1,4 @@
-"""A decision, and what an approval or a limit makes of it. `deciding` makes them."""
+"""The result of applying a policy, and how obligations, approvals and limits change it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -25,7 +25,7 @@ class Decision:
     detail: str = ""  # one sentence for the client; it quotes nothing of a request but the host and port
     handling: Handling = Handling.INSPECT
     rules: tuple[Rule, ...] = ()  # the allow rules that matched, most specific host first
-    private: tuple[IPNetwork, ...] = ()  # what those rules open
+    private: tuple[IPNetwork, ...] = ()  # the private ranges that those rules open
     literal: bool = False  # the host was an address, so address rules have seen the whole request
     parts: "tuple[Decision, ...]" = ()  # under several policies, the decision of each
     obligations: Obligations | None = None  # None for most traffic
@@ -34,7 +34,7 @@ class Decision:
 
     @property
     def passes(self) -> bool:
-        """False for `ask`, so that code which cannot ask refuses."""
+        """Return whether the traffic may go on now. `ask` does not pass, so code that cannot ask refuses."""
         return self.verdict in _PASSING
 
     @property
@@ -43,7 +43,7 @@ class Decision:
 
 
 def with_obligations(decision: Decision, obligations: Obligations | None) -> Decision:
-    """A passing decision with these duties. It asks if they hold a need."""
+    """Attach obligations to a passing decision. It becomes `ask` if they need an approval."""
     if obligations is None or obligations.need is None:
         return decision if obligations is decision.obligations else replace(decision, obligations=obligations)
     why = " and ".join(_CAUSES[cause] for cause in obligations.need.causes)
@@ -58,7 +58,7 @@ def with_obligations(decision: Decision, obligations: Obligations | None) -> Dec
 
 
 def approved(decision: Decision) -> Decision:
-    """What an `ask` becomes once it is approved. Any other decision stays as it is."""
+    """Return what an `ask` becomes once it is approved. Any other decision is returned unchanged."""
     if not decision.asks or decision.obligations is None:
         return decision
     verdict = Verdict.WOULD_DENY if decision.relaxed else Verdict.ALLOW
@@ -70,7 +70,7 @@ def approved(decision: Decision) -> Decision:
 
 
 def without_secret(decision: Decision) -> Decision:
-    """For traffic that passes only because dry-run excused it from a limit."""
+    """Withhold the secret, for traffic that passes only because dry-run excused it from a limit."""
     if decision.obligations is None or decision.obligations.secret is None:
         return decision
     return replace(decision, obligations=replace(decision.obligations, secret=None))
@@ -81,5 +81,5 @@ def refusal(reason: Reason, detail: str, rule: str | None = None) -> Decision:
 
 
 def most_telling(refusals: Iterable[Decision]) -> Decision:
-    """Of the refusals of a name's addresses: the first, unless one was an attempt on a metadata address."""
+    """Choose among the refusals of a name's addresses: one for a metadata address, or else the first."""
     return max(refusals, key=lambda refused: refused.reason is Reason.METADATA_ADDRESS)

@@ -1,8 +1,13 @@
-"""The decision function. It is pure, and the proxy, the resolver and `outgate check` all ask it.
+"""The decision function for one policy. It is pure, and serves the proxy, the resolver and `outgate check`.
 
-In order: the guard (for IP literals and metadata names), deny rules, then allow rules for host, port,
-protocol and request. Dry-run turns only the allow rules' refusals into `would_deny`. Last, what
-would pass gets its duties, and becomes `ask` if one of them is to ask, so an approval undoes no refusal.
+The checks run in this order:
+- The address guard refuses metadata names and forbidden IP literals (SSRF).
+- Deny rules refuse what they match under any interpretation.
+- Allow rules must cover the host, port, protocol and request. Dry-run turns only these refusals into
+  `would_deny`.
+- What passes gets its obligations, and becomes `ask` if it needs approval. So an approval undoes no refusal.
+
+A name's addresses are not known yet. The caller must pass each one to `check_address` before using it.
 """
 
 from collections.abc import Sequence
@@ -23,7 +28,10 @@ _ALLOWED = "The policy allows it."
 def decide(
     policy: Policy, destination: Destination, guard: Guard, *, dry_run: bool = False, inspected: bool = False
 ) -> Decision:
-    """`inspected` says that another policy has the connection inspected, whatever this one's handling."""
+    """Decide on a DNS query, a connection or a request.
+
+    `inspected` says that another policy has the connection inspected, whatever this policy's handling is.
+    """
     host = destination.host
     if host.text in METADATA_NAMES:
         return refusal(Reason.METADATA_ADDRESS, f"{host} is a cloud metadata name, which no policy can open.")
@@ -34,19 +42,23 @@ def decide(
         return _traffic(policy, destination, dry_run, inspected)
     port = destination.port
     widest = tuple(net for rules in _on_port(policy.allow.for_host(host), port) for net in rules.private)
-    if refused := _guarded(guard, host.address, port, widest):
+    if refused := _guard_refusal(guard, host.address, port, widest):
         return refused
     decision = _traffic(policy, destination, dry_run, inspected)
     if decision.verdict is Verdict.DENY:
         return decision
     # Only the rules that matched in full may open the address.
-    return _guarded(guard, host.address, port, decision.private) or replace(decision, literal=True)
+    return _guard_refusal(guard, host.address, port, decision.private) or replace(decision, literal=True)
 
 
 def check_address(
     policy: Policy, decision: Decision, address: IPAddress, port: int | None, guard: Guard
 ) -> Decision | None:
-    """The refusal of an address that a name resolved to, or None. Without a port, it is for a DNS answer."""
+    """Check an address that an allowed name resolved to. Return the refusal, or None if it may be used.
+
+    This stops DNS rebinding and SSRF through a name: whoever controls an allowed name's DNS can point it at
+    any address. `port` is None for a DNS answer.
+    """
     if refused := guard.why_refused(address, port, decision.private):
         # The address stays out of the detail, or a client could map a private network by its names.
         return refusal(refused[0], f"The host resolves to {refused[1]}.")
@@ -66,7 +78,7 @@ def check_address(
 def _query(policy: Policy, query: Query, guard: Guard, dry_run: bool) -> Decision:
     host = query.host
     if host.address is not None:
-        return _guarded(guard, host.address, None, ()) or refusal(
+        return _guard_refusal(guard, host.address, None, ()) or refusal(
             Reason.HOST_NOT_ALLOWED, f"{host} is an address, not a name to look up."
         )
     for entry in policy.deny.for_host(host):
@@ -89,14 +101,14 @@ def _traffic(policy: Policy, traffic: Connection | Request, dry_run: bool, inspe
     interpretations = Interpretations(traffic) if isinstance(traffic, Request) else None
     opaque = isinstance(traffic, Connection) and traffic.opaque
     denying = _on_port(policy.deny.for_host(host), port)
-    if denying and (rule := _biting(denying, interpretations)):
+    if denying and (rule := _matching_deny_rule(denying, interpretations)):
         what = "this request to " if rule.judges_requests else ""
         return _denied(rule, what + authority(host, port))
 
     entries = policy.allow.for_host(host)
     covering = _on_port(entries, port)
     handling = covering[0].handling if covering else policy.handling
-    if denying or inspected:  # a deny rule that is left names methods or paths, which a tunnel would hide
+    if denying or inspected:  # the remaining deny rules name methods or paths, which a tunnel would hide
         handling = Handling.INSPECT
 
     unlisted = not entries and may_ask(policy, host) and (handling is Handling.RAW or not opaque)
@@ -116,7 +128,8 @@ def _traffic(policy: Policy, traffic: Connection | Request, dry_run: bool, inspe
         decision = _without_rule(policy, traffic, bool(entries), dry_run, handling)
     elif opaque and handling is not Handling.RAW:
         detail = f"Traffic to {authority(host, port)} that is not TLS or HTTP needs `handling: raw`."
-        relaxed = dry_run and not any(rules.binding for rules in covering)  # raw bytes would skip the duties
+        # Dry-run does not relax this under a binding rule, since raw bytes would skip its obligations.
+        relaxed = dry_run and not any(rules.binding for rules in covering)
         decision = _uncovered(Reason.PROTOCOL_NOT_ALLOWED, detail, relaxed, Handling.RAW, covering)
     elif interpretations:
         decision = _request(covering, interpretations, handling, dry_run)
@@ -127,7 +140,8 @@ def _traffic(policy: Policy, traffic: Connection | Request, dry_run: bool, inspe
     return decision
 
 
-def _biting(denying: list[PortRules], interpretations: Interpretations | None) -> Rule | None:
+def _matching_deny_rule(denying: list[PortRules], interpretations: Interpretations | None) -> Rule | None:
+    """Return the deny rule that matches, if there is one."""
     for rules in denying:
         if rules.blanket:
             return rules.blanket[0]
@@ -144,13 +158,13 @@ def _request(
     if len(covering) == 1 and covering[0].plain:
         return _allowed_by(covering, handling)
     matched = []
-    objections = []
+    mismatches = []
     private: tuple[IPNetwork, ...] = ()
     for rules in covering:
-        # A rule must match every reading, so the first one is enough to find it by.
+        # A rule must match every interpretation, so the first one is enough to look it up.
         for rule in rules.candidates(interpretations.paths()[:1]) if rules.indexed else rules.rules:
             if mismatch := rule.mismatch(interpretations):
-                objections.append(mismatch)
+                mismatches.append(mismatch)
             else:
                 matched.append(rule)
                 private += rule.private
@@ -158,8 +172,8 @@ def _request(
         return Decision(
             Verdict.ALLOW, Reason.ALLOWED, matched[0].label, _ALLOWED, handling, tuple(matched), private
         )
-    # The longer objections come from the rules that got further.
-    why = max(objections, key=len, default="has a path that is not allowed")
+    # The longer explanations come from the rules that got further.
+    why = max(mismatches, key=len, default="has a path that is not allowed")
     detail = f"The request to {authority(interpretations.request.host, interpretations.request.port)} {why}."
     return _uncovered(Reason.REQUEST_NOT_ALLOWED, detail, dry_run, handling, covering)
 
@@ -190,7 +204,7 @@ def _on_port(entries: list[HostRules], port: int) -> list[PortRules]:
     return [rules for entry in entries if (rules := entry.on_port(port))]
 
 
-def _guarded(
+def _guard_refusal(
     guard: Guard, address: IPAddress, port: int | None, private: tuple[IPNetwork, ...]
 ) -> Decision | None:
     refused = guard.why_refused(address, port, private)
@@ -218,7 +232,10 @@ def _denied(rule: Rule, what: str) -> Decision:
 def _uncovered(
     reason: Reason, detail: str, dry_run: bool, handling: Handling, covering: Sequence[PortRules] = ()
 ) -> Decision:
-    """In dry-run the rules `covering` its host and port still open their `private` ranges."""
+    """Refuse traffic that no allow rule covers, or mark it `would_deny` in dry-run.
+
+    In dry-run, the rules `covering` its host and port still open their `private` ranges.
+    """
     if not dry_run:
         return refusal(reason, detail)
     private = grants(rule for rules in covering for rule in rules.rules)

@@ -1,8 +1,9 @@
-"""Path patterns: `*` stays in one segment, `**` crosses them, and `/**/` also matches a single slash.
-`[.]` is a dot.
+"""Path patterns.
 
-Matching never backtracks. It carries the set of path positions reached so far as the bits of one integer,
-so it takes time in proportion to the pattern's length times the path's, whatever either holds.
+`*` stays within one segment, `**` crosses segments, `/**/` also matches a single slash, and `[.]` is a
+literal dot. Matching never backtracks, so no path can cause a regular-expression denial of service (ReDoS).
+It keeps the set of path positions reached so far as the bits of one integer, and takes time in proportion to
+the pattern's length times the path's.
 """
 
 import re
@@ -20,12 +21,12 @@ _FEW = 8
 
 
 def percent_encoded(text: str) -> str:
-    """A path as a client would send it."""
+    """Percent-encode a path as a client would send it."""
     return quote(text, safe=_PRINTABLE, errors="surrogateescape")
 
 
 def parse_path_pattern(text: str) -> str:
-    """The pattern in ASCII. Raises ValueError with the cause and the fix."""
+    """Validate a pattern and return it in ASCII. Raises ValueError with the cause and the fix."""
     if text.startswith("**"):
         text = "/" + text
     if not text.startswith("/"):
@@ -38,15 +39,15 @@ def parse_path_pattern(text: str) -> str:
     interpretations = _interpretations(pattern)
     if interpretations is None:
         raise ValueError("it is too long or too heavily encoded; write it plainly")
-    for reading in interpretations:
-        if b"?" in reading or b"#" in reading:
+    for interpretation in interpretations:
+        if b"?" in interpretation or b"#" in interpretation:
             raise ValueError("rules do not match queries or fragments; remove everything from the ? or #")
-        if _AMBIGUOUS.search(reading):
+        if _AMBIGUOUS.search(interpretation):
             raise ValueError(
                 "origins disagree on dot segments, a leading //, semicolons, backslashes and control "
                 "characters; write the path without them"
             )
-        if reading.count(b"*") > pattern.count("*"):
+        if interpretation.count(b"*") > pattern.count("*"):
             raise ValueError("an encoded * cannot be told from a wildcard; write * in its place")
     return pattern
 
@@ -56,7 +57,7 @@ def _interpretations(pattern: str) -> list[bytes] | None:
 
 
 class PrefixIndex[T]:
-    """Finds the entries whose key begins a path, at a cost that does not grow with their number."""
+    """Finds the entries whose key is a prefix of a path, at a cost that does not grow with their number."""
 
     __slots__ = ("_entries", "_lengths")
 
@@ -91,7 +92,10 @@ class Glob:
         return self._tokens == [b"**"] or self._fits(path[len(self.prefix) :])
 
     def covers(self, other: "Glob") -> bool:
-        """Whether it matches every path that `other` does. A roundabout case may be missed."""
+        """Return whether this glob matches every path that `other` does.
+
+        It may wrongly say no, but never yes.
+        """
         if other.literal:
             return self.matches(other.prefix)
         if self.literal or not other.prefix.startswith(self.prefix):
@@ -138,7 +142,10 @@ class Glob:
 
 
 class PathSet:
-    """A rule's `paths`. A pattern stands for its own readings too, so /@scope%2f* admits what it names."""
+    """A rule's `paths`.
+
+    A pattern also stands for its own interpretations, so /@scope%2f* matches what it names.
+    """
 
     __slots__ = ("_index", "everything", "globs")
 
@@ -162,7 +169,7 @@ class PathSet:
 
 
 def _steps(tokens: list[bytes]) -> list[bytes]:
-    """Each wildcard, and each byte between them."""
+    """Split tokens into single wildcards and single bytes."""
     return [step for token in tokens for step in ([token] if b"*" in token else re.findall(rb"(?s).", token))]
 
 

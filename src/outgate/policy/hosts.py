@@ -1,4 +1,4 @@
-"""Hosts in one canonical form, for rules and requests alike.
+"""Puts hosts into one canonical form, so that a rule and a request cannot spell one host in two ways.
 
 - A name is lower-case ASCII (punycode where needed) with no trailing dot.
 - Whatever ends in a number is an IPv4 address in dotted decimal or is invalid; it is never a name.
@@ -26,7 +26,7 @@ _CARRIES_IPV4 = frozenset(int(IPv6Address(prefix)) >> 32 for prefix in ("::ffff:
 
 
 class InvalidHost(ValueError):
-    """Its text is the cause, in printable ASCII."""
+    """The host is malformed. The message gives the cause in printable ASCII."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +44,7 @@ class Host:
 
 @lru_cache(maxsize=_CACHED)
 def parse_host(raw: str) -> Host:
-    """A name or an address. IPv6 may come with or without brackets."""
+    """Parse a name or an address. An IPv6 address may come with or without brackets."""
     if len(raw) > _MAX_RAW:
         raise InvalidHost(f"the host is longer than {_MAX_NAME} characters")
     if raw.startswith("[") and raw.endswith("]"):
@@ -54,7 +54,7 @@ def parse_host(raw: str) -> Host:
     name = (raw.lower() if raw.isascii() else _to_ascii(raw)).removesuffix(".")
     if len(name) > _MAX_NAME or not _NAME.fullmatch(name):
         raise InvalidHost(_fault(name))
-    # Resolvers read 2130706433, 0x7f.1 and 127.1 as addresses, so as names they would slip past the guard.
+    # SSRF: resolvers read 2130706433, 0x7f.1 and 127.1 as addresses, so they must not pass as names.
     if not _NUMBER.fullmatch(name.rpartition(".")[2]):
         return Host(name)
     try:
@@ -65,7 +65,7 @@ def parse_host(raw: str) -> Host:
 
 @lru_cache(maxsize=_CACHED)
 def parse_authority(raw: str, default_port: int | None) -> tuple[Host, int]:
-    """`host`, `host:port` or `[IPv6]:port`. Without a default, the port is required."""
+    """Parse `host`, `host:port` or `[IPv6]:port`. The port is required if there is no default."""
     parts = _AUTHORITY.fullmatch(raw)
     assert parts is not None  # the second alternative fits any text
     name, port = parts.groups()
@@ -87,19 +87,23 @@ def authority(host: Host, port: int) -> str:
 
 @lru_cache(maxsize=_CACHED)
 def address_text(address: IPAddress) -> str:
-    """`str`, which is slow for something that each connection needs several times."""
+    """Return `str(address)` from a cache, since it is slow and each connection needs it several times."""
     return str(address)
 
 
 def unwrap(address: IPAddress) -> IPAddress:
-    """The address to judge: the IPv4 address inside a mapped or NAT64 one, else the address itself."""
+    """Return the IPv4 address inside a mapped or NAT64 address, so that the wrapping cannot hide an SSRF
+    target.
+
+    Any other address is returned unchanged.
+    """
     if isinstance(address, IPv6Address) and int(address) >> 32 in _CARRIES_IPV4:
         return IPv4Address(int(address) & 0xFFFFFFFF)
     return address
 
 
 def parse_network(text: str) -> IPNetwork:
-    """An address or a CIDR range. Raises ValueError with the cause and the fix."""
+    """Parse an address or a CIDR range. Raises ValueError with the cause and the fix."""
     base, slash, length = text.partition("/")
     try:
         address = parse_host(base).address

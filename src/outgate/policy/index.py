@@ -1,8 +1,8 @@
-"""Finding the rules for a host, a port and a path, at a cost that does not grow with their number.
+"""Finds the rules for a host, a port and a path, at a cost that does not grow with the number of rules.
 
-A RuleIndex holds one HostRules for each host pattern. That splits into PortRules, one for each run of ports
-that the same rules cover. Those are worked out on first use and kept; the rules bound how many there can be.
-In a large policy each object that a decision touches is a cache miss, so the usual one touches few.
+A RuleIndex holds one HostRules for each host pattern. That is split into one PortRules for each run of ports
+that the same rules cover. These are built on first use and kept, and the rules bound their number. In a large
+policy each object that a decision touches is a CPU cache miss, so a typical decision touches few.
 """
 
 from __future__ import annotations
@@ -32,12 +32,12 @@ def is_public_name(name: str) -> bool:
 
 
 def grants(rules: Iterable[Rule]) -> tuple[IPNetwork, ...]:
-    """The ranges that these rules open between them."""
+    """Return the private ranges that these rules open together."""
     return tuple(dict.fromkeys(network for rule in rules for network in rule.private))
 
 
 class LooseRules:
-    """Rules that apply if they match under any reading: those that deny, and those that bind."""
+    """The deny rules and binding rules, which apply if they match under any interpretation."""
 
     def __init__(self, rules: tuple[Rule, ...]) -> None:
         self.rules = rules
@@ -60,7 +60,7 @@ class LooseRules:
 
 
 class PortRules:
-    """The rules of one host pattern that cover one port. Never empty."""
+    """The rules of one host pattern that cover one port. There is always at least one."""
 
     __slots__ = (
         "__dict__",
@@ -78,7 +78,7 @@ class PortRules:
     def __init__(self, rules: tuple[Rule, ...]) -> None:
         self.rules = rules
         self.handling = rules[0].handling
-        self.allowed: Decision | None = None  # what they last gave when all of them matched, and no others
+        self.allowed: Decision | None = None  # the cached decision for when exactly these rules match
         self.private = grants(rules)
         self.blanket = tuple(rule for rule in rules if not rule.judges_requests)
         self.plain = len(self.blanket) == len(rules)  # each of them covers every request
@@ -92,7 +92,7 @@ class PortRules:
         return LooseRules(tuple(rule for rule in self.rules if rule.injected_only))
 
     def candidates(self, paths: Sequence[bytes]) -> Sequence[Rule]:
-        """The rules that might match one of `paths`."""
+        """Return the rules that might match one of `paths`."""
         found = (rule for path in paths for rule in self._by_prefix.find(path))
         return list(dict.fromkeys((*found, *self._pathless)))
 
@@ -110,7 +110,7 @@ class HostRules:
 
     def __init__(self) -> None:
         self.rules: list[Rule] = []
-        self._last: tuple[int, PortRules | None] = _NOT_ASKED  # one value, since threads decide too
+        self._last: tuple[int, PortRules | None] = _NOT_ASKED  # one tuple, so threads see it whole
 
     def on_port(self, port: int) -> PortRules | None:
         last_port, found = self._last
@@ -125,7 +125,7 @@ class HostRules:
 
     @cached_property
     def total(self) -> Rule | None:
-        """A rule that covers every port and request, if there is one."""
+        """Return a rule that covers every port and request, if there is one."""
         return next((r for r in self.rules if r.ports == ALL_PORTS and not r.judges_requests), None)
 
     @cached_property
@@ -148,7 +148,7 @@ class HostRules:
 
 
 class RuleIndex:
-    """The allow rules or the deny rules. Every lookup gives the most specific host pattern first."""
+    """Indexes either the allow rules or the deny rules. Every lookup returns the most specific host first."""
 
     def __init__(self, rules: Iterable[Rule], *, denies: bool) -> None:
         self.by_pattern: dict[str, HostRules] = {}
@@ -178,7 +178,7 @@ class RuleIndex:
         return self.for_address(host.address) + self._star_for_addresses()
 
     def for_address(self, address: IPAddress, spare_bits: int = 0) -> list[HostRules]:
-        """The address rules that hold `address`, and the range that its last `spare_bits` span."""
+        """Return the address rules that contain the whole range that `address`'s last `spare_bits` span."""
         if not self._has_ranges:
             return []
         address = unwrap(address)
@@ -190,7 +190,7 @@ class RuleIndex:
         ]
 
     def around(self, pattern: HostPattern) -> list[HostRules]:
-        """The entries that cover every host that `pattern` does."""
+        """Return the entries that cover every host that `pattern` does."""
         if (network := pattern.network) is None:
             return self._for_name(pattern.text)
         spare_bits = network.max_prefixlen - network.prefixlen

@@ -1,7 +1,8 @@
-"""One decision out of all the policies that bind a session: its own, a ceiling, its parents' and baselines.
+"""Combines the policies that bind a session into one decision: its own, a ceiling, its parents' and
+baselines.
 
 The gateway, `check`, `policy test`, `policy diff` and the shadow policy all decide here, and nothing else
-combines policies. Traffic must pass every layer, the strictest handling wins, and duties add up.
+combines policies. Traffic must pass every layer, the strictest handling wins, and obligations add up.
 """
 
 from collections.abc import Iterable, Sequence
@@ -31,10 +32,10 @@ class Layer:
     policy: Policy
     dry_run: bool
     ceiling: bool = False
-    baseline: str | None = None  # its origin, if it is one
+    baseline: str | None = None  # the origin of the baseline, if this layer is one
 
     def account(self, rule: str) -> str:
-        """What the ledger calls the account of a rule's limit, or with no rule, of the whole policy's."""
+        """Return the ledger's account name for a rule's limit, or the whole policy's if `rule` is empty."""
         return rule if self.baseline is None else f"{self.baseline} baseline{rule and ': '}{rule}"
 
 
@@ -47,9 +48,10 @@ def stack(
     inherited: Sequence[Layer] = (),
     baselines: "Iterable[Baseline]" = (),
 ) -> tuple[Layer, ...]:
-    """A session's layers: its own first, and baselines last. `dry_run` relaxes only its own policy.
+    """Return a session's layers, with its own first and baselines last.
 
-    A child has the baselines among the layers `inherited` from its parent, so a family shares their budgets.
+    `dry_run` relaxes only the session's own policy. A child gets its baselines among the layers `inherited`
+    from its parent, so that a family of sessions shares their budgets.
     """
     layers = [Layer(session, policy, dry_run or policy.mode is Mode.DRY_RUN)]
     if ceiling is not None:
@@ -61,7 +63,7 @@ def stack(
 
 
 def decide(layers: Sequence[Layer], destination: Destination, guard: Guard) -> Decision:
-    """With several layers, `parts` holds the decision of each, unless one of them denies."""
+    """Decide under every layer. With several layers, `parts` holds each one's decision unless one denies."""
     if len(layers) == 1:
         return engine.decide(layers[0].policy, destination, guard, dry_run=layers[0].dry_run)
     parts = [engine.decide(one.policy, destination, guard, dry_run=one.dry_run) for one in layers]
@@ -69,7 +71,7 @@ def decide(layers: Sequence[Layer], destination: Destination, guard: Guard) -> D
         return refused
     handling = min((part.handling for part in parts), key=_STRICTEST_FIRST.index)
     if handling is Handling.INSPECT and isinstance(destination, Connection):
-        # A layer that expected a tunnel has scored the worst that one could carry. It will see each request.
+        # A layer that expected a tunnel scored the worst case. Ask it again, as it will now see each request.
         parts = [
             part
             if part.handling is Handling.INSPECT
@@ -88,7 +90,7 @@ def decide(layers: Sequence[Layer], destination: Destination, guard: Guard) -> D
 def check_address(
     layers: Sequence[Layer], decision: Decision, address: IPAddress, port: int | None, guard: Guard
 ) -> Decision | None:
-    """The refusal of an address that a name resolved to, or None if every layer lets `decision` use it."""
+    """Check a resolved address against every layer (SSRF, DNS rebinding). Return the refusal, or None."""
     if len(layers) == 1 and not decision.parts:
         return engine.check_address(layers[0].policy, decision, address, port, guard)
     # A refusal has no parts, and opens nothing in any layer.
@@ -99,7 +101,7 @@ def check_address(
 
 
 def _refusal(layers: Sequence[Layer], parts: Sequence[Decision]) -> Decision | None:
-    """A baseline's refusal comes first, as no grant would lift it, but after that of the address guard."""
+    """Choose the refusal to report: the address guard's, then a baseline's (no grant lifts it), then any."""
     if parts[0].reason not in _GUARDED:
         for layer, part in zip(reversed(layers), reversed(parts), strict=True):
             if layer.baseline and part.verdict is Verdict.DENY:

@@ -1,4 +1,4 @@
-"""A policy's `leaks`: what the leak guard does about a credential on its way out of a cell."""
+"""A policy's `leaks`, which says what the leak guard does when a credential is about to leave a cell."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from enum import StrEnum
 
 
 class LeakAction(StrEnum):
-    """The strictest comes first."""
+    """The members are ordered from strictest to most lenient."""
 
     BLOCK = "block"
     REPORT = "report"
@@ -23,7 +23,7 @@ class Leaks:
         return self.known is self.patterns is LeakAction.OFF
 
     def spelled(self) -> dict[str, str]:
-        """What differs from the defaults, as a file would have it."""
+        """Return the settings that differ from the defaults, as a policy file would write them."""
         pairs = {
             "known": (self.known, DEFAULT_LEAKS.known),
             "patterns": (self.patterns, DEFAULT_LEAKS.patterns),
@@ -35,7 +35,7 @@ DEFAULT_LEAKS = Leaks()
 
 
 def strictest(each: Sequence[Leaks]) -> Leaks:
-    """The settings under several policies.
+    """Combine the settings of several policies by taking the strictest of each.
 
     A policy that says nothing asks for the defaults, so a child session cannot turn the guard off under a
     silent parent. Dry-run relaxes neither setting, as it relaxes no deny rule.

@@ -1,7 +1,7 @@
-"""What a policy's `limits` state. `outgate.sessions` enforces them.
+"""Parses a policy's `limits`, which `outgate.sessions.limits` enforces.
 
-A limit is an amount of one measure, per period or, without one, for the session's life. `connections` is
-how many are open at once.
+A limit is an amount of one measure, per period or, without one, for the session's life. `connections` is how
+many are open at once.
 """
 
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class Limit:
     period: int | None = None  # seconds
 
     def __str__(self) -> str:
-        """The value as a policy has it, such as `2GiB/day`."""
+        """Return the value as a policy writes it, such as `2GiB/day`."""
         amount = size_text(self.amount) if self.measure in SIZES else str(self.amount)
         if self.period is None:
             return amount
@@ -47,7 +47,7 @@ class Limit:
 
 
 def parse_limit(measure: Measure, text: str) -> Limit:
-    """Raises ValueError with the cause and the fix."""
+    """Parse a value such as `600/min`. Raises ValueError with the cause and the fix."""
     if text.lower() in ("none", "off", "no", "false", "unlimited", "inf", "infinite", "-1"):
         raise ValueError("a limit cannot be switched off; write a large amount, or remove the key")
     written, slash, per = text.partition("/")
@@ -65,7 +65,7 @@ def parse_limit(measure: Measure, text: str) -> Limit:
 
 
 def spelled(limits: tuple[Limit, ...]) -> dict[str, str]:
-    """The limits as a policy's `limits` mapping."""
+    """Return the limits as a policy's `limits` mapping."""
     return {limit.measure.value: str(limit) for limit in limits}
 
 

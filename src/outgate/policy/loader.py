@@ -1,4 +1,4 @@
-"""From a policy file and its includes to a compiled `Policy`, or one error with a file, a line and a fix.
+"""Compiles a policy file and its includes into a `Policy`, or raises one error with a file, line and fix.
 
 An include brings only rules and tests, and each file is read once however often it is named.
 """
@@ -48,12 +48,15 @@ def load_policy(path: Path) -> Policy:
 
 
 def parse_policy(content: str | bytes, name: str) -> Policy:
-    """A policy that is not in a file, and so may include only presets. `name` is what errors call it."""
+    """Compile a policy that is not in a file, and so may include only presets. Errors call it `name`."""
     return _Loader().compile(content, name, None)
 
 
 def parse_stored_policy(snapshot: str) -> Policy:
-    """A session's policy, also one that an earlier release stored. Today's defaults bind it."""
+    """Compile a stored session's policy.
+
+    The current defaults bind it, even if an earlier release stored it.
+    """
     return upgraded(_Loader(stored=True).compile(snapshot, "a stored policy", None), snapshot)
 
 
@@ -89,7 +92,10 @@ class _Loader:
     def _read(
         self, content: str | bytes, file: str, path: Path | None, chain: tuple[str, ...]
     ) -> tuple[str | None, Mode]:
-        """Collect a file's rules and tests, and give its name and mode. `chain` is what included it."""
+        """Collect a file's rules and tests, and return its name and mode.
+
+        `chain` lists the including files.
+        """
         fields = _policy_fields(parse_yaml(content, file))
         name = _name(fields["name"]) if "name" in fields else None
         mode = fields["mode"].choice("`mode`", Mode) if "mode" in fields else Mode.ENFORCE
@@ -196,12 +202,12 @@ def _name(node: Node) -> str | None:
 
 
 def _name_after(file: str) -> str:
-    """A name that `name` could have held, so that the policy's snapshot loads."""
+    """Derive a valid policy name from a file name, so that the policy's snapshot loads again."""
     return "".join(letter if letter.isprintable() else "?" for letter in file[:100]).strip() or "policy"
 
 
 def _included_file(node: Node) -> str | None:
-    """The path that an entry of `include` gives, or None if it names a preset."""
+    """Return the path that an entry of `include` gives, or None if it names a preset."""
     if isinstance(node.value, dict):
         return None
     text = node.text("an entry of `include`")

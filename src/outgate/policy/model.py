@@ -1,6 +1,7 @@
-"""The words of a decision. Their values are stored in the journal and shown to clients; they never change.
+"""The vocabulary of a decision, and the three things that a client can ask for.
 
-What a client can ask for. The host in each is already canonical.
+The enums' values are stored in the journal and shown to clients, so they never change. The host of a `Query`,
+`Connection` or `Request` is already canonical.
 """
 
 from dataclasses import dataclass
@@ -82,10 +83,10 @@ class Request:
     host: Host
     port: int
     method: str
-    target: str  # the path and query as sent, a character a byte; or "*"
+    target: str  # the path and query as sent, one character for each byte; or "*"
     has_body: bool = False
     upgrade: str | None = None  # the Upgrade header, in lower case
-    method_overrides: tuple[str, ...] = ()  # values of X-HTTP-Method-Override and its kin
+    method_overrides: tuple[str, ...] = ()  # values of X-HTTP-Method-Override and similar headers
     path_overrides: tuple[str, ...] = ()  # values of X-Original-URL and X-Rewrite-URL
 
 

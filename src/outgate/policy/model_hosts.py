@@ -1,4 +1,4 @@
-"""The hosts of the model presets, so that a shorthand such as `--allow api.openai.com` gets its `api` too."""
+"""Knows the model presets' hosts, so that a shorthand such as `--allow api.openai.com` also gets `api`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,10 +18,10 @@ MODEL_HOSTS = {
 
 
 def with_model_apis(added: Sequence[Rule], written: Sequence[Rule]) -> list[Rule]:
-    """The rules that a flag, a grant or an agent profile adds, each with its host's `api`.
+    """Give its host's `api` to each rule that a flag, a grant or an agent profile adds.
 
-    Each takes over the provider tools that any other names for its host, since every rule with an `api` must
-    allow a tool, and the user cannot edit these.
+    Each also gets the provider tools that any other rule names for the host, because every rule with an `api`
+    must allow a tool and the user cannot edit the added rules.
     """
     return [_with_api(rule, added, written) for rule in added]
 

@@ -1,8 +1,11 @@
-"""Every way in which an origin might read a request's method and path.
+"""Computes every interpretation that an origin might give to a request's method and path.
 
-Servers, and the proxies in front of them, decode, split and tidy a path in different ways and orders. So the
-readings of a path are all that any sequence of the steps below can make of it. The work is bounded: a path
-with too many readings is unreadable, and callers must assume that it could be any path.
+Servers and their reverse proxies decode, split and normalise a path in different ways and orders. Path
+traversal and other parser-differential attacks use that to get past a rule. So the interpretations of a path
+are all the results of applying `_STEPS` in any sequence.
+
+The work is bounded. A path with too many interpretations is unreadable, and callers must assume that it could
+be any path.
 """
 
 import re
@@ -14,7 +17,7 @@ from urllib.parse import unquote_plus
 from outgate.policy.model import Request
 
 MAX_INTERPRETATIONS = 128
-MAX_READING_BYTES = 64 * 1024  # of all the readings of a request together
+MAX_READING_BYTES = 64 * 1024  # for all of a request's interpretations together
 
 _NOT_PLAIN = re.compile(rb"[^!-~]|[%\\;#?]|//|/\.\.?(?:/|\Z)")
 _ESCAPE = re.compile(rb"%([0-9A-Fa-f]{2})")
@@ -27,7 +30,7 @@ _METHOD_PARAMETER = re.compile(
 
 
 def _decoder(decoded: set[int]) -> Callable[[bytes], bytes]:
-    """Undoes the escapes of these bytes, and writes the others in upper case."""
+    """Return a function that decodes the escapes of these bytes, and writes other escapes in upper case."""
     table = {}
     for pair in (bytes((high, low)) for high in hexdigits.encode() for low in hexdigits.encode()):
         byte = int(pair, 16)
@@ -43,7 +46,7 @@ def _decoder(decoded: set[int]) -> Callable[[bytes], bytes]:
 
 _BYTES = set(range(256))
 _ALPHANUMERIC = set((ascii_letters + digits).encode())
-# One spelling for what honest clients write both ways, such as @ and %40. These escapes decide no routing.
+# One spelling for what ordinary clients write both ways, such as @ and %40. These escapes decide no routing.
 _respell = _decoder(_BYTES - _ALPHANUMERIC - set(b"/\\;?#%.*") - set(range(0x20)))
 
 
@@ -63,7 +66,7 @@ def _remove_dot_segments(path: bytes) -> bytes:
 
 
 def _narrow(path: bytes) -> bytes:
-    """Look-alikes that some servers turn into ASCII: %u002e, overlong UTF-8 and full-width forms."""
+    """Convert look-alikes that some servers read as ASCII: %u002e, overlong UTF-8 and full-width forms."""
     path = _WIDE_ESCAPE.sub(lambda escape: chr(int(escape[1], 16)).encode(errors="replace"), path)
     if path.isascii():
         return path
@@ -100,7 +103,7 @@ _STEPS: tuple[Callable[[bytes], bytes], ...] = (
 
 
 def path_interpretations(*paths: bytes) -> list[bytes] | None:
-    """The readings of paths that start with a slash, or None if they are unreadable."""
+    """Return the interpretations of paths that start with a slash, or None if they are unreadable."""
     size = sum(map(len, paths))
     if size > MAX_READING_BYTES:
         return None
@@ -111,17 +114,17 @@ def path_interpretations(*paths: bytes) -> list[bytes] | None:
     for path in interpretations:  # grows while it is walked
         for step in _STEPS:
             changed = step(path)
-            if changed != path and (reading := _respell(changed)) not in seen:
-                seen.add(reading)
-                interpretations.append(reading)
-                size += len(reading)
+            if changed != path and (candidate := _respell(changed)) not in seen:
+                seen.add(candidate)
+                interpretations.append(candidate)
+                size += len(candidate)
         if len(interpretations) > MAX_INTERPRETATIONS or size > MAX_READING_BYTES:
             return None
     return interpretations
 
 
 def lenient_forms(path: bytes) -> tuple[bytes, ...]:
-    """The path without letter case, and also without the dots or spaces that Windows drops from a segment."""
+    """Return the path in lower case, and also without the dots and spaces that Windows drops."""
     if not path.isascii():
         path = path.decode(errors="surrogateescape").upper().casefold().encode(errors="surrogateescape")
     path = path.lower().replace(b"+", b" ")
@@ -131,7 +134,7 @@ def lenient_forms(path: bytes) -> tuple[bytes, ...]:
 
 
 class Interpretations:
-    """One request's readings. Each kind is worked out once, and only if a rule asks for it."""
+    """One request's interpretations. Each kind is computed once, and only if a rule needs it."""
 
     __slots__ = ("_lenient", "_methods", "_paths", "request")
 
@@ -142,6 +145,7 @@ class Interpretations:
         self._lenient: list[bytes] | None = None
 
     def methods(self) -> set[str]:
+        """Return the method, and every method that an override header or query parameter names."""
         if self._methods is None:
             request = self.request
             self._methods = {request.method, request.method.upper()}
@@ -150,13 +154,16 @@ class Interpretations:
         return self._methods
 
     def paths(self) -> list[bytes]:
-        """Empty if the path is unreadable."""
+        """Return the path's interpretations, or an empty list if it is unreadable."""
         if self._paths is None:
             self._paths = _request_paths(self.request) or []
         return self._paths
 
     def lenient_paths(self) -> list[bytes]:
-        """For deny rules: the lenient forms, with and without a final slash. Empty if it is unreadable."""
+        """Return the lenient forms that deny rules match, with and without a final slash.
+
+        The list is empty if the path is unreadable.
+        """
         if self._lenient is None:
             forms: list[bytes] = []
             for path in self.paths():

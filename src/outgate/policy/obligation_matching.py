@@ -1,8 +1,10 @@
-"""Which duties fall on one request or connection.
+"""Works out which obligations apply to one request or connection.
 
-What grants (`secret`, `forward_headers`) comes only from rules that match under every reading. What binds
-(`approval`, `tools`, `push`, `api`, `credentials`, `impact`, `reversible`) comes from every rule that matches
-under any reading, or a broad rule and an odd spelling of the path would cancel it.
+- A key that grants (`secret`, `forward_headers`) counts only if its rule matches under every interpretation
+  of the request.
+- A key that binds (`approval`, `tools`, `push`, `api`, `credentials`, `impact`, `reversible`) counts if its
+  rule matches under any interpretation. Otherwise a broad rule and an odd spelling of the path would bypass
+  it.
 """
 
 from collections.abc import Sequence
@@ -17,11 +19,15 @@ from outgate.policy.normalization import Interpretations
 from outgate.policy.obligations import ApprovalTerms, Credentials, Obligations, Unlisted
 from outgate.policy.rules import Policy, Rule
 
-_MILDEST = Interpretations(Request(parse_host("any.invalid"), 443, "GET", "/"))
+_LOWEST_RISK = Interpretations(Request(parse_host("any.invalid"), 443, "GET", "/"))
 
 
 def may_ask(policy: Policy, host: Host) -> bool:
-    """An IP literal passes only by an address rule, and the guard would refuse loopback whatever was said."""
+    """Return whether an unlisted host may be offered for approval.
+
+    An IP literal passes only by an address rule, and the address guard would refuse loopback even if
+    approved.
+    """
     return policy.asking.unlisted is Unlisted.ASK and host.address is None and not host.is_localhost
 
 
@@ -33,9 +39,14 @@ def apply_obligations(
     interpretations: Interpretations | None,
     unlisted: bool,
 ) -> Decision:
+    """Add the obligations to a passing decision, which may turn it into `ask` or into a refusal.
+
+    `interpretations` is None for a connection. `unlisted` says that no rule covers the host and it needs
+    approval.
+    """
     if interpretations is None and decision.handling is Handling.INSPECT and not unlisted:
-        # Each request in it gets its own. But its name would be looked up at once, unless it asks.
-        if covering and not _is_spelled(policy, traffic.host):
+        # Each request inside is judged later, but the name is looked up now, which could exfiltrate data.
+        if covering and not _is_named_exactly(policy, traffic.host):
             return with_obligations(decision, _always_asked(policy, covering, Handling.INSPECT))
         return decision
     bound = _binding(covering, interpretations)
@@ -45,16 +56,16 @@ def apply_obligations(
         matched = decision.rules
         injected_only = _refuses_own_credentials(covering, bound, matched, interpretations)
         for rule in bound:
-            # Another rule let it through, but then calls or pushes could travel where they are not read.
+            # Another rule allowed it, but a tool call or a push could hide where this rule does not read.
             if rule.reads_bodies and (why := rule.side_channel(interpretations.request)):
                 detail = f"The request to {authority(traffic.host, traffic.port)} {why}."
                 return refusal(Reason.REQUEST_NOT_ALLOWED, detail, rule.label)
     elif decision.handling is Handling.INSPECT:  # unlisted, and what it will carry is not known yet
-        interpretations = _MILDEST
-    # A dry run that let raw bytes reach an unlisted host would skip the question.
+        interpretations = _LOWEST_RISK
+    # A dry run that let raw bytes reach an unlisted host would skip the approval.
     unlisted = unlisted or (decision.reason is Reason.HOST_NOT_ALLOWED and may_ask(policy, traffic.host))
-    if asker := next((rule for rule in bound if rule.approval), None):
-        decision = replace(decision, rule=asker.label)
+    if approval_rule := next((rule for rule in bound if rule.approval), None):
+        decision = replace(decision, rule=approval_rule.label)
     obligations = _assign(
         policy.asking, bound, matched, interpretations, unlisted=unlisted, injected_only=injected_only
     )
@@ -62,8 +73,11 @@ def apply_obligations(
 
 
 def withholds_name(policy: Policy, host: Host) -> bool:
-    """Whether a lookup would carry out labels of the client's choice, where all else waits for a person."""
-    if _is_spelled(policy, host):
+    """Return whether a lookup must wait, because all traffic to a wildcard's host needs approval.
+
+    The client chooses the labels under a wildcard, so the lookup alone would allow DNS exfiltration.
+    """
+    if _is_named_exactly(policy, host):
         return False
     entries = policy.allow.for_host(host)
     spans = (span for entry in entries for rule in entry.rules for span in rule.ports.spans)
@@ -72,22 +86,23 @@ def withholds_name(policy: Policy, host: Host) -> bool:
     return all(_always_asked(policy, covering, covering[0].handling) for covering in coverings if covering)
 
 
-def _is_spelled(policy: Policy, host: Host) -> bool:
+def _is_named_exactly(policy: Policy, host: Host) -> bool:
+    """Return whether the host is an address or is named exactly by a rule, so the client chose no label."""
     return host.address is not None or host.text in policy.allow.by_pattern
 
 
 def _always_asked(policy: Policy, covering: Sequence[PortRules], handling: Handling) -> Obligations | None:
-    """The duties of the mildest traffic under these rules, if even that asks."""
+    """Return the obligations of the lowest-risk traffic under these rules, if even that needs approval."""
     bound = [rule for rules in covering if rules.binding for rule in rules.binding.unconditional]
     if all(rule.approval for rules in covering for rule in rules.rules):
         bound.append(covering[0].rules[0])  # whichever of them lets a request through, it asks
     inspected = handling is Handling.INSPECT
-    obligations = _assign(policy.asking, bound, (), _MILDEST if inspected else None, unlisted=False)
+    obligations = _assign(policy.asking, bound, (), _LOWEST_RISK if inspected else None, unlisted=False)
     return obligations if obligations is not None and obligations.need is not None else None
 
 
 def _binding(covering: Sequence[PortRules], interpretations: Interpretations | None) -> list[Rule]:
-    """The rules that bind. With no `interpretations`, those of an uninspected connection."""
+    """Return the rules that bind. Without `interpretations`, return those of an uninspected connection."""
     groups = [rules.binding for rules in covering if rules.binding]
     if interpretations is None:
         return [rule for group in groups for rule in group.rules]
@@ -100,7 +115,11 @@ def _refuses_own_credentials(
     matched: Sequence[Rule],
     interpretations: Interpretations,
 ) -> bool:
-    """A rule that keeps a wider host's secret away also keeps away the default that comes with it."""
+    """Return whether the request may not carry a credential of the client's own.
+
+    A more specific rule that withholds a wider rule's secret also lifts the default that comes with that
+    secret.
+    """
     if any(rule.credentials is Credentials.INJECTED_ONLY for rule in bound):
         return True
     if not matched:  # dry-run lets it pass, and a cookie from its response would stop the requests that match
@@ -114,7 +133,7 @@ def _refuses_own_credentials(
 
 
 def _granted_secret(matched: Sequence[Rule]) -> str | None:
-    """`matched` has the most specific host first. The loader has refused ties that disagree."""
+    """Return the secret of the most specific matching host. The loader has refused ties that disagree."""
     return next((rule.secret for rule in matched if rule.secret and rule.host == matched[0].host), None)
 
 

@@ -1,4 +1,4 @@
-"""What the gateway must do for traffic beyond letting it pass: attach a secret, read a body, ask a person."""
+"""Obligations are what the gateway must do for allowed traffic: attach a secret, read a body, or ask."""
 
 import re
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from outgate.policy.globs import Glob
 
 DEFAULT_TIMEOUT = 90.0
 
-# What git-check-ref-format refuses, so that no server can tidy a ref into one outside the pattern.
+# What git-check-ref-format refuses, so that no server can normalise a ref into one outside the pattern.
 MALFORMED_REF = re.compile(r"[\x00-\x20\x7f~^:?\[\\]|\.\.|@\{|//|/\.|\.lock(?:/|\Z)|[/.]\Z")
 
 
@@ -20,7 +20,7 @@ class Unlisted(StrEnum):
 
 
 class Credentials(StrEnum):
-    """Whether a request may bring a credential of its own."""
+    """Says whether a request may bring a credential of its own."""
 
     INJECTED_ONLY = "injected-only"
     ANY = "any"
@@ -41,7 +41,7 @@ class ApprovalTerms:
     timeout: float = DEFAULT_TIMEOUT  # seconds, in whole milliseconds
 
     def spelled(self) -> dict[str, str]:
-        """What differs from the defaults, by dotted key."""
+        """Return the settings that differ from the defaults, by dotted key."""
         settings = {}
         if self.unlisted is not Unlisted.DENY:
             settings["unlisted"] = self.unlisted.value
@@ -55,7 +55,7 @@ class ApprovalTerms:
 
 @dataclass(frozen=True, slots=True)
 class ApprovalNeed:
-    """Why traffic waits for a person, and on what terms."""
+    """Says why traffic needs approval, by how many approvers, and how long it may wait."""
 
     causes: tuple[str, ...]  # rule, score, unlisted, tool, new_repository
     score: int
@@ -124,7 +124,10 @@ class ModelApiRule:
 
 @dataclass(frozen=True, slots=True)
 class Obligations:
-    """Every one of `tools` must allow a call, every one of `push` a ref, and every one of `apis` a body."""
+    """The obligations of one request.
+
+    Every rule in `tools` must allow a call, every rule in `push` a ref, and every rule in `apis` a body.
+    """
 
     secret: str | None = None
     injected_only: bool = False
@@ -138,7 +141,7 @@ class Obligations:
     forward_headers: frozenset[str] = frozenset()  # the routing headers that are kept, in lower case
 
     def need_for(self, *causes: str) -> ApprovalNeed:
-        """For a step that finds that it must ask. The causes that there were already come first."""
+        """Return the need for approval with these causes added after the existing ones."""
         earlier = self.need.causes if self.need else ()
         return ApprovalNeed(
             tuple(dict.fromkeys((*earlier, *causes))), self.score, self.approvers, self.timeout
@@ -146,7 +149,10 @@ class Obligations:
 
 
 def joined(each: Sequence[Obligations | None]) -> Obligations | None:
-    """The duties under several policies: all must grant a secret or a routing header; the rest add up."""
+    """Combine the obligations of several policies.
+
+    All must grant a secret or a routing header; the rest add up.
+    """
     present = [obligations for obligations in each if obligations is not None]
     if not present:
         return None

@@ -1,4 +1,4 @@
-"""What a rule's `host` and `ports` stand for, and how they are written.
+"""Parses a rule's `host` and `ports` into patterns.
 
 The parsers raise ValueError with the cause and the fix.
 """
@@ -44,14 +44,14 @@ ALL_PORTS = Ports(((1, 65535),))
 
 @dataclass(frozen=True, slots=True)
 class HostPattern:
-    """A name, `*.name`, `*`, an address or a range."""
+    """A rule's host: a name, `*.name`, `*`, an address or a range."""
 
     text: str
     network: IPNetwork | None = field(default=None, compare=False)
 
 
 def parse_port_span(text: str) -> tuple[int, int]:
-    """`443` or `8000-8100`."""
+    """Parse `443` or `8000-8100` into a first and a last port."""
     if re.fullmatch(r"0[0-9]+", text):
         raise ValueError("YAML may read a leading zero as octal; write the port without it")
     found = _PORT_RANGE.fullmatch(text)
@@ -64,7 +64,7 @@ def parse_port_span(text: str) -> tuple[int, int]:
 
 
 def parse_host_pattern(text: str) -> tuple[HostPattern, Ports | None]:
-    """A rule's host, and the ports written after it, if any. A pasted `https://host/` means `host`."""
+    """Parse a rule's host, and the ports written after it, if any. A pasted `https://host/` means `host`."""
     if re.search(r"[\s,;]", text):
         raise ValueError("it has a space or a separator; put each host on its own line, after '- '")
     if url := _URL.fullmatch(text):

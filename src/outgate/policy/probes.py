@@ -1,4 +1,4 @@
-"""A URL to try against a policy, as `outgate check` and a policy's `tests` give it."""
+"""A probe is a URL to try against a policy. `outgate check` and a policy's `tests` supply them."""
 
 import re
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Probe:
 
     @classmethod
     def parse(cls, url: str, method: str | None = None, address: str | None = None) -> Self:
-        """A URL, or `host:port` for a bare connection. Raises ValueError with the cause and the fix."""
+        """Parse a URL, or `host:port` for a bare connection. Raises ValueError with the cause and the fix."""
         parts = _URL.fullmatch(url.strip(" "))
         assert parts is not None  # every part is optional
         scheme, authority, target = parts.groups()

@@ -1,4 +1,4 @@
-"""Path patterns that were written as regular expressions, and the globs that their author meant.
+"""Detects path patterns that were written as regular expressions, and finds the globs that were meant.
 
 As a glob, `/admin/.*` matches only dotfiles, so a rule that denies it would let `/admin/x` through.
 """
@@ -40,7 +40,10 @@ def reads_as_regex(pattern: str) -> bool:
 
 
 def globs_for(regex: str) -> tuple[str, ...]:
-    """Globs that match at least what the expression does. For an intricate one, that is every path."""
+    """Return globs that match at least what the expression does.
+
+    A complex one gives the glob for every path.
+    """
     for pattern, replacement in _REWRITES:
         regex = pattern.sub(replacement, regex)
     if regex.count("(") > _MAX_GROUPS:

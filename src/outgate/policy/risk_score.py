@@ -1,4 +1,4 @@
-"""The blast-radius score: how much harm one action could do, from 0 to 10.
+"""The blast-radius score, which rates from 0 to 10 how much harm one action could do.
 
 docs/reference/policy.md has the table.
 """
@@ -27,7 +27,10 @@ _IRREVERSIBLE = 2
 def score(
     interpretations: Interpretations | None, *, credential: bool, impacts: Iterable[Impact], reversible: bool
 ) -> int:
-    """Without `interpretations` it is for a tunnelled or raw connection, which could carry any method."""
+    """Score a request.
+
+    Without `interpretations`, score a tunnelled or raw connection, which could carry any method.
+    """
     return (
         (_DESTROY if interpretations is None else _method_points(interpretations))
         + (_CREDENTIAL if credential else 0)

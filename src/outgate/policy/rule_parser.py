@@ -1,9 +1,8 @@
-"""Reading one entry of a policy's `allow`, `deny` or `tests`, and its `limits`.
+"""Parses the entries of a policy's `allow`, `deny` and `tests`, and its `limits`, `leaks` and `approval`.
 
-A rule's key is a row in a table here and a field of `Rule` with the same name. No mistake may widen access:
-an empty list of ports, methods or paths is an error, since leaving the key out means "any".
-
-Reading the keys that give traffic duties: `secret`, `tools`, `push`, `api`, and the terms of approval.
+Each key of a rule has a row in `_DENY_KEYS` or `_ALLOW_KEYS`, and a field of the same name in `Rule`. No
+mistake may widen access. For example, an empty list of ports, methods or paths is an error, since leaving the
+key out means "any".
 """
 
 import difflib
@@ -157,7 +156,7 @@ def _listed(node: Node, key: str) -> list[Node]:
 
 
 def read_asking(fields: dict[str, Node]) -> ApprovalTerms:
-    """From the top-level keys of a policy."""
+    """Read `unlisted` and `approval` from a policy's top-level keys."""
     unlisted = fields["unlisted"].choice("`unlisted`", Unlisted) if "unlisted" in fields else Unlisted.DENY
     if "approval" not in fields:
         return ApprovalTerms(unlisted)
@@ -230,7 +229,7 @@ def _one_port(text: str) -> int:
 
 
 def _loopback_grant(node: Node, host: HostPattern, port: int, stated: bool) -> dict[str, object]:
-    """The `ports` and `private` that `loopback` stands for. `stated` is whether the rule has its own."""
+    """Return the `ports` and `private` that `loopback` implies. `stated` says that the rule has its own."""
     if host.network is not None or host.text.startswith("*"):
         raise node.error("`loopback` gives a service one exact name; write a host such as db.internal")
     if parse_host(host.text).is_localhost:
@@ -279,7 +278,7 @@ def _host(node: Node) -> tuple[HostPattern, Ports | None]:
 
 
 def read_limits(node: Node) -> tuple[Limit, ...]:
-    """In the order of `Measure`, so that the order of a file shows in no digest."""
+    """Read `limits`. They are returned in the order of `Measure`, so the file's order changes no digest."""
     if node.value is None:
         raise node.error("`limits` is empty; indent lines like `requests: 600/min` below it, or remove it")
     fields = node.fields("`limits`", tuple(Measure))
@@ -328,7 +327,10 @@ _TEST_KEYS = ("url", "method", "address", "expect", "reason")
 
 
 def read_rule(node: Node, *, denies: bool, handling: Handling, stored: bool = False) -> Rule:
-    """A rule in its short or long form. `handling` is the default. A `stored` one is from a live session."""
+    """Read a rule in its short or long form. `handling` is the policy's default.
+
+    A `stored` rule comes from a live session, so a path that looks like a regular expression is accepted.
+    """
     keys = _DENY_KEYS if denies else _ALLOW_KEYS
     fields = _rule_fields(node, denies)
     if denies and not stored:  # first, since only this error gives the glob to write
@@ -351,11 +353,11 @@ def read_rule(node: Node, *, denies: bool, handling: Handling, stored: bool = Fa
     if values.get("credentials") is Credentials.ANY and "secret" not in values:
         del values["credentials"]  # it is the default of a rule without a secret
     rule = Rule(denies, node.place, host, **values)
-    if rule.binds and not stored:  # a path that matches too little would skip its duties
+    if rule.binds and not stored:  # a path that matches too little would skip its obligations
         _refuse_regexes(fields)
     if rule.judges_requests and rule.handling is not Handling.INSPECT:
-        keys_needing_sight = (*_STRICT_KEYS, "paths", "api", "credentials")
-        key = next((key for key in keys_needing_sight if key in values), "websocket")
+        needing_inspection = (*_STRICT_KEYS, "paths", "api", "credentials")
+        key = next((key for key in needing_inspection if key in values), "websocket")
         raise node.error(
             f"`{key}` cannot be enforced with handling {rule.handling}, which hides requests; "
             f"set `handling: inspect` on this rule, or remove `{key}`"
@@ -386,7 +388,7 @@ def _refuse_regexes(fields: dict[str, Node]) -> None:
 
 
 def _misplaced(measure: Measure, rule: Rule) -> str | None:
-    """Why a limit on `measure` would not do on this rule what it seems to."""
+    """Return why a limit on `measure` cannot work on this rule, or None if it can."""
     if measure in SESSION_ONLY:
         return f"`{measure}` is counted for a whole session; move it to the `limits` at the top of the policy"
     if measure is Measure.REQUESTS and rule.handling is not Handling.INSPECT:

@@ -1,4 +1,4 @@
-"""A compiled policy and its rules. Neither changes once it is made."""
+"""A compiled policy and its rules. Both are immutable once they are built."""
 
 import hashlib
 import json
@@ -52,11 +52,11 @@ class Rule:
     push: PushRule | None = None
     api: ModelApiRule | None = None
     forward_headers: frozenset[str] = frozenset()  # in lower case
-    binds: bool = field(init=False, repr=False)  # it has duties that no other rule may cancel
+    binds: bool = field(init=False, repr=False)  # it has obligations that no other rule may cancel
     path_set: PathSet | None = field(init=False, repr=False)
     loose_paths: PathSet | None = field(init=False, repr=False)  # for `may_match`, if it denies or binds
     label: str = field(init=False)  # names it in the journal
-    content: str = field(init=False, repr=False)  # all that it means, in one spelling
+    content: str = field(init=False, repr=False)  # its whole meaning, in a canonical form
 
     def __post_init__(self) -> None:
         self.path_set = PathSet(self.paths, lenient=False) if self.paths and not self.denies else None
@@ -84,7 +84,7 @@ class Rule:
             self.content += f"\t{json.dumps(obligations)}"
 
     def spelled_obligations(self) -> dict[str, object]:
-        """The keys that give duties, as a file would have them."""
+        """Return the keys that carry obligations, as a policy file would write them."""
         obligations: dict[str, object] = {}
         if self.secret is not None:
             obligations["secret"] = self.secret
@@ -108,8 +108,9 @@ class Rule:
 
     @property
     def injected_only(self) -> bool:
-        """Whether it refuses a request that brings a credential of its own."""
-        if self.credentials is None:  # else a cell could use the allowed API under an attacker's key
+        """Return whether it refuses a request that brings a credential of its own."""
+        # By default it does, or a cell could exfiltrate data to the allowed API under an attacker's key.
+        if self.credentials is None:
             return self.secret is not None
         return self.credentials is Credentials.INJECTED_ONLY
 
@@ -119,16 +120,21 @@ class Rule:
 
     @property
     def strict(self) -> bool:
-        """Whether it refuses a GET or HEAD with a body and, without `websocket: true`, an upgrade."""
+        """Return whether it refuses a GET or HEAD with a body and, without `websocket: true`, an upgrade."""
         return bool(self.methods or self.secret or self.reads_bodies)
 
     @property
     def judges_requests(self) -> bool:
-        """Whether it can be enforced only where requests are inspected."""
+        """Return whether it can be enforced only where requests are inspected."""
         return bool(self.paths or not self.websocket or self.strict or self.injected_only or self.api)
 
     def mismatch(self, interpretations: Interpretations) -> str | None:
-        """Why this allow rule does not cover the request under every reading, or None if it does."""
+        """Return why this allow rule fails to match under some interpretation, or None if it matches under
+        all.
+
+        Requiring all of them stops path traversal and method overrides from reaching what the rule does not
+        allow.
+        """
         request = interpretations.request
         if self.path_set is not None and not self.path_set.everything:
             paths = interpretations.paths()
@@ -146,7 +152,7 @@ class Rule:
         return self.side_channel(request) if request.has_body or request.upgrade is not None else None
 
     def side_channel(self, request: Request) -> str | None:
-        """How the request would carry data where this rule does not look, if it would."""
+        """Return how the request could carry data where this rule does not look, or None if it cannot."""
         if request.has_body and request.method in ("GET", "HEAD") and self.strict:
             key = next(key for key in ("methods", "tools", "push", "secret") if getattr(self, key))
             return f"is a GET or HEAD with a body, which a rule with `{key}` refuses"
@@ -155,7 +161,7 @@ class Rule:
         return None
 
     def may_match(self, interpretations: Interpretations) -> bool:
-        """Whether this rule, which denies or binds, covers the request under any reading."""
+        """Return whether this deny rule or binding rule matches the request under any interpretation."""
         if self.methods and self.methods.isdisjoint(methods := interpretations.methods()):  # noqa: SIM102
             if not ("HEAD" in methods and "GET" in self.methods):  # origins run their GET handler for a HEAD
                 return False
@@ -166,6 +172,8 @@ class Rule:
 
 
 class Policy:
+    """A set of rules with its settings, and the indexes that `engine` searches."""
+
     def __init__(
         self,
         name: str,
@@ -209,7 +217,7 @@ class Policy:
         self.deny = RuleIndex((rule for rule in self.rules if rule.denies), denies=True)
 
     def changed(self, *, rules: Iterable[Rule] | None = None, mode: Mode | None = None) -> "Policy":
-        """A policy with all the other settings of this one, and without its tests and files."""
+        """Return a copy with other rules or another mode. The copy has no tests and no files."""
         rules = self.rules if rules is None else rules
         return Policy(
             self.name, rules, mode or self.mode, self.handling, (), (), self.limits, self.asking, self.leaks

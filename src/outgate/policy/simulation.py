@@ -1,4 +1,7 @@
-"""What the gateway would decide for a probe: the same questions in the same order, with no socket."""
+"""Predicts the gateway's decision for a probe.
+
+It makes the same checks in the same order, without sockets.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,12 +27,15 @@ class Outcome:
 
     @property
     def goes_on(self) -> bool:
-        """Whether it passes, at once or when it is approved."""
+        """Return whether the traffic passes, either at once or after approval."""
         return _goes_on(self.decision)
 
     @property
     def score(self) -> int | None:
-        """Its blast radius, also where nothing depends on it. None for a refusal or a bare connection."""
+        """Return the blast-radius score, even if nothing depends on it.
+
+        A refusal or a bare inspected connection has none.
+        """
         decision, destination = self.decision, self.destination
         request = Interpretations(destination) if isinstance(destination, Request) else None
         if not self.goes_on or (request is None and decision.handling is Handling.INSPECT):
@@ -41,7 +47,7 @@ class Outcome:
 
 @dataclass(frozen=True, slots=True)
 class Part:
-    """What one rule made of a probe."""
+    """Says whether one rule matched a probe, and why."""
 
     rule: Rule
     matched: bool
@@ -49,10 +55,12 @@ class Part:
 
 
 def judge(policy: Policy, probe: Probe, guard: Guard, *, dry_run: bool = False) -> Outcome:
+    """Judge a probe under one policy."""
     return judge_layers(stack(policy, dry_run=dry_run), probe, guard)
 
 
 def judge_layers(layers: Sequence[Layer], probe: Probe, guard: Guard) -> Outcome:
+    """Judge a probe's connection, and then its request if the gateway would see that."""
     leaks = strictest([layer.policy.leaks for layer in layers])
     try:
         host, port = parse_authority(probe.authority, probe.default_port)
@@ -68,7 +76,7 @@ def judge_layers(layers: Sequence[Layer], probe: Probe, guard: Guard) -> Outcome
     def admit(destination: Connection | Request) -> Outcome:
         decision = decide(layers, destination, guard)
         if probe.scheme is not None and _goes_on(decision) and decision.handling is Handling.INSPECT:
-            destination = request  # which `explain` speaks of, also if the connection's address is refused
+            destination = request  # `explain` describes the request, even if the address is refused
         if _goes_on(decision) and address is not None:
             decision = check_address(layers, decision, address, port, guard) or decision
         return Outcome(decision, destination, address, leaks)
@@ -92,7 +100,7 @@ def _goes_on(decision: Decision) -> bool:
 
 
 def explain(policy: Policy, outcome: Outcome) -> list[Part]:
-    """Every rule for the host or its address: deny rules first, then the most specific host first."""
+    """Explain every rule for the host or its address: deny rules first, then the most specific host first."""
     destination = outcome.destination
     if destination is None:
         return []
@@ -117,5 +125,7 @@ def _part(rule: Rule, destination: Connection | Request, interpretations: Interp
             return Part(rule, False, "covers other methods or paths")
     elif mismatch := rule.mismatch(interpretations):
         binds = (rule.binds or rule.injected_only) and rule.may_match(interpretations)
-        return Part(rule, False, f"the request {mismatch}" + ("; its duties still apply" if binds else ""))
+        return Part(
+            rule, False, f"the request {mismatch}" + ("; its obligations still apply" if binds else "")
+        )
     return Part(rule, True, "matches")

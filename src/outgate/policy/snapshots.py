@@ -1,4 +1,4 @@
-"""A policy apart from its files: written out whole, widened by grants, or compared with another."""
+"""Serialises a policy for the store, migrates stored ones, adds grants, and compares two policies."""
 
 import json
 import re
@@ -37,7 +37,7 @@ class Changes:
 
 
 def dump_policy(policy: Policy) -> str:
-    """A JSON policy file with the includes' rules in it, which compiles to the same digest."""
+    """Return the policy as JSON with its includes expanded. It compiles to the same digest."""
     document = {
         "version": 1,
         "name": policy.name,
@@ -67,7 +67,10 @@ def _missing_api(rule: Rule) -> ModelApiRule | None:
 
 
 def _leaks(policy: Policy) -> dict[str, object]:
-    """Older snapshots never have this key, so it also tells `upgraded` that a missing `api` is meant."""
+    """Return the snapshot's `leaks`.
+
+    Older snapshots lack the key, so `upgraded` takes it to mean that a missing `api` is deliberate.
+    """
     leaks = policy.leaks.spelled()
     return {"leaks": leaks} if leaks or any(map(_missing_api, policy.rules)) else {}
 
@@ -80,7 +83,7 @@ def _asking(policy: Policy) -> dict[str, object]:
 
 
 def with_grants(policy: Policy, hosts: Sequence[str]) -> Policy:
-    """The policy with an allow rule, in its short form, for each host. Raises OutgateError for a bad one."""
+    """Add a short-form allow rule for each host. Raises OutgateError if one is invalid or conflicts."""
     granted = [
         read_rule(Node("grant", line, host, quoted=True), denies=False, handling=policy.handling)
         for line, host in enumerate(hosts, 1)
@@ -118,7 +121,7 @@ def _described(rule: Rule) -> str:
 
 
 def _entry(rule: Rule, handling: Handling) -> str | dict[str, object]:
-    """The rule as a file would have it, where `handling` is the default."""
+    """Return the rule as a file would write it, given the policy's default `handling`."""
     entry: dict[str, object] = {"host": rule.host.text}
     if rule.ports != (ALL_PORTS if rule.denies else WEB_PORTS):
         entry["ports"] = [first if first == last else f"{first}-{last}" for first, last in rule.ports.spans]

@@ -167,7 +167,7 @@ class SecretCache:
         raise SecretUnavailable(outcome)
 
     def rejected(self, name: str) -> None:
-        """Fetch the value again on its next use, because an origin answered 401 and it may have been rotated."""
+        """Mark the value as due, because an origin answered 401 and it may have been rotated."""
         entry, now = self._entries.get(name), self._clock()
         if entry is not None and not entry.rejected <= now < entry.rejected + _REJECTION_SECONDS:
             entry.rejected, entry.due = now, -math.inf

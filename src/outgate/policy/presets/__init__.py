@@ -1,7 +1,7 @@
-"""The built-in presets, each a YAML file in this folder. Their rules are always inspected.
+"""The built-in presets, each of which is a YAML file in this directory. Their rules are always inspected.
 
-A service preset names its hosts. A registry preset has methods and paths only: its rules are made anew for
-each place that the user gives, and its tests have a `path` where others have a `url`.
+A service preset names its hosts. A registry preset has only methods and paths. Its rules are built for each
+location that the user gives, and its tests have a `path` where others have a `url`.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,7 +20,7 @@ from outgate.policy.rules import Rule
 ENTRY_KEYS = ("preset", "hosts", "private", "secret", "credentials", "provider_tools", "forward_headers")
 MAX_HOSTS = 256
 
-# What people call a preset when they think of the tool or the maker.
+# Names of tools and vendors that users may try, and the preset to suggest for each.
 ALIASES = {
     **dict.fromkeys(("pip", "uv", "poetry", "python"), "pypi"),
     **dict.fromkeys(("yarn", "pnpm", "node"), "npm"),
@@ -39,7 +39,7 @@ _FILE_KEYS = ("version", "summary", "secret_hosts", "allow", "tests")
 
 @dataclass(frozen=True, slots=True)
 class PresetTest(PolicyTest):
-    """What a preset does by itself. The policy that includes it may have rules that do otherwise."""
+    """A test of a preset alone. Other rules of the including policy may change the result."""
 
 
 @dataclass(frozen=True)
@@ -53,14 +53,17 @@ class Preset:
     _tests: list[dict[str, Node]] = field(repr=False, compare=False)
 
     def rules(self, hosts: Sequence[str] = ()) -> tuple[Rule, ...]:
-        """Raises OutgateError unless a registry preset has good hosts and a service preset has none."""
+        """Return the preset's rules.
+
+        Raises OutgateError if a registry preset lacks valid hosts, or if a service preset is given any.
+        """
         given = {"hosts": Node(self.name, 1, [Node(self.name, 1, host, quoted=True) for host in hosts])}
         return self.expand(Node(self.name, 1, None), given if hosts else {})[0]
 
     def expand(
         self, entry: Node, fields: Mapping[str, Node]
     ) -> tuple[tuple[Rule, ...], tuple[PolicyTest, ...]]:
-        """The rules and tests that an entry of `include` brings. They all point at that entry."""
+        """Return the rules and tests that an entry of `include` brings. Each has that entry as its place."""
         rules: list[Rule] = []
         tests: list[PolicyTest] = []
         where = f"{entry.place} (preset {self.name})"
@@ -73,28 +76,28 @@ class Preset:
                 f"the preset {self.name} is not for a model API; remove `provider_tools`"
             )
         options = {key: value for key, value in fields.items() if key not in ("preset", "hosts")}
-        for place in self._places(entry, fields):
+        for location in self._locations(entry, fields):
             for keys in self._allow:
                 keys = keys | options
                 if "api" not in keys:
                     keys.pop("provider_tools", None)
-                if place is not None:
-                    paths = [node(place.prefix + path) for path in _texts(keys["paths"])]
-                    keys |= {"host": node(place.authority), "paths": node(paths)}
+                if location is not None:
+                    paths = [node(location.prefix + path) for path in _texts(keys["paths"])]
+                    keys |= {"host": node(location.authority), "paths": node(paths)}
                 elif keys["host"].value not in self.secret_hosts:
                     keys.pop("secret", None)
                     keys.pop("credentials", None)  # such a host takes the signed URLs of the others
                 rules.append(read_rule(node(keys), denies=False, handling=Handling.INSPECT))
                 rules[-1].place = where
             for keys in self._tests:
-                if place is not None:
-                    keys = keys | {"url": node(place.url(keys["path"].text("`path`")))}
+                if location is not None:
+                    keys = keys | {"url": node(location.url(keys["path"].text("`path`")))}
                     del keys["path"]
                 test = read_test(node(keys))
                 tests.append(PresetTest(where, test.probe, test.expect, test.reason))
         return tuple(rules), tuple(tests)
 
-    def _places(self, entry: Node, fields: Mapping[str, Node]) -> Sequence[Place | None]:
+    def _locations(self, entry: Node, fields: Mapping[str, Node]) -> Sequence[Place | None]:
         if not self.registry:
             if "hosts" in fields:
                 raise fields["hosts"].error(
@@ -110,7 +113,7 @@ class Preset:
             )
         if len(hosts) > MAX_HOSTS:
             raise entry.error(f"the preset is given more than {MAX_HOSTS} hosts; use a wildcard")
-        return list(dict.fromkeys(map(_place, hosts)))
+        return list(dict.fromkeys(map(_location, hosts)))
 
 
 def presets() -> Mapping[str, Preset]:
@@ -118,7 +121,7 @@ def presets() -> Mapping[str, Preset]:
 
 
 def preset_named(name: str) -> Preset:
-    """Raises OutgateError, without a final stop, with the nearest name."""
+    """Look up a preset. The OutgateError suggests the nearest name, and has no final full stop."""
     if (wanted := name.lower()) in _names():
         return _load(wanted)
     fix = f"use {ALIASES[wanted]}" if wanted in ALIASES else suggest(wanted, _names())
@@ -126,7 +129,7 @@ def preset_named(name: str) -> Preset:
 
 
 def read_preset(entry: Node) -> tuple[tuple[Rule, ...], tuple[PolicyTest, ...]]:
-    """An entry of `include` that is not a file: a preset's name, alone or with keys."""
+    """Expand an entry of `include` that names a preset, either alone or with keys."""
     fields = {"preset": entry}
     if isinstance(entry.value, dict):
         if "preset" not in entry.value:
@@ -140,7 +143,7 @@ def read_preset(entry: Node) -> tuple[tuple[Rule, ...], tuple[PolicyTest, ...]]:
     return preset.expand(entry, fields)
 
 
-def _place(node: Node) -> Place:
+def _location(node: Node) -> Place:
     try:
         return parse_place(node.text("an entry of `hosts`"))
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""Where a registry is: a host, perhaps with a port and a path prefix, as a preset's `hosts` gives it."""
+"""Parses an entry of a registry preset's `hosts`: a host, with an optional port and path prefix."""
 
 import re
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Place:
         return f"[{self.host.text}]" if ":" in self.host.text else self.host.text
 
     def url(self, path: str) -> str:
-        """One URL that is at `path` here."""
+        """Return a sample URL for `path` at this location."""
         port = "" if self.ports is None else f":{self.ports.spans[0][0]}"
         return f"https://{self._bracketed.replace('*', 'any')}{port}{self.prefix}{path}"
 
@@ -34,7 +34,7 @@ class Place:
 
 
 def parse_place(text: str) -> Place:
-    """Raises ValueError with the cause and the fix. A pasted URL means its host, port and path."""
+    """Parse a location or a pasted URL. Raises ValueError with the cause and the fix."""
     parts = _PARTS.fullmatch(text)
     assert parts is not None  # every part is optional
     scheme, authority, path = parts.groups("")
