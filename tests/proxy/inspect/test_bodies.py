@@ -51,7 +51,7 @@ class Shout(ResponseFilter):
         self.seen, self._held = 0, b""
 
     def head(self, response):
-        response.headers["x-filtered"] = "yes"
+        response.set_header(b"x-filtered", "yes")
 
     def wants_body(self, response):
         return True

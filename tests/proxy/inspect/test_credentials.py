@@ -72,6 +72,7 @@ def start(lab, directory, *flags, policy=POLICY):
     env = {"LAB_TOKEN": VALUE, "LAB_PASSWORD": PASSWORD}
     gate = lab.gateway(policy, "--config", directory / "config.yaml", *flags, env=env)
     (directory / "broken").unlink()
+    (directory / "home").mkdir()
     gate.directory = directory
     return gate
 
