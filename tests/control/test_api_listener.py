@@ -145,7 +145,7 @@ def test_no_session_reaches_an_admin_listener(gate, lab):
         embedded_gateway(lab, None, state=StateDir(gate.state_dir), **everywhere) as second,
     ):
         second.state_dir = gate.state_dir
-        gate.call(gate.inner._learn_own_addresses)  # as it does every two seconds
+        gate.call(gate.inner._update_own_addresses)  # as it does every two seconds
         port, first_session, second_session = (
             second.inner.admin.port,
             create(gate, policy=policy),

@@ -74,12 +74,12 @@ def test_a_stock_mitmproxy_ends_with_its_gateway(lab, tmp_path):
 
 
 def test_a_worker_whose_loop_dies_is_replaced(lab, tmp_path):
-    with sabotaged(lab, tmp_path, "workers.worker.Worker._tell", "--workers", "2") as (gate, trigger):
+    with sabotaged(lab, tmp_path, "workers.worker.Worker._replicate", "--workers", "2") as (gate, trigger):
         with open_tunnel(gate, create(gate, TUNNELLED)) as tunnel:
             assert works(tunnel)
             trigger.touch()
             wait_for(lambda: is_cut(tunnel), "the tunnel to be cut")
-        gate.wait_for_stderr("has died. The background loop Worker._keep_telling failed.")
+        gate.wait_for_stderr("has died. The background loop Worker._replicate_forever failed.")
         trigger.unlink()
         wait_for(lambda: status(gate, None) == 200, "a new worker", 3 * DEADLINE)
 

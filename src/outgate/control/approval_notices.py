@@ -45,16 +45,18 @@ class LogNotices:
 
 
 @contextmanager
-def telling(link: socket.socket, approvals: Approvals, session: Session, state: StateDir) -> Iterator[None]:
+def notifying_supervisor(
+    link: socket.socket, approvals: Approvals, session: Session, state: StateDir
+) -> Iterator[None]:
     """While the block lasts, nothing else may be in the middle of a message on the non-blocking `link`."""
 
-    def tell(approval: Approval) -> None:
+    def notify(approval: Approval) -> None:
         if approval.session == session.id:
             with suppress(OSError):  # a message this small is sent whole, or not at all
                 link.send(cell_protocol.encode("notice", {"text": notice(approval, state)}))
 
-    approvals.listeners.append(tell)
+    approvals.listeners.append(notify)
     try:
         yield
     finally:
-        approvals.listeners.remove(tell)
+        approvals.listeners.remove(notify)

@@ -14,7 +14,7 @@ from outgate.sessions.approvals.voting import Approver, NoSuchApproval, NotEntit
 
 
 async def list_approvals(call: Call, query: requests.ApprovalQuery) -> web.Response:
-    waiting = await call.parts.voting.waiting()
+    waiting = await call.services.voting.waiting()
     chosen = [one for one in waiting if _sees(call, one) and query.session in (None, one.session)]
     return reply(responses.Approvals(approvals=list(map(_response, chosen))))
 
@@ -43,7 +43,7 @@ async def _vote(
     approval, approver = await _find(call), Approver(call.actor.name, call.actor.role is Role.ADMIN)
     call.journal_intent(approval.session, approval=approval.id)
     try:
-        voted = await call.parts.voting.vote(
+        voted = await call.services.voting.vote(
             approval.id, approver, approve=approve, why=why, scope=scope, seconds=seconds
         )
     except NotEntitled as error:  # as a Problem it is journalled like any other 403
@@ -52,7 +52,7 @@ async def _vote(
 
 
 async def _find(call: Call) -> Approval:
-    if not _sees(call, approval := await call.parts.voting.get(call.request.match_info["id"])):
+    if not _sees(call, approval := await call.services.voting.get(call.request.match_info["id"])):
         raise NoSuchApproval
     return approval
 

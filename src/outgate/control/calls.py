@@ -1,4 +1,4 @@
-"""What a handler is given: the gateway's parts, the request, and who sent it."""
+"""What a handler is given: the gateway's services, the request, and who sent it."""
 
 import asyncio
 import functools
@@ -32,7 +32,7 @@ from outgate.sessions.session import Session
 
 
 @dataclass(frozen=True)
-class Parts:
+class Services:
     registry: SessionRegistry
     lifecycle: Lifecycle
     limiter: Limiter
@@ -50,7 +50,7 @@ class Parts:
 
 @dataclass(frozen=True)
 class Call:
-    parts: Parts
+    services: Services
     request: web.Request
     actor: Actor
     operation: str
@@ -66,7 +66,7 @@ class Call:
 
     async def lookup(self, id: str) -> SessionRecord | None:
         """A session, live or ended, if the caller may know of it."""
-        registry = self.parts.registry
+        registry = self.services.registry
         if live := registry.live.get(id):
             return live.record if self.sees(live.record) else None
         record = registry.pending.get(id) or (await registry.store.get(id) if id.isascii() else None)
@@ -94,7 +94,7 @@ class Call:
     def journal_intent(self, session: str | None, **fields: object) -> None:
         """Written ahead of a change, so that none is made unrecorded. Raises AuditUnavailable."""
         who = {"actor": self.actor.name, "source": source_of(self.request)}
-        self.parts.journal.append(Kind.API, session, {"action": self.operation, **who, **fields})
+        self.services.journal.append(Kind.API, session, {"action": self.operation, **who, **fields})
 
 
 def source_of(request: web.BaseRequest) -> str:

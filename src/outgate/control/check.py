@@ -14,7 +14,7 @@ async def check(call: Call, body: requests.Check) -> web.Response:
     _probe("url", body.url)
     _probe("method", body.url, body.method)
     probe = _probe("address", body.url, body.method, body.address)
-    session, guard = await _subject(call, body), call.parts.guard
+    session, guard = await _subject(call, body), call.services.guard
     decision = session.barred or judge_layers(session.layers, probe, guard).decision
     view = responses.Decision.model_validate(decision, from_attributes=True)
     if obligations := decision.obligations:
@@ -32,7 +32,7 @@ def _probe(field: str, url: str, method: str | None = None, address: str | None 
 
 
 async def _subject(call: Call, body: requests.Check) -> Session:
-    parts, ceiling = call.parts, call.actor.ceiling
+    parts, ceiling = call.services, call.actor.ceiling
     if body.policy is not None:
         if body.session is not None:
             raise Problem(400, "Give `session` or `policy`, not both.", "session")

@@ -111,7 +111,7 @@ class Readers:
 READERS = web.AppKey("readers", Readers)
 
 
-class _Reading:
+class _EventReader:
     def __init__(self, call: Call, cursor: Cursor, wanted: Filter) -> None:
         self.cursor = cursor
         self.more = True
@@ -122,7 +122,7 @@ class _Reading:
     async def take(self, most: int) -> list[tuple[Event, str]]:
         """One turn's events that the caller may see, each with the cursor just after it."""
         call = self._call
-        found = await call.request.app[READERS].run(lambda: self._scan(call.parts.journal_directory, most))
+        found = await call.request.app[READERS].run(lambda: self._scan(call.services.journal_directory, most))
         if not call.confined:
             return found
         ids = {id for event, _ in found if isinstance(id := event.get("session"), str)}
@@ -148,7 +148,7 @@ async def read_events(call: Call, query: requests.EventQuery) -> web.StreamRespo
     wanted, cursor = _filter(query), _cursor(call.request, query)
     if query.follow:
         return await _follow(call, cursor, wanted)
-    reading, deadline = _Reading(call, cursor or Cursor(), wanted), time.monotonic() + _PAGE_SECONDS
+    reading, deadline = _EventReader(call, cursor or Cursor(), wanted), time.monotonic() + _PAGE_SECONDS
     events: list[Event] = []
     while reading.more and len(events) < query.limit and time.monotonic() < deadline:
         events += (event for event, _ in await reading.take(query.limit - len(events)))
@@ -161,17 +161,17 @@ async def _follow(call: Call, cursor: Cursor | None, wanted: Filter) -> web.Stre
         raise Problem(429, "Too many are following events; close a stream, or read pages.", "follow", RETRY)
     readers.followers.append(name)
     try:
-        cursor = cursor or await readers.run(lambda: Cursor.at_end(call.parts.journal_directory))
+        cursor = cursor or await readers.run(lambda: Cursor.at_end(call.services.journal_directory))
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         with suppress(ConnectionError, StoreUnavailable, OutgateError):  # the follower resumes
             await response.prepare(call.request)
-            await _stream(call, response, _Reading(call, cursor, wanted))
+            await _stream(call, response, _EventReader(call, cursor, wanted))
         return response
     finally:
         readers.followers.remove(name)
 
 
-async def _stream(call: Call, response: web.StreamResponse, reading: _Reading) -> None:
+async def _stream(call: Call, response: web.StreamResponse, reading: _EventReader) -> None:
     request, text, written = call.request, f"id: {reading.cursor}\n\n", 0.0
     while request.transport is not None and not request.transport.is_closing():
         if text or time.monotonic() - written > _HEARTBEAT_SECONDS:

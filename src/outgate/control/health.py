@@ -8,33 +8,33 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 
 from outgate.control import responses
-from outgate.control.calls import Call, Parts, reply
+from outgate.control.calls import Call, Services, reply
 from outgate.control.problems import Problem
 
 
-async def healthz(_: Parts) -> web.Response:
+async def healthz(_: Services) -> web.Response:
     """It is answered on the loop that carries the traffic, so a stuck gateway does not answer."""
     return reply(responses.Health(status="alive"))
 
 
-async def readyz(parts: Parts) -> web.Response:
-    if causes := parts.faults():
+async def readyz(services: Services) -> web.Response:
+    if causes := services.faults():
         raise Problem(503, " ".join(causes))
     return reply(responses.Health(status="ready"))
 
 
-async def metrics(parts: Parts) -> web.Response:
+async def metrics(services: Services) -> web.Response:
     media = "text/plain; version=0.0.4; charset=utf-8"
-    return web.Response(body=await parts.metrics(), headers={"Content-Type": media})
+    return web.Response(body=await services.metrics(), headers={"Content-Type": media})
 
 
 async def get_ca(call: Call) -> web.Response:
-    root = call.parts.session_envs.authority.root
-    trusted = list(map(_view, root.trusted))
-    return reply(responses.Ca(ca_pem=root.trusted_pem, signer=_view(root.certificate), trusted=trusted))
+    root = call.services.session_envs.authority.root
+    trusted = list(map(_describe, root.trusted))
+    return reply(responses.Ca(ca_pem=root.trusted_pem, signer=_describe(root.certificate), trusted=trusted))
 
 
-def _view(certificate: x509.Certificate) -> responses.Certificate:
+def _describe(certificate: x509.Certificate) -> responses.Certificate:
     return responses.Certificate(
         subject=certificate.subject.rfc4514_string(),
         sha256=certificate.fingerprint(hashes.SHA256()).hex(),

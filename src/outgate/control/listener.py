@@ -16,7 +16,7 @@ from outgate.config import Config
 from outgate.config.tokens import Actor
 from outgate.control import requests
 from outgate.control.auth import RefusalLog, TokenAuth
-from outgate.control.calls import Call, Parts, source_of
+from outgate.control.calls import Call, Services, source_of
 from outgate.control.connections import Connections
 from outgate.control.console.digest_cache import DIGESTS, Digests
 from outgate.control.console.pages import page
@@ -38,13 +38,13 @@ _SILENT = logging.Logger(__name__, logging.CRITICAL + 1)
 
 
 class AdminListener:
-    def __init__(self, parts: Parts, config: Config, state: StateDir) -> None:
-        self._parts = parts
+    def __init__(self, services: Services, config: Config, state: StateDir) -> None:
+        self._services = services
         self._token_auth = TokenAuth(state, config.tokens)
         files = config.admin_tls
         self._tls = server_context("admin_tls", files.certificate, files.key) if files else None
-        self._unauthenticated = RefusalLog(parts.journal, "auth_failed")
-        self._forbidden = RefusalLog(parts.journal, "forbidden")
+        self._unauthenticated = RefusalLog(services.journal, "auth_failed")
+        self._forbidden = RefusalLog(services.journal, "forbidden")
         self._readers = Readers()
 
     async def start(self, listener: socket.socket) -> None:
@@ -104,7 +104,7 @@ class AdminListener:
         if route.roles is None:
             if actor is None:
                 self._refuse_rebinding(request)
-            return await route.handler(self._parts)
+            return await route.handler(self._services)
         fields: dict[str, object] = {"source": source_of(request), "method": route.method, "path": route.path}
         if actor is None:
             self._unauthenticated.add(fields)
@@ -120,7 +120,7 @@ class AdminListener:
             raise
 
     async def _call(self, route: Route, request: web.Request, actor: Actor) -> web.StreamResponse:
-        call = Call(self._parts, request, actor, route.operation, lambda: self._connections.renew(request))
+        call = Call(self._services, request, actor, route.operation, lambda: self._connections.renew(request))
         call.renew()
         query = requests.read_query(route.query, request.query.items())
         if route.body is not None:

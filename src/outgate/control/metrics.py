@@ -40,7 +40,7 @@ _SHADOW_REMARKS = (Verdict.ALLOW, Verdict.DENY, Verdict.ASK, SKIPPED, FAILED)
 
 
 @dataclass(frozen=True)
-class Readings:
+class GatewayState:
     """What the gateway's other parts hold at the time of a scrape."""
 
     connections: int
@@ -53,7 +53,7 @@ class Readings:
     sinks: Mapping[str, Numbers]
 
 
-def render(telemetry: Telemetry, journal: Journal, registry: SessionRegistry, now: Readings) -> bytes:
+def render(telemetry: Telemetry, journal: Journal, registry: SessionRegistry, now: GatewayState) -> bytes:
     """Call it on the gateway's loop."""
     families = [
         *_traffic(telemetry),
@@ -100,7 +100,7 @@ def _traffic(telemetry: Telemetry) -> Iterator[Metric]:
     yield _histogram("dial", "Time to connect to an origin, failed dials too.", telemetry.dial_seconds)
 
 
-def _policy(telemetry: Telemetry, now: Readings) -> Iterator[Metric]:
+def _policy(telemetry: Telemetry, now: GatewayState) -> Iterator[Metric]:
     yield GaugeMetricFamily("outgate_dry_run", "1 if it or its default policy is in dry-run.", now.dry_run)
     yield GaugeMetricFamily("outgate_policy_current", "0 while the file is rejected.", now.policy_current)
     reloads = {(result,): telemetry.policy_loads[result] for result in ("reloaded", "rejected")}
@@ -109,7 +109,7 @@ def _policy(telemetry: Telemetry, now: Readings) -> Iterator[Metric]:
     yield _counters("shadow_differences", "Decisions that the shadow did not share.", ("shadow",), remarks)
 
 
-def _obligations(telemetry: Telemetry, now: Readings) -> Iterator[Metric]:
+def _obligations(telemetry: Telemetry, now: GatewayState) -> Iterator[Metric]:
     fetches = {(result,): now.secret_fetches.get(result, 0) for result in ("ok", "failed")}
     yield _counters("secret_fetches", "Calls to the sources of secrets.", ("result",), fetches)
     secrets = {(action,): telemetry.secrets[action] for action in SecretAction}
@@ -140,7 +140,7 @@ def _findings(telemetry: Telemetry) -> Iterator[Metric]:
 
 
 def _health(
-    telemetry: Telemetry, journal: Journal, registry: SessionRegistry, now: Readings
+    telemetry: Telemetry, journal: Journal, registry: SessionRegistry, now: GatewayState
 ) -> Iterator[Metric]:
     for name, text, value in (
         ("open_connections", "Client connections to the proxy.", now.connections),

@@ -24,7 +24,7 @@ _TEXT = {"type": "string"}
 class Route:
     method: str
     path: str
-    # With roles it is given a Call, and the body or the query if it takes one; without, the Parts.
+    # With roles it is given a Call, and the body or the query if it takes one; without, the Services.
     handler: Callable[..., Awaitable[web.StreamResponse]]
     roles: frozenset[Role] | None  # None: it needs no token
     summary: str

@@ -41,13 +41,13 @@ async def create_session(call: Call, body: requests.NewSession) -> web.Response:
     if body.parent is not None:
         await call.find(body.parent, "parent")
     policy = await _compiled(call, body.policy, under_ceiling=ceiling is not None)
-    session_env = await call.parts.session_envs.get()
+    session_env = await call.services.session_envs.get()
     call.journal_intent(None)
     new = NewSession(policy, ttl, body.labels, sources, body.parent, ceiling)
-    most = call.actor.most_sessions(call.parts.lifecycle.max_sessions)
-    live, token = await call.parts.lifecycle.create(new, call.actor.name, most)
+    most = call.actor.most_sessions(call.services.lifecycle.max_sessions)
+    live, token = await call.services.lifecycle.create(new, call.actor.name, most)
     record = live.record
-    placeholders = call.parts.session_envs.secrets.env(policy)
+    placeholders = call.services.session_envs.secrets.env(policy)
     created = {**vars(_describe_live(call, live)), **session_env.for_session(record.id, token, placeholders)}
     response = reply(responses.CreatedSession(**created), 201, record.revision)
     response.headers["Location"] = f"/v1/sessions/{record.id}"
@@ -69,11 +69,11 @@ async def list_sessions(call: Call, query: requests.SessionQuery) -> web.Respons
         )
 
     try:
-        await call.parts.registry.sync()
+        await call.services.registry.sync()
     except StoreUnavailable:  # during a grace period traffic goes on, and must be found to be revoked
-        if call.parts.registry.store_health.refusing:
+        if call.services.registry.store_health.refusing:
             raise
-    everyone = list(call.parts.registry.live.values())
+    everyone = list(call.services.registry.live.values())
     matching = (live for live in everyone if wanted(live.record))
     found = await asyncio.to_thread(
         lambda: heapq.nsmallest(query.limit + 1, matching, key=lambda live: _order(live.record))
@@ -86,12 +86,12 @@ async def list_sessions(call: Call, query: requests.SessionQuery) -> web.Respons
 
 
 async def get_session(call: Call) -> web.Response:
-    await call.parts.registry.sync()
+    await call.services.registry.sync()
     record = await call.find()
-    if live := call.parts.registry.live.get(record.id):
+    if live := call.services.registry.live.get(record.id):
         described, usage = _describe_live(call, live), await usage_of(call, live.session)
     else:
-        text = await call.parts.registry.store.snapshot(record.policy)
+        text = await call.services.registry.store.snapshot(record.policy)
         policy = await asyncio.to_thread(parse_stored_policy, text)
         described, usage = _describe(call, record, policy, None), []
     return reply(
@@ -100,14 +100,14 @@ async def get_session(call: Call) -> web.Response:
 
 
 async def revoke_session(call: Call) -> web.Response:
-    await call.parts.lifecycle.revoke((await call.find()).id, call.actor.name)
+    await call.services.lifecycle.revoke((await call.find()).id, call.actor.name)
     return web.Response(status=204)
 
 
 async def get_policy(call: Call) -> web.Response:
-    await call.parts.registry.sync()
+    await call.services.registry.sync()
     record = await call.find()
-    response = web.json_response(text=await call.parts.registry.store.snapshot(record.policy))
+    response = web.json_response(text=await call.services.registry.store.snapshot(record.policy))
     response.etag = str(record.revision)
     return response
 
@@ -116,7 +116,7 @@ async def replace_policy(call: Call, body: requests.NewPolicy) -> web.Response:
     record, revision = await _changeable(call), _if_match(call.request)
     policy = await _compiled(call, body.policy, under_ceiling=record.ceiling is not None)
     call.journal_intent(record.id)
-    live, changes = await call.parts.lifecycle.replace_policy(record.id, policy, call.actor.name, revision)
+    live, changes = await call.services.lifecycle.replace_policy(record.id, policy, call.actor.name, revision)
     updated = responses.UpdatedSession(
         session=_describe_live(call, live), changes=models.Changes(**dataclasses.asdict(changes))
     )
@@ -126,22 +126,22 @@ async def replace_policy(call: Call, body: requests.NewPolicy) -> web.Response:
 async def add_grant(call: Call, body: requests.NewGrant) -> web.Response:
     record, ttl = await _changeable(call), requests.ttl_seconds(body.ttl)
     call.journal_intent(record.id)
-    live = await call.parts.lifecycle.allow(record.id, body.host, ttl, call.actor.name)
+    live = await call.services.lifecycle.allow(record.id, body.host, ttl, call.actor.name)
     return reply(_describe_live(call, live), revision=live.record.revision)
 
 
 async def reset_usage(call: Call, body: requests.Reset) -> web.Response:
-    live = await call.parts.lifecycle.find((await _changeable(call)).id)
+    live = await call.services.lifecycle.find((await _changeable(call)).id)
     call.journal_intent(live.record.id)
     # A ceiling's budget would bind nothing if the token that it confines could reset it.
-    await call.parts.limiter.reset(live.session, body.measure, call.actor.name, ceiling=not call.confined)
+    await call.services.limiter.reset(live.session, body.measure, call.actor.name, ceiling=not call.confined)
     return reply(responses.Usages(usage=await usage_of(call, live.session)))
 
 
 async def _compiled(call: Call, given: requests.PolicyText, *, under_ceiling: bool) -> Policy:
     policy = await call.compile(given, under_ceiling=under_ceiling)
     try:
-        call.parts.session_envs.secrets.check(policy)
+        call.services.session_envs.secrets.check(policy)
     except OutgateError as error:
         raise Problem(400, str(error), "policy") from None
     return policy
@@ -164,7 +164,7 @@ async def usage_of(call: Call, session: Session) -> list[responses.Usage]:
             spent=usage.spent,
             resets_at=None if usage.resets_at is None else moment(usage.resets_at),
         )
-        for usage in await call.parts.limiter.usage(session)
+        for usage in await call.services.limiter.usage(session)
     ]
 
 
@@ -173,7 +173,7 @@ def _describe_live(call: Call, live: Live) -> responses.Session:
 
 
 def _describe(call: Call, record: SessionRecord, policy: Policy, live: Live | None) -> responses.Session:
-    now = call.parts.registry.clock()
+    now = call.services.registry.clock()
     grants = [grant for grant in record.grants if live and grant.expires_at > now]
     return responses.Session(
         id=record.id,
@@ -181,7 +181,7 @@ def _describe(call: Call, record: SessionRecord, policy: Policy, live: Live | No
         state="live" if live else (record.ending or Ending.EXPIRED).value,
         policy=policy.digest,
         policy_name=policy.name,
-        mode=Mode.DRY_RUN if call.parts.dry_run else policy.mode,
+        mode=Mode.DRY_RUN if call.services.dry_run else policy.mode,
         revision=record.revision,
         created_at=moment(record.created_at),
         expires_at=moment(record.expires_at),
@@ -190,7 +190,7 @@ def _describe(call: Call, record: SessionRecord, policy: Policy, live: Live | No
         sources=tuple(map(str, record.sources)),
         labels=dict(record.labels),
         grants=tuple(models.Grant(host=one.host, expires_at=moment(one.expires_at)) for one in grants),
-        connections=call.parts.connections(live.session) if live else 0,
+        connections=call.services.connections(live.session) if live else 0,
     )
 
 

@@ -13,8 +13,8 @@ from outgate.sessions.records import SessionRecord
 
 
 async def list_blocked_sources(call: Call, query: requests.BlockedQuery) -> web.Response:
-    await call.parts.registry.sync()
-    blocking = list(call.parts.registry.sessions.blocking.values())
+    await call.services.registry.sync()
+    blocking = list(call.services.registry.sessions.blocking.values())
     visible = (record for record in blocking if record.id > (query.after or "") and call.sees(record))
     found = await asyncio.to_thread(lambda: heapq.nsmallest(query.limit + 1, visible, key=lambda one: one.id))
     page = found[: query.limit]
@@ -25,7 +25,7 @@ async def list_blocked_sources(call: Call, query: requests.BlockedQuery) -> web.
 async def release_sources(call: Call) -> web.Response:
     record = await call.find()
     call.journal_intent(record.id)
-    await call.parts.lifecycle.release(record.id, call.actor.name)
+    await call.services.lifecycle.release(record.id, call.actor.name)
     return web.Response(status=204)
 
 

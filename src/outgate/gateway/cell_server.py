@@ -1,11 +1,8 @@
-"""Takes cells from supervisors: one link, one session, one capture.
+"""Accepts cells from their supervisors. Each link has one session and one capture of the cell's sockets.
 
-The session's token is thrown away, so only the cell's sockets can speak for it. It is revoked however the
-link ends; if the gateway is killed first, by the next that looks. Only our own user, or root, may attach.
-
-The gateway's end of a link: reads a supervisor's messages and sockets, and checks them.
-
-Tells a supervisor that its cell's session has ended, so that it closes what it holds open for the cell.
+The session's token is thrown away, so only the cell's sockets can act as the session. The session is revoked
+however the link ends; if the gateway is killed first, another gateway revokes it. Only the
+gateway's own user, or root, may attach a cell.
 """
 
 import array
@@ -22,45 +19,55 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import asdict
 from ipaddress import IPv4Network
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from outgate.audit.events import Kind
+from outgate.audit.recorder import Recorder
 from outgate.audit.summaries import DenialTally
 from outgate.base import cell_protocol, unix_sockets
 from outgate.base.cell_protocol import ATTACHED, BadLink, CellRequest, OpenCell, Report
 from outgate.base.errors import OutgateError
 from outgate.base.linux import explained
-from outgate.base.net import first_ready
-from outgate.base.state_dir import StateDir
+from outgate.base.net import Endpoint, first_ready
 from outgate.base.watchdog import essential_task
 from outgate.ca.client_env import trust_files
-from outgate.config import Config
-from outgate.control.approval_notices import telling
+from outgate.ca.leaf import Authority
+from outgate.control.approval_notices import notifying_supervisor
 from outgate.control.run_api import on_demand
+from outgate.gateway.settings import Settings
 from outgate.policy.decision import Decision
 from outgate.policy.loader import parse_policy
 from outgate.policy.model import Mode, Reason
 from outgate.policy.rules import Policy
+from outgate.secrets.catalog import Catalog
+from outgate.sessions.approvals import Approvals
 from outgate.sessions.errors import NoSuchSession, SessionError, StoreUnavailable
-from outgate.sessions.lifecycle import NewSession
+from outgate.sessions.lifecycle import Lifecycle, NewSession
+from outgate.sessions.registry import SessionRegistry
 from outgate.sessions.session import Session
 
 if TYPE_CHECKING:
-    from outgate.gateway.gateway import Gateway
+    from outgate.proxy.listener.transparent import Capture
 
 
-LONGEST_TTL = 365 * 86400
+MAX_TTL = 365 * 86400
 _MESSAGE_SECONDS = 30
 _INTERNET = (socket.AF_INET, socket.AF_INET6)
 _LABEL_KEY = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/-]{0,62}")
 _LABEL_VALUE = re.compile(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{0,256}")
 _MAX_LABELS = 32
 _MAX_EXIT_BYTES = 16 << 10
-_JOURNALS_OWN = frozenset({"v", "stream", "seq", "prev", "time", "kind", "id", "session", "machine", "cut"})
+_RESERVED_FIELDS = frozenset(
+    {"v", "stream", "seq", "prev", "time", "kind", "id", "session", "machine", "cut"}
+)
 
 
 class LinkEnd:
-    """Raises BadLink, or OSError when the supervisor is gone or too slow. `held` closes what arrives."""
+    """The gateway's end of a link, which reads a supervisor's messages and sockets.
+
+    Its methods raise BadLink, or OSError if the supervisor is gone or too slow. `held` closes the descriptors
+    that arrive.
+    """
 
     def __init__(self, link: socket.socket, held: ExitStack) -> None:
         link.setblocking(False)
@@ -70,7 +77,10 @@ class LinkEnd:
         held.callback(self._close_unclaimed)
 
     async def receive(self, name: str) -> dict[str, Any]:
-        """Silence may last, while an image is unpacked or a cell runs. A message once begun may not."""
+        """Read the message `name`.
+
+        The wait is unbounded, since a cell may run for long, but a started message is timed.
+        """
         while not await first_ready([self._link], _MESSAGE_SECONDS):
             pass
         async with asyncio.timeout(_MESSAGE_SECONDS):
@@ -82,7 +92,7 @@ class LinkEnd:
             await asyncio.get_running_loop().sock_sendall(self._link, cell_protocol.encode(name, content))
 
     def sockets(self) -> tuple[socket.socket, socket.socket, socket.socket]:
-        """The cell's `tcp`, `dns` and `refused`."""
+        """Return the cell's `tcp`, `dns` and `refused` sockets, after checking their types."""
         found: list[socket.socket] = []
         try:
             while self._descriptors:
@@ -151,10 +161,10 @@ def read_request(content: dict[str, Any]) -> CellRequest:
 
 
 def read_exit_fields(content: dict[str, Any]) -> dict[str, Any]:
-    """Without those that would forge the journal's own."""
+    """Return the fields of a cell's exit report, without any that would forge the journal's own fields."""
     try:
         if len(json.dumps(content, allow_nan=False)) <= _MAX_EXIT_BYTES:
-            return {name: value for name, value in content.items() if name not in _JOURNALS_OWN}
+            return {name: value for name, value in content.items() if name not in _RESERVED_FIELDS}
     except ValueError:
         pass
     raise _bad("account of its exit")
@@ -164,7 +174,9 @@ def _bad(what: str) -> BadLink:
     return BadLink(f"The gateway cannot take the cell's {what}; use one release at both ends.")
 
 
-class _Watch:
+class _EndNotifier:
+    """Tells a supervisor that its cell's session has ended, so that it closes the cell's published ports."""
+
     def __init__(self, link: socket.socket, session: Session, consequence: str) -> None:
         self._link, self._session = link, session
         self._notice = {"text": f"The session has ended, so {consequence}.", "ended": True}
@@ -185,8 +197,8 @@ class _Watch:
 
 
 @contextmanager
-def telling_of_end(link: socket.socket, session: Session, consequence: str) -> Iterator[None]:
-    session.idle.add(watch := _Watch(link, session, consequence))
+def notifying_of_end(link: socket.socket, session: Session, consequence: str) -> Iterator[None]:
+    session.idle.add(watch := _EndNotifier(link, session, consequence))
     first = asyncio.get_running_loop().call_soon(watch.recheck)  # a short ttl may have run out already
     try:
         yield
@@ -206,11 +218,51 @@ _SETTLE_SECONDS = 0.003
 _SETTLE_TURNS = 160
 
 
-class AttachServer:
-    def __init__(self, gateway: "Gateway", state: StateDir, config: Config, gateway_id: str) -> None:
+class CellHost(Protocol):
+    """What the cell server needs from its gateway that changes while the gateway runs."""
+
+    proxy: Endpoint | None
+    draining: bool
+    loaded: bool
+
+    async def load(self) -> None: ...
+
+    async def serve_admin(self, listener: socket.socket) -> None: ...
+
+    def holds_cells(self, id: str) -> bool: ...
+
+    def capture(
+        self,
+        session: Session,
+        tcp: socket.socket,
+        dns: socket.socket,
+        refused: socket.socket,
+        pool: IPv4Network,
+    ) -> "Capture": ...
+
+
+class CellServer:
+    def __init__(
+        self,
+        gateway: CellHost,
+        settings: Settings,
+        lifecycle: Lifecycle,
+        registry: SessionRegistry,
+        approvals: Approvals,
+        recorder: Recorder,
+        authority: Authority,
+        secrets: Catalog,
+        gateway_id: str,
+    ) -> None:
         self._gateway = gateway
-        self._state = state
-        self._config = config
+        self._state = settings.state
+        self._config = settings.config
+        self._lifecycle = lifecycle
+        self._registry = registry
+        self._approvals = approvals
+        self._recorder = recorder
+        self._authority = authority
+        self._secrets = secrets
         self._actor = f"run:{gateway_id}"
         self._tasks: set[asyncio.Task[None]] = set()
         self._trust: tuple[Path, Path] | None = None
@@ -229,7 +281,7 @@ class AttachServer:
                 await asyncio.sleep(_PAUSE_SECONDS)
 
     def take(self, link: socket.socket) -> asyncio.Task[None]:
-        """The task ends with the link."""
+        """Serve one link. The returned task ends when the link does."""
         task = asyncio.Task(self._serve(link), loop=asyncio.get_running_loop(), eager_start=True)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
@@ -243,14 +295,14 @@ class AttachServer:
 
     async def revoke_orphans(self) -> None:
         """End the sessions of cells whose gateway was killed."""
-        registry = self._gateway.registry
+        registry = self._registry
         for creator in list(registry.creators):
-            with suppress(OutgateError):  # the register cannot be read, so nobody is known to be dead
+            with suppress(OutgateError):  # If the registry is unreadable, no gateway counts as dead.
                 if (made := _ACTOR.fullmatch(creator)) and not self._gateway.holds_cells(made[1]):
                     for id in [id for id, live in registry.live.items() if live.record.created_by == creator]:
                         await self._revoke(id)
 
-    async def follow(self) -> None:
+    async def run(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
             await self.revoke_orphans()
@@ -259,7 +311,7 @@ class AttachServer:
         with link, ExitStack() as held, suppress(ConnectionError, TimeoutError):
             end = LinkEnd(link, held)
             try:
-                report = await self._host(end, link)
+                report = await self._run_cell(end, link)
             except (OutgateError, SessionError, StoreUnavailable) as error:
                 await end.send("error", explained(str(error)))
             except (ConnectionError, TimeoutError):
@@ -270,7 +322,7 @@ class AttachServer:
             else:
                 await end.send("report", asdict(report))
 
-    async def _host(self, end: LinkEnd, link: socket.socket) -> Report:
+    async def _run_cell(self, end: LinkEnd, link: socket.socket) -> Report:
         if (uid := unix_sockets.peer_uid(link)) not in (0, os.geteuid()):
             raise OutgateError(
                 "That gateway belongs to another user; start your own, or leave out --gateway."
@@ -282,17 +334,17 @@ class AttachServer:
         if request.published:
             self._config.refuse_publishing()
         policy = await asyncio.to_thread(_policy, request)
-        self._gateway.secrets.check(policy)
-        tally, trust, root = DenialTally(), self._trust, self._gateway.authority.root
+        self._secrets.check(policy)
+        tally, trust, root = DenialTally(), self._trust, self._authority.root
         if trust is None or root is not self._trust_of or not all(map(os.path.exists, trust)):
             trust = await asyncio.to_thread(trust_files, self._state, root.trusted_der)
             self._trust, self._trust_of = trust, root
         async with self._session(request, policy, uid, tally) as (session, outcome):
-            opened = OpenCell(session.id, *trust, session.dry_run, self._gateway.secrets.env(policy))
-            with telling(link, self._gateway.approvals, session, self._state), ExitStack() as held:
+            opened = OpenCell(session.id, *trust, session.dry_run, self._secrets.env(policy))
+            with notifying_supervisor(link, self._approvals, session, self._state), ExitStack() as held:
                 if request.published or request.runtime == ATTACHED:
                     lost = "the published ports are closed" if request.published else "the network is gone"
-                    held.enter_context(telling_of_end(link, session, lost))
+                    held.enter_context(notifying_of_end(link, session, lost))
                 if self._gateway.proxy is None:
                     run_directory = self._state.path / "runs" / os.path.basename(request.run_id)
                     held.enter_context(on_demand(run_directory, self._gateway.serve_admin))
@@ -303,10 +355,13 @@ class AttachServer:
     async def _session(
         self, request: CellRequest, policy: Policy, uid: int, tally: DenialTally
     ) -> AsyncIterator[tuple[Session, dict[str, object]]]:
-        """The session, and the fields of its `ended` event to fill in."""
-        recorder = self._gateway.recorder
-        new = NewSession(policy, min(request.ttl or LONGEST_TTL, LONGEST_TTL), request.labels)
-        session = (await self._gateway.lifecycle.create(new, self._actor))[0].session
+        """Create the cell's session.
+
+        Yield it with the fields of its `ended` event, for the caller to fill in.
+        """
+        recorder = self._recorder
+        new = NewSession(policy, min(request.ttl or MAX_TTL, MAX_TTL), request.labels)
+        session = (await self._lifecycle.create(new, self._actor))[0].session
         cell = {
             "run_id": request.run_id,
             "runtime": request.runtime,
@@ -364,8 +419,8 @@ class AttachServer:
 
     async def _revoke(self, id: str) -> None:
         try:
-            with suppress(NoSuchSession):  # it has expired, or an operator was first
-                await self._gateway.lifecycle.revoke(id, self._actor)
+            with suppress(NoSuchSession):  # It has expired, or an operator revoked it first.
+                await self._lifecycle.revoke(id, self._actor)
         except StoreUnavailable as error:
             log.error("%s No cell can use the session %s.", error, id)
 

@@ -1,4 +1,8 @@
-"""A gateway's part in a fleet: it opens the store, says that it runs, and keeps sessions off the others."""
+"""A gateway's membership of a fleet.
+
+It opens the shared store and sends heartbeats. It also tells the address guard where the store and the other
+gateways are, so that no session can reach them (SSRF).
+"""
 
 import asyncio
 import ipaddress
@@ -38,7 +42,7 @@ class Fleet:
         advertise: str | None,
     ) -> None:
         self.store = ValkeyStore(settings)
-        self.on_death: Callable[[], Awaitable[None]] | None = None  # of another gateway
+        self.on_death: Callable[[], Awaitable[None]] | None = None  # called when another gateway dies
         self._settings = settings
         self._guard = guard
         self._listeners = listeners
@@ -53,14 +57,14 @@ class Fleet:
         """When it returns, the guard knows the store and every gateway that has announced itself."""
         try:
             await self.store.check()
-            await self._look_around()
+            await self._refresh_addresses()
             await self._beat()
         except BaseException as error:
             await self.store.close()
             raise OutgateError(str(error)) if isinstance(error, StoreUnavailable) else error from None
         self._tasks = [
             essential_task("The fleet's heartbeat", self._keep_beating()),
-            essential_task("Following the fleet's addresses", self._keep_looking()),
+            essential_task("Refreshing the fleet's addresses", self._keep_refreshing()),
         ]
         return self
 
@@ -73,7 +77,10 @@ class Fleet:
         await self.store.close()
 
     def holds_cells(self, id: str) -> bool:
-        """A gateway that has only lost the store carries its cells on through the grace period."""
+        """Whether that gateway may still serve cells.
+
+        One that has only lost the store does so for the grace period.
+        """
         return self._peers.is_running(id, self._settings.grace)
 
     async def _beat(self) -> None:
@@ -85,16 +92,16 @@ class Fleet:
     async def _keep_beating(self) -> None:
         while True:
             await asyncio.sleep(BEAT_SECONDS)
-            with suppress(StoreUnavailable):  # the roster reports it
+            with suppress(StoreUnavailable):  # The session registry reports the outage.
                 await self._beat()
 
-    async def _keep_looking(self) -> None:
+    async def _keep_refreshing(self) -> None:
         while True:
             await asyncio.sleep(_LOOKUP_SECONDS)
-            with suppress(OSError):  # out of descriptors, or no answer; what is known stands
-                await self._look_around()
+            with suppress(OSError):  # If the lookup fails, the known addresses stay forbidden.
+                await self._refresh_addresses()
 
-    async def _look_around(self) -> None:
+    async def _refresh_addresses(self) -> None:
         self._reachable_at = _reachable_at(self._listeners)
         self._forbid("the session store", await self._own_address_of_store())
         try:
@@ -111,7 +118,10 @@ class Fleet:
                 self._forbid("the fleet's address", found)
 
     async def _own_address_of_store(self) -> list[Listener]:
-        """Behind a service address or NAT it has another, which `private` could open."""
+        """Ask the store for its own address.
+
+        Behind NAT it has a second one, which a `private` rule could open.
+        """
         with suppress(StoreUnavailable, ValueError):
             (info,) = await self.store.server.ask(("CLIENT", "INFO"))
             if found := re.search(r"\bladdr=\[?([0-9a-f.:]+?)\]?:([0-9]+) ", info):

@@ -1,7 +1,10 @@
-"""Wires the parts into one running gateway. Whatever cannot be set up stops the start; nothing is skipped.
+"""Connects the parts of one running gateway.
 
-A gateway without a listener is a run's own. It puts off its data path until `load`, and reads no traffic
-before that.
+Anything that cannot be set up stops the start; nothing is skipped. `_start` lists the parts in order, and
+they are closed in the reverse order.
+
+A gateway without a proxy listener belongs to one `outgate run`. It defers its data path until `load`, and
+reads no traffic before that.
 """
 
 import asyncio
@@ -9,11 +12,12 @@ import ipaddress
 import socket
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
+from outgate.audit.events import Kind
 from outgate.audit.findings.leaks import Sighted
 from outgate.audit.findings.responses import FindingResponder
-from outgate.audit.journal.writer import Journal
 from outgate.audit.recorder import Recorder, load_query_key
 from outgate.base.errors import OutgateError
 from outgate.base.gateway_registry import Registration, admin_url, is_running, running_gateways
@@ -21,56 +25,50 @@ from outgate.base.net import Endpoint
 from outgate.base.telemetry import Telemetry
 from outgate.base.watchdog import Watchdog
 from outgate.ca.client_env import local_proxy_url
-from outgate.ca.leaf import Authority
-from outgate.gateway.cell_server import AttachServer
+from outgate.gateway.cell_server import CellServer
 from outgate.gateway.settings import Settings
-from outgate.gateway.startup import Listeners, Policies, Stored, open_authority, open_journal
+from outgate.gateway.startup import (
+    Listeners,
+    Policies,
+    open_approvals,
+    open_authority,
+    open_journal,
+    open_limiter,
+    open_registry,
+    open_store,
+)
 from outgate.gateway.tasks import Stack
 from outgate.secrets.leaks.guard import LeakGuard
 from outgate.secrets.leaks.redaction import Redactor, redacted_log
-from outgate.sessions.approvals import Approvals
 from outgate.sessions.lifecycle import Lifecycle
-from outgate.sessions.limits.limiter import Limiter
-from outgate.sessions.registry import SessionRegistry
 from outgate.sessions.session import Session
 
 if TYPE_CHECKING:
-    from outgate.audit.sinks.exporter import ExporterLink
-    from outgate.gateway.data_plane import DataPath, Upstream
-    from outgate.gateway.fleet import Fleet
+    from outgate.gateway.data_plane import Upstream
     from outgate.proxy.listener.transparent import Capture
 
 _OWN_ADDRESSES_SECONDS = 2
-_NO_PROXY = Endpoint(ipaddress.IPv4Address("127.0.0.1"), 0)  # a run's own gateway can invite nobody
+_NO_PROXY = Endpoint(ipaddress.IPv4Address("127.0.0.1"), 0)  # A run's own gateway has no proxy URL.
 
 
 class Gateway:
-    """Serves from the start of an `async with` block to its end, which cuts what is still open."""
+    """A gateway serves from the start of an `async with` block to its end, which cuts open connections.
 
-    proxy: Endpoint | None = None
-    dns: Endpoint | None = None
-    admin: Endpoint | None = None
-    tls_proxy: Endpoint | None = None
-    tls_proxy_url: str | None = None
-    admin_url: str | None = None
-    exporter: "ExporterLink | None" = None
-    fleet: "Fleet | None" = None
-    delivers = True  # whether it keeps a courier
-    _reload_ca: Callable[[], None] | None = None
-    authority: Authority
-    journal: Journal
-    recorder: Recorder
-    registry: SessionRegistry
-    lifecycle: Lifecycle
-    limiter: Limiter
-    approvals: Approvals
-    cells: AttachServer
-    _path: "DataPath"
+    Its addresses and its parts, such as `proxy`, `journal` and `registry`, exist only once it has started.
+    """
 
     def __init__(
-        self, settings: Settings, bound: Callable[[], None] = lambda: None, policies: Policies | None = None
+        self,
+        settings: Settings,
+        bound: Callable[[], None] = lambda: None,
+        policies: Policies | None = None,
+        *,
+        exports: bool = True,
     ) -> None:
-        """`bound` is called once the listeners are bound, before any thread or file is made."""
+        """`bound` is called once the listeners are bound, before any thread or file is made.
+
+        `exports` says whether this process delivers the journal to the sinks.
+        """
         self._settings = settings
         self._bound = bound
         self.policies = policies = policies or Policies(settings)
@@ -80,6 +78,9 @@ class Gateway:
         self._leaks = LeakGuard(self._report_leak)
         self._stack = Stack()
         self._watchdog = Watchdog(self._refuse_traffic)
+        self._exports = exports
+        self._reload_ca: Callable[[], None] | None = None
+        self.admin_url: str | None = None
         self.draining = False
         self.loaded = False
 
@@ -96,6 +97,61 @@ class Gateway:
         self._watchdog.closing = True
         await self._stack.aclose()
 
+    async def _start(self) -> None:
+        settings, stack = self._settings, self._stack
+        self._listeners = listeners = self._bind()
+        stack.callback(listeners.close)
+        self.proxy, self.dns, self.admin = listeners.proxy_at, listeners.dns_at, listeners.admin_at
+        self.tls_proxy, self.tls_proxy_url = listeners.tls_proxy_at, listeners.tls_proxy_url
+        self._bound()
+
+        settings.state.prepare()
+        self.authority, self._reload_ca = open_authority(settings, stack)
+        query_key = load_query_key(settings.state)
+        self.journal, self.exporter = await open_journal(settings, stack, exports=self._exports)
+        stack.enter_context(redacted_log(self._leaks))
+        self.recorder = Recorder(self.journal, query_key, self.telemetry, redact=Redactor(self._leaks).redact)
+        self.policies.start_reloading(self.recorder, stack)
+
+        own, listed = self._entries()
+        store, self.fleet = await open_store(settings, self.guard, listeners, own.id, stack)
+        self.limiter = open_limiter(settings, store, partial(self.recorder.note, Kind.SESSION), stack)
+        self.registry = await open_registry(
+            settings, self.policies, store, self.recorder, self.limiter, stack
+        )
+        self._sessions = self.registry.sessions
+        self.lifecycle = Lifecycle(self.registry, settings.caps.sessions)
+        self.approvals = await open_approvals(
+            settings, store, self.fleet, self.registry, self.recorder, own.id, listed.id, stack
+        )
+        self.recorder.quota.limiter = self.limiter
+        stack.callback(self.recorder.flush)  # after the proxy and the resolver have closed
+        stack.background(self.recorder.follow())
+        self._watch_sessions()
+        self._traffic = await stack.enter_async_context(AsyncExitStack())
+        await self._listen(listeners)
+        await self._register(own, listed)
+
+    async def load(self) -> None:
+        """Build the data path, unless that is done already."""
+        if self.loaded:
+            return
+        upstream = await asyncio.to_thread(self._import_data_path)
+        from outgate.gateway.data_plane import DataPath
+
+        self._update_own_addresses()
+        self._stack.background(self._refresh_own_addresses())
+        parts = self.authority, self._sessions, self.recorder, self.limiter, self.approvals
+        self._path = DataPath(self._settings, upstream, *parts, self.guard, self._leaks)
+        self._traffic.push_async_callback(self._path.close)
+        await self._path.learn_secrets()
+        self.loaded = True
+
+    def _import_data_path(self) -> "Upstream":
+        from outgate.gateway.data_plane import Upstream
+
+        return Upstream.make(self._settings, self._listeners.roots)
+
     def reload(self) -> None:
         for reloader in self.policies.reloaders:
             reloader.request_reload()
@@ -103,10 +159,10 @@ class Gateway:
             self._reload_ca()
 
     def metrics(self) -> bytes:
-        """One scrape, in the Prometheus text format."""
-        from outgate.control.metrics import Readings, render
+        """Render this process's metrics in the Prometheus text format."""
+        from outgate.control.metrics import GatewayState, render
 
-        readings = Readings(
+        state = GatewayState(
             connections=self._path.proxy_server.connections,
             max_connections=self._path.proxy_server.capacity,
             max_sessions=self._settings.caps.sessions,
@@ -116,14 +172,14 @@ class Gateway:
             secret_fetches=self._path.secret_fetches,
             sinks=self.exporter.numbers if self.exporter else {},
         )
-        return render(self.telemetry, self.journal, self.registry, readings)
+        return render(self.telemetry, self.journal, self.registry, state)
 
     async def scrape(self) -> bytes:
-        """What /metrics answers."""
+        """Return the body of /metrics. A worker overrides this to include the other workers."""
         return self.metrics()
 
     def faults(self) -> list[str]:
-        """Why traffic cannot be served."""
+        """List the reasons why traffic cannot be served. The list is empty if it can."""
         possible = {
             self.journal.space.full or "The journal cannot be written.": not self.journal.available,
             "The session store cannot be read.": self.registry.store_health.refusing,
@@ -143,7 +199,7 @@ class Gateway:
         refused: socket.socket,
         pool: ipaddress.IPv4Network,
     ) -> "Capture":
-        """Serve the sockets of a cell's porch as `session`, until the capture or the gateway closes them."""
+        """Serve a cell's sockets as `session`, until the capture or the gateway closes them."""
         return self._path.capture(session, (tcp, dns, refused), pool)
 
     def holds_cells(self, id: str) -> bool:
@@ -151,66 +207,17 @@ class Gateway:
         return self.fleet.holds_cells(id) if self.fleet else is_running(self._settings.state, id)
 
     async def drain(self) -> None:
-        """Take no new connection, and return when those under way have ended."""
+        """Stop accepting connections, and return when the open ones have ended."""
         self.draining = True
         self.approvals.stop()
         await self._path.drain()
 
     async def wind_down(self, seconds: float, stops: asyncio.Queue[None]) -> None:
-        """Drain for at most that long, or until it is told to stop once more."""
+        """Drain for at most `seconds`, or until a second stop arrives."""
         waits = [asyncio.create_task(self.drain()), asyncio.create_task(stops.get())]
         await asyncio.wait(waits, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         for wait in waits:
             wait.cancel()
-
-    async def load(self) -> None:
-        """Make the data path, unless it is there."""
-        if self.loaded:
-            return
-        upstream = await asyncio.to_thread(self._import_data_path)
-        from outgate.gateway.data_plane import DataPath
-
-        self._learn_own_addresses()
-        self._stack.background(self._follow_own_addresses())
-        parts = self.authority, self._sessions, self.recorder, self.limiter, self.approvals
-        self._path = DataPath(self._settings, upstream, *parts, self.guard, self._leaks)
-        self._traffic.push_async_callback(self._path.close)
-        await self._path.learn_secrets()
-        self.loaded = True
-
-    def _import_data_path(self) -> "Upstream":
-        from outgate.gateway.data_plane import Upstream
-
-        return Upstream.make(self._settings, self._listeners.roots)
-
-    async def _start(self) -> None:
-        settings, stack = self._settings, self._stack
-        self._listeners = listeners = self._bind()
-        stack.callback(listeners.close)
-        self.proxy, self.dns, self.admin = listeners.proxy_at, listeners.dns_at, listeners.admin_at
-        self.tls_proxy, self.tls_proxy_url = listeners.tls_proxy_at, listeners.tls_proxy_url
-        self._bound()
-
-        settings.state.prepare()
-        self.authority, self._reload_ca = open_authority(settings, stack)
-        query_key = load_query_key(settings.state)
-        self.journal, self.exporter = await open_journal(settings, stack, delivers=self.delivers)
-        stack.enter_context(redacted_log(self._leaks))
-        self.recorder = Recorder(self.journal, query_key, self.telemetry, redact=Redactor(self._leaks).redact)
-        self.policies.start_reloading(self.recorder, stack)
-
-        own, listed = self._entries()
-        stored = Stored(settings, self.policies, self.recorder, stack)
-        await stored.open(listeners, own.id, listed.id)
-        self.fleet, self._sessions, self.registry = stored.fleet, stored.sessions, stored.registry
-        self.lifecycle, self.limiter, self.approvals = stored.lifecycle, stored.limiter, stored.approvals
-        self.recorder.quota.limiter = self.limiter
-        stack.callback(self.recorder.flush)  # after the door and the resolver have closed
-        stack.background(self.recorder.follow())
-        self._watch_sessions()
-        self._traffic = await stack.enter_async_context(AsyncExitStack())
-        await self._listen(listeners)
-        await self._register(own, listed)
 
     def _refuse_traffic(self) -> None:
         if hasattr(self, "registry"):  # before that, nothing listens
@@ -220,7 +227,7 @@ class Gateway:
         return Listeners(self._settings)
 
     def _entries(self) -> tuple[Registration, Registration]:
-        """This process's entry in the register, and the one that client commands find."""
+        """Return this process's entry in the gateway registry, and the entry that client commands find."""
         entry = self._listeners.registration()
         return entry, entry
 
@@ -240,27 +247,38 @@ class Gateway:
             await self.serve_admin(listeners.admin)
 
     async def _register(self, own: Registration, listed: Registration) -> None:
-        self.cells = AttachServer(self, self._settings.state, self._settings.config, own.id)
+        self.cells = CellServer(
+            self,
+            self._settings,
+            self.lifecycle,
+            self.registry,
+            self.approvals,
+            self.recorder,
+            self.authority,
+            self.secrets,
+            own.id,
+        )
         await self.cells.revoke_orphans()
         if self.proxy is not None:
             self.policies.publish(listed)
         self._stack.enter_context(own)
         self._stack.push_async_callback(self.cells.close)
-        self._stack.push_async_callback(self.approvals.close)  # while listed, or another would sweep them too
-        self._stack.background(self.cells.follow())
+        # Approvals close while this gateway is still listed, or another gateway would sweep them too.
+        self._stack.push_async_callback(self.approvals.close)
+        self._stack.background(self.cells.run())
         if listed.attach_listener:
             self.cells.listen(listed.attach_listener)
 
     async def serve_admin(self, listener: socket.socket) -> None:
         # aiohttp and pydantic are slow to import, and a gateway may do without them.
-        from outgate.control.calls import Parts
+        from outgate.control.calls import Services
         from outgate.control.listener import AdminListener
         from outgate.control.session_env import SessionEnvs
 
         journal = self.journal
         settings, advertise = self._settings, self._settings.config.advertise
         proxy_url = f"http://{advertise}" if advertise else local_proxy_url(self.proxy or _NO_PROXY)
-        parts = Parts(
+        services = Services(
             registry=self.registry,
             lifecycle=self.lifecycle,
             limiter=self.limiter,
@@ -277,7 +295,7 @@ class Gateway:
             metrics=self.scrape,
             connections=self.connections,
         )
-        admin = AdminListener(parts, settings.config, settings.state)
+        admin = AdminListener(services, settings.config, settings.state)
         await admin.start(listener)
         self._stack.push_async_callback(admin.close)
 
@@ -285,6 +303,7 @@ class Gateway:
         responder = FindingResponder(
             self._settings.config.findings, self._settings.state, self.recorder, self.lifecycle
         )
+        # This link is a real circle: the watcher sees what is recorded, and its findings are recorded.
         self.recorder.watcher = responder.watcher
         self._stack.push_async_callback(responder.close)
         self._stack.background(responder.follow())
@@ -293,16 +312,16 @@ class Gateway:
         if self.recorder.watcher is not None:
             self.recorder.watcher.leaked(session, leak)
 
-    def _learn_own_addresses(self) -> None:
+    def _update_own_addresses(self) -> None:
         from outgate.gateway.data_plane import own_addresses
 
-        # Through another gateway's listeners a session could borrow that one's policy, or call its API.
+        # SSRF: through another gateway's listeners a session could borrow its policy, or call its API.
         listeners = [one for other in running_gateways(self._settings.state) for one in other.listeners]
         listeners += self._listeners.endpoints
         self.guard.set_own(own_addresses(), [(one.address, one.port) for one in listeners])
 
-    async def _follow_own_addresses(self) -> None:
+    async def _refresh_own_addresses(self) -> None:
         while True:
             await asyncio.sleep(_OWN_ADDRESSES_SECONDS)
-            with suppress(OSError, OutgateError):  # out of descriptors; the last list stands
-                self._learn_own_addresses()
+            with suppress(OSError, OutgateError):  # Without descriptors, the last list stays.
+                self._update_own_addresses()

@@ -1,4 +1,4 @@
-"""What a gateway is told at its start, once flags, variables and the config file have been weighed."""
+"""A gateway's settings, once flags, variables and the config file have been combined."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,7 +29,7 @@ class Settings:
     caps: Caps = field(default_factory=Caps)
     timeouts: Timeouts = field(default_factory=Timeouts)
     config: Config = field(default_factory=Config)  # read only for what no flag can set
-    confined_to: frozenset[int] | None = None  # of a demo's gateway: the ports of 127.0.0.1 that it may dial
+    confined_to: frozenset[int] | None = None  # for the demo: the only ports of 127.0.0.1 to dial
 
     def __post_init__(self) -> None:
         if self.config.locks:
@@ -39,7 +39,7 @@ class Settings:
             withdraw_root_variables(self.config)
 
     def withdraw_secrets(self) -> None:
-        """Call it before any child process starts, so that neither it nor a core dump holds a secret."""
+        """Keep secrets out of child processes and core dumps. Call this before any child process starts."""
         if self.config.secrets:
             from outgate.secrets.sources.local import withdraw_variables
 

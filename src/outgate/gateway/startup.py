@@ -1,12 +1,7 @@
-"""Opens the journal, with the courier that delivers it and the pruner that bounds it.
+"""The steps of a gateway's start: each binds, reads or opens one part.
 
-A gateway's sockets, and the files that must be read while it still has its privileges.
-
-What a gateway judges by before it has a session: the guard, baselines, its own policy and a shadow.
-
-Opens the CA: the operator's if the config gives one, else the state directory's own.
-
-Opens the store, and the parts that live on it: sessions, budgets and approvals.
+A step puts what it starts on the gateway's stack, so that a failed start and a normal stop undo the same
+things.
 """
 
 import asyncio
@@ -20,7 +15,6 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from outgate.audit.events import Kind
 from outgate.audit.journal.checkpoints import open_signing_key
 from outgate.audit.journal.files import list_segments
 from outgate.audit.journal.writer import Journal
@@ -50,7 +44,6 @@ from outgate.sessions.approvals import Approvals
 from outgate.sessions.approvals.store import PendingCaps
 from outgate.sessions.errors import StoreUnavailable
 from outgate.sessions.identity import Sessions
-from outgate.sessions.lifecycle import Lifecycle
 from outgate.sessions.limits.limiter import Limiter
 from outgate.sessions.registry import SessionRegistry
 from outgate.sessions.session import Session
@@ -66,12 +59,13 @@ if TYPE_CHECKING:
 
 
 async def open_journal(
-    settings: Settings, stack: Stack, *, delivers: bool = True
+    settings: Settings, stack: Stack, *, exports: bool = True
 ) -> tuple[Journal, "ExporterLink | None"]:
+    """Open the journal, with the exporter that delivers it and the pruner that bounds its size."""
     state, config = settings.state, settings.config
     signing_key = open_signing_key(state, config.audit_key)
     exporter = None
-    if config.sinks and delivers:
+    if config.sinks and exports:
         from outgate.audit.sinks.exporter import ExporterLink
 
         exporter = ExporterLink(state, config.sinks, serving=settings.listen is not None)
@@ -90,6 +84,8 @@ async def open_journal(
 
 
 class Listeners:
+    """A gateway's sockets, and the files that must be read while it still has its privileges."""
+
     dns: tuple[socket.socket, socket.socket] | None = None  # UDP and TCP
     tls_proxy: socket.socket | None = None
     certificate: "ListenerCertificate | None" = None
@@ -118,14 +114,14 @@ class Listeners:
         secure_at = self.tls_proxy_at
         self.tls_proxy_url = self.certificate.url(secure_at) if self.certificate and secure_at else None
 
-    def give_up_admin(self) -> None:
-        """In a worker that leaves the API to another."""
+    def close_admin(self) -> None:
+        """Close the admin listener, in a worker that leaves the API to the first worker."""
         if self.admin:
             self.admin.close()
             self.admin = None
 
     def registration(self) -> Registration:
-        """The entry by which client commands find them."""
+        """Return the registry entry by which client commands find these listeners."""
         entry = Registration(
             self._settings.state,
             self.proxy_at,
@@ -139,6 +135,8 @@ class Listeners:
 
 
 class Policies:
+    """What a gateway decides by apart from its sessions: the guard, baselines, default policy and shadow."""
+
     default: Session | None = None
     shadow: "Shadow | None" = None
     baselines: ReloadableBaselines | None = None
@@ -170,7 +168,7 @@ class Policies:
 
     @property
     def current(self) -> bool:
-        """Whether no file that decides has been rejected."""
+        """Whether the default policy and the baselines match their files. The shadow does not count."""
         return not any(one.rejected for one in self.reloaders if not isinstance(one, ShadowReloader))
 
     def digests(self) -> list[str]:
@@ -178,7 +176,7 @@ class Policies:
         return [one.policy.digest for one in (self.default, self.shadow, *baselines) if one]
 
     def saved(self) -> bytes:
-        """Those in force, for `restore` in another process of this gateway."""
+        """Serialise the policies in force, for `restore` in another process of this gateway."""
         baselines = list(self.baselines.by_origin.values()) if self.baselines else []
         return pickle.dumps(
             (self.default and self.default.policy, self.shadow and self.shadow.policy, baselines)
@@ -194,8 +192,8 @@ class Policies:
             for baseline in baselines:
                 self.baselines.replace(baseline)
 
-    def doubt(self) -> None:
-        """Have the files read again whatever their times say: a link may now lead to an older one."""
+    def force_reread(self) -> None:
+        """Have the files read again whatever their times are, since a link may now lead to an older file."""
         self._read_ns = 0
 
     def start_reloading(self, recorder: Recorder, stack: Stack) -> None:
@@ -213,14 +211,17 @@ class Policies:
             stack.background(reloader.run())
 
     def publish(self, entry: Registration) -> None:
-        """Leave beside the entry what client commands must know of them."""
+        """Write beside the registry entry what client commands must know of the secrets and baselines."""
         self.secrets.publish(entry.secrets_file, self.default.policy if self.default else None)
         if self.baselines is not None:
             self.baselines.publish(entry.baselines_file)
 
 
 def open_authority(settings: Settings, stack: Stack) -> tuple[Authority, Callable[[], None]]:
-    """With it comes what to call on SIGHUP."""
+    """Open the operator's CA if the config gives one, or else the state directory's own.
+
+    The second result is the function to call on SIGHUP.
+    """
     serves = settings.listen is not None  # a run's own gateway has no client that `outgate env` sets up
     if settings.config.ca is None:
         authority = Authority.open(settings.state)
@@ -233,101 +234,109 @@ def open_authority(settings: Settings, stack: Stack) -> tuple[Authority, Callabl
     return reloader.authority, reloader.request_reload
 
 
-class Stored:
-    fleet: "Fleet | None" = None
-    sessions: Sessions
-    registry: SessionRegistry
-    lifecycle: Lifecycle
-    limiter: Limiter
-    approvals: Approvals
+async def open_store(
+    settings: Settings, guard: Guard, listeners: Listeners, id: str, stack: Stack
+) -> tuple[Store, "Fleet | None"]:
+    """Open the fleet's store if the config names one, or else the local one. `id` is this process's."""
+    state, config = settings.state, settings.config
+    if settings.listen is not None:
+        state.mark_fleet(config.store is not None)
+    if config.store is None:
+        store = SqliteStore(state)
+        stack.push_async_callback(store.close)
+        return store, None
+    from outgate.gateway.fleet import Fleet
 
-    def __init__(self, settings: Settings, policies: Policies, recorder: Recorder, stack: Stack) -> None:
-        self._settings = settings
-        self._policies = policies
-        self._recorder = recorder
-        self._stack = stack
+    fleet = await stack.enter_async_context(
+        Fleet(config.store, id, guard, listeners.endpoints, config.advertise)
+    )
+    return fleet.store, fleet
 
-    async def open(self, listeners: Listeners, id: str, gateway_id: str) -> None:
-        """`id` is this process's. The workers of one gateway have the same `gateway_id`."""
-        store = await self._open_store(listeners, id)
-        await self._open_sessions(store)
-        await self._open_approvals(store, id, gateway_id)
 
-    async def _open_store(self, listeners: Listeners, id: str) -> Store:
-        state, config = self._settings.state, self._settings.config
-        if self._settings.listen is not None:
-            state.mark_fleet(config.store is not None)
-        if config.store is None:
-            store = SqliteStore(state)
-            self._stack.push_async_callback(store.close)
-            return store
-        from outgate.gateway.fleet import Fleet
+def open_limiter(
+    settings: Settings, store: Store, note: Callable[[Session, dict[str, object]], None], stack: Stack
+) -> Limiter:
+    caps = replace(settings.caps, requests=carried(settings.caps.requests))  # Each may dial its origin.
+    limiter = Limiter(store.ledger, note, caps, store.clock)
+    stack.push_async_callback(limiter.close)
+    stack.background(limiter.follow())
+    return limiter
 
-        self.fleet = Fleet(config.store, id, self._policies.guard, listeners.endpoints, config.advertise)
-        return (await self._stack.enter_async_context(self.fleet)).store
 
-    async def _open_sessions(self, store: Store) -> None:
-        settings, policies = self._settings, self._policies
-        grace = settings.config.store.grace if settings.config.store else None
-        note = partial(self._recorder.note, Kind.SESSION)
-        caps = replace(settings.caps, requests=carried(settings.caps.requests))  # each may dial its origin
-        self.limiter = Limiter(store.ledger, note, caps, store.clock)
-        self._stack.push_async_callback(self.limiter.close)
-        self._stack.background(self.limiter.follow())
-        self.sessions = Sessions(policies.default, settings.allow_from)
-        self.registry = SessionRegistry(
-            store.sessions,
-            self.sessions,
-            policies.guard,
-            self._recorder.session_event,
-            dry_run=settings.dry_run,
-            baselines=policies.baselines,
-            clock=store.clock,
-            grace=grace,
-            revocations=self._open_revocations(store),
-        )
-        if grace:
-            self.limiter.grant_grace(lambda: not self.registry.available)
-        self.lifecycle = Lifecycle(self.registry, settings.caps.sessions)
-        try:
-            await self.registry.sync()
-        except StoreUnavailable as error:
-            fix = "" if self.fleet else " Restore it, or move it away to start with no sessions."
-            raise OutgateError(f"{error}{fix}") from None
-        self._stack.background(self.registry.follow())
+async def open_registry(
+    settings: Settings, policies: Policies, store: Store, recorder: Recorder, limiter: Limiter, stack: Stack
+) -> SessionRegistry:
+    """Load the stored sessions, and keep them in step with the store."""
+    fleet_store = settings.config.store
+    grace = fleet_store.grace if fleet_store else None
+    registry = SessionRegistry(
+        store.sessions,
+        Sessions(policies.default, settings.allow_from),
+        policies.guard,
+        recorder.session_event,
+        dry_run=settings.dry_run,
+        baselines=policies.baselines,
+        clock=store.clock,
+        grace=grace,
+        revocations=_open_revocations(settings, store, stack),
+    )
+    if grace:
+        limiter.grant_grace(lambda: not registry.available)
+    try:
+        await registry.sync()
+    except StoreUnavailable as error:
+        fix = "" if fleet_store else " Restore it, or move it away to start with no sessions."
+        raise OutgateError(f"{error}{fix}") from None
+    stack.background(registry.follow())
+    return registry
 
-    def _open_revocations(self, store: Store) -> RevocationLog:
-        directory = self._settings.state.audit
-        has_history = len(list_segments(directory).segments) > 1  # one stream is this gateway's
-        path = directory / ("fleet-revocations.db" if self.fleet else "revocations.db")  # one for each store
-        revocations = RevocationLog(
-            path, partial(session_history, directory) if has_history else None, store.clock
-        )
-        self._stack.push_async_callback(revocations.close)
-        return revocations
 
-    async def _open_approvals(self, store: Store, holder: str, gateway_id: str) -> None:
-        state, config = self._settings.state, self._settings.config.approvals
-        self.approvals = Approvals(
-            store.approvals,
-            self.registry,
-            self._recorder.approval,
-            holder,
-            self.fleet.is_running if self.fleet else partial(is_running, state),
-            config.caps if config else PendingCaps(),
-            shared=gateway_id,
-            fleet=bool(self.fleet),
-            redact=self._recorder.redact,
-        )
-        if self.fleet:
-            self.fleet.on_death = self.approvals.sweep
-        if self._settings.listen is not None:
-            self.approvals.listeners.append(LogNotices(state))
-        if config and config.webhook:
-            from outgate.control.webhook import Webhook
+def _open_revocations(settings: Settings, store: Store, stack: Stack) -> RevocationLog:
+    directory = settings.state.audit
+    has_history = len(list_segments(directory).segments) > 1  # one stream is this gateway's
+    path = directory / (
+        "fleet-revocations.db" if settings.config.store else "revocations.db"
+    )  # one for each store
+    revocations = RevocationLog(
+        path, partial(session_history, directory) if has_history else None, store.clock
+    )
+    stack.push_async_callback(revocations.close)
+    return revocations
 
-            webhook = Webhook(config.webhook, self.approvals.waits)
-            self._stack.callback(webhook.close)
-            self.approvals.listeners.append(webhook.announce)
-        await self.approvals.sweep()
-        self._stack.background(self.approvals.follow())
+
+async def open_approvals(
+    settings: Settings,
+    store: Store,
+    fleet: "Fleet | None",
+    registry: SessionRegistry,
+    recorder: Recorder,
+    holder: str,
+    gateway_id: str,
+    stack: Stack,
+) -> Approvals:
+    """`holder` is this process's id. The workers of one gateway have the same `gateway_id`."""
+    state, config = settings.state, settings.config.approvals
+    approvals = Approvals(
+        store.approvals,
+        registry,
+        recorder.approval,
+        holder,
+        fleet.is_running if fleet else partial(is_running, state),
+        config.caps if config else PendingCaps(),
+        shared=gateway_id,
+        fleet=bool(fleet),
+        redact=recorder.redact,
+    )
+    if fleet:
+        fleet.on_death = approvals.sweep
+    if settings.listen is not None:
+        approvals.listeners.append(LogNotices(state))
+    if config and config.webhook:
+        from outgate.control.webhook import Webhook
+
+        webhook = Webhook(config.webhook, approvals.waits)
+        stack.callback(webhook.close)
+        approvals.listeners.append(webhook.announce)
+    await approvals.sweep()
+    stack.background(approvals.follow())
+    return approvals

@@ -1,4 +1,4 @@
-"""What a gateway has started, to be ended in the reverse order."""
+"""The stack of what a gateway has started, which is closed in the reverse order."""
 
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack

@@ -2,7 +2,7 @@
 
 import pytest
 
-from outgate.control.console.suggested_rules import remedy
+from outgate.control.console.suggested_rules import suggest_rule
 from outgate.policy.address_guard import Guard
 
 BAD_PATH = {"reason": "request_not_allowed", "detail": "The request has a path that is not allowed."}
@@ -11,7 +11,7 @@ INSIDE = {"reason": "private_address", "address": "10.77.0.7"}
 
 def rule_for(host, requests=(), **fields):
     event = {"kind": "connect", "host": host, "port": 443, "reason": "host_not_allowed", **fields}
-    found = remedy(event, requests, Guard())
+    found = suggest_rule(event, requests, Guard())
     assert found.rule or found.advice
     return found.rule
 

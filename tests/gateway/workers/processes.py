@@ -14,10 +14,10 @@ from tests.lab.waiting import wait_for
 
 
 def pids(gate):
-    """By place, with replacements."""
+    """By index, with replacements."""
     found = [int(pid) for pid in re.search(r"as processes (.*)\.", _started(gate))[1].split(", ")]
-    for place, pid in re.findall(r"Worker (\d+) serves again, as process (\d+)", gate.stderr):
-        found[int(place) - 1] = int(pid)
+    for index, pid in re.findall(r"Worker (\d+) serves again, as process (\d+)", gate.stderr):
+        found[int(index) - 1] = int(pid)
     return found
 
 
@@ -27,9 +27,9 @@ def _started(gate):
 
 
 @contextlib.contextmanager
-def only(gate, place):
+def only(gate, index):
     with contextlib.ExitStack() as stopped:
-        for other in [psutil.Process(pid) for at, pid in enumerate(pids(gate)) if at != place]:
+        for other in [psutil.Process(pid) for at, pid in enumerate(pids(gate)) if at != index]:
             stopped.callback(other.resume)
             _stop_outside_the_store(other)
         yield
@@ -59,10 +59,10 @@ def _state(path):
         return "X"
 
 
-def replace(gate, place):
-    old = pids(gate)[place]
+def replace(gate, index):
+    old = pids(gate)[index]
     os.kill(old, signal.SIGKILL)
-    wait_for(lambda: pids(gate)[place] != old, lambda: f"a replacement:\n{gate.stderr}")
+    wait_for(lambda: pids(gate)[index] != old, lambda: f"a replacement:\n{gate.stderr}")
 
 
 def new_session(gate, policy):
@@ -72,9 +72,9 @@ def new_session(gate, policy):
     return made["id"], f"Proxy-Authorization: Bearer {made['token']}"
 
 
-def echo(gate, place, body, *headers, trust=None):
+def echo(gate, index, body, *headers, trust=None):
     """The body of origin.test's echo of a request."""
-    with only(gate, place), gate.connect() as plain:
+    with only(gate, index), gate.connect() as plain:
         plain.sendall(head("CONNECT", "origin.test:443", *headers))
         assert read_reply(plain).status == 200
         context = ssl.create_default_context(cadata=trust or gate.ca_path.read_text())
@@ -83,8 +83,8 @@ def echo(gate, place, body, *headers, trust=None):
             return read_reply(sock).body
 
 
-def status(gate, place, *headers, host="origin.test"):
-    with only(gate, place):
+def status(gate, index, *headers, host="origin.test"):
+    with only(gate, index):
         return reach(gate, "GET", host, *headers).status
 
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import pytest
 
-from outgate.gateway.workers.ipc import Child, Word, encode
+from outgate.gateway.workers.ipc import Child, WorkerEvent, encode
 from outgate.secrets.cache import KEPT_OF_WORKERS, KEPT_SECONDS, Recent
 from tests.ca.minting import mint, mount
 from tests.gateway.workers.processes import echo, metric, new_session, pids, replace, status
@@ -90,9 +90,9 @@ def test_a_replacement_has_the_baseline_in_force_and_sees_a_link_to_an_older_fil
     finally:
         os.kill(gate.pid, signal.SIGCONT)
     wait_for(lambda: not set(old) & set(pids(gate)), "both replacements")
-    for place in (0, 1):
+    for index in (0, 1):
         wait_for(
-            lambda at=place: unless_cut(status, gate, at, host="dual.test") == 403, "the narrow baseline"
+            lambda at=index: unless_cut(status, gate, at, host="dual.test") == 403, "the narrow baseline"
         )
 
     assert metric(gate, "outgate_workers") == 2  # a scrape has each worker tell the parent what it has
@@ -105,19 +105,19 @@ def test_a_rotation_of_the_ca_reaches_each_worker(gate, directory):
     second = mint("Second")
     mount(directory / "ca", second.pem, second.key_pem())
 
-    def signs(place):
+    def signs(index):
         with suppress(ssl.SSLCertVerificationError):
-            return echo(gate, place, b"body", trust=second.pem) == b"body"
+            return echo(gate, index, b"body", trust=second.pem) == b"body"
 
-    for place in (0, 1):
-        wait_for(lambda at=place: signs(at), "the new CA")
+    for index in (0, 1):
+        wait_for(lambda at=index: signs(at), "the new CA")
 
 
 def test_the_gateway_is_not_ready_while_any_worker_cannot_write(gate):
     limits = resource.prlimit(unwell := pids(gate)[1], resource.RLIMIT_FSIZE)
     resource.prlimit(unwell, resource.RLIMIT_FSIZE, (1, limits[1]))
     try:
-        assert [status(gate, place) for place in (0, 1)] == [200, 503]
+        assert [status(gate, index) for index in (0, 1)] == [200, 503]
         wait_for(lambda: "journal cannot be written" in gate.api("GET", "/readyz").text, "the fault to show")
     finally:
         resource.prlimit(unwell, resource.RLIMIT_FSIZE, limits)
@@ -130,10 +130,10 @@ def test_a_worker_is_killed_after_a_minute_of_silence_but_not_after_one_long_pau
         child = Child(0, process.pid, ours)
         child.ready = True
         for _ in range(2):
-            theirs.sendall(encode(Word.SCRAPE))
+            theirs.sendall(encode(WorkerEvent.SCRAPE))
             assert child.receive()
             for seconds in (3600, *[1] * 59):
-                child.wait_for_word(seconds)
+                child.check_liveness(seconds)
         assert child.cause is None
-        child.wait_for_word(1)
+        child.check_liveness(1)
         assert (process.wait(DEADLINE), child.cause) == (-signal.SIGKILL, "It had hung for 60 s.")

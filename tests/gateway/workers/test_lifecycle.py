@@ -33,14 +33,14 @@ def gone(process):
 
 def test_a_replacement_has_the_policy_in_force_and_the_counters_go_on(gateway):
     gate = gateway(POLICY, "--workers", "2")
-    assert [status(gate, place) for place in (0, 1)] == [200, 200]
+    assert [status(gate, index) for index in (0, 1)] == [200, 200]
     gate.policy_path.write_text("version: 1\nallow: [dual.test]\n")
     wait_for(lambda: metric(gate, "outgate_policy_reloads_total", result="reloaded") == 2, "both to reload")
     gate.policy_path.write_text("version: 1\nallow: [")
-    for place in (1, 0):
-        replace(gate, place)
-        assert [status(gate, place, host=host) for host in ("origin.test", "dual.test")] == [403, 200]
-        allowed = 4 - place
+    for index in (1, 0):
+        replace(gate, index)
+        assert [status(gate, index, host=host) for host in ("origin.test", "dual.test")] == [403, 200]
+        allowed = 4 - index
         wait_for(
             lambda allowed=allowed: (
                 metric(gate, "outgate_decisions_total", kind="request", verdict="allow") == allowed
@@ -96,7 +96,7 @@ def test_workers_share_a_valkey_store_and_give_up_when_none_can_start(lab, tmp_p
         gate = lab.gateway(None, *configured(tmp_path, f"store: {{url: '{store.url}'}}"))
         try:
             _, token = new_session(gate, POLICY + "limits: {requests: 2/day}")
-            assert [status(gate, place, token) for place in (1, 0, 1)] == [200, 200, 429]
+            assert [status(gate, index, token) for index in (1, 0, 1)] == [200, 200, 429]
             store.kill()
             for pid in pids(gate):
                 os.kill(pid, signal.SIGKILL)

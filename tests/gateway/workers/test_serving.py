@@ -45,9 +45,9 @@ def gate(shared, lab):
     return shared
 
 
-def tunnel(gate, place, *headers):
+def tunnel(gate, index, *headers):
     """An open connection, and the status that its CONNECT got."""
-    with only(gate, place):
+    with only(gate, index):
         sock = gate.connect()
         sock.sendall(head("CONNECT", "origin.test:443", *headers))
         if (code := read_reply(sock).status) == 200:  # or the gateway would soon tire of its silence
@@ -66,8 +66,8 @@ def wait_for_open(gate, count):
 def test_each_worker_serves_every_listener_and_writes_its_own_stream(gate, ca):
     earlier = len(gate.events(kind="dns", by=None))
     (listed,) = running_gateways(StateDir(gate.state_dir))
-    for place in (0, 1):
-        with only(gate, place):
+    for index in (0, 1):
+        with only(gate, index):
             query = dns.message.make_query("origin.test", "A")
             for ask in (dns.query.udp, dns.query.tcp):
                 assert ask(query, "127.0.0.1", 30, gate.dns.port).answer[0][0].address == addresses.ORIGIN
@@ -94,19 +94,19 @@ def test_no_process_keeps_a_capability(gate):
 
 def test_a_session_works_on_both_until_it_is_revoked(gate):
     id, token = new_session(gate, POLICY)
-    assert [status(gate, place, token) for place in (1, 0)] == [200, 200]
+    assert [status(gate, index, token) for index in (1, 0)] == [200, 200]
     sock, _ = tunnel(gate, 1, token)
     with sock:
         wait_for(lambda: gate.api("GET", f"/v1/sessions/{id}").json()["connections"] == 1, "it to be counted")
         gate.api("DELETE", f"/v1/sessions/{id}")
         with contextlib.suppress(ConnectionResetError, ssl.SSLError):
             assert sock.recv(1) == b""
-    assert [status(gate, place, token) for place in (1, 0)] == [407, 407]
+    assert [status(gate, index, token) for index in (1, 0)] == [407, 407]
 
 
 def test_a_stated_rate_is_one_rate_and_a_reset_reaches_both(gate):
     id, token = new_session(gate, POLICY + "limits: {requests: 3/day}")
-    assert [status(gate, place, token) for place in (1, 0, 1, 0, 1)] == [200, 200, 200, 429, 429]
+    assert [status(gate, index, token) for index in (1, 0, 1, 0, 1)] == [200, 200, 200, 429, 429]
     assert gate.api("POST", f"/v1/sessions/{id}/reset", json={}).is_success
     wait_for(lambda: status(gate, 1, token) == 200, "the other worker to hear of the reset")
 
@@ -115,8 +115,8 @@ def test_the_cap_and_a_sessions_half_of_it_count_both_workers(gate):
     first, second = (new_session(gate, POLICY)[1] for _ in range(2))
     with contextlib.ExitStack() as held:
 
-        def hold(place, token):
-            sock, code = tunnel(gate, place, token)
+        def hold(index, token):
+            sock, code = tunnel(gate, index, token)
             held.enter_context(sock)
             return code
 
@@ -153,16 +153,16 @@ def test_metrics_are_the_sum(gate):
         return metric(gate, "outgate_decisions_total", reason="host_not_allowed")
 
     before = denied()
-    assert [status(gate, place, host="canary.test") for place in (0, 1, 1)] == [403] * 3
+    assert [status(gate, index, host="canary.test") for index in (0, 1, 1)] == [403] * 3
     wait_for(lambda: denied() == before + 3, "both workers' denials")
     assert (metric(gate, "outgate_workers"), metric(gate, "outgate_build_info")) == (2, 1)
 
 
 def test_findings_count_what_was_spread_over_the_workers(gate):
     id, token = new_session(gate, POLICY)
-    for place in (0, 1) * 3:
+    for index in (0, 1) * 3:
         name = base64.b16encode(os.urandom(20)).decode().lower()
-        assert status(gate, place, token, host=f"0x9{name}.canary.test") == 403
+        assert status(gate, index, token, host=f"0x9{name}.canary.test") == 403
     for finding in ("denial_burst", "dns_tunnelling"):
         gate.wait_for_event(kind="finding", finding=finding, session=id)
 

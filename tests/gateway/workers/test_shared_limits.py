@@ -24,21 +24,21 @@ CAPS = Caps(requests=5, bandwidth=1000)
 
 
 @pytest.fixture
-def board():
+def counters():
     return SharedCounters(3)
 
 
 @pytest.fixture
-def workers(board):
-    return [SharedLimits(CAPS, board, place) for place in range(3)]
+def workers(counters):
+    return [SharedLimits(CAPS, counters, index) for index in range(3)]
 
 
 def exchange(workers):
-    for place, worker in enumerate(workers):
-        takings = pickle.dumps(worker.tell())
+    for index, worker in enumerate(workers):
+        updates = pickle.dumps(worker.take_updates())
         for other in workers:
             if other is not worker:
-                other.hear(place, pickle.loads(takings))
+                other.apply(index, pickle.loads(updates))
 
 
 def meter(worker, kind, measure):
@@ -51,7 +51,7 @@ def session(limits="{}"):
     return Session("s", parse_policy(f"version: 1\nallow: [a.test]\nlimits: {limits}", "a test"), Guard(()))
 
 
-def test_a_default_total_is_spent_together_warns_once_and_reaches_a_replacement(workers, board):
+def test_a_default_total_is_spent_together_warns_once_and_reaches_a_replacement(workers, counters):
     warnings, one = [], session()
 
     def limiter(shared_limits):
@@ -60,14 +60,14 @@ def test_a_default_total_is_spent_together_warns_once_and_reaches_a_replacement(
         return made
 
     each = list(map(limiter, workers))
-    for place, eighths in ((0, 4), (1, 3), (2, 1)):
-        assert not each[place].exhausted(one, Measure.JOURNAL)
-        each[place].charge(one, Measure.JOURNAL, eighths << 27)
+    for index, eighths in ((0, 4), (1, 3), (2, 1)):
+        assert not each[index].exhausted(one, Measure.JOURNAL)
+        each[index].charge(one, Measure.JOURNAL, eighths << 27)
         exchange(workers)
     assert all(spender.exhausted(one, Measure.JOURNAL) for spender in each)
     assert len(warnings) == 1
 
-    workers[2] = SharedLimits(CAPS, board, 2)
+    workers[2] = SharedLimits(CAPS, counters, 2)
     workers[0].repeat()
     exchange(workers)
     assert limiter(workers[2]).exhausted(one, Measure.JOURNAL)
@@ -90,14 +90,14 @@ def test_a_name_that_two_workers_met_counts_once(workers):
     assert [tally.spent for tally in tallies] == [2] * 3
 
 
-def test_what_a_dead_worker_had_open_is_free_again(workers, board):
+def test_what_a_dead_worker_had_open_is_free_again(workers, counters):
     gauges = [meter(worker, Gauge, Measure.CONNECTIONS) for worker in workers]
     gauges[1].take(8192)
     workers[1].requests.take(5)
     exchange(workers)
     assert (gauges[0].room(0), workers[0].requests.room(0)) == (0, 0)
-    workers[0].vacate(1)
-    board.vacate(1)
+    workers[0].release_worker(1)
+    counters.release_worker(1)
     assert (gauges[0].room(0), workers[0].requests.room(0)) == (8192, 5)
 
 

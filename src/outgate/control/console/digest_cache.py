@@ -30,7 +30,7 @@ _STALE_SECONDS = 900  # after this long unasked, starting afresh costs less than
 _MOST_OWNERS = 20_000
 
 
-class _Follower:
+class _DigestReader:
     def __init__(self) -> None:
         self.lock = asyncio.Lock()
         self.asked = time.monotonic()
@@ -44,7 +44,7 @@ class _Follower:
     async def turn(self, call: Call) -> None:
         run = call.request.app[READERS].run
         if not self._taken:  # else the store failed last time
-            await run(lambda: self._take(call.parts.journal_directory))
+            await run(lambda: self._take(call.services.journal_directory))
         if call.confined:
             await self._learn_owners(call)
         await run(lambda: self._add(call.confined))
@@ -78,22 +78,26 @@ class _Follower:
 
 class Digests:
     def __init__(self) -> None:
-        self._followers: dict[str | None, _Follower] = {}  # at most one for each token of the config
+        self._readers_by_scope: dict[
+            str | None, _DigestReader
+        ] = {}  # at most one for each token of the config
 
     async def ask[T](self, call: Call, question: Callable[[Digest, Summary], T]) -> T:
         """`question` is run off the event loop."""
         scope, now = call.actor.name if call.confined else None, time.monotonic()
-        self._followers = {
-            key: one for key, one in self._followers.items() if now - one.asked < _STALE_SECONDS
+        self._readers_by_scope = {
+            key: one for key, one in self._readers_by_scope.items() if now - one.asked < _STALE_SECONDS
         }
-        follower = self._followers.get(scope) or self._followers.setdefault(scope, _Follower())
-        follower.asked = now
-        async with follower.lock:
-            await follower.turn(call)
-            while not follower.caught_up and time.monotonic() < now + _CALL_SECONDS:
-                await follower.turn(call)
-            summary = Summary(since=moment(follower.since), caught_up=follower.caught_up)
-            return await call.request.app[READERS].run(lambda: question(follower.digest, summary))
+        reader = self._readers_by_scope.get(scope) or self._readers_by_scope.setdefault(
+            scope, _DigestReader()
+        )
+        reader.asked = now
+        async with reader.lock:
+            await reader.turn(call)
+            while not reader.caught_up and time.monotonic() < now + _CALL_SECONDS:
+                await reader.turn(call)
+            summary = Summary(since=moment(reader.since), caught_up=reader.caught_up)
+            return await call.request.app[READERS].run(lambda: question(reader.digest, summary))
 
 
 DIGESTS = web.AppKey("digests", Digests)

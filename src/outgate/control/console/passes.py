@@ -27,7 +27,7 @@ SECONDS = {Credential.TICKET: 300, Credential.PASS: 12 * 3600}
 
 
 @dataclass(frozen=True)
-class _Held:
+class _Issued:
     kind: Credential
     actor: Actor
     expires_at: float
@@ -36,14 +36,14 @@ class _Held:
 class Passes:
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
         self._clock = clock
-        self._held: dict[bytes, _Held] = {}
+        self._held: dict[bytes, _Issued] = {}
 
     def issue(self, kind: Credential, actor: Actor) -> tuple[str, float]:
         """The secret, and when it expires."""
         own = [key for key, held in self._held.items() if held.kind is kind and held.actor is actor]
         if len(own) >= MOST_EACH:
             del self._held[own[0]]
-        secret, held = secrets.token_urlsafe(32), _Held(kind, actor, self._clock() + SECONDS[kind])
+        secret, held = secrets.token_urlsafe(32), _Issued(kind, actor, self._clock() + SECONDS[kind])
         self._held[token_hash(secret)] = held
         return secret, held.expires_at
 

@@ -21,15 +21,15 @@ async def get_status(call: Call) -> web.Response:
     if session := _visible(call, "default"):
         mode = Mode.DRY_RUN if session.dry_run else Mode.ENFORCE
         default = schemas.DefaultSession(
-            policy_name=session.policy.name, mode=mode, connections=call.parts.connections(session)
+            policy_name=session.policy.name, mode=mode, connections=call.services.connections(session)
         )
     status = schemas.Status(
         actor=call.actor.name,
         role=call.actor.role,
         version=__version__,
         now=moment(time.time()),
-        dry_run=call.parts.dry_run,
-        faults=call.parts.faults(),
+        dry_run=call.services.dry_run,
+        faults=call.services.faults(),
         default=default,
     )
     return reply(status)
@@ -41,15 +41,15 @@ async def get_usages(call: Call, query: schemas.UsageQuery) -> web.Response:
 
 
 async def list_sinks(call: Call) -> web.Response:
-    state = StateDir(call.parts.journal_directory.parent)
+    state = StateDir(call.services.journal_directory.parent)
     states = await call.request.app[READERS].run(lambda: sink_states(state))
     return reply(schemas.Sinks(sinks=list(map(_sink, states))))
 
 
 def _visible(call: Call, id: str) -> Session | None:
     if id == "default":
-        return None if call.confined else call.parts.default
-    live = call.parts.registry.live.get(id)
+        return None if call.confined else call.services.default
+    live = call.services.registry.live.get(id)
     return live.session if live and call.sees(live.record) else None
 
 

@@ -65,7 +65,7 @@ class SuggestedRule(NamedTuple):
     advice: str
 
 
-def remedy(event: Event, requests: Iterable[tuple[str, str]], guard: Guard) -> SuggestedRule:
+def suggest_rule(event: Event, requests: Iterable[tuple[str, str]], guard: Guard) -> SuggestedRule:
     """`requests` are methods and paths that were refused as `event` was."""
     reason, detail = str(event.get("reason")), str(event.get("detail"))
     if "protocol" in event or "no policy can open" in detail:  # a cell's packet; the guard's last word
@@ -97,7 +97,7 @@ def remedy(event: Event, requests: Iterable[tuple[str, str]], guard: Guard) -> S
         probes += (Request(host, port or 443, method, path) for method, path in exact)
         methods = dict.fromkeys(method for method, _ in exact)
         rules = [rule | {"methods": [one], "paths": [p for m, p in exact if m == one]} for one in methods]
-        return _tried(rules, probes, host, guard, _BESIDE) or otherwise
+        return _verified(rules, probes, host, guard, _BESIDE) or otherwise
     if reason == Reason.CLIENT_TLS_FAILED:
         rule["handling"], advice = "tunnel", f"Better, make the client trust the gateway's CA. {_REPLACE}"
     elif reason == Reason.PROTOCOL_NOT_ALLOWED and "handling: raw" in detail:
@@ -115,7 +115,7 @@ def remedy(event: Event, requests: Iterable[tuple[str, str]], guard: Guard) -> S
             rule["private"], advice = [address], f"{_INTERNAL} {_RESOLVED} {advice}".strip()
     else:
         return otherwise
-    return _tried([rule], probes, host, guard, advice) or otherwise
+    return _verified([rule], probes, host, guard, advice) or otherwise
 
 
 def _openable(event: Event, guard: Guard) -> str | None:
@@ -128,14 +128,14 @@ def _openable(event: Event, guard: Guard) -> str | None:
     return None if closed else str(address)
 
 
-def _tried(
+def _verified(
     rules: list[_Rule], probes: list[Destination], host: Host, guard: Guard, advice: str
 ) -> SuggestedRule | None:
     if host.is_localhost:
         return SuggestedRule(None, _ADVICE[Reason.PRIVATE_ADDRESS])
     if host.address is not None and guard.why_refused(host.address, None):
         rules, advice = [rule | {"private": [host.text]} for rule in rules], f"{_INTERNAL} {advice}".strip()
-    text = "\n".join(map(_written, rules))
+    text = "\n".join(map(_as_yaml, rules))
     return SuggestedRule(text, advice) if _allows(text, tuple(probes), guard) else None
 
 
@@ -148,7 +148,7 @@ def _allows(text: str, probes: tuple[Destination, ...], guard: Guard) -> bool:
     return all(decide(policy, probe, guard).verdict is Verdict.ALLOW for probe in probes)
 
 
-def _written(rule: _Rule) -> str:
+def _as_yaml(rule: _Rule) -> str:
     """One line, so that it can be pasted at any indentation."""
 
     def scalar(value: str | int) -> str:

@@ -11,7 +11,7 @@ from outgate.control.console import schemas
 from outgate.control.console.digest import CauseKey, Digest
 from outgate.control.console.digest_cache import DIGESTS
 from outgate.control.console.periods import STEP_SECONDS, Period
-from outgate.control.console.suggested_rules import remedy
+from outgate.control.console.suggested_rules import suggest_rule
 from outgate.policy.address_guard import Guard
 from outgate.policy.model import Reason, Verdict
 
@@ -39,7 +39,7 @@ async def recent_traffic(call: Call, query: schemas.PeriodQuery) -> web.Response
 
 
 async def recent_denials(call: Call, query: schemas.PeriodQuery) -> web.Response:
-    return await _answer(call, lambda digest, read: _denials(digest, read, query.period, call.parts.guard))
+    return await _answer(call, lambda digest, read: _denials(digest, read, query.period, call.services.guard))
 
 
 async def _answer(call: Call, question: Callable[[Digest, schemas.Summary], schemas.Summary]) -> web.Response:
@@ -65,7 +65,7 @@ def _denials(digest: Digest, summary: schemas.Summary, period: Period, guard: Gu
 
     def described(key: CauseKey, count: int) -> schemas.Cause:
         (_, port, reason, verdict), cause = key, digest.causes[key]
-        rule, advice = remedy(cause.last, cause.requests, guard)
+        rule, advice = suggest_rule(cause.last, cause.requests, guard)
         return schemas.Cause(
             port=port, reason=reason, verdict=verdict, count=count, last=cause.last, rule=rule, advice=advice
         )

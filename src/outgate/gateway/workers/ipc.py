@@ -1,6 +1,7 @@
-"""What a parent and its workers tell each other, over a socket pair that nobody else has an end of.
+"""The messages between the master and its workers, and the master's handle on one worker.
 
-The parent's end of one worker. Nothing here waits, so a stuck worker holds up no other.
+Messages are pickled, which is safe because no other process has an end of the socket pair. Nothing here
+blocks, so a stuck worker delays no other.
 """
 
 import os
@@ -13,12 +14,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-FIRST = 0  # the place of the worker that also serves the API and keeps the courier
+FIRST = 0  # the index of the worker that also serves the API and runs the exporter
 
 _HEAD = 4
 
 
-class Order(Enum):
+class Command(Enum):
     ANNOUNCE = auto()  # every worker is ready
     RELOAD = auto()
     STOP = auto()  # a second one ends the draining
@@ -26,7 +27,7 @@ class Order(Enum):
     REPORT = auto()
 
 
-class Word(Enum):
+class WorkerEvent(Enum):
     READY = auto()
     SCRAPE = auto()
 
@@ -55,32 +56,34 @@ class Reloaded:
 
 
 @dataclass(frozen=True)
-class News:
-    """For the other workers, or for the first alone. The parent passes it on unread."""
+class Relayed:
+    """A worker's update for all other workers, or for the first alone. The master relays it unread."""
 
-    place: int
+    index: int
     content: bytes
     to_all: bool
 
 
 @dataclass(frozen=True)
 class SecretValues:
-    """A secret's value, for the other workers. The parent passes it on unread."""
+    """A secret's value, for the other workers. The master relays it unread."""
 
     content: bytes = field(repr=False)
 
 
 @dataclass(frozen=True)
 class Joined:
-    place: int
+    index: int
 
 
 @dataclass(frozen=True)
 class Left:
-    place: int
+    index: int
 
 
-type Message = Order | Word | Failed | Report | Scraped | Reloaded | News | SecretValues | Joined | Left
+type Message = (
+    Command | WorkerEvent | Failed | Report | Scraped | Reloaded | Relayed | SecretValues | Joined | Left
+)
 
 
 def encode(message: Message) -> bytes:
@@ -101,19 +104,19 @@ class Decoder:
             yield pickle.loads(body)
 
 
-_MOST_UNSENT = 64 << 20
+_MAX_UNSENT = 64 << 20
 _HUNG_SECONDS = 60  # it reports every second
 
 
 class Child:
-    def __init__(self, place: int, pid: int, link: socket.socket) -> None:
+    def __init__(self, index: int, pid: int, link: socket.socket) -> None:
         link.setblocking(False)
-        self.place = place
+        self.index = index
         self.pid = pid
         self.link = link
-        self.born = time.monotonic()
+        self.started_at = time.monotonic()
         self.ready = False
-        self.cause: str | None = None  # of its failure, in its own words
+        self.cause: str | None = None  # why it failed, as the worker reported it
         self.hung_up = False
         self.unsent = bytearray()
         self._decoder = Decoder()
@@ -121,7 +124,7 @@ class Child:
 
     def send(self, message: Message) -> None:
         self.unsent += encode(message)
-        if len(self.unsent) > _MOST_UNSENT:
+        if len(self.unsent) > _MAX_UNSENT:
             self.unsent.clear()
             self.kill("It had stopped listening to the others.")
         self.flush()
@@ -144,8 +147,12 @@ class Child:
         self.hung_up, self._silence = not data, 0
         return list(self._decoder.feed(data))
 
-    def wait_for_word(self, seconds: float) -> None:
-        """A long pause counts little, since it held up the parent too: the whole group was frozen."""
+    def check_liveness(self, seconds: float) -> None:
+        """Kill the worker if it has been silent for too long.
+
+        One call counts at most a second. A longer pause held up the master too, so the whole group was
+        frozen.
+        """
         if self.ready:
             self._silence += min(seconds, 1)
             if self._silence > _HUNG_SECONDS:
@@ -157,10 +164,13 @@ class Child:
             os.kill(self.pid, signal.SIGKILL)
 
     def status(self) -> int | None:
-        """Its exit code, once; minus the signal's number if one ended it."""
+        """Reap the worker if it has exited.
+
+        Return its exit code, or the negated number of the signal that ended it.
+        """
         pid, status = os.waitpid(self.pid, os.WNOHANG)
         return os.waitstatus_to_exitcode(status) if pid else None
 
-    def fate(self, status: int) -> str:
+    def exit_cause(self, status: int) -> str:
         how = f"was ended by signal {-status}" if status < 0 else f"ended with status {status}"
         return self.cause or f"It {how}."

@@ -1,8 +1,7 @@
-"""The parent: it keeps the workers running, and carries their messages. It reads no client's bytes.
+"""The master process, which keeps the workers running and relays their messages.
 
-It has one thread and no event loop, so that it can fork a replacement at any time.
-
-What is done once for all workers: reading the policies, binding, and giving up the capabilities.
+It does once what all workers share: it reads the policies, binds the listeners and drops its capabilities. It
+reads no client's bytes. It has one thread and no event loop, so that it can fork a replacement at any time.
 """
 
 import gc
@@ -24,38 +23,38 @@ from outgate.gateway.startup import Listeners, Policies
 from outgate.gateway.workers.ipc import (
     FIRST,
     Child,
+    Command,
     Failed,
     Joined,
     Left,
     Message,
-    News,
-    Order,
+    Relayed,
     Reloaded,
     Report,
     SecretValues,
-    Word,
+    WorkerEvent,
 )
 from outgate.gateway.workers.metrics import Scrapes
 from outgate.gateway.workers.shared_limits import SharedCounters
-from outgate.gateway.workers.worker import SIGNALS, Inheritance, WorkerOptions, live
+from outgate.gateway.workers.worker import SIGNALS, Inherited, WorkerOptions, run_worker
 
 log = logging.getLogger("outgate")
 
-_TURN_MILLISECONDS = 100
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10
-_HEALTHY_SECONDS = 10  # one that served this long starts the pauses afresh
+_POLL_MILLISECONDS = 100
+_FIRST_PAUSE, _MAX_PAUSE = 0.1, 10
+_HEALTHY_SECONDS = 10  # A worker that has served this long resets the backoff.
 _TRIES = 5
 _CLOSING_SECONDS = 30  # after the draining
 
 
-class Parent:
-    def __init__(self, inherited: Inheritance, options: WorkerOptions, workers: int) -> None:
+class Master:
+    def __init__(self, inherited: Inherited, options: WorkerOptions, workers: int) -> None:
         self._inherited = inherited
         self._options = options
         self._workers = workers
-        self._children: dict[int, Child] = {}  # by place
-        self._due = {FIRST: 0.0}  # it makes the keys and the store, and meets a fault in them alone
-        self._failures: Counter[int] = Counter()  # in a row, by place
+        self._children: dict[int, Child] = {}  # by index
+        self._due = {FIRST: 0.0}  # The first starts alone, since it creates the keys and the store.
+        self._failures: Counter[int] = Counter()  # in a row, by index
         self._scrapes = Scrapes(self._children)
         self._signals, self._wake = socket.socketpair()
         self._listing = ExitStack()
@@ -64,7 +63,7 @@ class Parent:
         self._error: OutgateError | None = None
 
     def run(self) -> None:
-        """Returns when every worker has ended."""
+        """Run the workers, and return when all of them have ended."""
         self._wake.setblocking(False)
         signal.set_wakeup_fd(self._wake.fileno())
         for number in SIGNALS:
@@ -75,7 +74,7 @@ class Parent:
                 self._start_due()
                 self._listen()
                 for child in self._children.values() if self._stop_by is None else ():
-                    child.wait_for_word(time.monotonic() - began)
+                    child.check_liveness(time.monotonic() - began)
                 self._reap()
                 self._scrapes.answer_if_due()
             signal.set_wakeup_fd(-1)
@@ -83,27 +82,27 @@ class Parent:
             raise self._error
 
     def _start_due(self) -> None:
-        for place in [place for place, due in self._due.items() if due <= time.monotonic()]:
-            if self._due.pop(place, None) is not None:
+        for index in [index for index, due in self._due.items() if due <= time.monotonic()]:
+            if self._due.pop(index, None) is not None:
                 try:
-                    self._fork(place)
+                    self._fork(index)
                 except OSError as error:
-                    self._lost(place, f"No process can be made ({error.strerror}).", started=False)
+                    self._lost(index, f"No process can be made ({error.strerror}).", started=False)
 
-    def _fork(self, place: int) -> None:
+    def _fork(self, index: int) -> None:
         ours, theirs = socket.socketpair()
-        parent = os.getpid()
+        master = os.getpid()
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         try:
             if (pid := os.fork()) == 0:
                 for sock in (ours, self._signals, self._wake, *(one.link for one in self._children.values())):
                     sock.close()
-                live(self._inherited, self._options, place, theirs, parent)
+                run_worker(self._inherited, self._options, index, theirs, master)
         finally:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
             theirs.close()
-        self._tell_all(Joined(place))
-        self._children[place] = Child(place, pid, ours)
+        self._broadcast(Joined(index))
+        self._children[index] = Child(index, pid, ours)
 
     def _listen(self) -> None:
         poll = select.poll()
@@ -111,10 +110,10 @@ class Parent:
         for child in self._children.values():
             if not child.hung_up:
                 poll.register(child.link, select.POLLIN | (select.POLLOUT if child.unsent else 0))
-        ready = dict(poll.poll(_TURN_MILLISECONDS))
+        ready = dict(poll.poll(_POLL_MILLISECONDS))
         for number in self._signals.recv(256) if self._signals.fileno() in ready else ():
             if number == signal.SIGHUP:
-                self._tell_all(Order.RELOAD)
+                self._broadcast(Command.RELOAD)
             elif number != signal.SIGCHLD:
                 if self._stop_by is None:
                     log.info("Stopping; open traffic has %g s to finish.", self._options.drain_seconds)
@@ -123,95 +122,95 @@ class Parent:
             if child.link.fileno() in ready:
                 child.flush()
                 for message in child.receive():
-                    self._hear(child, message)
+                    self._handle(child, message)
 
-    def _hear(self, child: Child, message: Message) -> None:
+    def _handle(self, child: Child, message: Message) -> None:
         match message:
-            case Word.READY:
+            case WorkerEvent.READY:
                 child.ready = True
-                self._welcome(child)
-            case Word.SCRAPE:
+                self._on_ready(child)
+            case WorkerEvent.SCRAPE:
                 self._scrapes.begin()
             case Report():
-                self._scrapes.note(child.place, message)
+                self._scrapes.note(child.index, message)
             case Failed(cause):
                 child.cause = cause
             case Reloaded(policies):
                 self._inherited.policies.restore(policies)
-            case News(to_all=False):
+            case Relayed(to_all=False):
                 if first := self._children.get(FIRST):
                     first.send(message)
-            case News() | SecretValues():
+            case Relayed() | SecretValues():
                 for other in self._children.values():
                     if other is not child:
                         other.send(message)
 
-    def _welcome(self, child: Child) -> None:
+    def _on_ready(self, child: Child) -> None:
         if self._stop_by is not None:
             return
         if self._listed:
-            log.info("Worker %d serves again, as process %d.", child.place + 1, child.pid)
+            log.info("Worker %d serves again, as process %d.", child.index + 1, child.pid)
         elif sum(one.ready for one in self._children.values()) == self._workers:
             self._listing.enter_context(self._inherited.entry)
             self._listed = True
-            self._inherited.policies.doubt()  # for replacements
+            self._inherited.policies.force_reread()  # for replacements
             pids = ", ".join(str(one.pid) for one in self._children.values())
             log.info("%d workers serve, as processes %s.", self._workers, pids)
-            self._children[FIRST].send(Order.ANNOUNCE)
-        elif child.place == FIRST:
+            self._children[FIRST].send(Command.ANNOUNCE)
+        elif child.index == FIRST:
             self._due = dict.fromkeys(range(FIRST + 1, self._workers), 0.0)
 
     def _reap(self) -> None:
-        for place, child in list(self._children.items()):
+        for index, child in list(self._children.items()):
             if (status := child.status()) is None:
                 if time.monotonic() > (self._stop_by or math.inf):
                     child.kill("It did not stop in time.")
                 continue
-            del self._children[place]
+            del self._children[index]
             with child.link:
                 while messages := child.receive():
                     for message in messages:
-                        if message is not Word.READY:
-                            self._hear(child, message)
-            self._inherited.counters.vacate(place)
-            self._tell_all(Left(place))
+                        if message is not WorkerEvent.READY:
+                            self._handle(child, message)
+            self._inherited.counters.release_worker(index)
+            self._broadcast(Left(index))
             if self._stop_by is None:
-                if child.ready and time.monotonic() - child.born > _HEALTHY_SECONDS:
-                    del self._failures[place]
-                self._lost(place, child.fate(status), started=child.ready)
+                if child.ready and time.monotonic() - child.started_at > _HEALTHY_SECONDS:
+                    del self._failures[index]
+                self._lost(index, child.exit_cause(status), started=child.ready)
             else:
                 if status and not self._error:
                     self._error = OutgateError(
-                        f"Worker {place + 1} did not stop cleanly. {child.fate(status)}"
+                        f"Worker {index + 1} did not stop cleanly. {child.exit_cause(status)}"
                     )
                 self._close_if_last()
 
-    def _lost(self, place: int, cause: str, *, started: bool) -> None:
-        self._scrapes.retire(place)
-        self._failures[place] += 1
-        failures, serving = self._failures[place], any(one.ready for one in self._children.values())
-        what = f"Worker {place + 1} {'has died' if started else 'cannot start'}. {cause}"
+    def _lost(self, index: int, cause: str, *, started: bool) -> None:
+        self._scrapes.retire(index)
+        self._failures[index] += 1
+        failures, serving = self._failures[index], any(one.ready for one in self._children.values())
+        what = f"Worker {index + 1} {'has died' if started else 'cannot start'}. {cause}"
         if not self._listed or not (started or serving or failures <= _TRIES):
             self._error = OutgateError(f"No worker is left. {what}" if self._listed else what)
             self._stop()
             return
-        pause = min(_FIRST_PAUSE * 2 ** min(failures - 1, 10), _LONGEST_PAUSE)
+        pause = min(_FIRST_PAUSE * 2 ** min(failures - 1, 10), _MAX_PAUSE)
         log.warning("%s Another starts in %g s.", what, pause)
-        self._due[place] = time.monotonic() + pause
+        self._due[index] = time.monotonic() + pause
 
     def _stop(self) -> None:
         if self._stop_by is None:
             self._stop_by = time.monotonic() + self._options.drain_seconds + _CLOSING_SECONDS
             self._due.clear()
             self._inherited.listeners.close()  # or clients would queue where nobody accepts
-        self._tell_all(Order.STOP)
+        self._broadcast(Command.STOP)
         self._close_if_last()
 
     def _close_if_last(self) -> None:
         if list(self._children) == [FIRST]:
-            self._children[FIRST].send(Order.CLOSE)
+            self._children[FIRST].send(Command.CLOSE)
 
-    def _tell_all(self, message: Message) -> None:
+    def _broadcast(self, message: Message) -> None:
         for child in self._children.values():
             child.send(message)
 
@@ -224,6 +223,6 @@ def run_workers(settings: Settings, policies: Policies, options: WorkerOptions, 
         with closing(listeners.registration()) as entry:
             entry.reserve()
             gc.freeze()  # a collection would copy the pages that the workers share
-            Parent(
-                Inheritance(settings, policies, listeners, entry, SharedCounters(workers)), options, workers
+            Master(
+                Inherited(settings, policies, listeners, entry, SharedCounters(workers)), options, workers
             ).run()

@@ -1,12 +1,13 @@
-"""Answers /metrics for the first worker, with fresh figures from every worker that gives them in time.
+"""Combines the workers' metrics into one answer to /metrics.
 
-One scrape from the workers' own. Counters are summed, with the last figures of those who have died.
+It uses fresh figures from every worker that reports in time. Counters are summed, and include the last
+figures of workers that have died.
 """
 
 import time
 from collections.abc import Callable, Mapping
 
-from outgate.gateway.workers.ipc import FIRST, Child, Order, Report, Scraped
+from outgate.gateway.workers.ipc import FIRST, Child, Command, Report, Scraped
 
 type _Families = dict[str, dict[str, float]]  # by their HELP and TYPE lines, then by series
 
@@ -20,7 +21,7 @@ _GAUGES: dict[str, Callable[[float, float], float]] = {
     "outgate_store_available": min,
     "outgate_baseline_usable": min,
     "process_start_time_seconds": min,
-}  # of any other, the highest
+}  # Any other gauge takes the highest value.
 _OWN = """\
 # HELP outgate_workers Workers that are serving.
 # TYPE outgate_workers gauge
@@ -33,17 +34,17 @@ outgate_worker_deaths_total {}
 
 class Totals:
     def __init__(self) -> None:
-        self._reports: dict[int, bytes] = {}  # by place
+        self._reports: dict[int, bytes] = {}  # by index
         self._retired: _Families = {}
         self._deaths = 0
 
-    def note(self, place: int, metrics: bytes) -> None:
-        self._reports[place] = metrics
+    def note(self, index: int, metrics: bytes) -> None:
+        self._reports[index] = metrics
 
-    def retire(self, place: int) -> None:
+    def retire(self, index: int) -> None:
         self._deaths += 1
-        families = _parse(self._reports.pop(place, b""))
-        # A sink's counts are on disk, so the next courier goes on from them.
+        families = _parse(self._reports.pop(index, b""))
+        # A sink's counts are on disk, so the next exporter goes on from them.
         kept = [head for head in families if not head.endswith("gauge") and " outgate_sink_" not in head]
         _merge(self._retired, {head: families[head] for head in kept})
 
@@ -88,18 +89,18 @@ class Scrapes:
         """Scrapes that overlap get one answer."""
         if self._answer_by is None:
             self._answer_by = time.monotonic() + _TIMEOUT_SECONDS
-            self._awaited = {place for place, child in self._children.items() if child.ready}
-            for place in self._awaited:
-                self._children[place].send(Order.REPORT)
+            self._awaited = {index for index, child in self._children.items() if child.ready}
+            for index in self._awaited:
+                self._children[index].send(Command.REPORT)
 
-    def note(self, place: int, report: Report) -> None:
-        self._totals.note(place, report.metrics)
+    def note(self, index: int, report: Report) -> None:
+        self._totals.note(index, report.metrics)
         if report.asked:
-            self._awaited.discard(place)
+            self._awaited.discard(index)
 
-    def retire(self, place: int) -> None:
-        self._totals.retire(place)
-        self._awaited.discard(place)
+    def retire(self, index: int) -> None:
+        self._totals.retire(index)
+        self._awaited.discard(index)
 
     def answer_if_due(self) -> None:
         if self._answer_by is None or (self._awaited and time.monotonic() < self._answer_by):

@@ -1,6 +1,7 @@
-"""Workers tell each other the values of secrets that they use, so that each scrubs what any has sent.
+"""Replicates secrets' values and suspicious events between workers.
 
-Findings that take many events are made by the first worker, so spreading them over workers hides none.
+Each worker learns the values that the others have used, so that it can scrub them from responses. Findings
+that count many events are made by the first worker alone, so spreading traffic over workers hides none.
 """
 
 import pickle
@@ -21,24 +22,24 @@ class SecretReplication:
         self._recents = recents
         self._send = send
         for name, recent in recents.items():
-            recent.tell = partial(self._tell, name)
+            recent.tell = partial(self._replicate, name)
 
-    def hear(self, content: bytes) -> None:
+    def apply(self, content: bytes) -> None:
         name, told = pickle.loads(content)
         self._recents[name].hear(told)
 
     def repeat(self) -> None:
-        """For a worker that has just started."""
+        """Send every known value again, for a worker that has just started."""
         for name, recent in self._recents.items():
             for told in recent.told():
-                self._tell(name, told)
+                self._replicate(name, told)
 
-    def _tell(self, name: str, told: Told) -> None:
+    def _replicate(self, name: str, told: Told) -> None:
         self._send(pickle.dumps((name, told)))
 
 
 _KEPT = ("reason", "host", "count", "bytes_up")
-_MOST = 2000  # in one telling; a flood beyond that is a finding many times over
+_MAX_BATCH = 2000  # events in one round; a larger flood has long since raised a finding
 
 
 class ReplicatedEvent(NamedTuple):
@@ -49,17 +50,17 @@ class ReplicatedEvent(NamedTuple):
 
 
 class EventReplication:
-    """What one of the other workers has yet to pass on."""
+    """The events that a worker has yet to send to the first worker."""
 
     def __init__(self) -> None:
         self._waiting: list[ReplicatedEvent] = []
 
     def add(self, session: Session, kind: Kind | None, event: Event, id: str | None) -> None:
-        if len(self._waiting) < _MOST or "bytes_up" in event:  # a flood must not hide an upload
+        if len(self._waiting) < _MAX_BATCH or "bytes_up" in event:  # a flood must not hide an upload
             kept: Event = {name: event[name] for name in _KEPT if name in event}
             self._waiting.append(ReplicatedEvent(session.id, kind, kept, id))
 
-    def tell(self) -> list[ReplicatedEvent]:
+    def take_events(self) -> list[ReplicatedEvent]:
         waiting, self._waiting = self._waiting, []
         return waiting
 
@@ -72,7 +73,9 @@ def without_counting(settings: FindingSettings) -> FindingSettings:
     )
 
 
-def show(sightings: list[ReplicatedEvent], watcher: Watcher, find: Callable[[str], Session | None]) -> None:
-    for session_id, kind, event, id in sightings:
+def apply_events(
+    events: list[ReplicatedEvent], watcher: Watcher, find: Callable[[str], Session | None]
+) -> None:
+    for session_id, kind, event, id in events:
         if session := find(session_id):
             watcher.seen_elsewhere(session, kind, event, id)

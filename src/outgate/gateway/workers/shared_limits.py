@@ -1,11 +1,8 @@
-"""The gateway's caps, counted in memory that all workers share. Each writes only its own cell of a row.
+"""Counts limits and caps across workers.
 
-The limits that one process would count alone, as workers count them together.
-
-A worker tells the others what it took a moment later, so no request waits for another process. The caps are
-on the board, and what a policy states is in the ledger as well; both of those hold without that delay.
-
-Meters that also count what the other workers say that they took.
+The gateway's caps are counted in shared memory, where each worker writes only its own cell of a row. Limits
+that one process would count in its own memory are replicated a moment after each charge, so that no request
+waits for another process. What a policy states is also in the store's ledger, so it holds without that delay.
 """
 
 import mmap
@@ -31,22 +28,22 @@ class Row(IntEnum):
 
 class SharedCounters:
     def __init__(self, workers: int) -> None:
-        """Make it before the fork."""
+        """Create this before the fork, so that the workers share its memory."""
         cells = memoryview(mmap.mmap(-1, len(Row) * workers * _CELL_BYTES)).cast("q")
         self._rows = [cells[row * workers : (row + 1) * workers] for row in Row]
 
-    def count(self, row: Row, place: int) -> "Count":
-        return Count(self._rows[row], place)
+    def count(self, row: Row, index: int) -> "Count":
+        return Count(self._rows[row], index)
 
-    def vacate(self, place: int) -> None:
-        """What a dead worker had open is closed."""
-        self._rows[Row.CONNECTIONS][place] = self._rows[Row.REQUESTS][place] = 0
+    def release_worker(self, index: int) -> None:
+        """Forget the connections and requests that a dead worker had open."""
+        self._rows[Row.CONNECTIONS][index] = self._rows[Row.REQUESTS][index] = 0
 
 
 class Count:
-    def __init__(self, cells: memoryview, place: int) -> None:
+    def __init__(self, cells: memoryview, index: int) -> None:
         self._cells = cells
-        self._place = place
+        self._place = index
 
     def add(self, amount: int) -> None:
         self._cells[self._place] += amount
@@ -90,12 +87,12 @@ class BandwidthCap(Bucket):
         self._count.add(amount)
 
 
-class Entry(NamedTuple):
-    """One meter's news."""
+class MeterUpdate(NamedTuple):
+    """The change in one meter since its last update."""
 
     taken: int  # since the last entry
     spent: float  # all that its worker knows of; of a gauge, what that worker has open
-    forgiven: float  # when an operator last reset it
+    reset_at: float  # when an operator last reset it
     ends: float = 0
     warned: bool = False
     names: tuple[bytes, ...] = ()
@@ -106,7 +103,7 @@ class Shared(Meter):
         Meter.__init__(self, key, limit)
         self._changed = changed
         self._taken = 0
-        self._forgiven = 0.0
+        self._reset_at = 0.0
 
     def take(self, amount: int) -> None:
         self._taken += amount
@@ -117,22 +114,22 @@ class Shared(Meter):
         self._start_afresh(time.monotonic())
         self._changed.add(self)
 
-    def tell(self) -> Entry:
+    def take_update(self) -> MeterUpdate:
         taken, self._taken = self._taken, 0
-        return Entry(taken, self.spent, self._forgiven)
+        return MeterUpdate(taken, self.spent, self._reset_at)
 
-    def hear(self, place: int, entry: Entry, now: float) -> None:
-        if entry.forgiven > self._forgiven:
-            self._start_afresh(entry.forgiven)
-        if entry.forgiven == self._forgiven:
+    def apply(self, index: int, entry: MeterUpdate, now: float) -> None:
+        if entry.reset_at > self._reset_at:
+            self._start_afresh(entry.reset_at)
+        if entry.reset_at == self._reset_at:
             self._add(entry, now)
 
-    def _add(self, entry: Entry, now: float) -> None:
+    def _add(self, entry: MeterUpdate, now: float) -> None:
         raise NotImplementedError
 
     def _start_afresh(self, when: float) -> None:
         self.reset()
-        self._taken, self._forgiven = 0, when
+        self._taken, self._reset_at = 0, when
 
 
 class SharedBucket(Shared, Bucket):
@@ -140,11 +137,11 @@ class SharedBucket(Shared, Bucket):
         super().__init__(key, limit, changed)
         Bucket.__init__(self, key, limit)
 
-    def tell(self) -> Entry:
+    def take_update(self) -> MeterUpdate:
         self.room(time.monotonic())
-        return super().tell()
+        return super().take_update()
 
-    def _add(self, entry: Entry, now: float) -> None:
+    def _add(self, entry: MeterUpdate, now: float) -> None:
         if self._at:
             self.spent += entry.taken
             self.room(now)
@@ -162,11 +159,11 @@ class SharedTally(Shared, Tally):
         self._new_names.append(name)
         super().take_name(name)
 
-    def tell(self) -> Entry:
+    def take_update(self) -> MeterUpdate:
         names, self._new_names = tuple(self._new_names), []
-        return super().tell()._replace(ends=self.ends, warned=self.warned, names=names)
+        return super().take_update()._replace(ends=self.ends, warned=self.warned, names=names)
 
-    def _add(self, entry: Entry, now: float) -> None:
+    def _add(self, entry: MeterUpdate, now: float) -> None:
         if entry.ends <= now:
             return
         self.room(now)
@@ -182,30 +179,30 @@ class SharedTally(Shared, Tally):
 class SharedGauge(Shared, Gauge):
     def __init__(self, key: Key, limit: Limit, changed: set[Shared]) -> None:
         super().__init__(key, limit, changed)
-        self.elsewhere: dict[int, float] = {}  # by place
-        self.words: Meter | None = None  # the cap whose refusal it gives
+        self.elsewhere: dict[int, float] = {}  # by index
+        self.cap: Meter | None = None  # the cap whose refusal it gives
 
     def room(self, now: float) -> int:
         return int(self.limit.amount - self.spent - sum(self.elsewhere.values()))
 
     def lack(self, now: float) -> OverLimit:
-        return (self.words and self.words.lack(now)) or Gauge.lack(self, now)
+        return (self.cap and self.cap.lack(now)) or Gauge.lack(self, now)
 
-    def hear(self, place: int, entry: Entry, now: float) -> None:
-        self.elsewhere[place] = entry.spent
+    def apply(self, index: int, entry: MeterUpdate, now: float) -> None:
+        self.elsewhere[index] = entry.spent
 
 
-type Takings = list[tuple[type[Shared], Key, Limit, Entry]]
+type Updates = list[tuple[type[Shared], Key, Limit, MeterUpdate]]
 
 _KINDS: dict[type[Meter], type[Shared]] = {Bucket: SharedBucket, Tally: SharedTally, Gauge: SharedGauge}
 
 
 class SharedLimits:
-    def __init__(self, caps: Caps, counters: SharedCounters, place: int) -> None:
-        self.requests: Meter = RequestCap(caps.requests, counters.count(Row.REQUESTS, place))
+    def __init__(self, caps: Caps, counters: SharedCounters, index: int) -> None:
+        self.requests: Meter = RequestCap(caps.requests, counters.count(Row.REQUESTS, index))
         self.bandwidth: tuple[Bucket, ...] = ()
         if caps.bandwidth:
-            self.bandwidth = (BandwidthCap(caps.bandwidth, counters.count(Row.BYTES, place)),)
+            self.bandwidth = (BandwidthCap(caps.bandwidth, counters.count(Row.BYTES, index)),)
         self._meters: dict[str, dict[tuple[Key, type[Shared]], Shared]] = {}  # by owner
         self._changed: set[Shared] = set()
         self._unknown: set[str] = set()
@@ -219,35 +216,38 @@ class SharedLimits:
     def share(self, name: str, cap: Meter) -> Meter:
         meter = self._find(SharedGauge, cap.key._replace(rule=name), cap.limit)
         assert isinstance(meter, SharedGauge)
-        meter.words = cap
+        meter.cap = cap
         return meter
 
     def meters(self, owner: str) -> Iterable[Meter]:
         return self._meters.get(owner, {}).values()
 
-    def tell(self) -> Takings:
+    def take_updates(self) -> Updates:
         for cap in self.bandwidth:
             cap.room(time.monotonic())
-        takings = [(type(meter), meter.key, meter.limit, meter.tell()) for meter in self._changed]
+        updates = [(type(meter), meter.key, meter.limit, meter.take_update()) for meter in self._changed]
         self._changed.clear()
-        return takings
+        return updates
 
-    def hear(self, place: int, takings: Takings) -> None:
+    def apply(self, index: int, updates: Updates) -> None:
         now = time.monotonic()
-        for kind, key, limit, entry in takings:
-            self._find(kind, key, limit).hear(place, entry, now)
+        for kind, key, limit, entry in updates:
+            self._find(kind, key, limit).apply(index, entry, now)
 
     def repeat(self) -> None:
-        """For a worker that has just started."""
+        """Send every meter again, for a worker that has just started."""
         self._changed.update(meter for meter in self._all() if meter.spent)
 
-    def vacate(self, place: int) -> None:
+    def release_worker(self, index: int) -> None:
         for meter in self._all():
             if isinstance(meter, SharedGauge):
-                meter.elsewhere.pop(place, None)
+                meter.elsewhere.pop(index, None)
 
     def forget_ended(self, lives: Callable[[str], object]) -> None:
-        """It takes two calls, since news of a session can come before the session."""
+        """Drop the meters of ended sessions.
+
+        It takes two calls, since an update can arrive before its session does.
+        """
         unknown = {owner for owner in self._meters if not lives(owner)}
         for owner in unknown & self._unknown:
             del self._meters[owner]

@@ -1,8 +1,7 @@
-"""A gateway that is one of several on the same listeners.
+"""A worker: one of several gateway processes on the same listeners, from the fork to its exit.
 
-A worker's process, from the fork to its exit. It takes orders from the parent, and no signals.
-
-A terminal or a service manager signals the whole group, and a worker that heard both would stop twice.
+A worker takes commands from the master and ignores signals. A terminal or a service manager signals the whole
+process group, and a worker that acted on both would stop twice.
 """
 
 import asyncio
@@ -31,32 +30,32 @@ from outgate.gateway.startup import Listeners, Policies
 from outgate.gateway.workers import replication
 from outgate.gateway.workers.ipc import (
     FIRST,
+    Command,
     Decoder,
     Failed,
     Joined,
     Left,
     Message,
-    News,
-    Order,
+    Relayed,
     Reloaded,
     Report,
     Scraped,
     SecretValues,
-    Word,
+    WorkerEvent,
     encode,
 )
 from outgate.gateway.workers.replication import SecretReplication
 from outgate.gateway.workers.shared_limits import Row, SharedCounters, SharedLimits
 from outgate.sessions.session import Session
 
-_TELL_SECONDS = 0.1
-_REPORT_EVERY = 10  # tellings
+_REPLICATE_SECONDS = 0.1
+_REPORT_EVERY = 10  # replication rounds
 _FORGET_EVERY = 300
 
 
 @dataclass(frozen=True)
-class Inheritance:
-    """What the parent makes once, and every worker has from the fork."""
+class Inherited:
+    """What the master makes once, and every worker inherits through the fork."""
 
     settings: Settings
     policies: Policies
@@ -68,64 +67,63 @@ class Inheritance:
 class Worker(Gateway):
     _secret_replication: SecretReplication
 
-    def __init__(self, inherited: Inheritance, place: int, send: Callable[[Message], None]) -> None:
+    def __init__(self, inherited: Inherited, index: int, send: Callable[[Message], None]) -> None:
         settings = inherited.settings
-        if place != FIRST:
-            self.delivers = False
+        if index != FIRST:
             findings = replication.without_counting(settings.config.findings)
             settings = replace(settings, config=replace(settings.config, findings=findings))
-            inherited.listeners.give_up_admin()
-        super().__init__(settings, policies=inherited.policies)
+            inherited.listeners.close_admin()
+        super().__init__(settings, policies=inherited.policies, exports=index == FIRST)
         self._inherited = inherited
-        self._place = place
+        self._place = index
         self._send = send
-        self._shared_limits = SharedLimits(settings.caps, inherited.counters, place)
+        self._shared_limits = SharedLimits(settings.caps, inherited.counters, index)
         self._event_replication = replication.EventReplication()
         self._digests = self.policies.digests()
-        self._open_elsewhere: dict[int, Counter[str]] = {}  # by place and session
-        self._faults_elsewhere: dict[int, list[str]] = {}  # by place
+        self._open_elsewhere: dict[int, Counter[str]] = {}  # by index and session
+        self._faults_elsewhere: dict[int, list[str]] = {}  # by index
         self._scrapes: list[asyncio.Future[bytes]] = []
 
-    def hear(self, message: Message) -> None:
-        """Call it only once the worker has started."""
+    def handle(self, message: Message) -> None:
+        """Act on a message from the master. Call this only once the worker has started."""
         match message:
-            case Order.RELOAD:
+            case Command.RELOAD:
                 self.reload()
-            case Order.REPORT:
+            case Command.REPORT:
                 self._report(asked=True)
             case Scraped(metrics):
                 scrapes, self._scrapes = self._scrapes, []
                 for scrape in scrapes:
                     if not scrape.done():
                         scrape.set_result(metrics)
-            case News(place, content, True):
-                takings, refusals = pickle.loads(content)
-                self._shared_limits.hear(place, takings)
+            case Relayed(index, content, True):
+                updates, refusals = pickle.loads(content)
+                self._shared_limits.apply(index, updates)
                 self.recorder.rates.hear(refusals, time.monotonic())
-            case News(place, content, False):
-                seen, standing = pickle.loads(content)
+            case Relayed(index, content, False):
+                seen, status = pickle.loads(content)
                 if self.recorder.watcher is not None:
-                    replication.show(seen, self.recorder.watcher, self.registry.session)
-                if standing is not None:
-                    self._open_elsewhere[place], self._faults_elsewhere[place] = standing
+                    replication.apply_events(seen, self.recorder.watcher, self.registry.session)
+                if status is not None:
+                    self._open_elsewhere[index], self._faults_elsewhere[index] = status
             case SecretValues(content):
-                self._secret_replication.hear(content)
+                self._secret_replication.apply(content)
             case Joined():
                 self._shared_limits.repeat()
                 self._secret_replication.repeat()
-            case Left(place):
-                self._shared_limits.vacate(place)
-                self._open_elsewhere.pop(place, None)
-                self._faults_elsewhere.pop(place, None)
+            case Left(index):
+                self._shared_limits.release_worker(index)
+                self._open_elsewhere.pop(index, None)
+                self._faults_elsewhere.pop(index, None)
 
     async def scrape(self) -> bytes:
         self._scrapes.append(scrape := asyncio.get_running_loop().create_future())
-        self._send(Word.SCRAPE)
+        self._send(WorkerEvent.SCRAPE)
         metrics: bytes = await scrape
         return metrics
 
     def faults(self) -> list[str]:
-        """An unwell worker goes on taking its share of the clients, so its faults are the gateway's."""
+        """Include the other workers' faults, since a faulty worker still accepts its share of the clients."""
         others = (cause for causes in self._faults_elsewhere.values() for cause in causes)
         return list(dict.fromkeys((*super().faults(), *others)))
 
@@ -139,7 +137,11 @@ class Worker(Gateway):
         return Registration(self._settings.state, None, None), self._inherited.entry
 
     def _import_data_path(self) -> Upstream:
-        """A lone gateway knows its own queries when they come back. Another worker would pass them on."""
+        """Leave the gateway's own DNS listener out of its upstreams.
+
+        A single process recognises its own queries when they loop back, but another worker would forward them
+        again.
+        """
         upstream, at = super()._import_data_path(), self.dns
         if at is None:
             return upstream
@@ -160,32 +162,32 @@ class Worker(Gateway):
             Row.CONNECTIONS, self._place
         )
         await super()._listen(listeners)
-        self._stack.background(self._keep_telling())
+        self._stack.background(self._replicate_forever())
 
-    async def _keep_telling(self) -> None:
+    async def _replicate_forever(self) -> None:
         for turn in count(1):
-            await asyncio.sleep(_TELL_SECONDS)
-            self._tell()
+            await asyncio.sleep(_REPLICATE_SECONDS)
+            self._replicate()
             if turn % _REPORT_EVERY == 0:
                 self._report(asked=False)
             if turn % _FORGET_EVERY == 0:
                 self._shared_limits.forget_ended(self.registry.session)
 
-    def _tell(self) -> None:
-        if any(news := (self._shared_limits.tell(), self.recorder.rates.tell())):
-            self._send(News(self._place, pickle.dumps(news), to_all=True))
+    def _replicate(self) -> None:
+        if any(updates := (self._shared_limits.take_updates(), self.recorder.rates.tell())):
+            self._send(Relayed(self._place, pickle.dumps(updates), to_all=True))
         if (digests := self.policies.digests()) != self._digests:
             self._digests = digests
             self._send(Reloaded(self.policies.saved()))
-        if seen := self._event_replication.tell():
-            self._send(News(self._place, pickle.dumps((seen, None)), to_all=False))
+        if seen := self._event_replication.take_events():
+            self._send(Relayed(self._place, pickle.dumps((seen, None)), to_all=False))
 
     def _report(self, *, asked: bool) -> None:
-        self._tell()
+        self._replicate()
         if self._place != FIRST:
             sessions = filter(None, (self.default, *(live.session for live in self.registry.live.values())))
             traffic = Counter({one.id: len(one.traffic) for one in sessions if one.traffic})
-            self._send(News(self._place, pickle.dumps(([], (traffic, self.faults()))), to_all=False))
+            self._send(Relayed(self._place, pickle.dumps(([], (traffic, self.faults()))), to_all=False))
         self._send(Report(self.metrics(), asked))
 
 
@@ -196,65 +198,65 @@ SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD)
 
 @dataclass(frozen=True)
 class WorkerOptions:
-    """What a gateway does at the turns of its life, as a worker or alone."""
+    """What a gateway prints when it starts and stops, and how long it drains."""
 
     announce: Callable[[Gateway], None]
-    take_leave: Callable[[Gateway], None]
+    summarise: Callable[[Gateway], None]
     drain_seconds: float
 
 
-def live(
-    inherited: Inheritance, options: WorkerOptions, place: int, link: socket.socket, parent: int
+def run_worker(
+    inherited: Inherited, options: WorkerOptions, index: int, link: socket.socket, master: int
 ) -> NoReturn:
-    """SIGNALS are blocked when it is called."""
+    """Run a worker in a newly forked process. The caller has blocked SIGNALS."""
     status = 1
     try:
         die_with_parent()
-        signal.set_wakeup_fd(-1)  # the parent's handlers stay, and do nothing
+        signal.set_wakeup_fd(-1)  # the master's handlers stay, and do nothing
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-        if os.getppid() == parent:
-            status = uvloop.run(_serve(inherited, options, place, link))
+        if os.getppid() == master:
+            status = uvloop.run(_serve(inherited, options, index, link))
     except Exception:
-        log.exception("Worker %d failed.", place + 1)
+        log.exception("Worker %d failed.", index + 1)
     finally:
-        os._exit(status)  # what the parent has yet to undo is not ours
+        os._exit(status)  # This skips the master's cleanup, which is not the worker's to run.
 
 
-async def _serve(inherited: Inheritance, options: WorkerOptions, place: int, link: socket.socket) -> int:
+async def _serve(inherited: Inherited, options: WorkerOptions, index: int, link: socket.socket) -> int:
     reader, writer = await asyncio.open_connection(sock=link)
-    worker = Worker(inherited, place, lambda message: writer.write(encode(message)))
+    worker = Worker(inherited, index, lambda message: writer.write(encode(message)))
     stops: asyncio.Queue[None] = asyncio.Queue()
     closing = asyncio.Event()
 
-    async def obey() -> None:
+    async def run_commands() -> None:
         decoder = Decoder()
         while data := await reader.read(1 << 20):
             for message in decoder.feed(data):
-                if message is Order.STOP:
+                if message is Command.STOP:
                     stops.put_nowait(None)
-                elif message is Order.CLOSE:
+                elif message is Command.CLOSE:
                     closing.set()
-                elif message is Order.ANNOUNCE:
+                elif message is Command.ANNOUNCE:
                     options.announce(worker)
                 else:
-                    worker.hear(message)
+                    worker.handle(message)
 
-    if place != FIRST:  # or each would tell of the same reload
+    if index != FIRST:  # Otherwise every worker would log the same reload.
         log.setLevel(logging.WARNING)
     try:
-        async with worker, asyncio.TaskGroup() as tasks:  # one that cannot obey must not go on serving
+        async with worker, asyncio.TaskGroup() as tasks:  # It stops if its commands fail.
             gc.freeze()
-            writer.write(encode(Word.READY))
-            obeying = tasks.create_task(obey())
+            writer.write(encode(WorkerEvent.READY))
+            commands = tasks.create_task(run_commands())
             await stops.get()
             await worker.wind_down(options.drain_seconds, stops)
-            if place == FIRST:
+            if index == FIRST:
                 await closing.wait()
-            obeying.cancel()
+            commands.cancel()
     except OutgateError as error:
         writer.write(encode(Failed(str(error))))
         return error.exit_status
     log.setLevel(logging.INFO)
-    options.take_leave(worker)
+    options.summarise(worker)
     return 0
