@@ -1,1 +1,1 @@
-"""Internal. Cells: their files, network, limits and back ends, and the supervisor that runs one."""
+"""Runs cells: the supervisor, and a cell's files, network, resource limits and runtimes. Internal."""

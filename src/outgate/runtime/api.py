@@ -1,4 +1,4 @@
-"""`outgate.run`: a cell from Python. It runs the command line, since the supervisor changes namespaces."""
+"""`outgate.run` runs a cell from Python. It starts a subprocess, as the supervisor changes namespaces."""
 
 import os
 import subprocess
@@ -28,7 +28,7 @@ def run(
 ) -> RunResult:
     """Run a command in a cell, as `outgate run` does. `timeout` is in seconds.
 
-    Whatever becomes of the cell is in the result. Only a bad argument or a bad file raises OutgateError.
+    The result describes how the cell ended. Only a bad argument or a bad file raises OutgateError.
     """
     if isinstance(command, str | bytes) or not command:
         raise OutgateError('The command must be a list of words, such as ["python", "agent.py"].')

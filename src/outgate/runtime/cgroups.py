@@ -1,16 +1,15 @@
-"""A cell's limits on CPU, memory and processes, held by the kernel from outside the cell.
+"""Enforces a cell's limits on CPU, memory and processes with cgroups.
 
-- A stated limit is in force before the command starts, or the cell does not start.
-- Without limits no cgroup is needed. One is still made where that is easy, for exact usage figures.
-- Swap is no way around the memory limit.
+A stated limit is in force before the command starts, or the cell does not start. Swap cannot be used to
+exceed the memory limit. A cell without limits needs no cgroup, but gets one where that is easy, for exact
+usage figures.
 
-Where in this host's cgroup trees a cell's cgroups can be made.
+Each controller is taken from the hierarchy that has it, so v1, v2 and a mix of both work alike. A cell goes
+below the supervisor's own cgroup, and so stays under the supervisor's limits.
 
-- Each controller is taken from the tree that has it, so v1, v2 and a mix of both work alike.
-- A cell goes below the supervisor's own cgroup, and so stays under the limits that the supervisor has.
-- On v2 a cgroup that holds processes cannot hand controllers down. If they are all this run's, they step
-  aside into a leaf. Otherwise the cell goes below the nearest cgroup above that is ours to write, but never
-  past one that limits memory or CPU. Other people's processes are never moved.
+On v2, a cgroup that holds processes cannot delegate controllers. If the processes all belong to this run,
+they move into a leaf. Otherwise the cell goes below the nearest writable ancestor, but never above one that
+limits memory or CPU. Other processes are never moved.
 """
 
 import errno
@@ -43,7 +42,7 @@ class Hierarchy(NamedTuple):
 
 
 def find_hierarchies() -> list[Hierarchy]:
-    """Those that this process can see its own cgroup in, v1 first."""
+    """Return the hierarchies in which this process can see its own cgroup, v1 first."""
     found = []
     mounts = read_mounts(PROC)
     for line in read(PROC / "self/cgroup").splitlines():
@@ -62,7 +61,7 @@ def find_hierarchies() -> list[Hierarchy]:
 
 
 def read(file: Path) -> str:
-    """Empty where this kernel has no such file."""
+    """Read a cgroup file. The result is empty if this kernel has no such file."""
     try:
         return file.read_text().strip()
     except OSError:
@@ -89,7 +88,7 @@ def hand_down(group: Path, controllers: Collection[str]) -> None:
 
 @contextmanager
 def v2_parent(hierarchy: Hierarchy, controllers: Collection[str], leaf: Path) -> Iterator[Path]:
-    """A cgroup whose children have the controllers. This run's processes may step aside into `leaf`."""
+    """Yield a cgroup whose children have the controllers. This run's processes may be moved to `leaf`."""
     own = hierarchy.own
     if not _can_hand_down(own, controllers) or not os.path.exists(own / "cgroup.type"):
         yield _above(hierarchy, controllers)  # the tree's real root has no type, and may hold processes
@@ -209,13 +208,13 @@ class Cgroups:
         group.mkdir()
         self._undo.callback(_remove_if_possible, group)
         if tree.version == 2:
-            # Once handed down, a controller cannot be switched off from above, as systemd might on a reload.
+            # Once delegated, a controller cannot be switched off from above, as systemd might do on a reload.
             hand_down(group, stated)
             group /= "cell"
             group.mkdir()
         for controller, amount in stated.items():
             _LIMITERS[controller](group, tree.version, amount)
-        # Opened now, since the process that joins may have lost the right or the path by then.
+        # The file is opened now, because the process that joins may have lost access to it by then.
         self._entrances.append(os.open(group / "cgroup.procs", os.O_WRONLY))
         self._undo.callback(os.close, self._entrances[-1])
         self._groups.append(group)
@@ -231,7 +230,7 @@ class Cgroups:
         return "processes" if self._figure("pids.events", "max") else None
 
     def usage(self) -> Usage:
-        """Of the cell and its runtime. With no cgroup: of the children that have been waited for."""
+        """Return the usage of the cell and its runtime, or without a cgroup that of all reaped children."""
         if (nanoseconds := self._figure("cpuacct.usage")) is not None:
             cpu = nanoseconds / 1e9
         elif (microseconds := self._figure("cpu.stat", "usage_usec")) is not None:

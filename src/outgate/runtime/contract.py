@@ -1,11 +1,11 @@
-"""The execution contract: who a cell runs as, what it may read, write, reach and use, and what comes back.
+"""Reads an execution contract: a cell's user, files, hosts, resource limits and outputs.
 
-- Every field is enforced or refused. None is accepted and then ignored.
-- What a contract leaves out is closed: no inputs, nothing writable, no outputs, no hosts of its own and no
-  credentials.
-- Paths are relative to the workspace and cannot leave it.
+Every field is either enforced or refused; none is ignored. Whatever a contract omits is denied: no inputs,
+nothing writable, no outputs, no hosts of its own and no credentials. Paths are relative to the workspace and
+cannot leave it.
 
-An agent manifest can stand in for one. It gives only domains and a deadline, and names what else it holds.
+An agent manifest is accepted in place of a contract. Only its domains and deadline apply, and its other keys
+are reported as unenforced.
 """
 
 import difflib
@@ -108,7 +108,7 @@ def _manifest(root: Node) -> Contract:
 
 
 def _manifest_fields(parent: Node, known: tuple[str, ...]) -> tuple[dict[str, Node], list[str]]:
-    """The keys that Outgate reads, and the names of the others that hold something."""
+    """Return the keys that Outgate reads, and the names of the other keys that have a value."""
     fields = parent.value if isinstance(parent.value, dict) else parent.fields("sandbox", known)
     others = {key: node for key, node in fields.items() if key not in known and node.items()}
     for key, node in others.items():

@@ -1,4 +1,4 @@
-"""What this host can run. A gateway, a runtime or a limit counts only once it has really been started."""
+"""Diagnoses what this host can run. A gateway, runtime or limit passes only by really being started."""
 
 import subprocess
 import sys
@@ -53,7 +53,7 @@ class Diagnosis:
 
 
 def diagnose(vm_image: Path, state: Path | None = None) -> Diagnosis:
-    """`state` is the state directory that its cells must use, where the system config locks it."""
+    """Run every check. `state` is the state directory to use if the system config locks it."""
     with tempfile.TemporaryDirectory(prefix="outgate-doctor-") as name, ThreadPoolExecutor(3) as pool:
         directory = Path(name)
         (cells := directory / "cells").mkdir(0o700)
@@ -125,7 +125,7 @@ def _runtime(directory: Path, backend: Backend, vm_image: Path, state: Path | No
 def _start_cell(
     directory: Path, runtime: str, limits: Mapping[str, int], vm_image: Path, state: Path | None
 ) -> str | None:
-    """Why it failed, if it did."""
+    """Start a trial cell. Return why it failed, or None."""
     from outgate.runtime.backends.microvm import LAUNCHERS
     from outgate.runtime.vm.host_agent import BOOT_SECONDS
 
@@ -140,7 +140,7 @@ def _start_cell(
 
 
 def _kvm(vm_image: Path, state: Path) -> Ability:
-    """Probed anew with each monitor that is here, which also renews the answer that runs go by."""
+    """Probe KVM again with each installed monitor. This also refreshes the cached answer that runs use."""
     from outgate.runtime.backends.microvm import LAUNCHERS, MicroVm
     from outgate.runtime.vm import kvm
 

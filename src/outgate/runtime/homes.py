@@ -1,7 +1,8 @@
-"""Homes that last from run to run, each a folder under `homes` in the state directory.
+"""Manages kept homes, which last from run to run under `homes` in the state directory.
 
-A cell wrote what is in one, so the host reads none of it, and follows no link in it, even while another cell
-is changing it. Each run holds a shared lock on the file beside the folder, which keeps it from being removed.
+A home's content was written by a cell, so the host reads none of it and follows no link in it, even while
+another cell is changing it. Each run holds a shared lock on a file beside the home, which keeps the home from
+being removed.
 """
 
 import fcntl
@@ -25,7 +26,7 @@ _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 def locate(state: StateDir, name: str) -> Path:
-    """Creates nothing."""
+    """Check the name and return the home's path, without creating it."""
     if not _NAME.fullmatch(name):
         raise OutgateError(
             f"A home cannot be called {name[:80]!a}; give a name such as work, not a path: "
@@ -60,7 +61,7 @@ def check(spec: CellSpec) -> None:
 
 
 def mount(tree: Tree, home: Path, user: User, undo: ExitStack) -> None:
-    """Over the run's own home, so that nothing which builds the tree ever writes into this one."""
+    """Mount the kept home over the run's temporary one, so that building the rootfs never writes to it."""
     undo.enter_context(_locked(home, fcntl.LOCK_SH))
     home.mkdir(exist_ok=True)
     with mounts.opened(home, os.O_PATH | os.O_DIRECTORY) as directory:
@@ -110,7 +111,7 @@ def _top(state: StateDir) -> Path:
 
 @contextmanager
 def _locked(home: Path, how: int) -> Iterator[None]:
-    """Not on the folder itself, which a cell could lock too."""
+    """Lock a file beside the home. The directory itself will not do, because a cell could lock it too."""
     home.parent.mkdir(mode=0o700, exist_ok=True)
     lock = os.open(home.with_name(f".{home.name}.lock"), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:

@@ -1,6 +1,6 @@
-"""The supervisor's own namespaces: what it mounts is never seen on the host, and ends with it.
+"""Moves the supervisor into its own namespaces, so that its mounts are private and end with it.
 
-An ordinary user first becomes root of a new user namespace, which grants nothing outside it.
+An ordinary user first becomes root of a new user namespace, which grants nothing outside that namespace.
 """
 
 import os
@@ -14,7 +14,7 @@ from outgate.runtime.spec import CannotStart
 
 _NEEDED_CAPABILITIES = 1 << 12 | 1 << 21  # CAP_NET_ADMIN and CAP_SYS_ADMIN
 _SETTINGS = Path("/proc/sys")
-# A setting, the value that keeps user namespaces from ordinary users, and one that does not.
+# Each entry is a sysctl, the value that denies user namespaces to ordinary users, and one that allows them.
 _SWITCHES = (
     ("user.max_user_namespaces", "0", "15000"),
     ("kernel.unprivileged_userns_clone", "0", "1"),
@@ -33,7 +33,7 @@ def is_host_root() -> bool:
 
 
 def enter_namespaces() -> None:
-    """Call it while the process has one thread. There is no way back."""
+    """Enter the new namespaces permanently. The process must have only one thread."""
     try:
         if (uid := os.geteuid()) != 0:
             gid = os.getegid()
@@ -49,7 +49,7 @@ def enter_namespaces() -> None:
 
 
 def unfit() -> Unavailable | None:
-    """What is known to keep this user from making namespaces."""
+    """Return a known reason why this user cannot create namespaces, or None."""
     if sys.platform != "linux":
         return Unavailable("cells need Linux")
     if os.geteuid() == 0:
@@ -63,7 +63,7 @@ def unfit() -> Unavailable | None:
 
 
 def user_namespaces_off() -> Unavailable | None:
-    """This binds root's cells too, since bubblewrap never runs as root."""
+    """Check for disabled user namespaces. Root's cells need them too, as bubblewrap never runs as root."""
     return next(filter(None, (_closed(*switch) for switch in _SWITCHES)), None)
 
 

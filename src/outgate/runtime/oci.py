@@ -1,10 +1,10 @@
-"""OCI images, unpacked once into the state directory and then found by their digest.
+"""Parses OCI image references, and unpacks each image once into the state directory.
 
-- A layout's manifest is checked against the digest here, a registry's by skopeo. umoci checks the rest.
-- An image gets its name in the cache by one rename, so a name there is always a whole image.
-- Unpacking is rootless for everyone: an image cannot put a device, or another user's file, on the host.
+Only a digest pins an image's content, so a reference without one is refused. This module checks a layout's
+manifest against the digest, skopeo checks a registry's, and umoci checks the rest.
 
-How an OCI image is named. Only a digest pins its content, so a reference without one is refused.
+An image enters the cache by one rename, so a cached image is always complete. Unpacking is rootless even for
+root, so an image cannot put a device, or another user's file, on the host.
 """
 
 import fcntl
@@ -39,7 +39,7 @@ class Reference(NamedTuple):
 
 
 def parse_reference(text: str, base: Path) -> Reference:
-    """A relative folder is taken from `base`. Raises ValueError with the cause and the fix."""
+    """Parse an image reference. A relative path starts at `base`. Raises ValueError with cause and fix."""
     name, _, digest = text.rpartition("@")
     if not name or not DIGEST.fullmatch(digest := digest.lower()):
         raise ValueError("it is not pinned by digest; write NAME@sha256: and 64 hexadecimal digits")
@@ -60,7 +60,7 @@ _TAG = "image"
 
 
 def unpack_image(reference: str, state: StateDir) -> Path:
-    """The image's root folder."""
+    """Unpack the image unless it is cached, and return its root directory."""
     try:
         image = parse_reference(reference, Path.cwd())
     except ValueError as error:
@@ -85,7 +85,7 @@ def unpack_image(reference: str, state: StateDir) -> Path:
 
 
 def image_env(root: Path) -> dict[str, str]:
-    """The variables that the image at `root`, from `unpack_image`, asks for."""
+    """Return the environment variables of the image that `unpack_image` put at `root`."""
     entries = json.loads((root.parent / "env.json").read_bytes())
     return {name: value for name, _, value in (entry.partition("=") for entry in entries) if name}
 
@@ -124,7 +124,7 @@ def _unpack(image: Reference, home: Path, lock: int) -> None:
 
 
 def _tag(layout: Path, digest: str, tagged: Path) -> list[str]:
-    """umoci finds images only by tag, so make a layout with a tag for the digest. Returns the Env."""
+    """Make a layout that tags the digest, since umoci finds images only by tag. Return the image's Env."""
     try:
         for _ in range(_MAX_NESTING):
             content = _blob(layout, digest)

@@ -1,8 +1,7 @@
-"""What became of a run: the JSON of `--result`, and the value of `outgate.run`.
+"""The result of a run, for `--result` and `outgate.run`, and the safe writing of result files.
 
-Where `--result` or `--learn` writes. In the workspace, the cell can plant links and move folders.
-
-So its path is settled before the cell starts, and afterwards no link on that path is followed.
+`--result` and `--learn` may name a file in the workspace, where the cell can plant links and move
+directories. So the path is resolved before the cell starts, and afterwards no link on it is followed.
 """
 
 import contextlib
@@ -72,7 +71,7 @@ class RunResult:
     stderr: bytes | None = field(default=None, repr=False)
 
     def blame(self) -> Failure | None:
-        """Whose failure it was. A refusal is taken for the cause of a failure that follows it."""
+        """Classify the run's failure. If a request was denied, that is taken to be why the command failed."""
         if self.exit_status == 0:
             if all(each.why == MISSING for each in self.rejected_outputs):
                 return None
@@ -115,7 +114,7 @@ class ResultFile:
         flag: str = "--result",
         new: bool = False,
     ) -> None:
-        """A `new` file must not be there yet."""
+        """Check and resolve the path. With `new`, the file must not exist yet."""
         self._given, self._what, self._flag = path, what, flag
         self._descriptor: int | None = None
         try:
@@ -147,7 +146,7 @@ class ResultFile:
             raise self._error(error.strerror) from None
 
     def discard(self) -> None:
-        """Leave no file, not even one that the cell has put there."""
+        """Remove the file, even if it was the cell that put it there."""
         try:
             if self._descriptor is None:
                 self._replace(b"", keep=False)
@@ -193,7 +192,10 @@ class ResultFile:
 
 
 def _descend(directory: int, name: str) -> int:
-    """Open a folder, made anew if the cell has put a link to a forged result, or nothing, in its place."""
+    """Open a directory.
+
+    Recreate it if the cell has removed it, or replaced it with a link to a forged result.
+    """
     flags = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
     try:
         return os.open(name, flags, dir_fd=directory)

@@ -1,10 +1,11 @@
-"""A run's private folder, and the removal of what killed runs left behind.
+"""Manages a run's private directory, and removes what killed runs left behind.
 
-A run holds a lock on its folder for as long as it lives, so a folder that can be locked is a dead run's.
-Whatever a run makes elsewhere it notes in its folder first. The notes are acted on, newest first, when the
-run ends or else by the next run, so a remover must accept that its thing is gone or was never made.
+A run holds a lock on its directory while it lives, so a directory that can be locked belongs to a dead run.
+Before a run creates anything elsewhere, it writes a cleanup note in its directory. The notes are carried out,
+newest first, when the run ends or else by the next run. So a cleanup function must accept that its target is
+gone or was never created.
 
-Which run holds which session, for a person at another terminal. The note ends with the run's folder.
+The directory also holds the run info, which tells a person at another terminal which run has a session.
 """
 
 import contextlib
@@ -21,7 +22,8 @@ from typing import NamedTuple, Self
 from outgate.base.state_dir import StateDir
 from outgate.runtime.spec import CannotStart
 
-# A note's kind -> "module:function". It takes the data, and raises OSError to be tried again.
+# Maps a note's kind to "module:function". The function takes the note's data, and raises OSError to be
+# retried.
 REMOVERS: dict[str, str] = {
     "placeholder": "outgate.runtime.workspace.stubs:remove",
     "workspace": "outgate.runtime.workspace.cleanup:tidy",
@@ -63,7 +65,7 @@ class RunDirectory:
         return cls(path, parent, lock)
 
     def on_sweep(self, kind: str, data: str) -> None:
-        """Note something that must be removed, before making it."""
+        """Record something that must be removed later. Call this before creating it."""
         if kind not in REMOVERS:
             raise ValueError(f"nothing removes a {kind}")
         notes = os.open(_NOTES, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600, dir_fd=self._lock)
@@ -80,7 +82,7 @@ class RunDirectory:
 
 
 def _unlocked(parent: int) -> Iterator[tuple[str, int]]:
-    """The folders of dead runs, each locked until the next is asked for."""
+    """Yield the directories of dead runs. Each stays locked until the next is requested."""
     for name in os.listdir(parent):
         with contextlib.suppress(OSError):
             lock = os.open(name, _DIRECTORY, dir_fd=parent)
@@ -92,7 +94,7 @@ def _unlocked(parent: int) -> Iterator[tuple[str, int]]:
 
 
 def _remove(parent: int, name: str, directory: int) -> None:
-    """What cannot be removed now stays, with its note, for the next run."""
+    """Remove a run directory. What cannot be removed now stays, with its note, for the next run."""
     with contextlib.suppress(OSError):
         if _act_on_notes(directory):
             _empty(directory)
@@ -122,7 +124,7 @@ def _act_on_notes(directory: int) -> bool:
 
 
 def remove_tree(path: Path) -> None:
-    """A folder of ours that a cell has filled."""
+    """Remove one of our directories that a cell has filled."""
     path.chmod(0o700)
     directory = os.open(path, _DIRECTORY)
     try:
@@ -188,7 +190,7 @@ def note(run_directory: Path, session: str, executable: str, workspace: Path | N
 
 
 def runs(state: StateDir) -> dict[str, RunInfo]:
-    """By session. A killed run is among them until the next one starts."""
+    """Return the run info by session. A killed run stays listed until the next run starts."""
     found = {}
     with suppress(OSError):
         for path in state.path.glob(f"runs/*/{_NOTE}"):

@@ -1,6 +1,6 @@
-"""What a cell is to be, whichever back end runs it. Paths are absolute, with their links resolved.
+"""Describes a cell, independently of its back end. Paths are absolute, with their links resolved.
 
-The records of a run are named tuples: dataclasses are slow to define, and each run defines them anew.
+The types are named tuples because dataclasses are slow to define, which would delay every run.
 """
 
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from outgate.base.errors import OutgateError
 
 
 class CannotStart(OutgateError):
-    """This host cannot give the cell what it was promised, so it does not start."""
+    """This host cannot provide what the cell's specification asks for, so the cell does not start."""
 
     exit_status = 125
 
@@ -23,7 +23,7 @@ class User(NamedTuple):
 
 
 class Resources(NamedTuple):
-    """None is no limit."""
+    """A cell's resource limits. None means no limit."""
 
     cpu_millis: int | None = None
     memory_bytes: int | None = None

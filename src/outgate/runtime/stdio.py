@@ -1,18 +1,16 @@
-"""The cell's stdin, stdout and stderr: pipes and a terminal of its own, relayed to the caller's.
+"""Gives a cell its own stdin, stdout, stderr and terminal, and relays them to the caller's.
 
-A thread serves each, so a reader that stalls delays neither a signal nor the deadline. None of them starts
-before the cell has, since a process with threads cannot change its namespaces.
+Each stream has a thread, so a stalled reader delays neither a signal nor the deadline. The threads start
+after the cell does, because a process with threads cannot change its namespaces.
 
-The caller's stdin, copied into a pipe of the cell's own.
+The cell never holds the caller's stdin: through /proc/self/fd it could reopen a file, or the pipe of a `while
+read` loop, for writing. Input that it does not read is left for the next command where possible.
 
-The cell never holds the caller's descriptor: through /proc/self/fd it could reopen a file, or the pipe of a
-`while read` loop, for writing. What it does not read stays for the next command, as far as that can be done.
-
-A pseudo-terminal of the cell's own, so that it can neither type into the caller's nor leave it broken.
-
-When stdin and stdout are both the terminal, the caller's goes raw and the cell's does all the work. In a
-pipeline other programs use the caller's too, so it keeps editing lines and raising signals, and only follows
-the few modes that a password prompt or a picker sets. In the background it is neither read nor changed.
+The cell gets its own pseudo-terminal, so it can neither inject input into the caller's nor leave that in a
+broken mode. When stdin and stdout are both the terminal, the caller's goes raw and the cell's does all the
+work. In a pipeline, other programs use the caller's too, so it keeps editing lines and raising signals, and
+copies only the few modes that a password prompt or a picker sets. In the background it is neither read nor
+changed.
 """
 
 import contextlib
@@ -38,7 +36,7 @@ _CAREFUL_BYTES = 256 * 1024  # a command that has read this much of a pipe is ta
 
 
 def cell_pipe() -> tuple[int, int]:
-    """A pipe that the cell's user may reopen, as `/dev/stdout` does."""
+    """Create a pipe that the cell's user may reopen, as opening `/dev/stdout` does."""
     ends = os.pipe()
     os.fchmod(ends[0], 0o666)
     return ends
@@ -60,7 +58,7 @@ class Feed:
         self._thread.start()
 
     def finish(self) -> None:
-        """Call it once the cell has ended."""
+        """Stop copying stdin. Call this once the cell has ended."""
         os.eventfd_write(self._stopped, 1)
         self._thread.join(1)  # it is stuck in a read only if another process took the bytes first
         unread = int.from_bytes(fcntl.ioctl(self.cell_end, termios.FIONREAD, bytes(4)), sys.byteorder)
@@ -78,7 +76,7 @@ class Feed:
         os.close(self._sink)
 
     def _lend(self) -> bool:
-        """Show the cell a pipe's bytes, and take them out only once it has read them. True to go on."""
+        """Show the cell a pipe's bytes, and consume them only once it has read them. Return True to go on."""
         tee = LIBC.tee
         for _ in range(_CAREFUL_BYTES // _PAGE):
             if not self._wait(self._source, select.POLLIN):
@@ -109,7 +107,7 @@ class Feed:
                 os.lseek(self._source, -len(data), os.SEEK_CUR)
 
     def _wait(self, descriptor: int, event: int) -> bool:
-        """False once the cell has ended."""
+        """Wait for `event` on the descriptor. Return False once the cell has ended."""
         poll = select.poll()
         poll.register(descriptor, event)
         poll.register(self._stopped, select.POLLIN)
@@ -147,7 +145,7 @@ class Terminal:
             threading.Thread(target=self._type, daemon=True).start()
 
     def follow(self) -> None:
-        """Bring the two terminals in step."""
+        """Synchronise the modes and the size of the two terminals."""
         with contextlib.suppress(OSError, termios.error):
             if self._keyboard and self._in_front():
                 self._set_modes()
@@ -211,7 +209,7 @@ _SIGPIPE_SECONDS = 2
 
 
 def open_missing() -> None:
-    """Fill a closed standard stream, or the next file to be opened would be relayed to the cell."""
+    """Open any closed standard stream, or the next file to be opened would be relayed to the cell."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
@@ -248,7 +246,7 @@ class Streams:
         return theirs
 
     def start(self, raise_sigpipe: Callable[[], None] | None) -> None:
-        """Call it once the cell has its ends. `raise_sigpipe` is for a runtime that does not do so itself."""
+        """Start relaying, once the cell has its ends. `raise_sigpipe` is for a runtime that raises none."""
         self._raise_sigpipe = raise_sigpipe
         self._held = {*self.cell_ends} - ({self._feed.cell_end} if self._feed else set())
         for part in (self._feed, self.terminal):
@@ -258,7 +256,10 @@ class Streams:
             threading.Thread(target=self._relay, args=ends, daemon=True).start()
 
     def cell_ended(self) -> None:
-        """Our copies of its ends stay open until now, for it may close its own and reopen them."""
+        """Close our copies of the cell's ends.
+
+        They stayed open because the cell may close and reopen its own.
+        """
         self._ended.set()
         for descriptor in self._held:
             os.close(descriptor)

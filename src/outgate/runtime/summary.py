@@ -1,7 +1,7 @@
-"""What `outgate run` says afterwards: what was refused, and the `--allow` that would permit it.
+"""Writes the summary after `outgate run`: what was denied, and the `--allow` that would permit it.
 
-A cell chooses the hosts and file names here. So they are made printable, and a host is suggested only if it
-is one exact name or address, and the policy with that rule added would in fact let it through.
+A cell chooses the hosts and file names that appear here, so they are made printable. A host is suggested only
+if it is one exact name or address, and the policy with that rule added would really allow it.
 """
 
 import os
@@ -35,7 +35,7 @@ _LIMITS = {
 
 
 class Permits(NamedTuple):
-    """What the run allowed, by which to tell what would have to change."""
+    """What the run allowed. The summary uses it to work out what would have to change."""
 
     policy: Policy
     guard: Guard
@@ -52,7 +52,7 @@ def summarise(result: RunResult, permits: Permits) -> list[str]:
 
 
 def missed_workspace(result: RunResult, command: Sequence[str]) -> list[str]:
-    """For a run with no workspace: whether its command may have failed for want of the caller's folder."""
+    """Suggest `--workspace` if a run without one may have failed for lack of the caller's directory."""
     if result.failure != "task" or not result.command_status or result.signal:
         return []
     named = (word for word in command if not os.path.isabs(word))
@@ -62,7 +62,7 @@ def missed_workspace(result: RunResult, command: Sequence[str]) -> list[str]:
 
 
 def faults(result: RunResult) -> list[str]:
-    """What is said even under --quiet."""
+    """Return the lines that are printed even with --quiet."""
     lines = [
         f"outgate: the output {_short(each.path)} was not copied back: {_short(each.why)}"
         for each in result.rejected_outputs[:_MOST_LINES]
@@ -75,7 +75,7 @@ def faults(result: RunResult) -> list[str]:
 def _refusals(result: RunResult, permits: Permits) -> list[str]:
     if not result.denials:
         return []
-    # A name's lookup says nothing that the connection to it does not.
+    # A denied lookup adds nothing to a denied connection to the same name.
     dialled = {each.host for each in result.denials if each.kind != "dns"}
     counts: Counter[tuple[str, str, str, str | None]] = Counter()
     for each in result.denials:

@@ -1,7 +1,7 @@
-"""One run, from the gateway's start to the last of the outputs.
+"""The supervisor runs one cell, from starting the gateway to copying the last output.
 
-The supervisor moves into new namespaces for good, so it needs a process of its own. It reads none of the
-cell's traffic. Each step is undone in reverse order, and by the next run if this one is killed.
+It moves permanently into new namespaces, so it needs its own process. It reads none of the cell's traffic.
+Each step is undone in reverse order, by the next run if this one is killed.
 """
 
 import os
@@ -54,7 +54,7 @@ class Plan(NamedTuple):
 
 
 class Supervisor:
-    """Fills in `result` as it goes, so that a run which fails half way has one too."""
+    """Runs a cell. It fills in `result` as it goes, so a run that fails half way still has a result."""
 
     def __init__(self, plan: Plan, result: RunResult, signals: Signals, say: Callable[[str], None]) -> None:
         self.mid_line = False  # the cell left stderr's last line unfinished
@@ -66,7 +66,7 @@ class Supervisor:
         self._placeholders: Mapping[str, str] = {}
 
     def run(self) -> None:
-        """Raises OutgateError, or Interrupted for a signal before the cell has started."""
+        """Run the cell to its end. Raises OutgateError, or Interrupted for a signal before it has started."""
         try:
             with ExitStack() as undo:
                 self._run(undo)

@@ -1,7 +1,7 @@
-"""A real `outgate run` with a deadline, for the commands that test this host.
+"""Runs a real `outgate run` with a deadline, for the commands that test this host.
 
-It inherits no `OUTGATE_*` or proxy variable, so none of the caller's settings can steer it, except
-those that say where a runtime's programs are.
+The run inherits no `OUTGATE_*` or proxy variable, so the caller's settings cannot affect it. Only the
+variables that locate a runtime's programs are kept.
 """
 
 import json
@@ -40,7 +40,7 @@ def trial_run(
     stdin: str = "",
     env: Mapping[str, str] | None = None,
 ) -> TrialRun:
-    """`directory` is its own, and becomes the current one."""
+    """Run a cell with `directory`, which must be its own, as the current directory."""
     result = directory / "result.json"
     try:
         done = subprocess.run(

@@ -1,7 +1,7 @@
-"""Waiting for a cell: signals, the deadline, and the last of its output.
+"""Waits for a cell to end, and handles signals, the deadline and the last of its output.
 
-A signal that asks for an end is passed on, and the cell is killed if it is repeated or after a grace period.
-A signal that the caller ignores, as `nohup` does, stays ignored.
+A terminating signal is forwarded, and the cell is killed if it is repeated or after a grace period. A signal
+that the caller ignores, as `nohup` does, stays ignored.
 """
 
 import contextlib
@@ -38,7 +38,7 @@ class Ending(NamedTuple):
 
 
 class Signals:
-    """Until `hold`, a signal raises Interrupted. From then on it is queued."""
+    """Catches signals. Until `hold` is called a signal raises Interrupted; from then on it is queued."""
 
     def __init__(self) -> None:
         self._held = False
@@ -59,7 +59,10 @@ class Signals:
             signal.signal(number, signal.SIG_IGN)
 
     def ignore(self) -> None:
-        """For the last moments: Python drops its handlers as it exits, and the status would be lost."""
+        """Ignore signals while exiting.
+
+        Python drops its handlers then, and a signal would lose the status.
+        """
         for number in _ENDING:
             signal.signal(number, signal.SIG_IGN)
 
@@ -107,14 +110,14 @@ def watch(running: Running, streams: Streams, signals: Signals, seconds: float |
 
 
 def _await_boot(running: Boots, streams: Streams, signals: Signals) -> None:
-    """Or a signal, which stays queued."""
+    """Wait for the boot to end or for a signal, which stays queued."""
     while not _wait(running.booted, signals, math.inf, streams):
         if _wait(signals.queue, signals, 0, streams):
             return
 
 
 def _drain(streams: Streams, signals: Signals, *, patient: bool) -> None:
-    """A slow reader gets all the output, unless the run was told to end."""
+    """Wait for a slow reader to take all the output, unless the run was told to end."""
     until = math.inf if patient else time.monotonic() + _LAST_OUTPUT_SECONDS
     while not _wait(streams.drained, signals, until, streams) and time.monotonic() < until:
         if any(number in _ENDING for number in signals.take()):
@@ -122,7 +125,7 @@ def _drain(streams: Streams, signals: Signals, *, patient: bool) -> None:
 
 
 def _wait(descriptor: int, signals: Signals, until: float, streams: Streams) -> bool:
-    """Whether `descriptor` is readable, after waiting for that, a signal, the time or a terminal's tick."""
+    """Wait for `descriptor`, a signal, the deadline or a terminal tick. Return whether it is readable."""
     poll = select.poll()
     poll.register(descriptor, select.POLLIN)
     poll.register(signals.queue, select.POLLIN)

@@ -1,6 +1,6 @@
-"""Finds an agent's installed program, and the least of the host that a cell needs to run it.
+"""Finds an agent's installed program, and the host files that a cell needs to run it.
 
-Nothing is taken from the workspace: a cell could plant a link there, and so choose what the next one sees.
+Nothing is taken from the workspace: a cell could plant a link there and so choose what the next cell sees.
 """
 
 import glob
@@ -56,7 +56,7 @@ def find(profile: Profile, workspace: Path | None) -> Installation:
     links = {Path(AGENT_DIRECTORY, name): str(real(program))}
     wanted = [real(program), *host_programs.belongings(program), *_marked(real(program), profile.marker)]
     if needed := host_programs.interpreter_name(program):
-        # Under nvm and its like, the node that a package was installed for is next to it.
+        # With nvm and similar managers, the node that a package was installed for is next to the package.
         places = (Path(each, needed) for each in (program.parent, *directories))
         if (interpreter := next(filter(is_usable, places), None)) is None:
             raise OutgateError(f"{str(program)!r} is run by {needed!r}, which was not found; install that.")
@@ -78,7 +78,7 @@ def _directories(profile: Profile) -> Iterator[Path]:
 
 
 def _expanded(pattern: str) -> Iterator[Path]:
-    """The newest version first."""
+    """Expand a glob pattern, newest version first."""
     text = os.path.expandvars(pattern)
     for each in [glob.escape(home) + text[1:] for home in _homes()] if text.startswith("~/") else [text]:
         if each.startswith("/"):
@@ -88,7 +88,7 @@ def _expanded(pattern: str) -> Iterator[Path]:
 
 
 def _homes() -> list[str]:
-    """gVisor needs sudo, which changes HOME."""
+    """Return the home directories to search. gVisor needs sudo, which changes HOME."""
     homes = [os.path.expanduser("~")]
     if os.geteuid() == 0:
         with suppress(KeyError):
@@ -104,12 +104,12 @@ def _npm_prefixes() -> Iterator[str]:
 
 
 def _is_shim(path: Path) -> bool:
-    """A version manager's stand-in, which works only with all of that manager."""
+    """Whether `path` is a version manager's shim, which works only with the whole manager present."""
     return path.parent.name == "shims" or real(path).name == "volta-shim"
 
 
 def _unwrapped(path: Path) -> Path:
-    """pnpm and some installers write a shell script in place of a link."""
+    """Return the program behind a wrapper script, which pnpm and some installers write instead of a link."""
     text = host_programs.start_of(path, 1 << 14)
     if re.match(rb"#!.*sh\b", text) and (found := _WRAPPED.search(text)):
         return Path(os.fsdecode(found[1]).replace("$basedir", str(real(path).parent)))

@@ -1,4 +1,4 @@
-"""Reads a profile, and the ones that it extends. A name always means a built-in one, never a file."""
+"""Loads an agent profile and the profiles that it extends. A bare name always means a built-in profile."""
 
 import os
 import re
@@ -22,7 +22,7 @@ _FILE = re.compile(r"(~|/etc)(/(?!\.\.?(/|$))[^/\0]{1,200})+")
 
 
 class Setup(NamedTuple):
-    """What the agent is given: always, with one key, or with a login."""
+    """The settings that an agent gets. A profile has a common set, one for each key, and one for a login."""
 
     args: tuple[str, ...]
     env: Mapping[str, str]

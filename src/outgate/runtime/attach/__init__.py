@@ -1,1 +1,1 @@
-"""A porch and a session for a sandbox that another program started. None of its files is ever opened."""
+"""Gives a network and a session to a sandbox that another program started. Its files are never opened."""

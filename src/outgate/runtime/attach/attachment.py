@@ -1,4 +1,4 @@
-"""One attachment, from the gateway's start until the process, the session or the gateway ends."""
+"""Runs `outgate attach`, from the gateway's start until the process, the session or the gateway ends."""
 
 import select
 import signal
@@ -31,7 +31,10 @@ class Attachment:
         self._session_ended = False
 
     def hold(self, pid: int, ready: Callable[[OpenCell], None]) -> None:
-        """`ready` is called once the sandbox has its network. Raises OutgateError."""
+        """Stay attached until the end, calling `ready` once the sandbox has a network.
+
+        Raises OutgateError.
+        """
         try:
             with ExitStack() as undo:
                 self._hold(Sandbox.find(pid, undo), ready, undo)
@@ -78,7 +81,7 @@ class Attachment:
             self._say(link.undelivered)
 
     def _wait(self, sandbox: Sandbox, link: GatewayLink) -> str:
-        """Returns why it ended, for the journal."""
+        """Wait for the attachment to end, and return the reason for the journal."""
         link.notices.on_end = lambda: setattr(self, "_session_ended", True)
         while not self._session_ended:
             readable = select.select([sandbox.exited, link.lost, self._signals.queue], [], [])[0]

@@ -1,9 +1,8 @@
-"""Work on a sandbox's network, done by a child process that ends with it.
+"""Connects a sandbox's empty network namespace to a gateway namespace, and disconnects it again.
 
-An ordinary user has the right to do so only inside the user namespace that owns the network, and there is no
-way back out of one. So the supervisor, which holds the link to the gateway, never enters it.
-
-Joins an empty network namespace to a porch, and parts them again.
+An ordinary user may change that network only from inside the user namespace that owns it, and a process
+cannot leave a user namespace. So a short-lived child does the work, and the supervisor, which holds the link
+to the gateway, never enters it.
 """
 
 import ctypes
@@ -29,7 +28,10 @@ _MOST_DESCRIPTORS = 8
 
 
 def run_in_netns(sandbox: Sandbox, work: Callable[[], Sequence[int]]) -> list[int]:
-    """The descriptors that `work` returns. Call it while the process has one thread. Raises OutgateError."""
+    """Run `work` in a child process that may change the sandbox's network, and return its descriptors.
+
+    The calling process must have only one thread. Raises OutgateError.
+    """
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with ours:
         with theirs:
@@ -63,7 +65,11 @@ def _child(sandbox: Sandbox, work: Callable[[], Sequence[int]], parent: socket.s
 
 
 def _gain_rights(sandbox: Sandbox) -> None:
-    """Root has them already, and its porch is then out of a rootless container's reach."""
+    """Enter the user namespace that owns the sandbox's network, unless this process is root.
+
+    Root needs no more rights, and by staying outside keeps the gateway namespace out of a rootless
+    container's reach.
+    """
     if os.geteuid() == 0:
         return
     forbid_dumps()  # the sandbox's root is about to be our peer
@@ -78,7 +84,8 @@ def _gain_rights(sandbox: Sandbox) -> None:
 
 
 def _pass_on_net_admin() -> None:
-    """We need not be uid 0 in there, and `ip` and `nft` would then start with no capability."""
+    """Let `ip` and `nft` inherit CAP_NET_ADMIN, which they would lose if we are not uid 0 in the namespace.
+    """
     header, sets = (ctypes.c_uint32 * 2)(CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)()
     call("capget", header, sets)
     sets[2] = 1 << _NET_ADMIN  # inheritable
@@ -88,7 +95,10 @@ def _pass_on_net_admin() -> None:
 
 @contextmanager
 def joined(sandbox: Sandbox) -> Iterator[GatewaySockets]:
-    """If this process is killed, the link ends with the porch, once the gateway has closed its sockets."""
+    """Keep the sandbox connected to a new gateway namespace while the block runs.
+
+    If this process is killed, the link goes away with that namespace once the gateway has closed its sockets.
+    """
     own_network, *descriptors = run_in_netns(sandbox, lambda: _build(sandbox))
     sockets = GatewaySockets(*(socket.socket(fileno=each) for each in descriptors))
     try:
@@ -105,7 +115,7 @@ def _build(sandbox: Sandbox) -> list[int]:
     try:
         sockets = namespace.build_beside(sandbox.network)
     except CannotStart as error:
-        # Of two that race, the kernel lets one make eth0.
+        # If two attachments race, the kernel lets only one create eth0.
         if "File exists" in str(error) and DEVICE not in dict(socket.if_nameindex()).values():
             _require_empty(sandbox)
         raise
@@ -118,7 +128,7 @@ def _take_down(own_network: int, sandbox: Sandbox) -> list[int]:
 
 
 def _require_empty(sandbox: Sandbox) -> None:
-    """Any other interface could be a way round the gateway, even one that is down now."""
+    """Refuse a sandbox with any interface but loopback. Even one that is down could bypass the gateway."""
     os.setns(sandbox.network, os.CLONE_NEWNET)
     others = {index: name for index, name in socket.if_nameindex() if index != 1}  # loopback, by any name
     if CELL_INDEX in others:

@@ -1,4 +1,4 @@
-"""The process that `--pid` names and its network namespace, held by descriptors: a PID can be reused."""
+"""Finds the process that `--pid` names. It is held by descriptors, because a PID can be reused."""
 
 import errno
 import os
@@ -22,16 +22,17 @@ class Sandbox:
 
     @classmethod
     def find(cls, pid: int, held: ExitStack) -> Self:
-        """`held` closes the descriptors. Raises OutgateError."""
+        """Open the process and its network namespace. `held` closes the descriptors. Raises OutgateError."""
         try:
             exited = pidfd_open(pid)
             held.callback(os.close, exited)
-            # /proc may count in another PID namespace than ours.
+            # /proc may belong to another PID namespace than ours.
             there = Path(f"/proc/self/fdinfo/{exited}").read_text().partition("\nPid:")[2].split()[0]
             network = os.open(f"/proc/{there}/ns/net", os.O_RDONLY)
             held.callback(os.close, network)
             name = Path(f"/proc/{there}/comm").read_bytes().decode(errors="replace").removesuffix("\n")
-            # A process that still lives had that number all along, so the namespace is its own.
+            # If the process is still alive, its PID was not reused, so the namespace that we opened is its
+            # own.
             if select.select([exited], [], [], 0)[0]:
                 raise ProcessLookupError
         except PermissionError:

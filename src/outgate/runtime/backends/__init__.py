@@ -1,1 +1,1 @@
-"""The runtimes that can hold a cell."""
+"""The back ends that can run a cell: Linux namespaces, gVisor and microVMs."""

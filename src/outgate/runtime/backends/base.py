@@ -1,7 +1,7 @@
-"""What a runtime must offer to hold a cell.
+"""The interface that every runtime back end implements.
 
-Nothing here assumes a shared file system. A back end is handed a tree that it may mount or copy, and names
-afterwards the folder from which declared outputs are checked and copied out.
+It does not assume a shared file system. A back end gets a rootfs that it may mount or copy. Afterwards it
+names the directory from which the declared outputs are checked and copied out.
 """
 
 from collections.abc import Callable, Mapping
@@ -12,7 +12,7 @@ from outgate.runtime.spec import CellSpec
 
 
 class Unavailable(NamedTuple):
-    """Why something cannot run on this host."""
+    """The reason why something cannot run on this host."""
 
     cause: str
     fix: str | None = None  # a command
@@ -52,14 +52,17 @@ class Running(Protocol):
         """End every process of the cell."""
 
     def wait(self) -> int:
-        """The command's status, 128 + N for signal N, once nothing of the cell runs. Raises CannotStart."""
+        """Wait until nothing of the cell runs, and return the command's status (128 + N for signal N).
+
+        Raises CannotStart.
+        """
 
     def outputs(self) -> Path:
-        """The cell's workspace after `wait`. Its content is untrusted."""
+        """Return the cell's workspace after `wait`. Its content is untrusted."""
 
 
 class Report(NamedTuple):
-    """What the host cannot see for itself of a cell with its own kernel."""
+    """What a microVM reports about its run, which the host cannot observe itself."""
 
     started: bool = True
     error: str | None = None
@@ -69,12 +72,12 @@ class Report(NamedTuple):
 
 @runtime_checkable
 class Boots(Protocol):
-    """A running cell whose command starts only after a boot, which has a time limit of its own."""
+    """A running cell whose command starts only after a boot. The boot has its own timeout."""
 
     booted: int  # a descriptor that becomes readable when the boot is over, well or not
 
     def report(self) -> Report:
-        """After `wait`."""
+        """Return the guest's report. Call this after `wait`."""
 
 
 class Backend(Protocol):
@@ -84,10 +87,10 @@ class Backend(Protocol):
 
     @property
     def remark(self) -> str | None:
-        """What a cell must do without on this host."""
+        """A feature that cells lack with this back end on this host, if any."""
 
     def unfit(self) -> Unavailable | None:
-        """Cheap enough for every run."""
+        """Return why this back end cannot run here, or None. Every run calls this, so it must be cheap."""
 
     def start(self, launch: Launch) -> Running:
-        """The cell must die with the calling process, however that ends. Raises CannotStart."""
+        """Start the cell, which must die with the calling process however that ends. Raises CannotStart."""

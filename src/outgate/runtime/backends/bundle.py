@@ -1,4 +1,4 @@
-"""The OCI configuration that tells runsc what a cell is."""
+"""Writes the OCI bundle that describes a cell to runsc."""
 
 import errno
 import json
@@ -21,7 +21,7 @@ _STATX_IN_CELL = "/dev/.statx.so"
 
 
 def write(launch: Launch, runsc: Runsc) -> None:
-    """Make the stage a bundle."""
+    """Turn the staging directory into an OCI bundle."""
     os.umask(0o022)
     env, files = command.environment(launch), {INIT_IN_CELL: INIT}
     if runsc.needs_statx_library:
@@ -45,7 +45,7 @@ def _configuration(launch: Launch, env: dict[str, str], files: dict[str, Path]) 
         "root": {"path": str(ROOT), "readonly": False},
         "mounts": list(_mounts(launch, files)),
         "process": {
-            # With a terminal, runsc puts stdin in the place of the other two.
+            # With a terminal, runsc uses stdin as stdout and stderr too.
             "terminal": launch.terminal and all(map(os.isatty, launch.streams)),
             "user": {"uid": user.uid, "gid": user.gid},
             "args": [
@@ -74,7 +74,10 @@ def _configuration(launch: Launch, env: dict[str, str], files: dict[str, Path]) 
 
 
 def _job_control(launch: Launch) -> tuple[str, ...]:
-    """The init blocks Ctrl-Z, as nobody could resume the command. But a shell can resume its jobs."""
+    """Return a command prefix for job control.
+
+    The init blocks Ctrl-Z, as nobody could resume the command, but a shell can resume its own jobs.
+    """
     name, *arguments = launch.spec.command
     interactive = os.path.basename(name) in _SHELLS and all(each.startswith("-") for each in arguments)
     env = ROOT / "usr/bin/env"
@@ -89,8 +92,8 @@ def _mounts(launch: Launch, files: dict[str, Path]) -> Iterator[dict[str, object
     yield {"destination": "/dev/shm", "type": "tmpfs", "source": "shm", "options": memory}
     for place, file in files.items():
         yield {"destination": place, "type": "bind", "source": str(file), "options": ["bind", "ro"]}
-    # The root is cached as if nobody else changed it; a mount of its own is not. Without one, runsc would
-    # also put memory of its own over /tmp.
+    # runsc caches the root as if nothing else changed it, but does not cache separate mounts. Without a
+    # separate mount it would also put its own tmpfs over /tmp.
     shared = {"/tmp", launch.view.cwd, *map(str, launch.spec.files.read_only)}
     if launch.spec.files.home:
         shared.add(HOME)
@@ -113,13 +116,13 @@ def _limits(launch: Launch) -> Iterator[dict[str, object]]:
 
 
 def _mappings(inside: int, outside: int) -> list[dict[str, int]]:
-    """The gofer is root in this namespace, so root must be somebody too."""
+    """Return the id mappings. The gofer runs as root in this namespace, so root must be mapped too."""
     ids = {0: 0 if outside else _NOBODY, inside: outside}
     return [{"containerID": cell, "hostID": host, "size": 1} for cell, host in ids.items()]
 
 
 def _refusals() -> Iterator[dict[str, object]]:
-    """runsc's ERRNO is always EPERM; TRACE with no tracer is ENOSYS."""
+    """Yield the seccomp rules. runsc's ERRNO action always gives EPERM; TRACE with no tracer gives ENOSYS."""
     for rule in (*PRIVILEGES, *NO_OVERRULING):
         yield {
             "names": [rule.call],

@@ -1,4 +1,4 @@
-"""Picks a back end. `auto` is the strongest that fits this host; a name means that one or none."""
+"""Chooses a back end. `auto` is the strongest that this host can run; a named one has no fallback."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from outgate.runtime.spec import CannotStart
 
 
 def backends(vm_image: Path | None, state: Path | None, *, may_emulate: bool) -> tuple[Backend, ...]:
-    """Strongest first."""
+    """Return every back end, strongest first."""
     machines = (MicroVm(name, vm_image, state, may_emulate=may_emulate) for name in LAUNCHERS)
     return (*machines, Gvisor(), Namespace())
 
@@ -20,7 +20,7 @@ BACKENDS = backends(None, None, may_emulate=False)
 
 
 def choose(name: str, vm_image: Path | None = None, state: Path | None = None) -> Backend:
-    """Emulation is no boundary, so only a name can choose it."""
+    """Return the back end for `--runtime`. Emulation is no security boundary, so `auto` never picks it."""
     known_here = backends(vm_image, state, may_emulate=name != "auto")
     candidates = [backend for backend in known_here if name in ("auto", backend.name)]
     if not candidates:

@@ -1,4 +1,4 @@
-"""The command: its environment, and whether it can be run. The statuses are a shell's."""
+"""Builds the command's environment and checks that it can be run. Exit statuses follow the shell's."""
 
 import errno
 import os
@@ -17,7 +17,7 @@ def environment(launch: Launch) -> dict[str, str]:
 
 
 def find(name: str, env: Mapping[str, str]) -> str:
-    """The file that `name` means to the calling process. Raises what `exec` would."""
+    """Resolve `name` to a file as the calling process sees it. Raises the OSError that `exec` would."""
     places = [name] if "/" in name else [os.path.join(each or ".", name) for each in os.get_exec_path(env)]
     present = [path for path in places if (os.path.exists if "/" in name else os.path.isfile)(path)]
     for path in present:
@@ -41,7 +41,7 @@ def complain(launch: Launch, error: OSError) -> int:
 
 
 def interpreter_of(path: str) -> str | None:
-    """What a script's first line or a 64-bit program's header names to run it."""
+    """Return the interpreter that a script's first line or a 64-bit ELF header names."""
     try:
         with open(path, "rb") as file:
             head = file.read(4096)

@@ -23,13 +23,16 @@ _END = b"\0\n"
 
 @runtime_checkable
 class CountsProcesses(Protocol):
-    """A running cell whose runtime holds the limit on processes itself."""
+    """A running cell whose runtime enforces the process limit itself."""
 
     def refused_a_fork(self) -> bool: ...
 
 
 class Forks:
-    """Made in the supervisor, which shares one byte with the warden."""
+    """Watches runsc's trace for a refused fork.
+
+    The supervisor and the reaper share the answer in one byte.
+    """
 
     def __init__(self) -> None:
         self._seen = mmap.mmap(-1, 1)
@@ -40,7 +43,10 @@ class Forks:
 
     @contextmanager
     def traced(self) -> Iterator[tuple[str, ...]]:
-        """In the warden, around runsc's whole life. Gives the flags for it."""
+        """Yield the runsc flags that turn tracing on.
+
+        The reaper holds this context for as long as runsc runs.
+        """
         os.mkfifo(_TRACE, 0o600)
         pipe = os.open(_TRACE, os.O_RDWR)
         threading.Thread(target=self._read, args=(pipe,), daemon=True).start()
@@ -49,7 +55,7 @@ class Forks:
         self._ended.wait()
 
     def _read(self, pipe: int) -> None:
-        """Never stops, since a full pipe would hold up the cell."""
+        """Read the trace to its end, because a full pipe would block the cell."""
         with open(pipe, "rb") as trace:
             while line := trace.readline(_LONGEST_LINE):
                 if line == _END:

@@ -1,7 +1,7 @@
-"""A cell on gVisor's kernel, with gVisor's own network stack.
+"""Runs a cell on gVisor's kernel, with gVisor's own network stack.
 
-runsc runs under the warden, in the foreground. Its first guest process is a small init, which reaps orphans
-and passes signals on. runsc tells its own failure from the command's status by an entry in its log.
+runsc runs in the foreground under the reaper. Its first guest process is a small init, which reaps orphans
+and forwards signals. An entry in runsc's log distinguishes its own failure from the command's exit status.
 """
 
 import contextlib
@@ -110,7 +110,11 @@ def _run(launch: Launch, runsc: Runsc, flags: tuple[str, ...], line: Line) -> in
 
 
 def _unshared(streams: tuple[int, ...]) -> Iterator[int]:
-    """runsc makes each stream non-blocking on the host. One that shares its flags would be so in the cell."""
+    """Yield streams that do not share their file status flags.
+
+    runsc makes each stream non-blocking on the host, and with shared flags it would be non-blocking in the
+    cell too.
+    """
     for at, descriptor in enumerate(streams):
         if descriptor in streams[:at]:
             access = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
@@ -120,7 +124,7 @@ def _unshared(streams: tuple[int, ...]) -> Iterator[int]:
 
 
 def _try_command(launch: Launch) -> int:
-    """The init gives status 1 for a command that it cannot run, so look first, as the cell's user would."""
+    """Check as the cell's user that the command can be run, because the init reports only status 1."""
     child = os.fork()
     if child:
         return status_of(child)
@@ -137,7 +141,7 @@ def _try_command(launch: Launch) -> int:
 
 
 def _check_network(network: int) -> None:
-    """runsc takes over every interface that it finds, and removes their addresses."""
+    """Refuse the host's network namespace: runsc takes over every interface and removes its addresses."""
     here = os.open("/proc/self/ns/net", os.O_RDONLY)
     os.setns(network, os.CLONE_NEWNET)
     is_hosts = os.path.exists("/proc/sys/net/core/dev_weight")  # a setting that no other namespace has
@@ -147,9 +151,12 @@ def _check_network(network: int) -> None:
 
 
 def _hide_network_settings() -> None:
-    """Older runsc knows the host's namespace by a file in /proc/sys/net that every namespace now has."""
+    """Hide the file in /proc/sys/net by which older runsc detects the host's namespace.
+
+    Recent kernels have that file in every namespace.
+    """
     kernel.mount_new("tmpfs", "/proc/sys/net", "ro")
-    # The kernel lets the gofer mount a /proc of its own only where there is one with nothing covered.
+    # The kernel lets the gofer mount its own /proc only if a /proc with nothing covered is mounted too.
     (STAGE / "proc").mkdir()
     kernel.mount_new("proc", STAGE / "proc")
 
@@ -165,6 +172,6 @@ def _insist(kill: list[str], runtime: int) -> None:
 
 
 def _logged_error() -> str | None:
-    """The first is the cause; the others follow from it."""
+    """Return the first error in runsc's log. Later errors only follow from it."""
     found = _ERROR.search(_LOG.read_text(errors="replace")) if _LOG.exists() else None
     return " ".join(json.loads(found[1]).split()) if found else None

@@ -1,6 +1,7 @@
-"""Keeps a cell from the host's Unix sockets, which neither a read-only mount nor a network namespace does.
+"""Uses Landlock to keep a cell from connecting to the host's Unix sockets.
 
-With RESOLVE_UNIX handled and granted nowhere, only sockets made inside the Landlock domain can be reached.
+Neither a read-only mount nor a network namespace prevents that. With RESOLVE_UNIX handled and granted
+nowhere, only sockets created inside the Landlock domain can be reached.
 """
 
 import os
@@ -23,7 +24,7 @@ def guards_sockets() -> bool:
 
 
 def restrict() -> None:
-    """Call it inside the cell's root, after no_new_privs."""
+    """Apply the ruleset to this process. Call this inside the cell's root, after setting no_new_privs."""
     handled = struct.pack("QQQ", _RESOLVE_UNIX | _REFER, 0, _SCOPE_SIGNALS)
     ruleset = linux.call("syscall", _CREATE_RULESET, handled, len(handled), 0)
     everywhere = struct.pack("=Qi", _REFER, os.open("/", os.O_PATH))

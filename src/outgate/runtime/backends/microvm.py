@@ -1,4 +1,4 @@
-"""A cell with a kernel of its own. Nothing more of `runtime.vm` is imported until an image is found."""
+"""The microVM back ends. To keep start-up fast, `runtime.vm` is imported only once an image is found."""
 
 import os
 from functools import cached_property
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from outgate.runtime.vm.image.directory import VmImage
     from outgate.runtime.vm.launcher import Launcher
 
-# A runtime's name -> "module:class", strongest first.
+# Maps a runtime's name to its launcher as "module:class", strongest first.
 LAUNCHERS = {
     "firecracker": "outgate.runtime.vm.firecracker:Firecracker",
     "qemu": "outgate.runtime.vm.qemu:Qemu",
@@ -28,7 +28,7 @@ class MicroVm:
     own_processes: int | None = None
 
     def __init__(self, name: str, image: Path | None, state: Path | None, *, may_emulate: bool) -> None:
-        """`state` is the state directory, if there is one to write in."""
+        """`state` is the state directory, or None if there is none to write to."""
         self.name = name
         self._directory, self._state, self._may_emulate = image, state, may_emulate
 
@@ -40,7 +40,7 @@ class MicroVm:
 
     @cached_property
     def without_kvm(self) -> Unavailable | None:
-        """Why KVM cannot be used. The first time after the host's boot, this takes a probe."""
+        """Return why KVM cannot be used, or None. The first call after the host boots runs a probe."""
         return self.probe_kvm(afresh=False)
 
     def probe_kvm(self, *, afresh: bool) -> Unavailable | None:
@@ -54,7 +54,7 @@ class MicroVm:
         return None if self._may_emulate and self._launcher.emulates else self.without_kvm
 
     def lacks(self) -> Unavailable | None:
-        """A part other than KVM."""
+        """Return the first missing requirement other than KVM, or None."""
         if self._directory is None or not os.path.exists(self._directory):
             where = f" in {self._directory}" if self._directory else ""
             return Unavailable(f"there is no microVM image{where}", "outgate image build")

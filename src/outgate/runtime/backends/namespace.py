@@ -1,8 +1,8 @@
-"""A cell on the host's own kernel: bubblewrap's namespaces, a seccomp filter and Landlock.
+"""Runs a cell on the host's kernel, confined by bubblewrap's namespaces, a seccomp filter and Landlock.
 
-Landlock forbids mounting, so it can only come after bubblewrap, which has no option for it. Bubblewrap
-therefore builds the cell around an idle init, and the warden's child steps in, gives up every privilege and
-becomes the command. So bubblewrap's messages also never share the command's streams.
+Landlock forbids mounting, so it must come after bubblewrap, which has no option for it. Bubblewrap therefore
+builds the cell around an idle init. A child of the reaper then enters it, drops every privilege and executes
+the command. This also keeps bubblewrap's messages out of the command's streams.
 """
 
 import errno
@@ -69,7 +69,7 @@ def _hold(launch: Launch, bwrap: Path, line: Line) -> int:
 
 
 def _build(launch: Launch, bwrap: Path, program: bytes) -> int:
-    """Start bubblewrap, and return the init's process id once the cell stands."""
+    """Start bubblewrap, and return the init's PID once the cell is ready."""
     rules, said = memfd_create("rules"), memfd_create("said")
     os.pwrite(rules, program, 0)
     news, tell = os.pipe()

@@ -1,9 +1,9 @@
-"""The process that a runtime lives under, so that nothing of a cell outlasts its supervisor.
+"""The reaper is the parent of a runtime, and ensures that no process of a cell outlives its supervisor.
 
-supervisor -> anchor -> warden -> runtime. The warden is PID 1 of a namespace around the runtime: when it
-ends, the kernel ends the rest. It ends with the command, or when its line to the supervisor closes. The
-anchor only makes that namespace, and exits once it is empty. The line carries signal numbers in, and one
-excuse out.
+The process tree is supervisor -> anchor -> reaper -> runtime. The reaper is PID 1 of a PID namespace, so the
+kernel kills the rest when it exits. It exits when the command ends or its channel to the supervisor closes.
+The anchor only creates that namespace, and exits once it is empty. The channel carries signal numbers to the
+reaper, and at most one error message back.
 """
 
 import contextlib
@@ -25,8 +25,8 @@ from outgate.runtime.backends import kernel
 from outgate.runtime.backends.base import Launch
 from outgate.runtime.spec import CannotStart
 
-# The runtime's scratch space, seen only under the warden. A runtime that has left root behind can still reach
-# it, which it could not the run's own folder.
+# The runtime's scratch space, visible only in the reaper's mount namespace. A runtime that has dropped root
+# can still reach it, unlike the run directory.
 STAGE = Path("/dev/shm")
 ROOT, INIT = STAGE / "root", STAGE / "init"
 INIT_IN_CELL = "/dev/.init"
@@ -36,7 +36,7 @@ _KILLED = 128 + signal.SIGKILL
 
 
 class Line:
-    """The warden's end."""
+    """The reaper's end of its channel to the supervisor."""
 
     def __init__(self, end: socket.socket) -> None:
         self._end = end
@@ -44,12 +44,12 @@ class Line:
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
 
     def overhear(self, numbers: Sequence[int]) -> None:
-        """Have `signals` also tell when the warden itself gets one of these."""
+        """Make `signals` also yield these signals when the reaper itself receives them."""
         for number in numbers:
             signal.signal(number, lambda *_: None)
 
     def signals(self, child: int) -> Iterator[tuple[int, bool]]:
-        """Each signal, and whether it was overheard, until `child` has ended."""
+        """Yield each signal, and whether the reaper received it directly, until `child` has ended."""
         ended = pidfd_open(child)
         watched = [ended, self._end.fileno(), self._heard]
         while ended not in (ready := select.select(watched, [], [])[0]):
@@ -72,7 +72,7 @@ class Line:
 
 
 class ReapedProcess:
-    """A cell, as its supervisor holds it. `work` runs in the warden and returns the command's status."""
+    """The supervisor's handle on a cell. `work` runs in the reaper and returns the command's status."""
 
     def __init__(
         self,
@@ -81,11 +81,11 @@ class ReapedProcess:
         work: Callable[[Line], int],
         kept: Sequence[int] = (),
     ) -> None:
-        """`shown` maps places on the stage to files of the host. `kept` are descriptors for the warden."""
+        """`shown` maps paths in the staging directory to host files. The reaper inherits `kept`."""
         self._workspace = launch.view.workspace
         self._status: int | None = None
         self._line, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        # Blocked across the fork, or the child could run the supervisor's handlers.
+        # Signals are blocked across the fork, or the child could run the supervisor's handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             self._anchor = os.fork()
@@ -183,7 +183,7 @@ def _close_all_but(*kept: int) -> None:
 
 
 def _reset_signals() -> None:
-    """Python ignores SIGPIPE, and what is ignored or blocked stays so in the command."""
+    """Restore default signal handling. Python ignores SIGPIPE, and the command would inherit that."""
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())

@@ -1,7 +1,7 @@
-"""The relays of `--publish` under gVisor: busybox's `nc`, which being static runs in any root.
+"""Relays published ports to the cell's loopback under gVisor, with a static busybox `nc`.
 
-They start before the init, as the cell's user and under its filter, and in a session of their own so that
-Ctrl-C spares them.
+A static program runs in any root. The relays start before the init, as the cell's user and under its seccomp
+filter. They have their own process session, so Ctrl-C does not end them.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ def program() -> Path:
 
 
 def prefix(published: Sequence[Published]) -> tuple[str, ...]:
-    """What goes before the init's command line."""
+    """Return the command prefix that starts the relays before the init."""
     if not published:
         return ()
     starts = (

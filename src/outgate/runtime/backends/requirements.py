@@ -1,4 +1,4 @@
-"""What the back ends need of a host. Each check reads a file or two, and starts nothing."""
+"""Checks what the back ends need from a host. The checks only read files and start no program."""
 
 import os
 import shutil
@@ -8,7 +8,7 @@ from outgate.runtime.backends.base import Unavailable
 from outgate.runtime.backends.seccomp import MACHINES
 from outgate.runtime.spec import CannotStart
 
-# Not PATH, which often leads into a workspace: a cell could leave its own "runsc" there for the next run.
+# PATH is not searched: it often leads into a workspace, where a cell could plant a "runsc" for the next run.
 _SYSTEM_DIRECTORIES = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _PACKAGES = {
     "bwrap": "bubblewrap",

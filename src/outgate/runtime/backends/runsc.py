@@ -1,7 +1,7 @@
-"""What one runsc binary can do, and the flags for it.
+"""Detects the features of a runsc binary and chooses the flags for it.
 
-Its version string differs with every packager and asking for it costs a start of runsc, so the binary is
-searched for the texts that go with each trait, once a process.
+Its version string differs between packagers, and asking for it means starting runsc. So the binary is
+searched, once per process, for strings that reveal each feature.
 """
 
 import mmap
@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-# Stated even where they are the default, since defaults change.
+# These are passed even where they are the default, because defaults change.
 _FLAGS = (
     "--network=sandbox",
     "--overlay2=none",  # an overlay would keep writes from the host, and from the limit on disk
@@ -32,12 +32,12 @@ class Runsc(NamedTuple):
 
     @property
     def needs_statx_library(self) -> bool:
-        """Directfs dates the binary: both came in 2023."""
+        """Whether statx needs the workaround. runsc fixed statx in 2023, when it also gained directfs."""
         return not self.has_directfs and os.uname().machine == "x86_64"
 
     @property
     def hides_hangups(self) -> bool:
-        """epoll does not say that a Unix socket's peer has closed, so tokio can wait for the end forever."""
+        """Whether epoll fails to report that a Unix socket's peer has closed, which can hang tokio."""
         return not self.has_directfs
 
     @property
@@ -59,7 +59,7 @@ def examine(path: Path) -> Runsc:
 
 
 def _texts(binary: mmap.mmap) -> tuple[int, int]:
-    """Where the ELF section `.rodata` is, a fifth of the file; or else the whole."""
+    """Return the range of the ELF section `.rodata`, a fifth of the file, or else of the whole file."""
     with suppress(struct.error, IndexError, OverflowError):
         table, entry_size, count, names = struct.unpack_from("<40xQ10xHHH", binary)
         sections = [struct.unpack_from("<I20xQQ", binary, table + n * entry_size) for n in range(count)]

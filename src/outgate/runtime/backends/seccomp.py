@@ -1,4 +1,4 @@
-"""Turns rules into a seccomp filter, and loads it. A call through another ABI kills the process."""
+"""Compiles rules into a seccomp filter and loads it. A call through another ABI kills the process."""
 
 import ctypes
 import os
@@ -35,14 +35,14 @@ def build(rules: Iterable[Rule], machine: str = os.uname().machine) -> bytes:
 
 
 def load(program: bytes) -> None:
-    """For this process and all that it starts. Needs no_new_privs."""
+    """Apply the filter to this process and its descendants. Needs no_new_privs."""
     steps = ctypes.create_string_buffer(program)
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(steps))
     linux.prctl(linux.PR_SET_SECCOMP, _MODE_FILTER, header)
 
 
 def _steps(rule: Rule, number: int) -> Iterator[bytes]:
-    """Each test that fails jumps past the rule's end."""
+    """Yield the BPF instructions of one rule. Each test that fails jumps past the rule's end."""
     left = 3 * len(rule.when) + 1
     yield _step(_LOAD, _CALL_AT)
     yield _step(_IF_EQUAL, number, otherwise=left)

@@ -20,7 +20,7 @@ _FUNCTION = bytes.fromhex(  # statx(folder, path, flags, mask, buffer)
 )
 _NAMES = b"\0statx\0syscall\0"
 
-# Where each part lies, in the file and in memory.
+# The offset of each part, which is the same in the file and in memory.
 _SEGMENTS, _DYNAMIC, _HASH, _SYMBOLS, _STRINGS, _RELOCATION, _CODE, _END = range(64, 64 + 8 * 192, 192)
 _SLOT = _CODE + len(_FUNCTION)
 
@@ -65,5 +65,5 @@ def _segment(kind: int, access: int, start: int, size: int, alignment: int) -> b
 
 
 def _symbol(name: bytes, address: int) -> bytes:
-    """With no address it is another library's."""
+    """Return an ELF symbol table entry. A symbol without an address comes from another library."""
     return struct.pack("<IBxHQQ", _NAMES.index(name), _GLOBAL_FUNCTION, bool(address), address, 0)

@@ -1,4 +1,4 @@
-"""The system calls that a cell is refused. Only an argument's low 32 bits count, as for the kernel."""
+"""The system calls that a cell may not make. As in the kernel, only an argument's low 32 bits count."""
 
 import errno
 import os
@@ -14,7 +14,7 @@ _SOCKET_KIND = 0xF
 
 
 class Argument(NamedTuple):
-    """Holds when the argument's `mask` bits are `value`."""
+    """A condition that holds when the argument's `mask` bits equal `value`."""
 
     position: int
     value: int
@@ -22,14 +22,14 @@ class Argument(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """The first rule that holds decides. A call that meets none is allowed."""
+    """A seccomp rule. The first rule that matches decides, and a call that matches none is allowed."""
 
     call: str
     error: int | None  # None allows
     when: tuple[Argument, ...] = ()
 
 
-# On x86-64 and on aarch64, which lacks the oldest.
+# System call numbers on x86-64 and on aarch64, which lacks the oldest calls.
 NUMBERS: dict[str, tuple[int, int | None]] = {
     "add_key": (248, 217),
     "bpf": (321, 280),
@@ -67,7 +67,7 @@ def _has(index: int, bit: int) -> Argument:
 
 
 def _missing(*calls: str) -> tuple[Rule, ...]:
-    """Programs take ENOSYS for an old kernel, and fall back."""
+    """Return rules that answer ENOSYS, which programs take for an old kernel and work around."""
     return tuple(Rule(call, errno.ENOSYS) for call in calls)
 
 
@@ -89,7 +89,7 @@ PRIVILEGES = (
         for making in (os.O_CREAT, os.O_TMPFILE & ~os.O_DIRECTORY)
         for bit in (stat.S_ISUID, stat.S_ISGID)
     ),
-    # These keep their flags in memory, and io_uring makes calls of its own: no filter sees either.
+    # These read their flags from memory, and io_uring makes its own calls. A filter can see neither.
     *_missing("clone3", "openat2", "io_uring_setup", "io_uring_enter", "io_uring_register"),
 )
 
@@ -100,7 +100,7 @@ NO_OVERRULING = tuple(
 )
 
 _HOST_KERNEL = (
-    # Typing into a terminal would run commands in the shell that reads it next.
+    # Terminal input injection would run commands in the shell that reads the terminal next.
     *(Rule("ioctl", errno.EPERM, (Argument(1, request),)) for request in (_TIOCSTI, _TIOCLINUX)),
     Rule("ioctl", errno.EPERM, (Argument(1, _TIOCSETD),)),  # has the host load a line discipline's module
     *_missing("add_key", "keyctl", "request_key"),  # the session's keyring is inherited from the host
@@ -114,7 +114,7 @@ _PROTOCOLS = {
 
 
 def _internet(family: int) -> Iterator[Rule]:
-    """Any other protocol has the host load its module, and SMC would bring in a family that is refused."""
+    """Allow only the usual protocols. Others make the host load a module, and SMC opens a refused family."""
     ours = Argument(0, family)
     for kind, protocols in _PROTOCOLS.items():
         for protocol in protocols:
@@ -124,7 +124,10 @@ def _internet(family: int) -> Iterator[Rule]:
 
 
 def for_host_kernel(*, unix_sockets: bool) -> tuple[Rule, ...]:
-    """Without `unix_sockets` only connected pairs remain: a datagram pair can send to any path."""
+    """Return the rules for a cell on the host's kernel.
+
+    Without `unix_sockets`, only connected socket pairs remain, because a datagram pair can send to any path.
+    """
     unix = Argument(0, socket.AF_UNIX)
     pairs: list[tuple[Argument, ...]] = [(unix,)]
     if not unix_sockets:

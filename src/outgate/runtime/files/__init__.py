@@ -1,1 +1,1 @@
-"""Internal. The parts from which `outgate.runtime.files.rootfs` builds the files that a cell sees."""
+"""Builds the files that a cell sees. Start reading at `rootfs`."""

@@ -1,7 +1,7 @@
-"""Finds every name under which a path of the host shows, and covers those in a cell's tree.
+"""Finds every path under which a host file is visible, and hides those paths in a cell's rootfs.
 
-Names are guessed from the mount table and confirmed by inode, so a second mount of the same folder, or of a
-part of it, is no way around.
+Candidates come from the mount table and are confirmed by inode, so a second mount of the same directory, or
+of a part of it, cannot expose the file.
 """
 
 import os
@@ -14,7 +14,7 @@ from outgate.runtime.files.safe_paths import hard_links
 
 
 def aliases(path: Path, table: Sequence[Mount], but: Collection[Path] = ()) -> set[Path]:
-    """Where `path` or a part of it shows, except for the parts that are within one of `but`."""
+    """Return every path that shows `path` or a part of it, except for parts within one of `but`."""
     spared = [each for each in but if each != path and _within(each, path)]
     tops = {path, *(mount.path for mount in table if _within(mount.path, path))}
     return {
@@ -27,7 +27,7 @@ def aliases(path: Path, table: Sequence[Mount], but: Collection[Path] = ()) -> s
 
 
 def hide(root: Path, hidden: Collection[Path], but: Collection[Path], blank: Path) -> None:
-    """Cover each with an empty folder or file, both of which are made in the new folder `blank`."""
+    """Cover each hidden path with an empty directory or file. Those are made in the new directory `blank`."""
     (blank / "folder").mkdir(parents=True)
     (blank / "file").touch()
     table = read_mounts()
@@ -39,7 +39,7 @@ def hide(root: Path, hidden: Collection[Path], but: Collection[Path], blank: Pat
 
 
 def _guesses(path: Path, table: Sequence[Mount]) -> Iterator[tuple[Path, Path]]:
-    """Pairs of `path` or a part of it, and what may be another name for that."""
+    """Yield pairs of `path`, or a part of it, and a path that may show the same file."""
     for inner in {_moved(path, each.path, each.root) for each in table if _within(path, each.path)}:
         for mount in table:
             if _within(inner, mount.root):
@@ -53,7 +53,7 @@ def _within(path: Path, directory: Path) -> bool:
 
 
 def _moved(path: Path, directory: Path, to: Path) -> Path:
-    """`path`, which is within `directory`, at the same place within `to`."""
+    """Translate `path` from within `directory` to the same place within `to`."""
     return to / str(path)[len(str(directory)) :].lstrip("/")
 
 

@@ -1,9 +1,8 @@
-"""What a program of the host needs in order to run elsewhere: its links, its package and its interpreter.
+"""Works out what a host program needs to run in a cell: its links, its package and its interpreter.
 
-Files are only read, never run. A cell may have written some of them, so each is read with a bound, and a
-link or a first line leads only to something executable.
-
-A command that the host has and the cell lacks, and the flags that would bring it in.
+`diagnose` uses that to suggest flags for a command that the host has and the cell lacks. Files are only read,
+never run. A cell may have written some of them, so every read is bounded, and a link or a `#!` line is
+followed only to an executable file.
 """
 
 import os
@@ -32,12 +31,12 @@ def is_program(path: Path) -> bool:
 
 
 def on_path(name: str, search: str) -> Iterator[Path]:
-    """Every place where it could be."""
+    """Yield every path at which the search path could have the program."""
     return (Path(directory, name) for directory in search.split(":") if directory.startswith("/"))
 
 
 def links_to(path: Path) -> dict[Path, str]:
-    """Each link on the way to an absolute path, with its text."""
+    """Return each symbolic link that resolving an absolute path passes through, with its target."""
     links: dict[Path, str] = {}
     here, ahead = Path("/"), list(reversed(path.parts))
     for _ in range(_MOST_LINKS):
@@ -52,7 +51,7 @@ def links_to(path: Path) -> dict[Path, str]:
 
 
 def start_of(path: Path, most: int = 4096) -> bytes:
-    """Nothing unless it is a regular file."""
+    """Return the first bytes of a regular file, or no bytes for anything else."""
     try:
         if stat.S_ISREG(path.stat().st_mode):
             with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), "rb") as file:
@@ -63,7 +62,7 @@ def start_of(path: Path, most: int = 4096) -> bytes:
 
 
 def interpreter_name(program: Path) -> str | None:
-    """A full path, or a name that `env` looks up."""
+    """Return the program's interpreter, as a full path or as a name that `env` looks up."""
     head = start_of(program)
     # pip and uv start the interpreter through the shell if its path is long or has a space.
     if found := re.match(rb"#!/bin/sh\n'''exec' (?:(['\"])(/[^\n\0]+?)\1|(/[^\s\0]+)) ", head):
@@ -77,7 +76,7 @@ def interpreter_name(program: Path) -> str | None:
 
 
 def interpreter_chain(program: Path, search: str) -> list[Path]:
-    """The program, its interpreter, and that one's, as far as the host has them."""
+    """Return the program, its interpreter, that one's interpreter and so on, as far as the host has them."""
     found = [program]
     while len(found) < _MOST_INTERPRETERS and (name := interpreter_name(found[-1])):
         places = [Path(name)] if name.startswith("/") else on_path(name, search)
@@ -88,7 +87,7 @@ def interpreter_chain(program: Path, search: str) -> list[Path]:
 
 
 def belongings(program: Path) -> Iterator[Path]:
-    """The folders that were installed with it. Their paths may lead through links."""
+    """Yield the directories that were installed with the program. Their paths may contain links."""
     file = real(program)
     for name in (*links_to(program), file):
         if os.path.isfile(name.parent.parent / "pyvenv.cfg"):
@@ -118,7 +117,7 @@ def _package_of(file: Path) -> Path | None:
 
 
 def _with_dependencies(package: Path) -> list[Path]:
-    """npm keeps them inside a global package. Other installers put them next to it, or link to them."""
+    """Return an npm package with its dependencies, which some installers put next to it or link to."""
     found, seen = [package], {package}
     for each in found:
         top = real(each)
@@ -152,7 +151,10 @@ class NotInCell(OutgateError):
 
 
 def diagnose(spec: CellSpec, view: Rootfs, *, own_tools: bool) -> NotInCell | None:
-    """None if the command is there, or if no flag would help. `own_tools`: the cell's are not the host's."""
+    """Explain why the cell lacks its command. Return None if it has it, or if no flag would help.
+
+    `own_tools` means that the cell's tools come from an image and not from the host.
+    """
     with suppress(OSError, ValueError):
         return _Search(spec, view, own_tools).diagnose()
     return None
@@ -193,7 +195,10 @@ class _Search:
         return NotInCell(f"The command {name!r} {problem} add: {shlex.join(flags)}", status)
 
     def _in_cell(self, name: str) -> Path | None:
-        """A virtual environment's broken link counts, or some other Python would quietly stand in."""
+        """Find `name` in the cell.
+
+        A virtual environment's broken link counts as found, or another Python would silently be used.
+        """
         places = [Path(self._view.cwd, name)] if "/" in name else on_path(name, self._cells_path)
         for place in places:
             if self._has(place) or (self._has(place.parent.parent / "pyvenv.cfg") and self._has_link(place)):
@@ -251,7 +256,7 @@ class _Search:
 
 
 def _user_libraries(chain: list[Path]) -> Iterator[Path]:
-    """Where `pip install --user` put a script's packages."""
+    """Yield the directories where `pip install --user` put a script's packages."""
     base = real(chain[0]).parent.parent
     if base.name == ".local" and len(chain) > 1 and chain[1].name.startswith("python"):
         yield from sorted(base.glob("lib/python*/site-packages"))

@@ -1,4 +1,4 @@
-"""This process's mounts, as the kernel lists them."""
+"""Reads this process's mount table."""
 
 import os
 import re

@@ -1,7 +1,7 @@
-"""The kernel's mount calls that work on descriptors (Linux 5.12), which Python lacks.
+"""Wraps the kernel's descriptor-based mount calls (Linux 5.12), which Python lacks.
 
-No mount follows a symbolic link in any part of a path: an image, or a cell that already runs in the same
-workspace, could otherwise point a mount or a write at the host.
+No mount follows a symbolic link in any part of a path. Otherwise an image, or a cell that is already running
+in the same workspace, could redirect a mount or a write to the host.
 """
 
 import ctypes
@@ -26,7 +26,7 @@ _MNT_DETACH = 2
 
 
 def open_exactly(path: Path, flags: int = os.O_PATH) -> int:
-    """With O_PATH a link at the very end is opened itself. Any other link is an error."""
+    """Open `path` without following links. O_PATH opens a final link itself; any other link is an error."""
     how = struct.pack("QQQ", flags | os.O_NOFOLLOW | os.O_CLOEXEC, 0, _RESOLVE_NO_SYMLINKS)
     return _call(path, _OPENAT2, _AT_FDCWD, os.fsencode(path), how, len(how))
 
@@ -62,7 +62,7 @@ def bind(source: Path, target: Path, *, writable: bool = False, owners: int | No
         copy = _call(source, _OPEN_TREE, origin, b"", flags)
     try:
         attributes = _NO_SUID | _NO_DEVICES | (0 if writable else _READ_ONLY) | (_IDMAP if owners else 0)
-        # Private, or what the host mounts there later would appear in the cell, and be writable.
+        # The mount is private, or whatever the host mounts there later would appear in the cell, writable.
         _set(source, copy, _AT_RECURSIVE, attributes, _MS_PRIVATE, owners or 0)
         with opened(target) as place:
             _call(target, _MOVE_MOUNT, copy, b"", place, b"", _MOVE_BETWEEN_DESCRIPTORS)
@@ -78,7 +78,7 @@ def mount_memory(target: Path, options: str = "mode=755") -> None:
 
 
 def make_read_only(mount: Path) -> None:
-    """This mount alone, not those below it."""
+    """Make one mount read-only, but not the mounts below it."""
     with opened(mount) as descriptor:
         _set(mount, descriptor, 0, _READ_ONLY, 0, 0)
 
@@ -89,7 +89,7 @@ def set_bindable(mount: Path, bindable: bool) -> None:
 
 
 def unmount(target: Path) -> None:
-    """Everything that is mounted at or below one of our own mount points."""
+    """Unmount everything at or below one of our own mount points."""
     while LIBC.umount2(os.fsencode(target), _MNT_DETACH) == 0:
         pass
     if ctypes.get_errno() not in (errno.EINVAL, errno.ENOENT):

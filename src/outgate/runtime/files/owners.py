@@ -1,7 +1,7 @@
-"""Who a cell's user is on the host, and how it comes to own the folders that it is given.
+"""Chooses the host user that a cell runs as, and makes that user own the directories that the cell gets.
 
-An ordinary user's cell is that user. Root's cell is an id that nobody else has, and an idmapped mount shows
-it the owner's files as its own, so nothing on disk is ever chowned.
+An ordinary user's cell runs as that user. Root's cell runs as an unused id, and an idmapped mount presents
+the owner's files as its own, so nothing on disk is ever chowned.
 """
 
 import errno
@@ -18,7 +18,7 @@ _NO_IDMAP = (errno.EINVAL, errno.EPERM, errno.EOPNOTSUPP)
 
 
 def unclaimed_user() -> User:
-    """One for each run, so that cells share no key ring and no per-user allowance of the kernel."""
+    """Return an unused id for this run, so that cells share no keyring and no per-user kernel quota."""
     wanted = _FIRST_UNCLAIMED_ID + os.getpid()
     # A container may have far fewer ids. Its last ones are `nobody` and -1.
     uid, gid = (min(wanted, max(ids.stop for ids in _ids(kind)) - 3) for kind in ("uid", "gid"))
@@ -33,7 +33,7 @@ def is_public(path: Path) -> bool:
 
 
 def bind_as(user: User, source: Path, target: Path, *, writable: bool) -> bool:
-    """Mount `source` so that `user` stands in for its owner. False if its file system cannot do that."""
+    """Mount `source` with its owner mapped to `user`. Return False if its file system cannot do that."""
     owner = source.stat()
     namespace = _user_namespace(_swap("uid", owner.st_uid, user.uid), _swap("gid", owner.st_gid, user.gid))
     try:

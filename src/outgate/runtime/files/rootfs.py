@@ -1,8 +1,8 @@
-"""Builds all the files that a cell sees, as one tree in the supervisor's private mount namespace.
+"""Builds a cell's rootfs: all the files that it sees, as one tree in the supervisor's mount namespace.
 
-Every back end takes that tree as its root, so each rule about files is enforced once, by the host's kernel.
-Later mounts cover earlier ones: the base, scratch space, `--ro` trees, generated files, the workspace, and
-last whatever is hidden.
+Every back end uses that tree as its root, so each rule about files is enforced once, by the host's kernel.
+Later mounts cover earlier ones, in this order: the base, scratch space, `--ro` trees, generated files, the
+workspace, and the covers for hidden paths.
 """
 
 import errno
@@ -34,7 +34,7 @@ type TrustFiles = Callable[[], tuple[Path, Path]]  # waits for the gateway's CA 
 def build_rootfs(
     spec: CellSpec, run: RunDirectory, trust_files: TrustFiles, *, host_tools: bool = True
 ) -> Iterator[Rootfs]:
-    """Leave the context only once nothing of the cell runs. A microVM has tools of its own."""
+    """Build the rootfs. Leave the context only once the cell has ended. A microVM brings its own tools."""
     with ExitStack() as undo:
         mask = os.umask(0o022)
         try:
@@ -55,7 +55,7 @@ def build_rootfs(
 
 
 def scratch_bytes(spec: CellSpec) -> int:
-    """The room for what ends with the run. It is memory, so that no cell fills the journal's disk with it."""
+    """Return the size of the scratch space. It is in memory, so that no cell can fill the journal's disk."""
     if spec.resources.disk_bytes is not None:
         return max(spec.resources.disk_bytes, 1)  # to the kernel a size of 0 is no limit
     if spec.files.copies:

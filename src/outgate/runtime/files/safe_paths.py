@@ -1,8 +1,7 @@
-"""Opening paths below a folder that someone else may have prepared, or may be changing.
+"""Opens paths and walks trees that a cell may have written, or may still be changing.
 
-Each step is opened from the one before and follows no link, so no swap of a name can lead outside.
-
-Walks a tree that a cell wrote, and may still be writing: without recursion, and never through a link.
+Each component is opened relative to the one before and no link is followed, so a symlink race cannot lead
+outside the tree. The walk uses no recursion, so a deep tree cannot overflow the stack.
 """
 
 import os
@@ -28,7 +27,7 @@ def opened(name: str | Path, flags: int, directory: int | None = None, mode: int
 
 @contextmanager
 def directory_beneath(top: int, path: PurePosixPath, *, create: bool = False) -> Iterator[int]:
-    """Raises NotADirectoryError where a step is a link or a file."""
+    """Open a directory below `top`. Raises NotADirectoryError if a component is a link or a file."""
     directory = os.open(".", DIRECTORY, dir_fd=top)
     try:
         for name in path.parts:
@@ -43,7 +42,7 @@ def directory_beneath(top: int, path: PurePosixPath, *, create: bool = False) ->
 
 
 class Listing(NamedTuple):
-    """Valid until the walk goes on."""
+    """One directory of a walk. It is valid only until the walk continues."""
 
     path: Path
     descriptor: int
@@ -74,7 +73,7 @@ def walk(
 
 
 def hard_links(top: Path, files: Collection[Path], skipped: Collection[Path] = ()) -> list[Path]:
-    """Every name below `top` of those of `files` that have more than one."""
+    """Return every path below `top` that is a hard link to one of `files`."""
     wanted = {(each.st_dev, each.st_ino) for each in map(os.lstat, files) if each.st_nlink > 1}
     numbers = {number for _, number in wanted}
     return [

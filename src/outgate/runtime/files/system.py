@@ -1,7 +1,6 @@
-"""The read-only base of a cell: the host's tools or an image, and the files that say who and where it is.
+"""Builds a cell's read-only base: the host's tools or an image, and its account and host name files.
 
-Of the host's /etc a cell gets a list of names. What is not on it stays out, so a new kind of credential file
-needs no new rule.
+The host's /etc is filtered by an allowlist, so a new kind of credential file stays out without a new rule.
 """
 
 import glob
@@ -27,7 +26,7 @@ _SETTINGS = """
     java*/*.cfg java*/logging.properties java*/sound.properties java*/security java/*/*/conf/security
     java/*/*/lib maven/m2.conf maven/logging
 """
-# Where tools that were installed under a prefix keep registry tokens and keys.
+# Tools that are installed under a prefix keep registry tokens and keys in these files.
 _CREDENTIALS = """
     /usr/etc/npmrc /usr/local/etc/npmrc /usr/local/etc/gitconfig /usr/pip.conf /usr/local/pip.conf
     /opt/*/etc/npmrc /opt/*/pip.conf /opt/*/.condarc /opt/*/conf/settings.xml /opt/containerd
@@ -58,7 +57,7 @@ def is_host_tool(path: Path) -> bool:
 
 
 def credential_files(but: Collection[Path]) -> list[Path]:
-    """Those among the host's tools, unless the user asked for them."""
+    """Return the credential files among the host's tools, except those that the user asked for."""
     found = (path.resolve() for path in _on_host(_CREDENTIALS))
     return [path for path in found if not any(map(path.is_relative_to, but))]
 
@@ -86,5 +85,5 @@ def add_identity(tree: Tree, user: User, name_server: str) -> None:
 
 
 def _accounts(tree: Tree, path: str, default: str) -> list[str]:
-    """An image keeps its own."""
+    """Return the lines of an account file. An image keeps its own accounts."""
     return (tree.read(path, _LONGEST_ACCOUNTS).decode(errors="replace") or default).splitlines()

@@ -1,8 +1,8 @@
 """The tree that becomes a cell's root: a skeleton in memory, with other trees mounted into it.
 
-Only the skeleton and the cell's scratch space are ever written. To add a name to a folder of somebody else's,
-that folder is covered with a piece of skeleton into which its entries are mounted one by one. A link that is
-in the way is replaced, never followed.
+Only the skeleton and the cell's scratch space are ever written. To add an entry to a mounted directory, that
+directory is covered with a piece of skeleton, and its entries are mounted into that one by one. A link that
+is in the way is replaced, never followed.
 """
 
 import os
@@ -17,11 +17,11 @@ KERNEL_DIRECTORIES = ("proc", "dev", "sys")  # the back end fills these
 
 class Tree:
     def __init__(self, root: Path, spare: Path) -> None:
-        """Both are empty folders. The caller unmounts `root`."""
+        """`root` and `spare` are empty directories. The caller unmounts `root`."""
         self.root = root
         self._spare = spare
         mounts.mount_memory(root)
-        # Else a tree that holds the state directory would bring along a copy of this one.
+        # Otherwise, mounting a tree that holds the state directory would bring along a copy of this tree.
         mounts.set_bindable(root, False)
         self._skeleton = [root]
         self._ours = {_identity(root)}
@@ -29,7 +29,7 @@ class Tree:
             self.directory(f"/{name}")
 
     def at(self, path: Path | str) -> Path:
-        """The supervisor's name for the cell's `path`."""
+        """Translate a path in the cell to the path at which the supervisor sees it."""
         return self.root / Path(path).relative_to("/")
 
     def directory(self, path: Path | str) -> Path:
@@ -61,12 +61,12 @@ class Tree:
         self._fill(self.directory(path), source, but)
 
     def scratch(self, source: Path, path: str) -> None:
-        """Mount a writable folder that ends with the run."""
+        """Mount a writable directory that is discarded when the run ends."""
         mounts.bind(source, self.directory(path), writable=True)
         self._ours.add(_identity(source))
 
     def cover(self, path: Path) -> None:
-        """Put an empty folder over one that is shown. Unlike a hidden one, it can take mounts."""
+        """Mount an empty directory over `path`. Unlike a hidden path, it can take further mounts."""
         mounts.mount_memory(place := self.at(path))
         self._skeleton.append(place)
         self._ours.add(_identity(place))
@@ -79,7 +79,7 @@ class Tree:
         self._vacant(path).symlink_to(target)
 
     def read(self, path: str, limit: int) -> bytes:
-        """The start of a regular file, or nothing."""
+        """Return the first bytes of a regular file, or no bytes for anything else."""
         try:
             with mounts.opened(self.at(path), os.O_RDONLY | os.O_NONBLOCK) as file:
                 return os.read(file, limit) if stat.S_ISREG(os.fstat(file).st_mode) else b""
@@ -92,7 +92,7 @@ class Tree:
     def seal(self) -> None:
         """Make the skeleton read-only."""
         for piece in self._skeleton:
-            # A piece that was covered since is out of reach.
+            # A piece that a later mount has covered cannot be reached.
             if _kind(piece) == stat.S_IFDIR and _identity(piece) in self._ours and piece.is_mount():
                 mounts.make_read_only(piece)
 
@@ -102,7 +102,7 @@ class Tree:
         return place
 
     def _clear(self, place: Path) -> None:
-        """Leave `place` free, in a folder that is ours to write."""
+        """Make `place` an unused name in a directory that belongs to the skeleton."""
         if _identity(place.parent) not in self._ours or _kind(place) == stat.S_IFDIR:
             self._take_over(place.parent, but=place.name)
         elif _kind(place) is not None:

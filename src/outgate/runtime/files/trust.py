@@ -1,11 +1,10 @@
-"""Makes a cell trust the gateway's CA, wherever its tools look.
+"""Makes the tools in a cell trust the gateway's CA.
 
-The files are replaced as well as named in variables, so a tool that clears its environment still works.
+The CA files are replaced as well as named in variables, so a tool that clears its environment still works.
 
-Makes Chromium in a cell trust the gateway's CA.
-
-The store is mounted over ~/.pki and ends with the run, so a kept home holds no stale CA, and nothing that an
-earlier cell left there is opened. Without `certutil` a managed policy stands in, which only full builds read.
+Chromium gets an NSS store that is mounted over ~/.pki and discarded with the run. So a kept home holds no
+stale CA, and nothing that an earlier cell left there is opened. Without `certutil` a managed policy is used
+instead, which only full Chromium builds read.
 """
 
 import binascii
@@ -39,7 +38,8 @@ _UTF8_STRING, _SEQUENCE, _SET, _OBJECT_ID = 0x0C, 0x30, 0x31, 0x06
 
 
 def add_host_roots(tree: Tree) -> None:
-    """The hashed folder's links alone: people also leave private keys there."""
+    """Add only the links from the host's hashed certificate directory, since people leave private keys there.
+    """
     if os.path.isdir(_DIRECTORY):
         directory = tree.directory(_DIRECTORY)
         for entry in os.scandir(_DIRECTORY):
@@ -48,7 +48,7 @@ def add_host_roots(tree: Tree) -> None:
 
 
 def add_authority(tree: Tree, ca_bundle: Path, trust_store: Path) -> dict[str, str]:
-    """Returns the variables that go with the files."""
+    """Install the CA files, and return the environment variables that point to them."""
     bundle = ca_bundle.read_bytes()
     tree.write(_BUNDLE, bundle)
     tree.write(_JAVA_STORE, trust_store.read_bytes())
@@ -64,13 +64,13 @@ def add_authority(tree: Tree, ca_bundle: Path, trust_store: Path) -> dict[str, s
         **dict.fromkeys((*BUNDLE_VARIABLES, "CONDA_SSL_VERIFY", "NIX_SSL_CERT_FILE"), _BUNDLE),
         "UV_NATIVE_TLS": "1",
         "DENO_TLS_CA_STORE": "system",
-        # For a JVM that brings its own cacerts.
+        # This is for a JVM that brings its own cacerts.
         "JAVA_TOOL_OPTIONS": f"-Djavax.net.ssl.trustStore={_JAVA_STORE}",
     }
 
 
 def _subject_hash(certificate: bytes) -> int:
-    """What OpenSSL names a certificate in a hashed folder: SHA-1 of its subject, in a canonical form."""
+    """Return OpenSSL's subject hash, which names a certificate's file: SHA-1 of the canonical subject."""
     signed = _elements(_elements(certificate)[0])[0]
     subject = _elements(signed)[5]  # after the version, serial number, algorithm, issuer and validity
     canonical = b""

@@ -1,4 +1,4 @@
-"""A cell's environment. Of the caller's it takes only the kind of terminal and the paths that it can see."""
+"""Builds a cell's environment. It inherits only the terminal type and the paths that the cell can see."""
 
 import os
 from pathlib import Path

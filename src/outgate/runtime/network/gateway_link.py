@@ -1,9 +1,8 @@
-"""The supervisor's end of the link to a gateway: the run's own, or a running `serve`.
+"""The supervisor's end of its link to a gateway, which is either the run's own or a running `serve`.
 
-The cell's session lasts no longer than the link, and a run's own gateway neither. Every wait has a limit.
-Nothing heavy is imported here, since every run pays for it.
-
-The `notice` messages that may come between `opened` and `report`, for the person at the terminal.
+The cell's session ends when the link does, and so does a run's own gateway. Between `opened` and `report` the
+gateway may send notices for the person at the terminal. Every wait has a timeout. Every run imports this
+module, so it imports nothing heavy.
 """
 
 import json
@@ -42,7 +41,10 @@ class Notices:
         self._finished = False
 
     def start(self, say: Callable[[str], None]) -> None:
-        """Only once the cell has started, as a process with threads cannot change its namespaces."""
+        """Start passing notices on.
+
+        The cell must have started, as a threaded process cannot change namespaces.
+        """
         threading.Thread(target=self._pass_on, args=(say,), daemon=True).start()
 
     def finish(self, seconds: float) -> None:
@@ -74,7 +76,7 @@ class Notices:
                 say(f"\r\noutgate: {text}\r" if os.isatty(2) else f"outgate: {text}")
 
     def take(self) -> str | None:
-        """A notice arrives whole. Anything else is left on the link."""
+        """Take the next message if it is a notice, which arrives whole. Leave anything else on the link."""
         waiting, start = self._link.recv(_LARGEST, socket.MSG_PEEK), cell_protocol.HEADER.size
         if len(waiting) < start:
             return None
@@ -98,11 +100,11 @@ _EXIT_SECONDS = 10
 
 
 class GatewayLost(OutgateError):
-    """The gateway ended, or stopped answering, while it had the cell."""
+    """The gateway ended, or stopped answering, while it was serving the cell."""
 
 
 class GatewayOptions(NamedTuple):
-    """The flags of a run's own gateway, as they were typed. They win over the config file."""
+    """The flags for a run's own gateway, as the user typed them. They override the config file."""
 
     state: StateDir
     config: Path | None = None
@@ -136,7 +138,7 @@ class GatewayLink:
 
     @classmethod
     def start(cls, options: GatewayOptions) -> Self:
-        """Returns at once. What stops the gateway from starting is raised by `open`."""
+        """Start a gateway without waiting for it. If it fails to start, `opened` raises the error."""
         ours, theirs = socket.socketpair()
         flags = json.dumps({**options._asdict(), "state": options.state.path}, default=str)
         # Without -P the working directory, which may be a cell's workspace, would supply modules.
@@ -195,7 +197,7 @@ class GatewayLink:
         return self._link.fileno()
 
     def offer(self, request: CellRequest, sockets: _Sockets) -> None:
-        """Hand over the cell's sockets. The gateway works on that until `opened`. Both raise CannotStart."""
+        """Send the cell's sockets to the gateway. `opened` waits for the answer. Both raise CannotStart."""
         descriptors = [sockets.tcp.fileno(), sockets.dns.fileno(), sockets.refused.fileno()]
         with self._failing_as(CannotStart):
             self._send("open", asdict(request), _OPEN_SECONDS, descriptors)
@@ -207,7 +209,10 @@ class GatewayLink:
             return OpenCell(cell["session"], *trust, cell["dry_run"], cell["env"])
 
     def end(self, exit_fields: Mapping[str, object]) -> None:
-        """Have the session ended. The fields, each a plain value, go into the `cell` event."""
+        """Ask the gateway to end the session.
+
+        The fields must be plain values, and go into the `cell` event.
+        """
         with suppress(OSError):  # `report` finds the same fault
             self._send("close", dict(exit_fields), _CLOSE_SECONDS, [])
 
@@ -271,7 +276,7 @@ class GatewayLink:
 
 
 def _ends_within(process: subprocess.Popen[bytes], seconds: float) -> bool:
-    """`Popen.wait` with a limit sleeps up to 50 ms too long, which every run would pay."""
+    """Wait for the process to end. `Popen.wait` with a timeout oversleeps by up to 50 ms on every run."""
     deadline = time.monotonic() + seconds
     while process.poll() is None and time.monotonic() < deadline:
         time.sleep(0.003)

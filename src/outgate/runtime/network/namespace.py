@@ -1,7 +1,8 @@
-"""A cell's network: its own namespace, and one link to a porch that leads nowhere.
+"""Creates a cell's network: its own namespace, with one link to a gateway namespace.
 
-The porch has no uplink and forwards nothing, so the gateway's sockets are the only way on. Nothing is done in
-the host's namespace, and neither namespace has a name: both end with the last process or socket in them.
+The gateway namespace has no uplink and forwards nothing, so the gateway's sockets in it are the only way out.
+The host's namespace is not changed. Neither namespace has a name, so both end with the last process or socket
+in them.
 """
 
 import os
@@ -62,8 +63,8 @@ _GATEWAY_SYSCTLS = {
     "ipv6/conf/all/forwarding": "0",
     "ipv6/conf/all/disable_ipv6": "0",
 }
-# For a peer that can forge packets, and is told the porch's MAC. Each sender of ARP that got an answer would
-# take a place in the host's table of neighbours, which all namespaces share.
+# These are for a peer that can forge packets, and is given the gateway's MAC address instead. Each ARP sender
+# that got an answer would take an entry in the host's neighbour table, which all namespaces share.
 _NO_ARP = {
     "ipv4/conf/all/arp_ignore": "8",
     "ipv4/conf/all/arp_accept": "0",
@@ -79,9 +80,10 @@ class CellNetwork:
 
     @classmethod
     def build(cls, pool: IPv4Network, *, tap: bool = False) -> Self:
-        """Moves the calling thread into the porch for good. Raises CannotStart.
+        """Create the network, and move the calling thread permanently into the gateway namespace.
 
-        With `tap` the link is a tap device for a microVM, and the cell's namespace stays empty.
+        With `tap`, the link is a tap device for a microVM, and the cell's namespace stays empty. Raises
+        CannotStart.
         """
         check_pool(pool)
         try:
@@ -110,7 +112,7 @@ class CellNetwork:
 
 
 def build_beside(network: int) -> GatewaySockets:
-    """A porch for a namespace that another made. Moves the calling thread into it for good.
+    """Create a gateway namespace for an attached sandbox, and move the calling thread permanently into it.
 
     Raises OSError and CannotStart.
     """
@@ -124,7 +126,10 @@ def build_beside(network: int) -> GatewaySockets:
 
 
 def take_down(cell_network: int, network: int) -> None:
-    """Undo `build_beside` at once, and stay in the porch. Else the link lasts as long as its last socket."""
+    """Undo `build_beside` now; otherwise the link lasts as long as its last socket.
+
+    The calling thread stays in the gateway namespace.
+    """
     os.setns(cell_network, os.CLONE_NEWNET)
     with _visiting(network), suppress(CannotStart), _running("nft", "-f", NO_LOOPBACK_DNS_RULES):
         pass
@@ -162,7 +167,7 @@ def _link_by_tap() -> None:
 
 
 def _link_by_veth(cell: int) -> None:
-    """Join the cell's namespace to the porch, where the caller is."""
+    """Connect the cell's namespace to the gateway namespace, which the caller must be in."""
     # Ends with equal indexes can take a second to notice their carrier.
     pair = (
         f"link add {DEVICE} index 3000 address {GATEWAY_MAC} type veth "
@@ -185,7 +190,7 @@ def _visiting(network: int) -> Iterator[None]:
 
 def _gateway_end() -> list[str]:
     commands = _end(DEVICE, CELL_MAC, (GATEWAY_ADDRESS, CELL_ADDRESS), (GATEWAY_ADDRESS_V6, CELL_ADDRESS_V6))
-    # Whatever the rules let in is for this namespace, whichever address it was sent to.
+    # Deliver locally every packet that the rules accept, whichever address it was sent to.
     return [*commands, "route add local 0.0.0.0/0 dev lo table 100", f"rule add iif {DEVICE} table 100"]
 
 
@@ -198,7 +203,10 @@ def _cell_end() -> list[str]:
 
 
 def _end(device: str, peer_mac: str, ipv4: tuple[object, object], ipv6: tuple[object, object]) -> list[str]:
-    """Each pair is this end's address and its peer's. Neighbours are fixed, so no first packet waits."""
+    """Return the `ip` commands for one end of the link. Each pair is this end's address and its peer's.
+
+    The neighbour entries are static, so the first packet does not wait for address resolution.
+    """
     commands = [
         "link set lo up",
         f"link set {device} up",
@@ -213,14 +221,14 @@ def _end(device: str, peer_mac: str, ipv4: tuple[object, object], ipv6: tuple[ob
 
 
 def _all_groups() -> str:
-    """The widest range that this user namespace can name."""
+    """Return the widest range of group ids that this user namespace can name."""
     mapping = Path("/proc/self/gid_map")
     count = int(mapping.read_text().split()[2]) if mapping.exists() else 2**31
     return f"0 {min(count, 2**31) - 1}"
 
 
 def _has_ipv6() -> bool:
-    """Whether a new device in the caller's namespace can have it. Container engines turn it off."""
+    """Whether a new device in the caller's namespace can have IPv6. Container engines turn it off."""
     setting = Path("/proc/sys/net/ipv6/conf/default/disable_ipv6")
     return setting.exists() and setting.read_text().strip() == "0"
 
@@ -245,7 +253,7 @@ def _ip(commands: list[str], pass_fds: Sequence[int] = ()) -> None:
 
 @contextmanager
 def _running(name: str, flag: str, script: str, pass_fds: Sequence[int] = ()) -> Iterator[None]:
-    """A tool works through its script while the block runs, and must have succeeded at its end."""
+    """Run a tool on its script while the block runs, and raise at the end if it failed."""
     if (program := _find(name)) is None:
         raise CannotStart(f"A cell's network needs {name}; run `sudo apt-get install {_PACKAGES[name]}`.")
     source, sink = os.pipe()
@@ -278,5 +286,5 @@ def _running(name: str, flag: str, script: str, pass_fds: Sequence[int] = ()) ->
 
 
 def _find(name: str) -> str | None:
-    # Not PATH, which may lead into a workspace: a cell could leave its own "nft" there for the next run.
+    # PATH is not searched: it may lead into a workspace, where a cell could plant an "nft" for the next run.
     return shutil.which(name, path="/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")

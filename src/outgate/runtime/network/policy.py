@@ -1,7 +1,8 @@
-"""The one policy of a cell, out of `--policy`, `--allow`, `--secret` and a contract.
+"""Builds a cell's policy from `--policy`, `--allow`, `--secret` and a contract.
 
-A contract's network is a ceiling. Its domains are the policy if none is given. A given policy is never
-widened by them, and is refused if it reaches past them. Its credentials are a ceiling in the same way.
+A contract's network is a ceiling. Its domains are the policy if none is given. They never widen a given
+policy, which is refused if it allows more than they do. A contract's credentials are a ceiling in the same
+way.
 """
 
 import json
@@ -24,7 +25,7 @@ from outgate.policy.snapshots import with_grants
 if TYPE_CHECKING:
     from outgate.runtime.contract import Contract
 
-# A deny rule, since those bind in dry-run too.
+# This is a deny rule, because deny rules are enforced in dry-run mode too.
 _NO_NETWORK = {"version": 1, "name": "no-network", "deny": ["*"]}
 
 
@@ -44,7 +45,7 @@ def cell_policy(
     defined: Mapping[str, Sequence[str]] | None = None,
     agent_rules: Sequence[Rule] = (),
 ) -> tuple[Policy, tuple[Path, ...]]:
-    """The policy, and the files that it was read from. `defined` has the hosts of each secret."""
+    """Return the policy and the files that it was read from. `defined` maps each secret to its hosts."""
     given = Policy("run", ())
     if file:  # the YAML parser is slow to load, and many runs have no file
         from outgate.policy.loader import load_policy
@@ -92,7 +93,8 @@ def cell_policy(
 
 
 def _with_secrets(policy: Policy, granted: Sequence[Granted]) -> Policy:
-    """A secret that the policy names already gets no rule, which could only widen what it may do."""
+    """Add a rule for each secret, unless the policy already names it: another rule could only widen its use.
+    """
     rules = []
     for secret, hosts, credentials in granted:
         strict = credentials == Credentials.INJECTED_ONLY
@@ -135,7 +137,7 @@ def _check_credentials(policy: Policy, listed: Sequence[str], defined: Mapping[s
 
 
 def _shared(secret: str, hosts: Sequence[str], ceiling: Policy) -> Granted:
-    """Where both the secret's definition and the contract let it go."""
+    """Grant the secret for the hosts that both its definition and the contract allow."""
     from outgate.secrets.definitions import Place
 
     shared = []

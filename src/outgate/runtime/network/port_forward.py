@@ -1,8 +1,9 @@
-"""`--publish`: ports of a cell on the host's loopback.
+"""Implements `--publish`, which forwards ports of the host's loopback to a cell.
 
-The supervisor accepts on the host and then dials inwards. Nothing listens on the cell's side, so the cell can
-only answer. A kernel of the cell's own takes no packet for its loopback from outside: there a *relay* inside
-the cell passes connections on. It guards nothing, and the cell may end or replace it.
+The supervisor accepts on the host and connects into the cell. It listens on nothing that the cell can reach,
+so the cell can only answer. gVisor and microVM kernels accept no outside packet for their loopback, so there
+a relay inside the cell forwards the connections. The relay is no security boundary, and the cell may end or
+replace it.
 """
 
 import asyncio
@@ -26,7 +27,7 @@ _IP_TRANSPARENT = 19
 
 
 class Publisher:
-    """Make it in the host's network namespace, and start it in the porch."""
+    """Forwards published ports. Create it in the host's namespace, and start it in the gateway namespace."""
 
     def __init__(self, published: Sequence[Published]) -> None:
         self._listeners: dict[socket.socket, Published] = {}
@@ -51,17 +52,17 @@ class Publisher:
         return tuple(f"127.0.0.1:{each.host}:{each.cell}" for each in self._listeners.values())
 
     def start(self, cell_network: int | None, gateway: int) -> None:
-        """`cell_network` is for a cell on the host's kernel. It stops when the socket `gateway` hangs up."""
+        """Forward until the socket `gateway` hangs up. `cell_network` is for a cell on the host's kernel."""
         self._thread = threading.Thread(target=self._work, args=(cell_network, gateway), daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
-        """From any thread."""
+        """Stop forwarding. Any thread may call this."""
         with suppress(OSError):
             self._stopping.shutdown(socket.SHUT_WR)
 
     def finish(self) -> dict[str, int]:
-        """Cut what is open, and say what went through."""
+        """Close the open connections, and return the traffic counts."""
         self.stop()
         if self._thread:
             self._thread.join()

@@ -1,11 +1,10 @@
-"""What the porch does with each packet of its cell: its addresses, and its nftables rules.
+"""The addresses, nftables rules and sockets that capture a cell's traffic in the gateway namespace.
 
-Capture is by TPROXY, not NAT. A captured socket's own address is the one that the cell dialled, and no
-connection is tracked, so a cell can take nothing from the host's conntrack table.
+Capture uses TPROXY, not NAT. A captured socket's local address is the one that the cell dialled, and no
+connection is tracked, so a cell cannot exhaust the host's conntrack table.
 
-The three sockets through which a porch's traffic reaches the gateway.
-
-A socket stays in the namespace where it was made, so the gateway serves them from outside with no privilege.
+Traffic reaches the gateway through three sockets. A socket stays in the namespace where it was created, so
+the gateway serves them from outside, without privileges.
 """
 
 import os
@@ -15,9 +14,9 @@ from contextlib import ExitStack
 from ipaddress import IPv4Address, IPv6Address
 from typing import NamedTuple
 
-# From a range that is never routed, so no destination is hidden behind the link.
+# These come from a range that is never routed, so the link hides no real destination.
 GATEWAY_ADDRESS, CELL_ADDRESS = IPv4Address("192.0.0.1"), IPv4Address("192.0.0.2")
-# IPv6 leads as far as the porch only so that attempts are seen.
+# IPv6 reaches the gateway namespace only so that attempts to use it are recorded.
 GATEWAY_ADDRESS_V6, CELL_ADDRESS_V6 = IPv6Address("fd6f:7574:6761::1"), IPv6Address("fd6f:7574:6761::2")
 DEVICE = "cell"  # the porch's end of the link
 GATEWAY_MAC, CELL_MAC = "02:00:c0:00:00:01", "02:00:c0:00:00:02"
@@ -52,8 +51,8 @@ table inet porch {{
 }}
 """
 
-# A guest, or a container's root, can forge any source. Each one that is answered takes a place in the host's
-# table of neighbours.
+# A guest, or a container's root, can spoof any source address. Each one that is answered takes an entry in
+# the host's neighbour table.
 FORGERY_RULES = f"""
 table ip6 forgery {{
     chain arriving {{
@@ -63,9 +62,9 @@ table ip6 forgery {{
 }}
 """
 
-# For the namespace of a sandbox that another started, whose resolv.conf may name any loopback address.
-# It takes NAT, since recent kernels refuse stateless rewriting in a rootless container's namespace.
-# These rules confine nothing. A root inside that removes them only loses its DNS.
+# These rules are for an attached sandbox, whose resolv.conf may name any loopback address. They use NAT,
+# because recent kernels refuse stateless rewriting in a rootless container's namespace. They confine nothing:
+# if root in the sandbox removes them, it only loses DNS.
 NO_LOOPBACK_DNS_RULES = """
 add table ip outgate
 delete table ip outgate
@@ -108,7 +107,7 @@ class GatewaySockets(NamedTuple):
 
 
 def open_sockets() -> GatewaySockets:
-    """In the calling thread's network namespace. Raises OSError."""
+    """Open the gateway's sockets in the calling thread's network namespace. Raises OSError."""
     with ExitStack() as opened:
         tcp = opened.enter_context(socket.socket(socket.AF_INET, socket.SOCK_STREAM))
         dns = opened.enter_context(socket.socket(socket.AF_INET, socket.SOCK_DGRAM))

@@ -1,1 +1,1 @@
-"""MicroVM cells."""
+"""Runs a cell in a microVM, under QEMU or Firecracker."""

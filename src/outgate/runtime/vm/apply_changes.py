@@ -1,13 +1,12 @@
-"""Makes in the view's workspace the changes that a guest reports. Every frame is hostile.
+"""Applies the workspace changes that a guest reports. Every frame is treated as hostile.
 
-It runs in the steward, inside the view and as the cell's user, so the host's kernel refuses whatever it
-would refuse any other cell. Besides:
+This code runs in the host agent, inside the rootfs and as the cell's user, so the host's kernel refuses
+whatever it would refuse any other cell. No link is followed, and a file is renamed into place only once it is
+complete. Bytes and entries are bounded by what the guest's disks can hold.
 
-- No link is followed, and a file is renamed into place only once it is whole.
-- What differs from the copy that the guest was given was changed by someone else, and is left alone.
-- So is a file that could not be read for that copy, since the guest had an empty one.
-- Once a file could not be taken, none is removed, since it may have been one that was only moved.
-- Bytes and entries are bounded by what the guest's disks can hold.
+Three rules prevent data loss. A file that differs from the copy that the guest was given was changed by
+someone else, and is left alone. So is a file that could not be read for that copy, since the guest saw it
+empty. Once a file could not be taken, no file is removed, since it may only have been moved.
 """
 
 import errno
@@ -36,7 +35,7 @@ _ASIDE = ".from-cell"
 
 
 class _Refused(Exception):
-    """Its text is why."""
+    """A change was not applied. The message says why."""
 
 
 class _SetAside(_Refused):
@@ -47,7 +46,7 @@ class ChangeApplier:
     def __init__(
         self, workspace: str, layout: Layout, given: dict[str, Stamp], size: int, files: int
     ) -> None:
-        """`size` and `files` are what the guest had room to add."""
+        """`size` and `files` are the bytes and files that the guest had space to add."""
         self.refused: dict[str, str] = {}
         self._workspace, self._layout, self._given = workspace, layout, given
         self._top = os.open(workspace, DIRECTORY)
@@ -61,7 +60,7 @@ class ChangeApplier:
         self._file: tuple[int, int, str, int] | None = None  # with its folder, path and time
 
     def take(self, kind: int, payload: bytes) -> None:
-        """Raises Broken if the rest must not be taken."""
+        """Apply one frame. Raises ProtocolError if no further frame may be applied."""
         if kind in (wire.BYTES, wire.HOLE, wire.SEAL):
             self._spend(size=len(payload))
             if self._file:
@@ -173,7 +172,7 @@ class ChangeApplier:
             self._place(directory, path, time)
 
     def _remake(self, path: PurePosixPath) -> None:
-        """Folders that were removed on the host meanwhile, so that the cell's work in them is not lost."""
+        """Recreate directories that were removed on the host meanwhile, so the cell's work is not lost."""
         for each in (*reversed(path.parents[:-1]), path):
             if not ((given := self._given.get(str(each))) and stat.S_ISDIR(given.mode)):
                 return

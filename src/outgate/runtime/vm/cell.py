@@ -1,7 +1,7 @@
-"""A running microVM cell. Under the warden live the steward and the monitor, and neither holds a privilege.
+"""A running microVM cell. The host agent and the monitor run under the reaper, both without privileges.
 
-The warden makes the disks, has the launcher start the monitor, and from then on only passes signals. It reads
-nothing that the guest sends.
+The reaper creates the disks, has the launcher start the monitor, and from then on only forwards signals. It
+reads nothing that the guest sends.
 """
 
 import fcntl
@@ -58,7 +58,10 @@ class VmCell(ReapedProcess):
             os.close(self._announce)
 
     def kill(self) -> None:
-        """A guest with a shared workspace is cut off at once, but may still hand over its changes."""
+        """End the cell.
+
+        With a shared workspace, the guest loses its network but may still send its changes.
+        """
         self._stopped = True
         self.signal(signal.SIGKILL) if self._has_changes else super().kill()
 

@@ -1,4 +1,4 @@
-"""Archives in cpio's "newc" format, with no owner or time of the host. The kernel reads several in a row."""
+"""Writes cpio "newc" archives without the host's owners or times. The kernel accepts several in a row."""
 
 import stat
 from collections.abc import Iterator, Mapping
@@ -11,7 +11,7 @@ _CONSOLE = (5, 1)  # the only device that an initrd needs
 
 
 def archive(entries: Mapping[str, Entry]) -> bytes:
-    """The folders above the entries are added."""
+    """Return an archive of the entries and their parent directories."""
     directories = {str(parent) for name in entries for parent in PurePosixPath(name).parents[:-1]}
     whole = dict.fromkeys(directories, DIRECTORY) | dict(entries)
     return b"".join(_records([*sorted(whole.items()), ("TRAILER!!!", (0, b""))]))

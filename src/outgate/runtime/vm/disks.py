@@ -17,7 +17,7 @@ _FEATURES = (
 
 
 def start_rootfs_disk(path: Path, archive: int, user: User) -> subprocess.Popen[bytes]:
-    """From the tar stream on `archive`."""
+    """Start building the read-only rootfs disk from the tar stream on `archive`."""
     os.chown(path, *user)
     may_drop_groups = Path("/proc/self/setgroups").read_text().strip() == "allow"
     return subprocess.Popen(
@@ -33,7 +33,7 @@ def start_rootfs_disk(path: Path, archive: int, user: User) -> subprocess.Popen[
 
 
 def make_scratch_disk(path: Path, spec: CellSpec, user: User) -> None:
-    """Its size is the limit on what the guest can write."""
+    """Create the scratch disk. Its size limits what the guest can write."""
     with path.open("xb") as file:
         file.truncate(sizes.scratch_disk_bytes(spec))
     os.chown(path, *user)

@@ -1,18 +1,14 @@
-"""Launches a microVM with Firecracker, under its jailer.
+"""Launches a microVM with Firecracker under its jailer, and checks the host against Firecracker's advice.
 
-The warden already has the cell's cgroups and a PID namespace, so the jailer is asked for neither. The jail is
-in memory and in the warden's mounts alone: however the run ends, nothing of it is left to remove.
+The reaper already has the cell's cgroups and a PID namespace, so the jailer is asked for neither. The jail is
+in memory and only in the reaper's mount namespace, so nothing is left to remove however the run ends.
 
-What Firecracker is told: one configuration file, and no API through which it could be told more.
+Firecracker gets one configuration file and no API socket. There is no `mmds-config`, so no interface answers
+as a metadata service.
 
-There is no `mmds-config`, so no interface answers for the metadata service.
-
-Finds Firecracker and its jailer, which no distribution packages: by variable, else on PATH.
-
-Root runs the jailer, and the jailer trusts what it is given. So neither may be a file that another user could
-replace, or that a cell could have left in its workspace for the next run.
-
-Where this host departs from Firecracker's advice for production, as far as a file can tell.
+No distribution packages the two programs, so they are found by environment variable or on PATH. Root runs the
+jailer, which trusts its input. So neither program may be a file that another user could replace, or that a
+cell could have planted in its workspace.
 """
 
 import fcntl
@@ -45,15 +41,15 @@ _VIRTUALIZATION_BITS = {"0x1": 5, "0x80000001": 2}  # VMX and SVM, in ECX of the
 
 
 def options(config: Path) -> list[str]:
-    """The built-in seccomp filter is on unless an option says otherwise.
+    """Return Firecracker's options. None of them turns off its built-in seccomp filter.
 
-    Only the log tells of a panic or a forbidden call. It goes to the console, of which little is kept.
+    Only the log reports a panic or a forbidden call. It goes to the console, of which little is kept.
     """
     return ["--no-api", "--config-file", str(config), "--level", "Error"]
 
 
 def bare(boot: Boot) -> dict[str, object]:
-    """A machine with no device but its console."""
+    """Return the configuration of a machine with no device but its console."""
     return {
         "boot-source": {
             "kernel_image_path": str(boot.kernel),
@@ -61,7 +57,7 @@ def bare(boot: Boot) -> dict[str, object]:
             "boot_args": f"{boot.arguments} {_ARGUMENTS}",
         },
         "machine-config": {"vcpu_count": boot.cpus, "mem_size_mib": boot.memory_mib, "smt": False},
-        # The guest gets no virtual machines of its own.
+        # Turn off nested virtualisation.
         "cpu-config": {"cpuid_modifiers": [_without(*each) for each in _VIRTUALIZATION_BITS.items()]},
         "drives": [],
     }
@@ -118,7 +114,7 @@ def find(name: str) -> Path | Unavailable:
 
 
 def _may_be_in_workspace(path: Path) -> bool:
-    """The link, if it is one, counts as much as its target."""
+    """Whether a cell could have written `path`. For a link, both the link and its target count."""
     above = {*path.parents, *path.parent.resolve().joinpath(path.name).parents, *path.resolve().parents}
     here = os.stat(".")
     return any(
@@ -153,7 +149,7 @@ class Firecracker:
     channel: Literal["port", "vsock"] = "vsock"
 
     def __init__(self) -> None:
-        # Now, since the warden has another current folder.
+        # The programs are found now, because the reaper has another current directory.
         self._found = {name: find(name) for name in VARIABLES}
 
     def unfit(self) -> Unavailable | None:
@@ -200,10 +196,10 @@ def jailer_command(jailer: Path, program: Path, base: Path, machine: Machine) ->
 
 
 def require_filter(process: subprocess.Popen[bytes], listener: socket.socket, program: Path) -> None:
-    """A debug build, or one for glibc, has an empty filter and does not say so.
+    """Require an active seccomp filter. A debug or glibc build silently has an empty one.
 
     The command starts only once the caller has answered on `listener`, so it never runs under such a build.
-    If Firecracker ends meanwhile, its console tells why.
+    If Firecracker exits meanwhile, its console says why.
     """
     inherited, until = _filters(os.getpid()), time.monotonic() + _FILTER_SECONDS
     while process.poll() is None:
@@ -226,7 +222,7 @@ def _jail_id(machine: Machine) -> str:
 
 
 def _furnish(base: Path, program: Path, machine: Machine) -> Path:
-    """The folder that the jailer will make the root. It makes device nodes there, so this is not nodev."""
+    """Prepare the jail's root directory. The jailer creates device nodes there, so it is not nodev."""
     base.mkdir()
     bounds = f"mode=700,size={program.stat().st_size + _SPARE_BYTES},nr_inodes={_FILES}"
     linux.call("mount", b"tmpfs", os.fsencode(base), b"tmpfs", _MS_NOSUID, bounds.encode())
@@ -238,7 +234,7 @@ def _furnish(base: Path, program: Path, machine: Machine) -> Path:
 
 
 def _listen(root: Path, user: User) -> socket.socket:
-    """Where Firecracker takes the guest's connection to this one port."""
+    """Listen on the Unix socket to which Firecracker forwards the guest's vsock connection."""
     listener = socket.socket(socket.AF_UNIX)
     with mounts.opened(root) as directory:  # the whole path may be too long for a socket's address
         listener.bind(path := f"/proc/self/fd/{directory}/{_VSOCK.name}_{VSOCK_PORT}")
@@ -248,7 +244,7 @@ def _listen(root: Path, user: User) -> socket.socket:
 
 
 def _give_tap(name: str, user: User) -> None:
-    """Firecracker opens it by name, once it has no privilege left."""
+    """Make `user` the tap device's owner, since Firecracker opens it by name after dropping privileges."""
     with open("/dev/net/tun", "r+b", buffering=0) as tap:
         fcntl.ioctl(tap, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _PLAIN_TAP))
         fcntl.ioctl(tap, _TUNSETOWNER, user.uid)
@@ -264,7 +260,11 @@ _CPU = "sys/devices/system/cpu"
 
 
 def departures(root: Path = Path("/")) -> list[str]:
-    """None of them stops a cell. Each is a way for one guest to learn about another, or about the host."""
+    """List where this host departs from Firecracker's production advice, as far as files can tell.
+
+    None of these stops a cell. Each is a side channel through which a guest could learn about another or the
+    host.
+    """
     found = []
     if _read(root / _CPU / "smt/active") == "1":
         found.append("SMT is on, so guests can share a core (boot with nosmt)")

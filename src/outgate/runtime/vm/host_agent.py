@@ -1,9 +1,7 @@
-"""The one process of the host that listens to a guest. It has the rights of a cell, and no more.
+"""The host agent is the only host process that reads from a guest. It has no more rights than a cell.
 
-It packs the view, relays streams and signals, and takes the workspace's changes back. A guest that breaks
-the protocol is ended.
-
-The host's end of the command's streams: the cell's pipes and terminal, pumped to the guest's.
+It packs the rootfs, relays signals and the command's streams, and applies the workspace's changes. A guest
+that violates the protocol is ended.
 """
 
 import fcntl
@@ -34,12 +32,12 @@ _MODES_BYTES = 36  # the kernel's `struct termios`, which starts with the four w
 
 
 def stream_numbers(launch: Launch) -> list[int]:
-    """The wire's stream for each of stdin, stdout and stderr. Joined ones share theirs."""
+    """Return the stream numbers of stdin, stdout and stderr. Joined streams share a number."""
     return [wire.TERMINAL if os.isatty(end) else launch.streams.index(end) for end in launch.streams]
 
 
 def hand_over_terminal(launch: Launch) -> tuple[bytes, bytes] | None:
-    """Returns its modes and size for the guest's, which does its work from now on."""
+    """Return the terminal's modes and size for the guest's terminal, which takes over from here."""
     if (terminal := terminal_of(launch)) is None:
         return None
     modes = fcntl.ioctl(terminal, termios.TCGETS, bytes(_MODES_BYTES))
@@ -50,7 +48,7 @@ def hand_over_terminal(launch: Launch) -> tuple[bytes, bytes] | None:
 
 class _HostSource(Source):
     def close(self) -> None:
-        """The descriptor stays open, or the guest could have its number reused while it is still in use."""
+        """Stop reading but keep the descriptor, or the guest could have its number reused while in use."""
         self.ended = True
 
 
@@ -72,7 +70,7 @@ class _Input(_HostSource):
 
 class _Keys(_HostSource):
     def read(self) -> bytes:
-        """Where lines are edited outside, the key that ends input arrives as an empty read."""
+        """Read keys. When the caller's terminal edits lines, the EOF key arrives as an empty read."""
         return super().read() or termios.tcgetattr(self.descriptor)[tty.CC][termios.VEOF]
 
 
@@ -95,7 +93,7 @@ class Relay(Pumps):
             self.channel.send(wire.SIZE, size)
 
     def follow_modes(self, payload: bytes) -> None:
-        """Only those that the supervisor would pass on to the caller's terminal."""
+        """Copy from the guest only those modes that the supervisor would pass to the caller's terminal."""
         if self.terminal is None or len(payload) != _MODES_BYTES:
             raise wire.Broken("it sent malformed terminal modes")
         modes, wanted = termios.tcgetattr(self.terminal), memoryview(payload).cast("I")
@@ -116,7 +114,7 @@ def _size(terminal: int) -> bytes:
 
 
 BOOT_SECONDS = 180
-# For a guest that was told to stop and has lost its network: to end its command, and to send its changes.
+# The time that a stopped guest, which has lost its network, gets to end its command and send its changes.
 STOP_SECONDS, HAND_OVER_SECONDS = 10, 60
 BEFORE_START_IGNORED = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGSTOP, signal.SIGCONT)
 KILLED = 128 + signal.SIGKILL
@@ -172,7 +170,7 @@ class HostAgent:
             return sock.accept()[0].detach()
 
     def _frames(self, relay: Relay) -> Iterator[tuple[int, bytes]]:
-        """From EXIT on. All before it is dealt with here."""
+        """Yield the frames from EXIT on. Earlier frames are handled here."""
         sources, relay.sources = relay.sources, {}
         while True:
             ticks = relay.terminal is not None and not self._ended

@@ -1,4 +1,4 @@
-"""Leaves a process of the host with one folder, no network and no privilege."""
+"""Confines a host process to one directory, with no network and no privileges."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ _PR_SET_DUMPABLE = 4
 
 
 def enter_jail(root: Path, user: User, network: int) -> None:
-    """`network` is a descriptor of the namespace to join. Python can import nothing more afterwards."""
+    """Confine this process. `network` is the namespace to join. Python can import nothing afterwards."""
     capabilities = range(int(Path("/proc/sys/kernel/cap_last_cap").read_text()) + 1)
     if Path("/proc/self/setgroups").read_text().strip() == "allow":
         os.setgroups([])

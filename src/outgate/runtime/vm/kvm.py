@@ -1,7 +1,7 @@
-"""Tells a KVM that works from one that only exists.
+"""Checks that KVM really works, and does not merely exist.
 
 Some nested hosts run a few instructions well and then hang every Linux guest. So the probe boots the image's
-own kernel as far as Python, with a deadline. The answer is kept until the host restarts.
+own kernel as far as Python, with a deadline. The answer is cached until the host restarts.
 """
 
 import fcntl
@@ -45,7 +45,7 @@ def missing() -> Unavailable | None:
 def unfit(
     launcher: Launcher, image: VmImage, state: Path | None, *, afresh: bool = False
 ) -> Unavailable | None:
-    """`state` keeps the answer for a user with no runtime folder."""
+    """Return why KVM cannot be used, or None. `state` caches that for a user with no runtime directory."""
     if known := missing():
         return known
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -63,7 +63,7 @@ def unfit(
 
 @contextmanager
 def _locked_answers(state: Path | None) -> Iterator[TextIO]:
-    """Runs that start together wait for one probe, but not for one that is stopped."""
+    """Lock the cached answers, so that concurrent runs share one probe. A stalled probe is not waited for."""
     directory = _ROOTS_DIRECTORY if is_host_root() else os.environ.get("XDG_RUNTIME_DIR") or state
     with ExitStack() as stack:
         file: TextIO | None = None
@@ -93,7 +93,7 @@ def _read(file: TextIO, boot: str) -> dict[str, str | None]:
 
 
 def _probe(launcher: Launcher, image: VmImage) -> str | None:
-    """Why it failed, if it did."""
+    """Boot a guest on KVM. Return why that failed, or None."""
     with tempfile.TemporaryDirectory(prefix="outgate-kvm-") as name:
         directory = Path(name)
         boot = Boot(directory / "kernel", directory / "initrd", ARGUMENTS, 256, 1)
@@ -131,7 +131,7 @@ def _listen(process: subprocess.Popen[bytes], console: int) -> str | None:
 
 
 def _silent_end(process: subprocess.Popen[bytes]) -> str:
-    """A monitor that its own seccomp filter stops may print nothing, and KVM is not to blame."""
+    """Describe a silent exit. A monitor that its own seccomp filter kills prints nothing, and KVM is fine."""
     try:
         code = process.wait(TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired:

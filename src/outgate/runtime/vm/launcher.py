@@ -1,4 +1,4 @@
-"""What a virtual machine monitor must offer. The launch is all that differs between the microVM runtimes."""
+"""The interface to a virtual machine monitor. The microVM runtimes differ only in how they launch."""
 
 import socket
 from pathlib import Path
@@ -17,7 +17,7 @@ class Boot(NamedTuple):
 
 
 class Disk(NamedTuple):
-    """Raw. The guest tells its disks apart by itself, so their order does not matter."""
+    """A raw disk image. The guest tells its disks apart by itself, so their order does not matter."""
 
     path: Path
     writable: bool
@@ -46,19 +46,20 @@ class Launcher(Protocol):
     channel: Literal["port", "vsock"]  # a virtio serial port, or a connection to the host's `wire.VSOCK_PORT`
 
     def unfit(self) -> Unavailable | None:
-        """What it lacks, other than KVM and an image. Starts nothing."""
+        """Return a missing requirement other than KVM and an image, or None. This starts no program."""
 
     def trial(self, boot: Boot, directory: Path) -> list[str]:
-        """A command that boots on KVM with no device but the console, on stdout. Its guest is trusted."""
+        """Return a command that boots a trusted guest on KVM, with only a console, which goes to stdout."""
 
     def start(self, machine: Machine) -> Monitor:
-        """Called in the warden: under the cell's limits, with mounts of its own, and with all privileges.
+        """Start the monitor. Raises CannotStart.
 
-        Whatever it starts ends with the warden. Raises CannotStart.
+        This runs in the reaper, under the cell's limits, in a private mount namespace and with full
+        privileges. Whatever it starts ends with the reaper.
         """
 
 
 def last_complaint(console: str) -> str:
-    """The last line that may say why a monitor ended. Firecracker's very last has only its status."""
+    """Return the last line that may say why a monitor ended. Firecracker's final line has only a status."""
     lines = [line for line in console.strip().splitlines() if "] Firecracker exiting " not in line]
     return lines[-1] if lines else ""

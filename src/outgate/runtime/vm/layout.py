@@ -1,4 +1,4 @@
-"""Which parts of the view are writable and which are pinned, read off the host's own mounts."""
+"""Reads from the host's mounts which parts of the rootfs are writable and which are pinned."""
 
 import os
 from pathlib import Path, PurePosixPath
@@ -9,7 +9,7 @@ from outgate.runtime.files.mounts import opened
 
 
 class Layout:
-    """Paths are the cell's."""
+    """The mounts of a rootfs. Paths are as the cell sees them."""
 
     def __init__(self, view: Rootfs) -> None:
         self.mounts: dict[str, bool] = {}  # from the top down, and whether each is writable
@@ -25,7 +25,7 @@ class Layout:
                 self.pins.append(path)
 
     def is_writable(self, path: str) -> bool | None:
-        """None outside every mount."""
+        """Whether `path` is writable, or None if it is outside every mount."""
         nearest = map(str, (path, *PurePosixPath(path).parents))
         return next((self.mounts[each] for each in nearest if each in self.mounts), None)
 

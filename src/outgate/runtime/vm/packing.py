@@ -1,7 +1,7 @@
-"""Copies the view into a tar stream, from which the guest's read-only disk is made.
+"""Copies the rootfs into a tar stream, from which the guest's read-only disk is made.
 
-It runs in the steward, inside the view and as the cell's user, so it can read only what any other cell could.
-Sockets, FIFOs and devices stay behind.
+This code runs in the host agent, inside the rootfs and as the cell's user, so it can read only what any other
+cell could. Sockets, FIFOs and devices are skipped.
 """
 
 import os
@@ -21,7 +21,7 @@ _LAST_SECOND = 2**32 - 1
 
 
 class Stamp(NamedTuple):
-    """By which to tell that a file is still the one that the guest was given."""
+    """The metadata that shows whether a file is still the one that the guest was given."""
 
     mode: int
     inode: int
@@ -35,7 +35,10 @@ class Stamp(NamedTuple):
 
 
 def pack(stream: BufferedWriter, workspace: str, user: User, room: int) -> dict[str, Stamp]:
-    """Returns what the workspace held, by relative path. What is ours becomes `user`'s, the rest root's."""
+    """Write the tar stream, and return a stamp for each workspace entry by relative path.
+
+    Files that this process owns become `user`'s, and the rest become root's.
+    """
     stamps, prefix, uid, gid = {}, f"{workspace}/", os.getuid(), os.getgid()
     for listing in walk(Path("/")):
         directory = str(listing.path).rstrip("/")
@@ -64,7 +67,10 @@ def pack(stream: BufferedWriter, workspace: str, user: User, room: int) -> dict[
 
 @contextmanager
 def _looked_at(name: str, directory: int) -> Iterator[tuple[os.stat_result, int | str | None] | None]:
-    """The entry's status, with a file's descriptor or a link's target. A closed file has neither."""
+    """Yield the entry's status, with a file's descriptor or a link's target.
+
+    An unreadable file has neither.
+    """
     found: tuple[os.stat_result, int | str | None] | None = None
     file = None
     with suppress(OSError):
@@ -96,7 +102,7 @@ def _header(path: str, status: os.stat_result, content: int | str | None) -> tar
 
 
 def _copy(file: int, size: int, stream: BufferedWriter) -> None:
-    """A file that shrinks meanwhile is filled up, so the stream keeps its shape."""
+    """Copy exactly `size` bytes. A file that shrinks meanwhile is padded, to keep the tar stream valid."""
     left = size
     while left:
         wanted = min(left, 1 << 20)

@@ -1,4 +1,4 @@
-"""What the guest's init is told of a launch."""
+"""Builds the plan that tells the guest's init about a launch."""
 
 import resource
 
@@ -18,7 +18,7 @@ _MOST_DESCRIPTORS = 1 << 20
 
 
 def make_plan(launch: Launch, image: VmImage, layout: Layout, channel: str) -> Plan:
-    """The size of the view's disk is filled in once that is made."""
+    """Return the plan. The size of the rootfs disk is filled in once that disk is made."""
     spec = launch.spec
     soft, hard = (min(each, _MOST_DESCRIPTORS) for each in resource.getrlimit(resource.RLIMIT_NOFILE))
     return {
@@ -63,7 +63,7 @@ def _wanted(launch: Launch) -> list[str]:
 
 
 def _environment(launch: Launch, image: VmImage) -> dict[str, str]:
-    """The image's PATH stands in for the standard one."""
+    """Return the command's environment, with the image's PATH in place of the standard one."""
     own = {} if launch.spec.files.root else image.env
     env = {**own, **launch.view.env}
     if "PATH" in own:

@@ -66,7 +66,7 @@ def _command(boot: Boot, *, kvm: bool) -> list[str]:
         str(requirements.path(_PROGRAM)),
         *("-nodefaults", "-no-user-config", "-display", "none", "-no-reboot", "-sandbox", _SANDBOX),
         *("-machine", "microvm,pcie=off,usb=off,rtc=on,mem-merge=off,dump-guest-core=off"),
-        # The guest gets no virtual machines of its own.
+        # Turn off nested virtualisation.
         *("-accel", "kvm" if kvm else "tcg,tb-size=64"),
         *("-cpu", "host,vmx=off,svm=off" if kvm else _EMULATED_CPU),
         *("-m", str(boot.memory_mib), "-smp", str(boot.cpus), "-serial", "stdio"),
@@ -98,7 +98,7 @@ def _devices(machine: Machine, tap: int, channel: int) -> list[str]:
 
 
 def _emulated_clock() -> str:
-    """An emulated guest reads the host's cycle counter, and on a busy host cannot measure its rate."""
+    """Return the clock rate for an emulated guest, which cannot measure it on a busy host."""
     with open("/proc/cpuinfo") as file:
         found = re.search(r"(?m)^bogomips\s*: ([\d.]+)", file.read(16384))  # which is twice that rate
     return f"tsc_early_khz={round(float(found[1]) * 500)} tsc=reliable no_timer_check" if found else ""
@@ -132,7 +132,7 @@ def _add_kvm(root: Path, machine: Machine) -> None:
     if not is_host_root():
         kernel.bind(_KVM, node)
         return
-    # Root's cell runs as an id to which the host's node is closed.
+    # Root's cell runs as an id that cannot open the host's device node.
     (devices := root.with_name("devices")).mkdir()
     linux.call("mount", b"tmpfs", os.fsencode(devices), b"tmpfs", 0, b"mode=700")
     os.mknod(devices / "kvm", stat.S_IFCHR | 0o600, os.stat(_KVM).st_rdev)

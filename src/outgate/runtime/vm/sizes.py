@@ -1,4 +1,4 @@
-"""How large a machine is made, so that the command has what its limits state and the host still bounds it."""
+"""Sizes a microVM, so that the command gets what its limits state and the host still bounds the total."""
 
 import os
 
@@ -23,7 +23,10 @@ def guest_memory_mib(resources: Resources) -> int:
 
 
 def cpus(resources: Resources, *, kvm: bool) -> int:
-    """Emulated processors make a boot slower, so a guest gets more than one only if its limit says so."""
+    """Return the number of CPUs.
+
+    Emulated CPUs slow the boot, so a guest gets more only if its limit says so.
+    """
     stated = resources.cpu_millis and -(-resources.cpu_millis // 1000)
     return min(stated or (_MOST_CPUS if kvm else 1), _MOST_CPUS, len(os.sched_getaffinity(0)))
 
@@ -33,12 +36,12 @@ def scratch_files(spec: CellSpec) -> int:
 
 
 def scratch_disk_bytes(spec: CellSpec) -> int:
-    """With room for the file system's own tables."""
+    """Return the scratch disk's size, including space for the file system's own tables."""
     return (scratch_bytes(spec) + scratch_files(spec) * _INODE) // _BLOCK * _BLOCK + 64 * _BLOCK
 
 
 def host_limits(spec: CellSpec) -> Resources:
-    """For the cgroup around the monitor. The scratch disk is in the host's memory."""
+    """Return the limits for the monitor's cgroup. They include the scratch disk, which is in host memory."""
     if spec.resources.memory_bytes is None:
         return spec.resources
     total = guest_memory_mib(spec.resources) * _MIB + _MONITOR_MEMORY + scratch_disk_bytes(spec)

@@ -1,7 +1,7 @@
-"""Undoes what mounts cannot prevent in a shared workspace, once the cell is gone, and says what it did.
+"""Cleans a shared workspace, after the cell has ended, of what mounts cannot prevent, and reports it.
 
-A cell can make a repository of its own anywhere, whose config or hooks would run when someone on the host so
-much as enters the folder with a git-aware prompt. Nothing is deleted: such files are renamed.
+A cell can create a git repository anywhere. Its config or hooks would run as soon as someone on the host
+enters the directory with a git-aware prompt. Such files are renamed, never deleted.
 """
 
 import errno
@@ -24,7 +24,7 @@ _MOST_LINES = 20
 def note(
     workspace: Path, hidden: Collection[Path], before: Protection, since_ns: int, start: Path | None
 ) -> str:
-    """What `tidy` needs, as text that outlives a killed run. Python imports from `start`."""
+    """Return what `tidy` needs, as text that outlives a killed run. Python imports from `start`."""
     paths = {"hidden": hidden, "known": before.repositories | before.settings, "frozen": before.own}
     lists = {name: [str(path) for path in each] for name, each in paths.items()}
     return json.dumps(
@@ -73,7 +73,10 @@ def _unchecked(path: Path) -> str:
 
 
 def _walk_all(workspace: Path, hidden: list[Path], since_ns: int, lines: list[str]) -> Iterator[Listing]:
-    """Git can use a folder that cannot be listed, or that only links reach, so a cell could hide one so."""
+    """Walk the whole workspace, including where a cell could hide a repository.
+
+    Git can use a directory that cannot be listed, or that only links can reach.
+    """
     tops, tried = [workspace], set()
 
     def reopen(path: Path) -> None:
@@ -93,7 +96,7 @@ def _walk_all(workspace: Path, hidden: list[Path], since_ns: int, lines: list[st
 
 
 def _reopen(path: Path, workspace: Path, since_ns: int) -> Path | None:
-    """Where a folder that was changed during the run can now be listed."""
+    """Make a directory that changed during the run listable, and return where it is now."""
     try:
         with mounts.opened(path, os.O_PATH | os.O_DIRECTORY) as directory:
             if (status := os.fstat(directory)).st_ctime_ns < since_ns:
@@ -154,7 +157,7 @@ def _only_samples(hooks: Path) -> bool:
 
 
 def _is_usual_commondir(listing: Listing) -> bool:
-    """A linked work tree's, or another run's placeholder: either leads to a folder that is checked too."""
+    """Whether `commondir` is a linked work tree's or a placeholder. Both lead to a checked directory."""
     target = git.read("commondir", listing.descriptor)
     if target != "../..\n":
         return target == "./\n"
@@ -179,7 +182,10 @@ def _set_aside(listing: Listing, name: str, rest: str) -> str:
 
 
 def _strip(listing: Listing, since_ns: int) -> list[str]:
-    """The cell's files are the owner's, who may be root: a setuid one would hand that to any user."""
+    """Remove device files and setuid bits.
+
+    A setuid file would give its owner's rights, perhaps root's, to any user.
+    """
     lines = []
     for name, entry in listing.entries.items():
         if entry.is_dir(follow_symlinks=False) or entry.is_symlink():

@@ -1,6 +1,6 @@
-"""What git on the host would trust: where it finds a repository, and what a config file points it to.
+"""Works out what git on the host would trust: repositories, and the files that their configs name.
 
-Git itself is never run for this, since the files may be a cell's.
+Git itself is never run for this, because a cell may have written the files.
 """
 
 import os
@@ -20,7 +20,7 @@ _ESCAPES = {"\n": "", "n": "\n", "t": "\t", "b": "\b"}
 _HEADER = re.compile(r'\[([a-z]+)( "[\w./@+-]+")?\]', re.ASCII)
 _SETTING = re.compile(r"\t([A-Za-z]+) = ([^\\\x00-\x1f]*)")
 _ADDRESS = re.compile(r"(?!.*::)[\w/.][\w/.:@~+%-]*", re.ASCII)  # `ext::` runs a command
-# What init, clone, worktree and submodule write. None of it names a program or another config.
+# These are the keys that init, clone, worktree and submodule write. None names a program or another config.
 _HARMLESS = {
     "core": "repositoryformatversion filemode bare logallrefupdates ignorecase symlinks sparsecheckout "
     "sparsecheckoutcone precomposeunicode autocrlf",
@@ -33,12 +33,12 @@ _HARMLESS = {
 
 
 def is_git_directory(names: Collection[str]) -> bool:
-    """Git goes by these entries, whatever the folder is called."""
+    """Whether git would take a directory with these entries for a repository, whatever its name."""
     return "HEAD" in names and ("commondir" in names or ("objects" in names and "refs" in names))
 
 
 def read(path: Path | str, directory: int | None = None) -> str:
-    """The start of a regular file, or nothing. A name in `directory` must not be a link."""
+    """Return the start of a regular file, or an empty string. A name in `directory` must not be a link."""
     flags = os.O_RDONLY | os.O_NONBLOCK | (0 if directory is None else os.O_NOFOLLOW)
     try:
         if not stat.S_ISREG(os.stat(path, dir_fd=directory).st_mode):
@@ -63,7 +63,8 @@ def user_configs() -> list[Path]:
 
 
 def follow(configs: Collection[Path]) -> tuple[list[Path], list[Path]]:
-    """These configs with all that they may include, and every `core.hooksPath` in them (perhaps relative)."""
+    """Return these configs with all that they may include, and each `core.hooksPath`, which may be relative.
+    """
     files, hooks, seen = list(configs), [], set()
     for file in files:
         if (real := os.path.realpath(file)) in seen:
@@ -78,7 +79,7 @@ def follow(configs: Collection[Path]) -> tuple[list[Path], list[Path]]:
 
 
 def harmless_part(config: str, directory: Path, workspace: Path) -> str:
-    """Only the lines that are plainly harmless, and written as git writes them."""
+    """Return only the lines of a config that are plainly harmless and written as git writes them."""
     kept, section = [], ""
     for line in config.split("\n"):
         if header := _HEADER.fullmatch(line):

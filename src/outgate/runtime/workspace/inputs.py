@@ -52,12 +52,12 @@ def _all(copies: Copies) -> list[PurePosixPath]:
 
 
 def _holder(path: PurePosixPath, copies: Copies) -> PurePosixPath | None:
-    """The nearest declared path above."""
+    """Return the nearest declared path above `path`."""
     return next((above for above in path.parents if above in copies.inputs + copies.writable), None)
 
 
 def _fill(fixed: Path, files: Files, copies: Copies) -> None:
-    # Made before any link is copied, so that no mount can land behind one.
+    # These are made before any link is copied, so that no mount can land behind a link.
     for directory in (*copies.writable, *(path.parent for path in copies.inputs)):
         (fixed / directory).mkdir(parents=True, exist_ok=True)
     for path in copies.inputs:

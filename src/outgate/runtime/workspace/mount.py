@@ -28,7 +28,7 @@ _EXCLUDES = "/etc/outgate/git-excludes"
 
 
 def survey(workspace: Path, files: Files, run: RunDirectory, undo: ExitStack) -> Protection:
-    """Make the placeholders, and leave it to the run's end, or the next run, to clear up."""
+    """Find the protected paths and make their placeholders. This run's end, or the next run, removes them."""
 
     def hold(path: Path, content: bytes | None) -> None:
         run.on_sweep("placeholder", str(path))
@@ -56,7 +56,7 @@ def survey(workspace: Path, files: Files, run: RunDirectory, undo: ExitStack) ->
 
 
 def exclude_placeholders(tree: Tree, workspace: Path, protection: Protection) -> dict[str, str]:
-    """Keep files that stand in for an included config out of commits. Returns the variables for that."""
+    """Keep placeholders for included configs out of commits, and return the variables that do so."""
     files = [
         path.relative_to(workspace)
         for path in sorted(protection.frozen)
@@ -85,7 +85,7 @@ def mount(tree: Tree, workspace: Path, protection: Protection, user: User) -> No
 
 
 def _report_replaced(before: dict[Path, os.stat_result]) -> None:
-    """When the host renames a new file into place, as editors do, the kernel lifts the old one's mount."""
+    """Report protected files that the host replaced by a rename, as editors do, which removes their mount."""
     lines = []
     for path, status in sorted(before.items()):
         with suppress(OSError):

@@ -48,7 +48,7 @@ class Collected(NamedTuple):
 
 
 class _Refused(Exception):
-    """Its text is why."""
+    """An output was refused. The message says why."""
 
 
 def collect(
@@ -161,7 +161,9 @@ class _Collection:
             raise _Refused("it would change a protected path")
 
     def _charge(self, found: os.stat_result) -> None:
-        """A file counts at its full length, since its holes take room once it is copied."""
+        """Count a file against the limit at its full length, since a sparse file's holes take space in a
+        copy.
+        """
         if self._room is not None:
             if found.st_size > self._room:
                 raise _Refused(TOO_LARGE)
@@ -171,7 +173,7 @@ class _Collection:
             raise _Refused(f"it is sparse, and the outputs have more than {_MAX_HOLES >> 20} MiB of holes")
 
     def _scratch_for(self, path: PurePosixPath) -> int:
-        """A private folder from which a file can be renamed to `path`."""
+        """Return a private directory from which a file can be renamed to `path`."""
         for existing in path.parents:
             try:
                 with directory_beneath(self._target, existing) as directory:
@@ -200,7 +202,7 @@ class _Collection:
 
 
 def _closed_paths(workspace: Path, files: Files) -> list[Path]:
-    """What a cell could not change if it shared the workspace, such as the hooks that git's config names."""
+    """Return the paths that a shared workspace would protect, such as the hooks that git's config names."""
     closed = [*files.protected, *files.hidden, *files.read_only]
     protection = Protection(workspace, files.hidden, lambda missing, _: closed.append(missing))
     protection.survey(files.protected)

@@ -1,8 +1,8 @@
-"""Outgate's own code, which the host runs during a cell's life and after it, where a workspace holds some.
+"""Protects Outgate's own code when a workspace holds some, since the host runs it during and after a run.
 
-Its interpreter, environment, package and import folders are protected paths. `python -m outgate` also imports
-from the current folder, which must stay writable. This run stops importing from there, and for the next one
-whatever would be imported in the place of Outgate or its libraries is set aside.
+Its interpreter, environment, package and import directories are protected paths. `python -m outgate` also
+imports from the current directory, which must stay writable. So this run stops importing from there, and
+afterwards renames whatever would shadow Outgate or its libraries in the next run.
 """
 
 import os
@@ -17,7 +17,7 @@ from outgate.runtime.workspace import git
 
 _PACKAGE = Path(__file__).parents[2]
 _PATH_AT_START = tuple(sys.path)
-# Libraries try these, whether or not they are installed.
+# Libraries try to import these, whether or not they are installed.
 _OPTIONAL = (
     "_wmi",
     "aiodns",
@@ -37,7 +37,7 @@ def start_directory(workspace: Path) -> Path | None:
 
 
 def paths(workspace: Path) -> list[Path]:
-    """Each folder comes before what it holds. None is the workspace itself."""
+    """Return the paths that Outgate runs from, parents first. The workspace itself is never among them."""
     named = [sys.executable, sys.argv[0], sys.pycache_prefix, _PACKAGE, *_import_directories()]
     for prefix in map(Path, (sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix)):
         named += [prefix / "bin", prefix / "pyvenv.cfg"] if prefix.resolve() == workspace else [prefix]
@@ -61,7 +61,7 @@ def check(workspace: Path) -> None:
 
 
 def stop_importing_from(directory: Path) -> None:
-    """Modules are imported late too, when the cell has had time to write one."""
+    """Stop importing from `directory`. Lazy imports happen after the cell has had time to plant a module."""
     sys.path[:] = [each for each in sys.path if Path(each).absolute() != directory]
 
 
@@ -112,5 +112,5 @@ def _by_module() -> bool:
 
 
 def _import_directories() -> list[Path]:
-    """Without the current folder that -m puts first."""
+    """Return the import path, without the current directory that -m puts first."""
     return [Path(each).absolute() for each in _PATH_AT_START[_by_module() :]]

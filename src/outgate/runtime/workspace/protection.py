@@ -1,8 +1,8 @@
-"""Works out what in a shared workspace the host would later run or trust, so that a cell cannot change it.
+"""Finds what the host would later run or trust in a shared workspace, so that a cell cannot change it.
 
-Such a path is followed as the host would follow it. Each folder and link on the way is pinned, so it cannot
-be swapped, and what it ends at is frozen: read-only, along with its hard links and whatever its links point
-to.
+Such a path is resolved as the host would resolve it. Each directory and link on the way is pinned, so it
+cannot be swapped. The target is frozen: it is read-only, along with its hard links and whatever its links
+point to.
 """
 
 import errno
@@ -38,7 +38,10 @@ class Protection:
         self._closed: set[Path] = set()
 
     def survey(self, protected: Collection[Path], named: Collection[Path] = ()) -> None:
-        """The way to each of `named` is only pinned: the same command must mean the same next time."""
+        """Find the paths to pin and freeze.
+
+        Those in `named` are only pinned, to mean the same in the next run.
+        """
         workspace = self._workspace
         # A repository above the workspace can keep its hooks within it.
         work_trees = [directory for directory in workspace.parents if os.path.exists(directory / ".git")]
@@ -79,7 +82,7 @@ class Protection:
         return not self.frozen.isdisjoint((path, *path.parents))
 
     def _close(self, directory: Path) -> None:
-        """What cannot be looked into may hold a repository."""
+        """Protect a directory that cannot be listed, since it may hold a repository."""
         self._reach(directory)
         self.frozen.add(directory)
         self._closed.add(directory)
@@ -95,7 +98,7 @@ class Protection:
             self._freeze(own)
 
     def _repository(self, directory: Path) -> list[Path]:
-        """Returns the hook folders that its config names."""
+        """Protect a repository, and return the hook directories that its config names."""
         directory = self._reach(directory)
         self.repositories.add(directory)
         self._freeze(directory / "commondir", stubs.SAME_DIRECTORY)
@@ -116,7 +119,10 @@ class Protection:
             )
 
     def _freeze(self, path: Path, content: bytes | None = None) -> None:
-        """If it is missing, a file with `content` stands in, or else a folder, which git does not see."""
+        """Freeze `path`.
+
+        If it is missing, hold it with a file of `content`, or a directory, which git ignores.
+        """
         waiting = [self._reach(path, content)]
         while waiting:
             end = waiting.pop()
@@ -133,7 +139,7 @@ class Protection:
                         self._files.add(listing.path / name)
 
     def _reach(self, path: Path, content: bytes | None = None) -> Path:
-        """Pin the way to `path`, and return where it ends."""
+        """Pin every component of `path`, and return what it resolves to."""
         here, ahead, links = Path("/"), list(reversed(path.parts)), 0
         while ahead:
             name = ahead.pop()

@@ -1,8 +1,9 @@
-"""Stand-ins for protected paths that do not exist, since only what exists can be mounted over.
+"""Creates placeholders for protected paths that do not exist, since only an existing path can be mounted
+over.
 
-A placeholder is known by its sticky bit and by being blank, so any run can tell one, whoever made it. Every
-run that relies on one holds a shared lock on it, and only the last removes it: removing a mount point would
-lift the mount in every other cell too.
+A placeholder is blank and has the sticky bit, so any run can recognise one. Every run that relies on one
+holds a shared lock on it, and only the last removes it: removing a mount point would remove the mount in
+every other cell too.
 """
 
 import errno
@@ -34,7 +35,7 @@ def hold(path: Path, content: bytes | None) -> int | None:
 
 
 def remove(path: str) -> None:
-    """Unless another run holds it, or it has been put to real use."""
+    """Remove a placeholder, unless another run holds it or it has been put to real use."""
     name = Path(path).name
     with suppress(OSError), mounts.opened(Path(path).parent) as parent:
         if not is_marked(status := os.lstat(name, dir_fd=parent)):

@@ -1,6 +1,6 @@
-"""Sends what the command changed in its workspace. Only folders that the overlay has written are looked at.
+"""Sends the host what the command changed in its workspace, by reading the overlay's upper layer.
 
-What is simply gone is sent last, so a transfer that is cut short loses no file that was only moved.
+Removals are sent last, so a transfer that is cut short loses no file that was only moved.
 """
 
 import errno
@@ -29,7 +29,10 @@ class Changes:
         self._send(wire.DONE)
 
     def _directory(self, path: str, replaced: bool) -> None:
-        """`path` is empty, or ends in a slash. A folder that was `replaced` keeps nothing that it had."""
+        """Send a directory.
+
+        `path` is empty or ends in a slash. If `replaced`, none of its old content stays.
+        """
         names = set(os.listdir(self._at(AFTER if replaced else WRITTEN, path)))
         if replaced and (before := self._look(BEFORE, path[:-1])) and stat.S_ISDIR(before.st_mode):
             names.update(self._had(path))
@@ -92,7 +95,7 @@ class Changes:
         return f"{layer}{self._workspace}/{path}"
 
     def _look(self, layer: str, path: str) -> os.stat_result | None:
-        """What is at `path` itself, and not behind a link that was there before."""
+        """Return the status of `path` itself, and not of a file behind a link that was there before."""
         place = self._at(layer, path)
         try:
             status = os.lstat(place)

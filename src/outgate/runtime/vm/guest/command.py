@@ -1,4 +1,4 @@
-"""The command's process: its limits, its user, and what it says if it cannot run. Statuses are a shell's."""
+"""Starts the command in the guest, with its limits and its user. Exit statuses follow the shell's."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _NOT_SET_UP, _NOT_EXECUTABLE, _MISSING = 125, 126, 127
 
 
 def limit(command: Command) -> None:
-    """So that the command meets its limits while the init still has room to tell."""
+    """Apply the limits, so that the command reaches them while the init still has resources to report it."""
     system.write("/proc/sys/vm/overcommit_memory", 1)  # or a small machine would refuse what is never touched
     system.mount("cgroup2", "cgroup2", _CGROUPS)
     system.write(f"{_CGROUPS}/cgroup.subtree_control", "+memory +pids")
@@ -82,7 +82,7 @@ def drop_privileges(command: Command) -> None:
 
 
 def _execute(argv: list[str], env: dict[str, str]) -> None:
-    """Returns if there is no such file."""
+    """Execute the command. Return only if there is no such file."""
     name = argv[0]
     places = [name] if "/" in name else [f"{each or '.'}/{name}" for each in env.get("PATH", "").split(":")]
     present = [path for path in places if (os.path.exists if "/" in name else os.path.isfile)(path)]

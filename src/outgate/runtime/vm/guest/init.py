@@ -66,7 +66,7 @@ def _serve(plan: Plan) -> None:
 
 
 def _run(plan: Plan, streams: Streams) -> int:
-    """The command's status, once no process is left."""
+    """Run the command, and return its status once no process is left."""
     woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     _signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     _signal.signal(_signal.SIGCHLD, lambda *_: None)
@@ -113,7 +113,7 @@ def _connect() -> int:
 
 
 def _open_port() -> int:
-    """The port appears a moment after its driver, and reads as ended until the host's side is connected."""
+    """Open the virtio port. It appears just after its driver, and reads as EOF until the host connects."""
     while not (names := [name for name in os.listdir("/dev") if name.startswith("vport")]):
         time.sleep(0.002)
     port = os.open(f"/dev/{names[0]}", os.O_RDWR)

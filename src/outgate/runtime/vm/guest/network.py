@@ -1,4 +1,4 @@
-"""The guest's side of its link to the porch. Nothing here confines it: the porch does."""
+"""Configures the guest's network interface. Nothing here confines the guest; the gateway namespace does."""
 
 from __future__ import annotations
 

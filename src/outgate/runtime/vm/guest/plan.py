@@ -1,4 +1,4 @@
-"""What the host tells the init, as a marshalled file in the initrd. The guest needs only the types."""
+"""The types of the plan, which the host passes to the guest's init as a marshalled file in the initrd."""
 
 from typing import TypedDict
 

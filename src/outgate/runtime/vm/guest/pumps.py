@@ -1,6 +1,6 @@
-"""Streams over the channel, for both ends.
+"""Multiplexes streams over the channel. The host and the guest both use this module.
 
-Each has at most one chunk under way, so a reader that stalls holds up no other stream and no signal, and
+Each stream has at most one chunk in flight, so a stalled reader blocks no other stream and no signal, and
 neither end can make the other buffer more.
 """
 
@@ -80,7 +80,7 @@ class Sink:
         self.channel.send(TAKEN, NUMBER.pack(count), self.stream)
 
     def end(self) -> None:
-        """The other end has no more."""
+        """Note that the other end has no more data."""
 
 
 class Pumps:
@@ -90,7 +90,7 @@ class Pumps:
         self.sinks: dict[int, Sink] = {}
 
     def turn(self, others: list[int], seconds: float | None) -> tuple[list[tuple[int, bytes]], list[int]]:
-        """Wait once and serve the streams. Gives the frames of other kinds, and the readable `others`."""
+        """Wait once and serve the streams. Return the frames of other kinds, and the readable `others`."""
         channel = self.channel
         sources = [each for each in self.sources.values() if not (each.lent or each.ended)]
         sinks = [each for each in self.sinks.values() if each.waits()]
@@ -125,7 +125,7 @@ class Pumps:
 
 
 def wait(reading: list[int], writing: list[int], seconds: float | None) -> tuple[list[int], list[int]]:
-    """As `select`, for descriptors of any number."""
+    """Wait as `select` does, but without its bound on descriptor numbers."""
     poll = select.poll()
     for each in {*reading, *writing}:
         poll.register(each, select.POLLIN * (each in reading) | select.POLLOUT * (each in writing))

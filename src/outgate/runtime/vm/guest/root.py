@@ -1,4 +1,4 @@
-"""The command's root: the view over the image, read-only, with what is writable on a scratch disk."""
+"""Assembles the command's root: the read-only rootfs over the image, with a scratch disk for writes."""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ _CAREFUL_BYTES = 256 * 1024
 
 
 class Input(Sink):
-    """Counts as taken only what the command has read, so the rest stays for the caller's next command."""
+    """The command's stdin. Only what it has read counts as taken, so the caller keeps the rest."""
 
     def __init__(self, channel: Channel) -> None:
         self.far, near = _pipe()
@@ -51,7 +51,7 @@ class Input(Sink):
 
 
 class Keyboard(Sink):
-    """Where lines are edited on the host, the key that ends input counts only if it is read alone."""
+    """The terminal's input. When the host edits lines, the EOF key counts only if it is read alone."""
 
     def __init__(self, channel: Channel, master: int, far: int) -> None:
         super().__init__(channel, TERMINAL, master)
@@ -108,7 +108,7 @@ class Streams(Pumps):
         self.ends = [self._far[stream] for stream in plan["streams"]]
 
     def drain(self) -> None:
-        """Call it once no process is left. Returns when the host has taken all output."""
+        """Wait until the host has taken all output. Call this once no process is left."""
         if self._input:
             self._input.finish()
         self.sinks.clear()

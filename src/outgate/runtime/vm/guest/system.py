@@ -30,7 +30,7 @@ def mount(kind: str, source: str, target: str, flags: int = 0, options: str = ""
 
 
 def bind(source: str, target: str, flags: int = 0) -> None:
-    """Either may be a link, which is not followed."""
+    """Bind-mount `source` on `target`. Either may be a link, which is not followed."""
     copy = call("syscall", _OPEN_TREE, _AT_FDCWD, source, _CLONE | _AT_SYMLINK_NOFOLLOW)
     change = struct.pack("4Q", flags, 0, 0, 0)
     call("syscall", _MOUNT_SETATTR, copy, "", _AT_EMPTY_PATH, change, len(change))
@@ -61,5 +61,5 @@ def write(path: str, value: object) -> None:
 
 
 def reset() -> None:
-    """Which ends the monitor."""
+    """Reset the machine, which ends the monitor."""
     call("reboot", _RESTART)

@@ -27,7 +27,7 @@ _MOST_UNSENT = 16 * CHUNK
 
 
 class Broken(Exception):
-    """The other end has gone, or has not kept to the protocol."""
+    """The other end has closed the channel or violated the protocol."""
 
 
 class Channel:
@@ -53,7 +53,7 @@ class Channel:
             raise Broken("it stopped") from None
 
     def receive(self) -> list[tuple[int, int, bytes]]:
-        """Read once, and give the kind, stream and payload of each frame that is whole."""
+        """Read once, and return the kind, stream and payload of each complete frame."""
         try:
             data = os.read(self.descriptor, 2 * CHUNK)
         except BlockingIOError:

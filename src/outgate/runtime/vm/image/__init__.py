@@ -1,1 +1,1 @@
-"""What a microVM boots: `directory` reads an image, and `build` makes one."""
+"""MicroVM images. `directory` reads one, and `build` makes one."""

@@ -112,7 +112,7 @@ class _Parts:
         def fill(part: Path, scratch: Path) -> None:
             (part / "cpio").write_bytes(initrd.pack_programs(self._apt.unpack(packages, scratch)))
 
-        # Not the init's text: stale bytecode is only slower, and a new part needs the mirror.
+        # The init's source is not an input: stale bytecode is only slower, and rebuilding needs the mirror.
         inputs = [self._sources, packages, initrd.STDLIB, sorted(init_sources())]
         return self._part("initrd", inputs, "packing busybox and Python", fill) / "cpio"
 
@@ -130,7 +130,7 @@ class _Parts:
         return self._part("modules", inputs, "packing", fill) / "cpio"
 
     def root(self, state: StateDir) -> tuple[Path, dict[str, str]]:
-        """The file system, and the variables that it asks for."""
+        """Return the root file system, and the environment variables that it asks for."""
         oci, own = self._recipe.oci, self._recipe.root
         if own and own.is_file():
             roots.file_system_of(own)

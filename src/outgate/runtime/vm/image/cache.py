@@ -1,7 +1,7 @@
-"""The parts of images, each kept under a digest of all that went into it.
+"""Caches the parts of images, each under a digest of its inputs.
 
-- One build at a time holds the cache. The next waits, and then finds its parts made.
-- A part gets its name by one rename, so a name here is always a whole part.
+One build at a time holds the cache; the next waits, and then finds its parts made. A part enters the cache by
+one rename, so a cached part is always complete.
 """
 
 import fcntl
@@ -21,7 +21,7 @@ _KEPT = 4  # of each kind
 
 
 def fingerprint(path: Path) -> str:
-    """Changes whenever the file, or anything in the folder, does."""
+    """Return a value that changes whenever the file, or anything in the directory, changes."""
     digest = hashlib.sha256()
     below = (parent / name for parent, directories, files in path.walk() for name in (*directories, *files))
     for entry in (path, *sorted(below)):
@@ -48,7 +48,7 @@ def flush(directory: Path) -> None:
 
 
 class Cache:
-    """Use it only while its folder is `locked`."""
+    """The cache of image parts. Use it only while its directory is `locked`."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
@@ -60,7 +60,7 @@ class Cache:
         return self._directory / f"{kind}-{digest[:32]}"
 
     def make(self, place: Path, fill: Callable[[Path, Path], None]) -> None:
-        """`fill` gets the part's folder, and another for scratch."""
+        """Make a part. `fill` gets the part's directory and a scratch directory."""
         with tempfile.TemporaryDirectory(".partial", dir=self._directory) as scratch:
             (part := Path(scratch, "part")).mkdir()
             fill(part, Path(scratch))
@@ -68,7 +68,7 @@ class Cache:
             part.rename(place)
 
     def keep(self, place: Path) -> None:
-        """Mark it as used, and drop the longest unused of its kind."""
+        """Mark a part as used, and evict the least recently used parts of its kind."""
         os.utime(place)
         others = set(self._directory.glob(f"{place.name.partition('-')[0]}-*")) - {place}
         for old in sorted(others, key=os.path.getmtime, reverse=True)[_KEPT - 1 :]:

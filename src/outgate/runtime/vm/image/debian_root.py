@@ -33,7 +33,7 @@ _DPKG = (
 
 
 def choose_mode() -> str:
-    """How this user can have files installed as root's."""
+    """Choose the mmdebstrap mode in which this user can install files as root."""
     find("mmdebstrap")
     if os.geteuid() == 0:
         return "root"
@@ -56,7 +56,7 @@ def _has_subordinate_ids() -> bool:
 def install(apt: Apt, packages: Sequence[Package], archive: Path) -> None:
     """Writes the installed system to the tar file `archive`."""
     mode, names = choose_mode(), [package.name for package in packages]
-    # Not in the state directory, which is closed to the other ids that mmdebstrap works as.
+    # The state directory will not do, because it is closed to the other ids that mmdebstrap works as.
     with tempfile.TemporaryDirectory(prefix="outgate-packages-") as directory:
         repository = Path(directory)
         index = "\n".join(map(_entry, apt.download(packages, repository)))

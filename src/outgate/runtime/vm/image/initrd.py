@@ -27,7 +27,7 @@ _LOADER = "lib64/ld-linux-x86-64.so.2"
 _LIBRARIES = "lib/x86_64-linux-gnu"
 _DIRECTORIES = ("dev", "proc", "sys", "tmp", "run", "etc", "modules")
 
-# Run by the guest's Python, since bytecode is of one version only.
+# The guest's Python runs this, because bytecode is specific to a Python version.
 _COMPILE = """
 import sys
 for name in sys.argv[2:]:
@@ -47,7 +47,7 @@ print(json.dumps(sorted(made)))
 
 
 def pack_programs(tree: Path) -> bytes:
-    """The archive of busybox and Python, from a `tree` in which PACKAGES and all they need are unpacked."""
+    """Archive busybox and Python from a `tree` in which PACKAGES and their dependencies are unpacked."""
     for name, source in init_sources().items():
         (tree / name).parent.mkdir(parents=True, exist_ok=True)
         (tree / name).write_bytes(source)
@@ -82,7 +82,7 @@ def pack_modules(modules: Mapping[str, bytes]) -> bytes:
 
 
 def _first(tree: Path, name: str) -> Path:
-    """Debian has been moving its files under /usr. A link out of the tree would take the host's file."""
+    """Find `name` in the tree or under its /usr. A link that leaves the tree would take the host's file."""
     for path in (tree / name, tree / "usr" / name):
         if path.is_file() and path.resolve().is_relative_to(tree):
             return path

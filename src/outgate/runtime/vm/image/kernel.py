@@ -1,4 +1,4 @@
-"""A kernel as both launchers boot it, which is uncompressed ELF, and the modules that a guest needs."""
+"""Unpacks a kernel to the ELF file that both launchers boot, and picks the modules that a guest needs."""
 
 import bz2
 import gzip
@@ -67,7 +67,7 @@ def unpack_kernel(source: Path, target: Path) -> str:
 
 
 def _payload(image: bytes) -> bytes:
-    """The x86 boot protocol's header says where the compressed kernel is."""
+    """Return the compressed kernel, which the x86 boot protocol's header locates."""
     offset, length = struct.unpack_from("<II", image, 0x248)
     start = ((image[0x1F1] or 4) + 1) * 512 + offset
     payload = image[start : start + length]
@@ -80,7 +80,7 @@ def module_files(directory: Path) -> dict[str, Path]:
 
 
 def choose_modules(directory: Path, release: str, root_type: str) -> dict[str, bytes]:
-    """The modules to load, by name, each after those that it depends on."""
+    """Return the modules to load by name, each after its dependencies."""
     files, chosen = module_files(directory), dict[str, bytes]()
     listings = list(directory.rglob("modules.builtin"))
     built_in = {Path(line).stem.replace("-", "_") for path in listings for line in path.read_text().split()}

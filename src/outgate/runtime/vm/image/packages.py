@@ -1,6 +1,6 @@
-"""Debian's packages, through an apt with a state of its own: no root is needed, and the host's is untouched.
+"""Gets Debian packages through an apt with private state. It needs no root and leaves the host's alone.
 
-It reads the host's settings, so proxies and passwords work. It is the only part that sees them.
+apt reads the host's settings, so proxies and passwords work. No other part of the build sees them.
 """
 
 from collections.abc import Iterable, Sequence
@@ -77,14 +77,14 @@ class Apt:
         (self._directory / "updated").touch()
 
     def resolve(self, wanted: Iterable[str]) -> list[Package]:
-        """All that an empty system would have to install."""
+        """Return every package that an empty system would have to install."""
         failure = "apt cannot install these packages ({}); check their names, or try --refresh."
         lines = self._get("--print-uris", "install", *wanted, failure=failure).splitlines()
         files = (line.split()[1].split("_") for line in lines if line.startswith("'"))
         return sorted(Package(unquote(name), unquote(version)) for name, version, *_ in files)
 
     def download(self, packages: Iterable[Package], directory: Path) -> list[Path]:
-        """apt checks each file against the signed list."""
+        """Download the packages. apt checks each file against the signed list."""
         directory.mkdir(exist_ok=True)
         failure = "apt could not download a package ({}); if the mirror has moved on, add --refresh."
         self._get("download", *map("=".join, packages), failure=failure, cwd=directory)

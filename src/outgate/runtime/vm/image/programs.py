@@ -1,4 +1,4 @@
-"""The host's programs that a build runs."""
+"""Runs the host programs that an image build needs."""
 
 import os
 import re
@@ -45,7 +45,7 @@ def call(
     env: Mapping[str, str] | None = None,
     stdin: BinaryIO | None = None,
 ) -> str:
-    """Returns the output. `failure` is the error's sentence, with {} for the program's own complaint."""
+    """Run a program and return its output. `failure` is the error message, with {} for the program's own."""
     name, *arguments = command
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         process = subprocess.Popen(
@@ -71,7 +71,7 @@ def call(
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    """Ask first: mmdebstrap has files to remove that only it can."""
+    """Stop a process, gently at first, because only mmdebstrap can remove some of its files."""
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGTERM)
         try:

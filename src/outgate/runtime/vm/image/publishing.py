@@ -1,4 +1,4 @@
-"""Puts an image in its folder in one step: a reader or a crash finds the old image or the new."""
+"""Publishes an image atomically: a reader, even after a crash, finds either the old image or the new."""
 
 import ctypes
 import errno
@@ -31,7 +31,7 @@ def publish(
     files: Mapping[str, Sequence[Path]],
     on_wait: Callable[[], None],
 ) -> bool:
-    """Each file is its pieces in a row. Returns False if `out` was this image already."""
+    """Write the image, each file as its pieces joined. Return False if `out` was already this image."""
     text = json.dumps(manifest, indent=2) + "\n"
     if len(text) > MAX_MANIFEST:  # or an image that works would give way to one that cannot be opened
         raise OutgateError("The OCI image's Env is larger than 1 MiB; give --from another image.")

@@ -1,4 +1,4 @@
-"""What an image is to be made from."""
+"""The recipe of an image: the inputs that it is built from."""
 
 import os
 import re
@@ -23,7 +23,7 @@ class Recipe(NamedTuple):
     refresh: bool = False
 
     def check(self, *written: Path) -> None:
-        """`written` are the folders that the build writes to."""
+        """Check the recipe. `written` are the directories that the build writes to."""
         if os.uname().machine != "x86_64":
             raise OutgateError("MicroVM images are for x86-64 hosts only; use another runtime on this one.")
         if sum((bool(self.packages), self.oci is not None, self.root is not None)) > 1:

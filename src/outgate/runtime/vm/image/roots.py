@@ -1,4 +1,4 @@
-"""Read-only root images. They are written and recognised as plain files: the host mounts nothing."""
+"""Writes and recognises read-only root images. They are handled as plain files; the host mounts nothing."""
 
 import os
 import shutil
@@ -8,7 +8,7 @@ from outgate.base.errors import OutgateError
 from outgate.runtime.vm.image.programs import PATH, call
 
 _MAGIC = {"squashfs": (0, b"hsqs"), "erofs": (1024, b"\xe2\xe1\xf5\xe0"), "ext4": (1080, b"\x53\xef")}
-# lz4 and small blocks, since an emulated guest pays dearly for each byte that it unpacks.
+# lz4 and small blocks are used because decompression is slow in an emulated guest.
 _OPTIONS = ("-comp", "lz4", "-b", "64K", "-noappend", "-no-xattrs", "-exit-on-error", "-no-progress")
 _TOP = ("-root-mode", "755", "-root-uid", "0", "-root-gid", "0")
 _FAILURE = (
@@ -29,7 +29,7 @@ def file_system_of(image: Path) -> str:
 
 
 def pack_directory(directory: Path, image: Path) -> None:
-    """Root keeps the files' owners. What an ordinary user packs becomes root's."""
+    """Pack a directory. Root keeps the files' owners; what an ordinary user packs is owned by root."""
     owners = ("-all-root",) if os.geteuid() else ()
     call(*_mksquashfs(), directory, image, *_OPTIONS, *_TOP, *owners, "-one-file-system", failure=_FAILURE)
 
@@ -40,9 +40,10 @@ def pack_archive(archive: Path, image: Path) -> None:
 
 
 def _mksquashfs() -> tuple[str, ...]:
-    """As root, or as if: it gives an archive's top folder to its own user, whatever it is told.
+    """Return the command that runs mksquashfs as root, real or mapped.
 
-    In a user namespace it also reads the files that an image closes even to their owner.
+    mksquashfs always gives an archive's top directory to its own user. In a user namespace it can also read
+    the files that an image closes even to their owner.
     """
     if os.geteuid() and can_unshare():
         return ("unshare", "--map-root-user", "mksquashfs")

@@ -58,7 +58,7 @@ def choose_sources(mirror: str | None, suite: str | None, keyring: Path | None) 
 
 
 def _is_debian(source: Source, by_codename: bool) -> bool:
-    """Vendors use Debian's suite names too, but with keys of their own."""
+    """Whether a source is Debian's own. Vendors use Debian's suite names too, but with their own keys."""
     if source.keyring:
         return "debian-archive" in source.keyring
     return by_codename or source.address.rstrip("/").endswith(("/debian", "/debian-security"))
