@@ -34,24 +34,21 @@ gateway(policy_text, *flags, env=None) -> Gateway: a real `outgate serve` that t
     .run(*argv) (a client, set up by `outgate env` alone) .connect() (a socket to the proxy) .stop() .kill()
 cell(*argv, policy=None, allow=(), flags=(), runtime=None, as_user=False, input=None, env=None): a real
     `outgate run`; a CompletedProcess with .result (the --result JSON), .events(**fields) and .state_dir.
-    cell.start(...) -> Popen, cell.finish(it); cell.folder({name: text}) and cell.own(path) for a workspace.
-    The runtime is `namespace`, or that of the `runtime` fixture (.name .as_user) if the test takes it.
-dns: .set(name, *records, ttl=60) .sequence(name, [records], [records], ...) .fail(name, rcode or None)
-    .queries (.name .type .transport .wire) .names. A record is an address or text like "CNAME origin.test."
-origin: .requests (.method .target .headers .header(name) .body .version .scheme) .connections .release()
-    /  /echo  /bytes/N  /status/N  /redirect?to=URL&status=302  /sse  /hold  /ws: see `pages.py`
-raw_origin(handler, tls=None, alpn=(), address=RAW, port=0) -> .port .connections; `handler(sock)` runs in
-    a thread for each connection; `tls` is True (for raw.test) or a name. `raw.read_head(sock)` helps.
-python_index, npm_registry, go_proxy, cargo_registry and git_origin (.create(name) .read(name, revision))
-    record as the origin does.
-grpc_origin: .calls
-mcp_origin: .calls .requests. It and git_origin answer 401 without the header in .authorization, if set.
-sshd: .ssh(command, *options) (a client's argv) .connections .log
-canaries: .connections .assert_untouched() (which includes the control)
-ca: .path .client_context() .server_context(name) .issue(name)
-world: .listen(address, port) .inside() .start(argv)
-stand_in.stand_in(program, script) replaces a system program while its `with` block lasts.
-waiting.wait_for(condition, what) polls with a generous deadline.
+    cell.start(...) -> Popen, cell.finish(it); cell.directory({name: text}) and cell.own(path) for a
+    workspace. The runtime is `namespace`, or that of the `runtime` fixture (.name .as_user) if the test takes
+    it. dns: .set(name, *records, ttl=60) .sequence(name, [records], [records], ...) .fail(name, rcode or
+    None) .queries (.name .type .transport .wire) .names. A record is an address or text like "CNAME
+    origin.test." origin: .requests (.method .target .headers .header(name) .body .version .scheme)
+    .connections .release() /  /echo  /bytes/N  /status/N  /redirect?to=URL&status=302  /sse  /hold  /ws: see
+    `pages.py` raw_origin(handler, tls=None, alpn=(), address=RAW, port=0) -> .port .connections;
+    `handler(sock)` runs in a thread for each connection; `tls` is True (for raw.test) or a name.
+    `raw.read_head(sock)` helps. python_index, npm_registry, go_proxy, cargo_registry and git_origin
+    (.create(name) .read(name, revision)) record as the origin does. grpc_origin: .calls mcp_origin: .calls
+    .requests. It and git_origin answer 401 without the header in .authorization, if set. sshd: .ssh(command,
+    *options) (a client's argv) .connections .log canaries: .connections .assert_untouched() (which includes
+    the control) ca: .path .client_context() .server_context(name) .issue(name) world: .listen(address, port)
+    .inside() .start(argv) stand_in.stand_in(program, script) replaces a system program while its `with` block
+    lasts. waiting.wait_for(condition, what) polls with a generous deadline.
 
 `@pytest.mark.needs("curl", "git")` and `@pytest.mark.needs(root=True)` skip with the reason.
 

@@ -1,4 +1,6 @@
-"""A porch whose cell is only a network namespace: the test's own sockets and programs stand in it."""
+"""A gateway namespace whose cell is only a network namespace: the test's own sockets and programs stand in
+it.
+"""
 
 import contextlib
 import os
@@ -60,7 +62,7 @@ class BareCell:
 
 @contextlib.contextmanager
 def bare_cell(pool=DEFAULT_POOL):
-    # The second socket holds the porch, as the supervisor does by staying in it.
+    # The second socket holds the gateway namespace, as the supervisor does by staying in it.
     cell_network, holder = on_a_thread(lambda: (CellNetwork.build(pool), socket.socket()))
     with cell_network, holder:
         yield BareCell(cell_network, holder)

@@ -113,7 +113,7 @@ class Cells:
         return done
 
     def directory(self, files=None, *, runtime=None, as_user=False):
-        """A new folder with these files (path -> text), all owned by the user who runs the cell."""
+        """A new directory with these files (path -> text), all owned by the user who runs the cell."""
         directory = Path(tempfile.mkdtemp(dir=self.root))
         for name, text in (files or {}).items():
             (directory / name).parent.mkdir(parents=True, exist_ok=True)
@@ -157,7 +157,7 @@ class Cells:
 def _open_the_way():
     """Let others reach this Python and this code, in the seal's mount namespace only.
 
-    A closed folder on the way is covered by an open one that holds only what the tests need of it.
+    A closed directory on the way is covered by an open one that holds only what the tests need of it.
     """
     python = (sys.base_prefix, sys.prefix, os.path.realpath(sys.executable))
     needed = (*python, seal.REPOSITORY, os.path.expanduser("~/.rustup"), *filter(None, [image_path()]))

@@ -69,7 +69,7 @@ busybox cp /bin/busybox /host/job /new/run
 exec busybox switch_root /new /run/busybox sh /run/job
 """
 _JOB = """
-cd {folder}
+cd {directory}
 {{ /usr/bin/env -i {command} </dev/null 2>&1; echo $? >/dev/ttyS1; }} | /run/busybox cat
 /run/busybox stty -F /dev/ttyS0 -onlcr  # which waits until all is written
 /run/busybox reboot -f

@@ -13,4 +13,4 @@ def available():
         return False
     from outgate.runtime.backends.microvm import MicroVm
 
-    return MicroVm("firecracker", image_path(), None, may_emulate=False).unfit() is None
+    return MicroVm("firecracker", image_path(), None, may_emulate=False).unavailable() is None

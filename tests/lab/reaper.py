@@ -16,12 +16,12 @@ _ROUNDS = 100
 
 
 def post(outside, scratch):
-    """Start the warden of this process. `outside` names the mount namespace that it has just left."""
-    from outgate.base.linux import pidfd_open  # the warden itself runs without site-packages
+    """Start the reaper of this process. `outside` names the mount namespace that it has just left."""
+    from outgate.base.linux import pidfd_open  # the reaper itself runs without site-packages
 
     watched = pidfd_open(os.getpid())
     os.set_inheritable(watched, True)
-    # Without our standard streams, or whoever reads them would wait for the warden too.
+    # Without our standard streams, or whoever reads them would wait for the reaper too.
     streams = [(os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0) for number in range(3)]
     argv = [sys.executable, "-I", "-S", __file__, str(watched), outside, scratch]
     os.posix_spawn(sys.executable, argv, os.environ, file_actions=streams, setpgroup=0)
@@ -41,7 +41,7 @@ def members(namespace):
 def _watch(watched, outside, scratch):
     namespace = os.readlink("/proc/self/ns/mnt")
     if namespace == outside:
-        sys.exit("The warden runs only inside a seal.")
+        sys.exit("The reaper runs only inside a seal.")
     select.select([int(watched)], [], [])
     for _ in range(_ROUNDS):
         if not (left := members(namespace)):

@@ -1,6 +1,6 @@
 """Puts a system config at /etc/outgate, in this test process's own mount namespace and nowhere else.
 
-/etc is covered by a folder in memory that shows each of its entries again. A process keeps seeing it only
+/etc is covered by a directory in memory that shows each of its entries again. A process keeps seeing it only
 while the `with` block lasts, and gateways that other tests left running read theirs only as they start.
 """
 

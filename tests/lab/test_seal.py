@@ -1,4 +1,4 @@
-"""The seal, the warden and the rules for skipping. These read routing tables and send nothing."""
+"""The seal, the reaper and the rules for skipping. These read routing tables and send nothing."""
 
 import os
 import signal

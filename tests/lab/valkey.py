@@ -1,4 +1,4 @@
-"""A real valkey-server with a folder of its own, which a test can kill, freeze, restart and roll back."""
+"""A real valkey-server with a directory of its own, which a test can kill, freeze, restart and roll back."""
 
 import itertools
 import shutil

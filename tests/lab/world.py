@@ -18,7 +18,7 @@ _IP_FREEBIND = 15
 
 
 def find_program(name):
-    """A program's path, or None. An ordinary user's PATH often lacks the sbin folders."""
+    """A program's path, or None. An ordinary user's PATH often lacks the sbin directories."""
     return shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin")
 
 

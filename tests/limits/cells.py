@@ -33,7 +33,7 @@ def _(count, tmp_path, monkeypatch):
     collect(tmp_path, lambda out: [(out / str(number)).touch() for number in range(count)])
 
 
-@tried("levels of folders in them", outputs._MAX_DEPTH, says="{} levels")
+@tried("levels of directories in them", outputs._MAX_DEPTH, says="{} levels")
 def _(depth, tmp_path):
     def fill(directory):
         for _ in range(depth - 1):
@@ -72,7 +72,7 @@ def _(size):
             for at in range(0, len(sent), 4096):
                 guests.sendall(sent[at : at + 4096])
                 frames += channel.receive()
-        except wire.Broken as error:
+        except wire.ProtocolError as error:
             raise Refused(error) from None
     assert [len(payload) for _, _, payload in frames] == [size]
 

@@ -18,7 +18,7 @@ def blob(layout, kind, content):
 
 
 def image(layout, *layers, env=()):
-    """Its descriptor. Each layer maps a name to a file's bytes, a link's target or a folder's mode."""
+    """Its descriptor. Each layer maps a name to a file's bytes, a link's target or a directory's mode."""
     archives = [_archive(layer) for layer in layers]
     ids = [f"sha256:{hashlib.sha256(archive).hexdigest()}" for archive in archives]
     config = {"os": "linux", "architecture": "amd64", "config": {"Env": list(env)}}

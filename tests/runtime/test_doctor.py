@@ -5,8 +5,8 @@ from outgate.runtime.network import namespace
 
 
 def test_what_a_runtime_must_do_without_is_said(tmp_path, monkeypatch):
-    monkeypatch.setattr(namespace, "unfit", lambda: None)
-    monkeypatch.setattr(Namespace, "unfit", lambda _: None)
+    monkeypatch.setattr(namespace, "unavailable", lambda: None)
+    monkeypatch.setattr(Namespace, "unavailable", lambda _: None)
     monkeypatch.setattr(doctor, "_start_cell", lambda *_: None)
     monkeypatch.setattr(landlock, "guards_sockets", lambda: False)
     found = doctor._runtime(tmp_path, Namespace(), tmp_path)

@@ -22,7 +22,7 @@ ALL = "+cpu +memory +pids"
 
 @pytest.fixture
 def host(tmp_path, monkeypatch):
-    """We are in /slice/scope, together with a stranger. A new folder gets a cgroup's files."""
+    """We are in /slice/scope, together with another process. A new directory gets a cgroup's files."""
     top, proc = tmp_path / "cgroup fs", tmp_path / "proc"
     (proc / "self").mkdir(parents=True)
     (proc / "self/cgroup").write_text("0::/slice/scope\n")

@@ -34,11 +34,11 @@ def test_a_deep_closed_tree_goes_and_no_link_is_followed(state, tmp_path):
 
 
 def test_a_note_stays_until_its_thing_is_gone(state, tmp_path, monkeypatch):
-    monkeypatch.setitem(run_dir.REMOVERS, "folder", "os:rmdir")
+    monkeypatch.setitem(run_dir.REMOVERS, "directory", "os:rmdir")
     (tmp_path / "made/busy").mkdir(parents=True)
     with RunDirectory.make(state) as run:
-        run.on_sweep("folder", str(tmp_path / "made"))
-        run.on_sweep("folder", str(tmp_path / "never-made"))
+        run.on_sweep("directory", str(tmp_path / "made"))
+        run.on_sweep("directory", str(tmp_path / "never-made"))
     assert run.path.exists()
     (tmp_path / "made/busy").rmdir()
     with RunDirectory.make(state):

@@ -4,9 +4,9 @@ from outgate.base.cell_protocol import Denial
 from outgate.policy.address_guard import Guard
 from outgate.policy.loader import parse_policy
 from outgate.runtime.result import RunResult
-from outgate.runtime.summary import Permits, missed_workspace, summarise
+from outgate.runtime.summary import RunPolicy, missed_workspace, summarise
 
-PERMITS = Permits(parse_policy("version: 1\ndeny: [bad.example.com]", "policy"), Guard(), by_contract=False)
+PERMITS = RunPolicy(parse_policy("version: 1\ndeny: [bad.example.com]", "policy"), Guard(), by_contract=False)
 
 
 def _result(host, port=443, reason="host_not_allowed", verdict="deny"):

@@ -95,7 +95,7 @@ def test_the_next_run_removes_what_a_killed_one_left(cell, runtime):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_while_starting_leaves_no_process(cell, number):
     process = cell.start("sleep", "100")
-    wait_for(lambda: any(process.state_dir.glob("runs/*")), "the run's folder")
+    wait_for(lambda: any(process.state_dir.glob("runs/*")), "the run's directory")
     family = psutil.Process(process.pid).children(recursive=True)
     process.send_signal(number)
     done = cell.finish(process)  # the pipes close only with the last process that has them

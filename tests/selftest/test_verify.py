@@ -56,7 +56,7 @@ if "run" in sys.orig_argv:
 
             self.exited = pidfd_open(self.process.pid)
             self.signal, self.kill = self.process.send_signal, self.process.kill
-            self.outputs = lambda: launch.view.workspace
+            self.outputs = lambda: launch.rootfs.workspace
 
         def wait(self):
             return abs(self.process.wait())

@@ -13,7 +13,7 @@ from typing import IO, NoReturn
 from outgate.base.errors import OutgateError
 from outgate.base.gateway_registry import RunningGateway, running_gateways
 from outgate.base.state_dir import StateDir
-from outgate.runtime.trial_run import DEMO_GATEWAY, OUTGATE, unsteered_environment
+from outgate.runtime.trial_run import DEMO_GATEWAY, OUTGATE, clean_environment
 
 _TIMEOUT_SECONDS = 90
 
@@ -86,4 +86,4 @@ def output_of(state: StateDir, *arguments: str) -> list[str]:
 
 
 def _environment(state: StateDir) -> dict[str, str]:
-    return {**unsteered_environment(), "OUTGATE_STATE_DIR": str(state.path)}
+    return {**clean_environment(), "OUTGATE_STATE_DIR": str(state.path)}

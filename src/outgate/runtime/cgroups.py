@@ -80,9 +80,9 @@ def members(group: Path) -> list[int]:
     return [int(pid) for pid in read(group / "cgroup.procs").split()]
 
 
-def hand_down(group: Path, controllers: Collection[str]) -> None:
+def delegate(group: Path, controllers: Collection[str]) -> None:
     """Give v2 controllers to the cgroups below `group`."""
-    if missing := sorted(set(controllers) - _handed_down(group)):
+    if missing := sorted(set(controllers) - _delegated(group)):
         write(group / "cgroup.subtree_control", " ".join(f"+{name}" for name in missing))
 
 
@@ -90,11 +90,11 @@ def hand_down(group: Path, controllers: Collection[str]) -> None:
 def v2_parent(hierarchy: Hierarchy, controllers: Collection[str], leaf: Path) -> Iterator[Path]:
     """Yield a cgroup whose children have the controllers. This run's processes may be moved to `leaf`."""
     own = hierarchy.own
-    if not _can_hand_down(own, controllers) or not os.path.exists(own / "cgroup.type"):
+    if not _can_delegate(own, controllers) or not os.path.exists(own / "cgroup.type"):
         yield _above(hierarchy, controllers)  # the tree's real root has no type, and may hold processes
     elif all(map(_is_ours, members(own))):
-        with _stepped_aside(own, leaf):
-            hand_down(own, controllers)
+        with _moved_to_leaf(own, leaf):
+            delegate(own, controllers)
             yield own
     else:
         yield _above(hierarchy, controllers)
@@ -103,8 +103,8 @@ def v2_parent(hierarchy: Hierarchy, controllers: Collection[str], leaf: Path) ->
 def _above(hierarchy: Hierarchy, controllers: Collection[str]) -> Path:
     for group in (hierarchy.own, *hierarchy.own.parents):
         holds_processes = os.path.exists(group / "cgroup.type") and members(group)
-        if not holds_processes and _can_hand_down(group, controllers):
-            hand_down(group, controllers)
+        if not holds_processes and _can_delegate(group, controllers):
+            delegate(group, controllers)
             return group
         limits = (read(group / name) or "max" for name in ("memory.max", "memory.high", "cpu.max"))
         if group == hierarchy.top or not all(limit.startswith("max") for limit in limits):
@@ -112,12 +112,12 @@ def _above(hierarchy: Hierarchy, controllers: Collection[str]) -> Path:
     raise OSError(errno.EACCES, f"no cgroup with {', '.join(sorted(controllers))} is delegated to it")
 
 
-def _can_hand_down(group: Path, controllers: Collection[str]) -> bool:
+def _can_delegate(group: Path, controllers: Collection[str]) -> bool:
     writable = all(os.access(path, os.W_OK) for path in (group, group / "cgroup.procs"))
     return writable and set(controllers) <= set(read(group / "cgroup.controllers").split())
 
 
-def _handed_down(group: Path) -> set[str]:
+def _delegated(group: Path) -> set[str]:
     return set(read(group / "cgroup.subtree_control").split())
 
 
@@ -129,14 +129,14 @@ def _is_ours(pid: int) -> bool:
 
 
 @contextmanager
-def _stepped_aside(own: Path, leaf: Path) -> Iterator[None]:
+def _moved_to_leaf(own: Path, leaf: Path) -> Iterator[None]:
     leaf.mkdir()
     try:
         _move_all(own, leaf)
         yield
     finally:
         with suppress(OSError):  # what stays is removed by the next run
-            for name in _handed_down(own):
+            for name in _delegated(own):
                 write(own / "cgroup.subtree_control", f"-{name}")
             _move_all(leaf, own)
             leaf.rmdir()
@@ -209,7 +209,7 @@ class Cgroups:
         self._undo.callback(_remove_if_possible, group)
         if tree.version == 2:
             # Once delegated, a controller cannot be switched off from above, as systemd might do on a reload.
-            hand_down(group, stated)
+            delegate(group, stated)
             group /= "cell"
             group.mkdir()
         for controller, amount in stated.items():
@@ -291,7 +291,7 @@ def _kill(group: Path) -> None:
         with suppress(OSError):
             handle = pidfd_open(pid)
             try:
-                if pid in members(group):  # still, so the number has not gone to a stranger
+                if pid in members(group):  # checked again, so the PID has not been reused
                     pidfd_send_signal(handle, signal.SIGKILL)
             finally:
                 os.close(handle)

@@ -37,7 +37,7 @@ _MANIFEST = ("version", "agent_id", "sandbox")
 _SANDBOX = ("allowed_domains", "max_runtime_seconds")
 _FORBIDS_HOSTS = re.compile("(?:den[yi]|block|disallow|forbid|exclud).*(?:domain|host|url|list)|^deny$")
 _ALWAYS = {  # fields that can only be true, and why
-    "readonly_root": "a cell's root is always read-only; write true, and list folders under writable_paths",
+    "readonly_root": "a cell's root is always read-only; write true, and list paths under writable_paths",
     "destroy_runtime": "a cell never outlives its run; write true",
     "retain_outputs_only": "only declared outputs are kept; write true, and list them under output_allowlist",
 }
@@ -210,12 +210,12 @@ def _copies(fields: dict[str, Node]) -> Copies:
         if nearest not in writable:
             raise node.error(
                 f"the cell could not write the output {shown(str(path))}; "
-                "put it in a folder of writable_paths, outside the inputs"
+                "put it in a directory of writable_paths, outside the inputs"
             )
         if nearest == path and path.suffix and not _is_directory(node):
             raise node.error(
-                f"writable_paths holds folders, so {shown(str(path))} cannot be a file; "
-                "make its folder writable, or end it with / if it is one"
+                f"writable_paths holds directories, so {shown(str(path))} cannot be a file; "
+                "make its directory writable, or end it with / if it is one"
             )
     directories = tuple(path for path, node in outputs.items() if path in writable or _is_directory(node))
     files = tuple(path for path in outputs if path not in directories)
@@ -232,8 +232,8 @@ def _path(node: Node, key: str) -> PurePosixPath:
     faults = {
         "is not relative to the workspace; write it like output/a.png": text.startswith(("/", "~/")),
         "could leave the workspace; write it without ..": ".." in path.parts,
-        "has a backslash; separate folders with /": "\\" in text,
-        "has a wildcard; name each file, or a whole folder like output/": "*" in text or "?" in text,
+        "has a backslash; separate directories with /": "\\" in text,
+        "has a wildcard; name each file, or a whole directory like output/": "*" in text or "?" in text,
         "has a control or invisible character; remove it": not text.isprintable(),
         "reads as several paths; write a list like [a/, b/], or put it in quotes": not node.quoted
         and re.search(r"[,;] |/[,; ]|^-| - ", text) is not None,

@@ -13,7 +13,7 @@ from outgate.base.gateway_registry import running_gateways
 from outgate.base.state_dir import StateDir
 from outgate.runtime import namespaces
 from outgate.runtime.backends.base import Backend, Unavailable
-from outgate.runtime.trial_run import DEMO_GATEWAY, complaint, contract_flag, trial_run, unsteered_environment
+from outgate.runtime.trial_run import DEMO_GATEWAY, clean_environment, complaint, contract_flag, trial_run
 
 _TIMEOUT_SECONDS = 60
 _NO_DNS = "--upstream-dns=127.0.0.1:9"  # nothing is allowed, so nothing is looked up
@@ -30,7 +30,7 @@ _MAKE_NAMESPACES = "import os; os.unshare(os.CLONE_NEWUSER); os.unshare(os.CLONE
 
 
 @dataclass(frozen=True)
-class Ability:
+class Check:
     name: str
     works: bool
     detail: str
@@ -40,10 +40,10 @@ class Ability:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    serve: Ability
-    runtimes: tuple[Ability, ...]  # the strongest first
-    host: tuple[Ability, ...] = ()
-    limits: tuple[Ability, ...] = ()  # under the strongest runtime that works
+    serve: Check
+    runtimes: tuple[Check, ...]  # the strongest first
+    host: tuple[Check, ...] = ()
+    limits: tuple[Check, ...] = ()  # under the strongest runtime that works
 
     @property
     def strongest(self) -> str | None:
@@ -62,7 +62,7 @@ def diagnose(vm_image: Path, state: Path | None = None) -> Diagnosis:
         )  # before anything of ours can slow it
         serve = pool.submit(_serve, directory)
         if kvm is None:
-            return Diagnosis(serve.result(), (Ability("cells", False, "cells need Linux"),))
+            return Diagnosis(serve.result(), (Check("cells", False, "cells need Linux"),))
         from outgate.runtime.backends.choice import backends
 
         known = backends(vm_image, cells, may_emulate=True)
@@ -81,18 +81,18 @@ def diagnose(vm_image: Path, state: Path | None = None) -> Diagnosis:
                 )
             )
         limits = (
-            Ability(limit, refusal is None, refusal or "can be enforced")
+            Check(limit, refusal is None, refusal or "can be enforced")
             for limit, refusal in zip(_LIMITS, refusals, strict=True)
         )
         return replace(found, limits=tuple(limits))
 
 
-def _serve(directory: Path) -> Ability:
+def _serve(directory: Path) -> Check:
     state = StateDir(directory / "serve")
     flags = [f"--state-dir={state.path}", "--listen=127.0.0.1:0", "--dns=127.0.0.1:0", "--admin=127.0.0.1:0"]
     with subprocess.Popen(
         [*DEMO_GATEWAY, "", _NO_DNS, *flags],
-        env=unsteered_environment(),
+        env=clean_environment(),
         stdin=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         errors="replace",
@@ -101,25 +101,25 @@ def _serve(directory: Path) -> Ability:
             deadline = time.monotonic() + _TIMEOUT_SECONDS
             while process.poll() is None and time.monotonic() < deadline:
                 if running_gateways(state):
-                    return Ability("serve", True, "a gateway started")
+                    return Check("serve", True, "a gateway started")
                 time.sleep(0.02)
         finally:
             process.kill()
-        return Ability("serve", False, complaint(process.communicate()[1], process.returncode))
+        return Check("serve", False, complaint(process.communicate()[1], process.returncode))
 
 
-def _runtime(directory: Path, backend: Backend, vm_image: Path, state: Path | None = None) -> Ability:
+def _runtime(directory: Path, backend: Backend, vm_image: Path, state: Path | None = None) -> Check:
     from outgate.runtime.backends.microvm import MicroVm
     from outgate.runtime.network import namespace
 
-    if unfit := [reason for reason in (namespace.unfit(), backend.unfit()) if reason]:
-        fixes = dict.fromkeys(reason.fix for reason in unfit if reason.fix)
-        causes = dict.fromkeys(reason.cause for reason in unfit)
-        return Ability(backend.name, False, "; ".join(causes), " && ".join(fixes) or None)
+    if unavailable := [reason for reason in (namespace.unavailable(), backend.unavailable()) if reason]:
+        fixes = dict.fromkeys(reason.fix for reason in unavailable if reason.fix)
+        causes = dict.fromkeys(reason.cause for reason in unavailable)
+        return Check(backend.name, False, "; ".join(causes), " && ".join(fixes) or None)
     refusal = _start_cell(directory, backend.name, {}, vm_image, state)
     started = f"a cell started, but {backend.remark}" if backend.remark else "a cell started"
     emulated = refusal is None and isinstance(backend, MicroVm) and backend.without_kvm is not None
-    return Ability(backend.name, refusal is None, refusal or started, emulated=emulated)
+    return Check(backend.name, refusal is None, refusal or started, emulated=emulated)
 
 
 def _start_cell(
@@ -139,48 +139,46 @@ def _start_cell(
     return None if run.status == 0 else run.complaint
 
 
-def _kvm(vm_image: Path, state: Path) -> Ability:
+def _kvm(vm_image: Path, state: Path) -> Check:
     """Probe KVM again with each installed monitor. This also refreshes the cached answer that runs use."""
     from outgate.runtime.backends.microvm import LAUNCHERS, MicroVm
     from outgate.runtime.vm import kvm
 
-    if unfit := kvm.missing():
-        return Ability("KVM", False, unfit.cause, unfit.fix)
+    if unavailable := kvm.missing():
+        return Check("KVM", False, unavailable.cause, unavailable.fix)
     machines = [MicroVm(name, vm_image, state, may_emulate=False) for name in LAUNCHERS]
-    answers = [machine.probe_kvm(afresh=True) for machine in machines if not machine.lacks()]
+    answers = [machine.probe_kvm(afresh=True) for machine in machines if not machine.missing_requirement()]
     if None in answers:
-        return Ability("KVM", True, "a Linux guest booted")
+        return Check("KVM", True, "a Linux guest booted")
     if answers and answers[0]:
-        return Ability("KVM", False, answers[0].cause)
-    return Ability("KVM", False, f"{kvm.DEVICE} exists, but only a microVM runtime can show that it works")
+        return Check("KVM", False, answers[0].cause)
+    return Check("KVM", False, f"{kvm.DEVICE} exists, but only a microVM runtime can show that it works")
 
 
-def _advice() -> list[Ability]:
+def _advice() -> list[Check]:
     from outgate.runtime.vm import firecracker, kvm
 
     if not kvm.DEVICE.exists():
         return []
-    found = "; ".join(firecracker.departures())
+    found = "; ".join(firecracker.hardening_gaps())
     return [
-        Ability(
-            "microVM host", not found, found or "no SMT, page merging, swap or unmitigated processor flaw"
-        )
+        Check("microVM host", not found, found or "no SMT, page merging, swap or unmitigated processor flaw")
     ]
 
 
-def _user_namespaces() -> Ability:
+def _user_namespaces() -> Check:
     trial = subprocess.run(
         [sys.executable, "-I", "-S", "-c", _MAKE_NAMESPACES], capture_output=True, errors="replace"
     )
-    unfit = namespaces.unfit()
-    if unfit is None and trial.returncode:
-        unfit = Unavailable(f"this user cannot make one ({complaint(trial.stderr, trial.returncode)})")
-    if unfit:
-        return Ability("user namespaces", False, unfit.cause, unfit.fix)
-    return Ability("user namespaces", True, "this user can make one")
+    unavailable = namespaces.unavailable()
+    if unavailable is None and trial.returncode:
+        unavailable = Unavailable(f"this user cannot make one ({complaint(trial.stderr, trial.returncode)})")
+    if unavailable:
+        return Check("user namespaces", False, unavailable.cause, unavailable.fix)
+    return Check("user namespaces", True, "this user can make one")
 
 
-def _cgroups() -> Ability:
+def _cgroups() -> Check:
     from outgate.runtime.cgroups import find_hierarchies
 
     parts = []
@@ -189,12 +187,12 @@ def _cgroups() -> Ability:
         held = {name for tree in trees if tree.version == version for name in tree.controllers}
         if useful := sorted(held & {"cpu", "memory", "pids"}):
             parts.append(f"v{version} with {', '.join(useful)}")
-    return Ability("cgroups", bool(parts), "; ".join(parts) or "no cpu, memory or pids controller is mounted")
+    return Check("cgroups", bool(parts), "; ".join(parts) or "no cpu, memory or pids controller is mounted")
 
 
-def _tools(purpose: str) -> Ability:
+def _tools(purpose: str) -> Check:
     from outgate.runtime.backends import requirements
 
-    if unfit := requirements.programs(*_TOOLS[purpose]):
-        return Ability(purpose, False, unfit.cause, unfit.fix)
-    return Ability(purpose, True, f"found {' and '.join(_TOOLS[purpose])}")
+    if unavailable := requirements.programs(*_TOOLS[purpose]):
+        return Check(purpose, False, unavailable.cause, unavailable.fix)
+    return Check(purpose, True, f"found {' and '.join(_TOOLS[purpose])}")

@@ -71,11 +71,11 @@ def mount(tree: Tree, home: Path, user: User, undo: ExitStack) -> None:
     elif not owners.bind_as(user, home, tree.at(HOME), writable=True):
         raise CannotStart(
             "The state directory is on a file system without idmapped mounts, which --home needs under "
-            "root; give --state-dir a folder on ext4, XFS or Btrfs."
+            "root; give --state-dir a directory on ext4, XFS or Btrfs."
         )
 
 
-def furnish(home: Path, files: Mapping[PurePosixPath, bytes], owner: User) -> None:
+def populate(home: Path, files: Mapping[PurePosixPath, bytes], owner: User) -> None:
     """Write each file unless something is in its place or in the way."""
     for path, content in files.items():
         with suppress(OSError), ExitStack() as opened:

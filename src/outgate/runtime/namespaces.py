@@ -43,12 +43,12 @@ def enter_namespaces() -> None:
             Path("/proc/self/gid_map").write_text(f"0 {gid} 1")
         unshare_mounts()
     except OSError as error:
-        known = unfit()
+        known = unavailable()
         fix = f"run `{known.fix}`" if known and known.fix else "run as root, or in a privileged container"
         raise CannotStart(f"The namespaces of a cell cannot be made ({error.strerror}); {fix}.") from None
 
 
-def unfit() -> Unavailable | None:
+def unavailable() -> Unavailable | None:
     """Return a known reason why this user cannot create namespaces, or None."""
     if sys.platform != "linux":
         return Unavailable("cells need Linux")

@@ -31,7 +31,7 @@ _REPOSITORY = re.compile(rf"((?:{_WORD}:[0-9]+/)?{_WORD}(?:/{_WORD})*)(?::\w[\w.
 
 
 class Reference(NamedTuple):
-    source: Path | str  # a layout's folder, or a repository in a registry
+    source: Path | str  # a layout's directory, or a repository in a registry
     digest: str
 
     def __str__(self) -> str:
@@ -79,7 +79,7 @@ def unpack_image(reference: str, state: StateDir) -> Path:
                     _unpack(image, home, lock)
     except OSError as error:
         raise CannotStart(
-            f"The image cannot be kept in {cache} ({error.strerror}); make room or change --state-dir."
+            f"The image cannot be kept in {cache} ({error.strerror}); free some space or change --state-dir."
         ) from None
     return home / "rootfs"
 
@@ -154,7 +154,7 @@ def _blob(layout: Path, digest: str) -> bytes:
             content = file.read(_MAX_DOCUMENT + 1)
     except OSError as error:
         raise CannotStart(
-            f"Cannot read {digest} in {layout} ({error.strerror}); check the folder, "
+            f"Cannot read {digest} in {layout} ({error.strerror}); check the directory, "
             f"and the digest with `skopeo inspect oci:{layout}:TAG`."
         ) from None
     if len(content) > _MAX_DOCUMENT:
@@ -181,7 +181,7 @@ def _call(command: list[str], directory: Path, lock: int) -> None:
     name = command[0]
     if (program := shutil.which(name, path="/usr/local/bin:/usr/bin:/bin")) is None:
         raise CannotStart(f"Images need {name}, which is not installed; run `sudo apt-get install {name}`.")
-    # The tool holds the lock too, so that nobody takes over its folder while it outlives a killed run.
+    # The tool holds the lock too, so that nobody takes over its directory while it outlives a killed run.
     done = subprocess.run(
         [program, *command[1:]], cwd=directory, stdin=subprocess.DEVNULL, capture_output=True, pass_fds=[lock]
     )
@@ -194,7 +194,7 @@ def _call(command: list[str], directory: Path, lock: int) -> None:
 
 def _remove(directory: Path) -> None:
     if directory.exists():
-        for parent, names, _ in directory.walk():  # which takes no link for a folder
+        for parent, names, _ in directory.walk():  # which takes no link for a directory
             for name in names:
-                (parent / name).chmod(0o700)  # an image's folders may be closed even to their owner
+                (parent / name).chmod(0o700)  # an image's directories may be closed even to their owner
         shutil.rmtree(directory)

@@ -27,7 +27,7 @@ _NOT_A_REFUSAL = {"upstream_error", "client_tls_failed", "internal_error"}
 
 
 @dataclass(frozen=True)
-class Use:
+class ResourceUsage:
     wall_seconds: float | None = None
     cpu_seconds: float | None = None
     peak_memory_bytes: int | None = None
@@ -61,7 +61,7 @@ class RunResult:
     truncated: bool = False
     dry_run: bool = False
     gateway_lost: bool = False
-    usage: Use = Use()
+    usage: ResourceUsage = ResourceUsage()
     denials: tuple[Denial, ...] = ()
     unlisted_denials: int = 0
     outputs: tuple[Output, ...] = ()
@@ -96,7 +96,7 @@ class RunResult:
         del fields["version"]
         for key, kind in (("denials", Denial), ("outputs", Output), ("rejected_outputs", RejectedOutput)):
             fields[key] = tuple(kind(**each) for each in fields[key])
-        fields["usage"] = Use(**fields["usage"])
+        fields["usage"] = ResourceUsage(**fields["usage"])
         return cls(**fields)
 
 
@@ -131,7 +131,7 @@ class ResultFile:
                     raise self._error("it is not a plain file")
                 self._path.unlink()  # or a killed run would seem to have had the last one's result
             if not os.access(self._path.parent, os.W_OK):
-                raise self._error("its folder is read-only")
+                raise self._error("its directory is read-only")
         except OSError as error:
             raise self._error(error.strerror) from None
 

@@ -44,14 +44,16 @@ class RunDirectory:
 
     @classmethod
     def make(cls, state: StateDir) -> Self:
-        """Remove what dead runs left, then make a new folder."""
+        """Remove what dead runs left, then make a new directory."""
         state.prepare()
         runs = state.path.resolve() / "runs"
         path = runs / f"run-{os.urandom(8).hex()}"
         try:
             runs.mkdir(mode=0o700, exist_ok=True)
             parent = os.open(runs, _DIRECTORY)
-            fcntl.flock(parent, fcntl.LOCK_EX)  # or a folder could be swept between its making and its lock
+            fcntl.flock(
+                parent, fcntl.LOCK_EX
+            )  # or a directory could be swept between its making and its lock
             for name, lock in _unlocked(parent):
                 _remove(parent, name, lock)
             os.mkdir(path.name, 0o700, dir_fd=parent)
@@ -60,7 +62,8 @@ class RunDirectory:
             fcntl.flock(parent, fcntl.LOCK_UN)
         except OSError as error:
             raise CannotStart(
-                f"No folder for the run can be made in {runs} ({error.strerror}); choose another --state-dir."
+                f"No directory for the run can be made in {runs} ({error.strerror}); "
+                "choose another --state-dir."
             ) from error
         return cls(path, parent, lock)
 
@@ -137,8 +140,8 @@ def remove_tree(path: Path) -> None:
 def _empty(top: int) -> None:
     """Remove a tree that a cell may have made endlessly deep, unreadable or full of links.
 
-    Each folder is moved to the top before it is opened. That needs no recursion, and fails for a mount point,
-    so the removal never reaches into a workspace.
+    Each directory is moved to the top before it is opened. That needs no recursion, and fails for a mount
+    point, so the removal never reaches into a workspace.
     """
     prefix = os.urandom(8).hex()
     names = (f"{prefix}-{number}" for number in itertools.count())
@@ -155,7 +158,7 @@ def _empty(top: int) -> None:
 
 
 def _clear(directory: int, top: int, names: Iterator[str]) -> list[str]:
-    """Unlink the files in `directory` and move its folders to `top`, under the names that are returned."""
+    """Unlink the files in `directory` and move its directories to `top`, and return their new names."""
     moved = []
     for entry in list(os.scandir(directory)):
         if not entry.is_dir(follow_symlinks=False):
@@ -205,4 +208,4 @@ def _here() -> str:
     try:
         return os.getcwd()
     except FileNotFoundError:
-        return "a folder that is gone"
+        return "a directory that is gone"

@@ -67,5 +67,5 @@ class CellSpec(NamedTuple):
     env: Mapping[str, str] = MappingProxyType({})
     user: User = User()
     resources: Resources = Resources()
-    vm_image: Path | None = None  # the folder that a microVM boots from; None is the one built last
+    vm_image: Path | None = None  # the directory that a microVM boots from; None is the one built last
     published: tuple[Published, ...] = ()

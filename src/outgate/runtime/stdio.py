@@ -50,7 +50,7 @@ class Feed:
         self._stopped = os.eventfd(0)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._kind = stat.S_IFMT(os.fstat(source).st_mode)
-        self._lent = 0  # bytes in or through the cell's pipe that can still be left for the next command
+        self._peeked = 0  # bytes in or through the cell's pipe that can still be left for the next command
         if self._kind == stat.S_IFIFO:
             fcntl.fcntl(self._sink, fcntl.F_SETPIPE_SZ, _PAGE)  # one slot, so that writable means empty
 
@@ -62,37 +62,37 @@ class Feed:
         os.eventfd_write(self._stopped, 1)
         self._thread.join(1)  # it is stuck in a read only if another process took the bytes first
         unread = int.from_bytes(fcntl.ioctl(self.cell_end, termios.FIONREAD, bytes(4)), sys.byteorder)
-        unread = min(unread, self._lent)
+        unread = min(unread, self._peeked)
         with contextlib.suppress(OSError):
             if self._kind == stat.S_IFREG:
                 os.lseek(self._source, -unread, os.SEEK_CUR)
             elif self._kind == stat.S_IFIFO:
-                self._take(self._lent - unread)
+                self._take(self._peeked - unread)
 
     def _run(self) -> None:
         with contextlib.suppress(OSError):  # an unreadable stdin, such as a directory, is an empty one
-            if self._kind != stat.S_IFIFO or self._lend():
+            if self._kind != stat.S_IFIFO or self._peek():
                 self._copy()
         os.close(self._sink)
 
-    def _lend(self) -> bool:
+    def _peek(self) -> bool:
         """Show the cell a pipe's bytes, and consume them only once it has read them. Return True to go on."""
         tee = LIBC.tee
         for _ in range(_CAREFUL_BYTES // _PAGE):
             if not self._wait(self._source, select.POLLIN):
                 return False
-            self._lent = max(0, tee(self._source, self._sink, ctypes.c_size_t(_PAGE), os.SPLICE_F_NONBLOCK))
-            if not self._lent:
+            self._peeked = max(0, tee(self._source, self._sink, ctypes.c_size_t(_PAGE), os.SPLICE_F_NONBLOCK))
+            if not self._peeked:
                 break
             if not self._wait(self._sink, select.POLLOUT):
                 return False
-            self._take(self._lent)
+            self._take(self._peeked)
         with contextlib.suppress(OSError):
             fcntl.fcntl(self._sink, fcntl.F_SETPIPE_SZ, CHUNK)
         return True
 
     def _take(self, count: int) -> None:
-        self._lent = 0
+        self._peeked = 0
         if count and select.select([self._source], [], [], 0)[0]:
             os.read(self._source, count)
 
@@ -102,7 +102,7 @@ class Feed:
                 with contextlib.suppress(BlockingIOError):
                     written = os.write(self._sink, data)
                     data = data[written:]
-                    self._lent += written if self._kind == stat.S_IFREG else 0
+                    self._peeked += written if self._kind == stat.S_IFREG else 0
             if data and self._kind == stat.S_IFREG:
                 os.lseek(self._source, -len(data), os.SEEK_CUR)
 
@@ -140,11 +140,11 @@ class Terminal:
         self._resize()
 
     def start(self) -> None:
-        self.follow()
+        self.sync()
         if self._keyboard:
             threading.Thread(target=self._type, daemon=True).start()
 
-    def follow(self) -> None:
+    def sync(self) -> None:
         """Synchronise the modes and the size of the two terminals."""
         with contextlib.suppress(OSError, termios.error):
             if self._keyboard and self._in_front():
@@ -221,7 +221,7 @@ class Streams:
         self.lost: str | None = None  # why output could not be written
         self.mid_line = False  # stderr's last line is unfinished
         self.drained = os.eventfd(0)  # readable once all output is passed on
-        self._room = output_bytes
+        self._bytes_left = output_bytes
         self._lock = threading.Lock()
         self._ended = threading.Event()
         self._outputs: dict[int, int] = {}  # our end -> the caller's stream
@@ -297,11 +297,11 @@ class Streams:
                 os.eventfd_write(self.drained, 1)
 
     def _within_limit(self, data: bytes) -> bytes:
-        if self._room is None:
+        if self._bytes_left is None:
             return data
         with self._lock:
-            kept = data[: self._room]
-            self._room -= len(kept)
+            kept = data[: self._bytes_left]
+            self._bytes_left -= len(kept)
             self.truncated |= len(kept) < len(data)
         return kept
 

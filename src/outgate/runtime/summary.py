@@ -34,7 +34,7 @@ _LIMITS = {
 }
 
 
-class Permits(NamedTuple):
+class RunPolicy(NamedTuple):
     """What the run allowed. The summary uses it to work out what would have to change."""
 
     policy: Policy
@@ -42,8 +42,8 @@ class Permits(NamedTuple):
     by_contract: bool
 
 
-def summarise(result: RunResult, permits: Permits) -> list[str]:
-    lines = _refusals(result, permits)
+def summarise(result: RunResult, run_policy: RunPolicy) -> list[str]:
+    lines = _refusals(result, run_policy)
     if result.limit in _LIMITS:
         lines.append(f"outgate: {_LIMITS[result.limit]}")
     if result.truncated:
@@ -58,7 +58,7 @@ def missed_workspace(result: RunResult, command: Sequence[str]) -> list[str]:
     named = (word for word in command if not os.path.isabs(word))
     if not any(map(os.path.exists, (*_PROJECT_FILES, *named))):
         return []
-    return ["outgate: the command ran in an empty folder; to give it this one, add: --workspace ."]
+    return ["outgate: the command ran in an empty directory; to give it this one, add: --workspace ."]
 
 
 def faults(result: RunResult) -> list[str]:
@@ -72,7 +72,7 @@ def faults(result: RunResult) -> list[str]:
     return lines
 
 
-def _refusals(result: RunResult, permits: Permits) -> list[str]:
+def _refusals(result: RunResult, run_policy: RunPolicy) -> list[str]:
     if not result.denials:
         return []
     # A denied lookup adds nothing to a denied connection to the same name.
@@ -82,7 +82,7 @@ def _refusals(result: RunResult, permits: Permits) -> list[str]:
         if each.kind != "dns" or each.host not in dialled:
             where = "(no host)" if each.host is None else _short(destination(each.host, each.port))
             note = "" if each.verdict == "deny" else ", let through by dry-run"
-            rule = _rule(each, permits)
+            rule = _rule(each, run_policy)
             if each.baseline:
                 note, rule = f"{note}; by the {printable(each.baseline)} baseline", None
             elif rule and each.port in RAW_PORTS:
@@ -94,7 +94,7 @@ def _refusals(result: RunResult, permits: Permits) -> list[str]:
                 note += f"; TCP that is not TLS or HTTP {_NEEDS_RAW}"
             elif each.reason == "request_not_allowed" and each.kind == "dns":
                 note += "; only a lookup of a record type that its rule's `dns_types` does not list"
-            elif each.reason == "tool_not_allowed" and _is_model_api(each.host, permits.policy):
+            elif each.reason == "tool_not_allowed" and _is_model_api(each.host, run_policy.policy):
                 note += "; a provider's own tool needs its name in `provider_tools`, and a URL needs a rule"
             counts[where, printable(each.reason), note, rule] += each.count
     shown = counts.most_common(_MOST_LINES)
@@ -104,7 +104,7 @@ def _refusals(result: RunResult, permits: Permits) -> list[str]:
     if more := counts.total() - sum(count for _, count in shown) + result.unlisted_denials:
         lines.append(f"  and {more} more; see `outgate audit tail --session {result.session}`")
     if rules := dict.fromkeys(rule for (_, _, _, rule), _ in shown if rule):
-        if permits.by_contract:
+        if run_policy.by_contract:
             lines.append(f"outgate: to permit, the contract's allowed_domains needs: {', '.join(rules)}")
         else:
             lines.append("outgate: to permit, add: " + " ".join(f"--allow {shlex.quote(r)}" for r in rules))
@@ -115,17 +115,17 @@ def _is_model_api(host: str | None, policy: Policy) -> bool:
     return any(rule.api and rule.host.text == host for rule in policy.rules)
 
 
-def _rule(denial: Denial, permits: Permits) -> str | None:
+def _rule(denial: Denial, run_policy: RunPolicy) -> str | None:
     if denial.reason not in _UNLISTED or denial.host is None:
         return None
     port = denial.port or 443
     try:
         host = parse_host(denial.host)
         rule = destination(host.text, None if port in WEB_PORTS else port)
-        widened = with_grants(permits.policy, [rule])
+        widened = with_grants(run_policy.policy, [rule])
     except (InvalidHost, OutgateError):
         return None
-    allowed = decide(widened, Connection(host, port), permits.guard).verdict is Verdict.ALLOW
+    allowed = decide(widened, Connection(host, port), run_policy.guard).verdict is Verdict.ALLOW
     return rule if allowed and not host.is_localhost else None
 
 

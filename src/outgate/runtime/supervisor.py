@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 from outgate.policy.rules import Policy
 from outgate.policy.snapshots import dump_policy
 from outgate.runtime import run_dir
-from outgate.runtime.backends.base import Boots, Launch, Report, Rootfs, Running
+from outgate.runtime.backends.base import Booting, Launch, Report, Rootfs, Running
 from outgate.runtime.backends.choice import choose
 from outgate.runtime.backends.forks import CountsProcesses
 from outgate.runtime.backends.microvm import MicroVm
@@ -26,7 +26,7 @@ from outgate.runtime.files.rootfs import build_rootfs
 from outgate.runtime.namespaces import enter_namespaces
 from outgate.runtime.network import namespace
 from outgate.runtime.network.gateway_link import CellRequest, GatewayLink, GatewayLost, GatewayOptions
-from outgate.runtime.result import Limit, Output, RejectedOutput, RunResult, Use
+from outgate.runtime.result import Limit, Output, RejectedOutput, ResourceUsage, RunResult
 from outgate.runtime.run_dir import RunDirectory
 from outgate.runtime.spec import CannotStart, CellSpec
 from outgate.runtime.stdio import Streams
@@ -77,7 +77,7 @@ class Supervisor:
 
     def _run(self, undo: ExitStack) -> None:
         plan, result, spec = self._plan, self._result, self._plan.spec
-        namespace.require_fit()
+        namespace.require_available()
         state = plan.gateway.state
         self.link = link = undo.enter_context(
             GatewayLink.attach(state) if plan.attach else GatewayLink.start(plan.gateway)
@@ -124,9 +124,9 @@ class Supervisor:
         )
         link.offer(request, network.sockets)
         network.sockets.close()  # with the gateway gone, nothing may accept the cell's connections
-        # The gateway opens the session while the view is built, and ends it while the view is taken down.
+        # The gateway opens the session while the rootfs is built, and ends it while the rootfs is taken down.
         ended = undo.enter_context(ExitStack())
-        view = undo.enter_context(
+        rootfs = undo.enter_context(
             build_rootfs(spec, run, partial(self._await_session, link), host_tools=not is_vm)
         )
         ended.callback(self._take_report, link)
@@ -136,18 +136,18 @@ class Supervisor:
             self._say(f"outgate: session {result.session}")
         for each in request.published:
             self._say("outgate: {} leads to the cell's port {}".format(*each.rsplit(":", 1)))
-        # The view's variables win, since they make the CA trusted; only an image knows its own PATH.
+        # The rootfs's variables win, since they make the CA trusted; only an image knows its own PATH.
         path = {"PATH": image_variables["PATH"]} if "PATH" in image_variables else {}
-        view = view._replace(env={**image_variables, **self._placeholders, **view.env, **path})
+        rootfs = rootfs._replace(env={**image_variables, **self._placeholders, **rootfs.env, **path})
         own_tools = is_vm or spec.files.root is not None
-        if not is_vm and (lack := diagnose(spec, view, own_tools=own_tools)):
+        if not is_vm and (lack := diagnose(spec, rootfs, own_tools=own_tools)):
             raise lack
-        with Streams(spec.resources.output_bytes, view.host_uid) as streams:
+        with Streams(spec.resources.output_bytes, rootfs.host_uid) as streams:
             on_terminal = streams.terminal is not None
             launch = Launch(
                 run.id,
                 spec,
-                view,
+                rootfs,
                 network.cell_network,
                 run.path,
                 streams.cell_ends,
@@ -161,9 +161,9 @@ class Supervisor:
                 link.notices.on_end = publisher.stop
                 publisher.start(network.cell_network if backend.name == "namespace" else None, link.lost)
             link.notices.start(self._say)
-            self._supervise(running, streams, limits, view)
+            self._supervise(running, streams, limits, rootfs)
         # Only the guest knows what its image holds.
-        if is_vm and result.exit_status in (126, 127) and (lack := diagnose(spec, view, own_tools=True)):
+        if is_vm and result.exit_status in (126, 127) and (lack := diagnose(spec, rootfs, own_tools=True)):
             raise lack
         self._copy_back(running, run)
 
@@ -177,7 +177,7 @@ class Supervisor:
         self._placeholders = cell.env
         return cell.ca_bundle, cell.trust_store
 
-    def _supervise(self, running: Running, streams: Streams, limits: Cgroups, view: Rootfs) -> None:
+    def _supervise(self, running: Running, streams: Streams, limits: Cgroups, rootfs: Rootfs) -> None:
         result = self._result
         try:
             ending = watch(running, streams, self._signals, self._plan.spec.resources.wall_seconds)
@@ -187,9 +187,9 @@ class Supervisor:
         finally:
             limits.kill()
             self.mid_line = streams.mid_line
-        used, report = limits.usage(), running.report() if isinstance(running, Boots) else Report()
+        used, report = limits.usage(), running.report() if isinstance(running, Booting) else Report()
         result.started, result.command_status, result.signal = True, ending.status, ending.signal
-        result.usage = Use(round(ending.seconds, 3), used.cpu_seconds, used.peak_memory_bytes)
+        result.usage = ResourceUsage(round(ending.seconds, 3), used.cpu_seconds, used.peak_memory_bytes)
         result.truncated = streams.truncated
         result.exit_status = 124 if ending.timed_out else ending.status
         if ending.timed_out:
@@ -198,7 +198,7 @@ class Supervisor:
             result.limit = cast(Limit, fired)
         elif isinstance(running, CountsProcesses) and running.refused_a_fork():
             result.limit = "processes"
-        elif (ending.status or self._plan.spec.files.copies) and (fired or disk_full(view)):
+        elif (ending.status or self._plan.spec.files.copies) and (fired or disk_full(rootfs)):
             result.limit = "disk"
         elif streams.truncated:
             result.limit = "output"

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from outgate.base.text import printable
 
-OUTGATE = (sys.executable, "-P", "-m", "outgate")  # -P: import nothing from the current folder
+OUTGATE = (sys.executable, "-P", "-m", "outgate")  # -P: import nothing from the current directory
 DEMO_GATEWAY = (
     sys.executable,
     "-P",
@@ -47,7 +47,7 @@ def trial_run(
             [*OUTGATE, "run", "--quiet", f"--result={result}", *flags, "--", *command],
             input=stdin,
             cwd=directory,
-            env={**unsteered_environment(), **(env or {})},
+            env={**clean_environment(), **(env or {})},
             capture_output=True,
             errors="replace",
             timeout=seconds,
@@ -71,7 +71,7 @@ def complaint(stderr: str, status: int) -> str:
     return printable(line) or f"it exited with {status}"
 
 
-def unsteered_environment() -> dict[str, str]:
+def clean_environment() -> dict[str, str]:
     return {
         name: value
         for name, value in os.environ.items()

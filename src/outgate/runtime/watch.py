@@ -12,7 +12,7 @@ import signal
 import time
 from typing import NamedTuple
 
-from outgate.runtime.backends.base import Boots, Running
+from outgate.runtime.backends.base import Booting, Running
 from outgate.runtime.stdio import TICK, Streams
 
 GRACE_SECONDS = 10
@@ -78,7 +78,7 @@ class Signals:
 
 
 def watch(running: Running, streams: Streams, signals: Signals, seconds: float | None) -> Ending:
-    if isinstance(running, Boots):
+    if isinstance(running, Booting):
         _await_boot(running, streams, signals)
     began = time.monotonic()
     deadline = math.inf if seconds is None else began + seconds
@@ -100,25 +100,25 @@ def watch(running: Running, streams: Streams, signals: Signals, seconds: float |
             running.kill()
             break
         if streams.terminal:
-            streams.terminal.follow()
+            streams.terminal.sync()
     try:
         status, at = running.wait(), time.monotonic()
     finally:
         streams.cell_ended()
-        _drain(streams, signals, patient=asked is None and not timed_out)
+        _drain(streams, signals, wait_for_reader=asked is None and not timed_out)
     return Ending(status, at - began, timed_out, asked)
 
 
-def _await_boot(running: Boots, streams: Streams, signals: Signals) -> None:
+def _await_boot(running: Booting, streams: Streams, signals: Signals) -> None:
     """Wait for the boot to end or for a signal, which stays queued."""
     while not _wait(running.booted, signals, math.inf, streams):
         if _wait(signals.queue, signals, 0, streams):
             return
 
 
-def _drain(streams: Streams, signals: Signals, *, patient: bool) -> None:
+def _drain(streams: Streams, signals: Signals, *, wait_for_reader: bool) -> None:
     """Wait for a slow reader to take all the output, unless the run was told to end."""
-    until = math.inf if patient else time.monotonic() + _LAST_OUTPUT_SECONDS
+    until = math.inf if wait_for_reader else time.monotonic() + _LAST_OUTPUT_SECONDS
     while not _wait(streams.drained, signals, until, streams) and time.monotonic() < until:
         if any(number in _ENDING for number in signals.take()):
             until = min(until, time.monotonic() + _LAST_OUTPUT_SECONDS)

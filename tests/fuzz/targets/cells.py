@@ -55,7 +55,7 @@ def guest_frames(data):
             for piece in pieces:
                 os.write(writer, piece)
                 frames += channel.receive()
-        except wire.Broken:
+        except wire.ProtocolError:
             return None
         finally:
             os.close(reader)
@@ -89,7 +89,9 @@ def _changes(*entries):
     words=b"../outside pinned given / \0 l/",
 )
 def guest_changes(data):
-    if data.count(b"..") > 1 or b"\0/" in data:  # even a broken ChangeApplier must stay in the scratch folder
+    if (
+        data.count(b"..") > 1 or b"\0/" in data
+    ):  # even a broken ChangeApplier must stay in the scratch directory
         return False
     with TemporaryDirectory() as directory:
         workspace, outside = Path(directory, "workspace"), Path(directory, "outside")
@@ -103,12 +105,12 @@ def guest_changes(data):
         layout = SimpleNamespace(is_writable=lambda path: not f"{path}/".startswith(f"{workspace}/pinned/"))
         intake = ChangeApplier(str(workspace), layout, given, 1 << 16, 8)
         try:
-            with suppress(wire.Broken):
+            with suppress(wire.ProtocolError):
                 for frame in filter(None, data.split(b"\n")):
                     intake.take(frame[0], frame[1:])
             intake.finish()
         finally:
-            os.close(intake._top)  # the steward leaves that to its exit
+            os.close(intake._top)  # the host agent leaves that to its exit
         assert sorted(os.listdir(directory)) == ["outside", "workspace"] and not os.listdir(outside)
         assert Stamp.of(os.lstat(workspace / "pinned")) == pinned
         assert all(text.isprintable() for refusal in intake.refused.items() for text in refusal)

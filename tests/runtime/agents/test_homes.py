@@ -47,16 +47,16 @@ def test_the_host_follows_no_link_in_a_home(tmp_path):
     home.mkdir(parents=True)
     outside.mkdir()
     (outside / "login").touch()
-    (home / "folder").symlink_to(outside)
+    (home / "directory").symlink_to(outside)
     (home / "file").symlink_to(outside / "new")
     (home / "kept").write_text("old")
     os.mkfifo(home / "pipe")
-    names = ("folder/new", "file", "pipe", "kept", "fresh/file")
-    homes.furnish(home, {PurePosixPath(name): b"new" for name in names}, User(os.geteuid(), os.getegid()))
+    names = ("directory/new", "file", "pipe", "kept", "fresh/file")
+    homes.populate(home, {PurePosixPath(name): b"new" for name in names}, User(os.geteuid(), os.getegid()))
     assert [(home / name).read_text() for name in ("kept", "fresh/file")] == ["old", "new"]
-    assert [name for name in ("folder/login", "pipe", "kept") if homes.holds(home, PurePosixPath(name))] == [
-        "kept"
-    ]
+    assert [
+        name for name in ("directory/login", "pipe", "kept") if homes.holds(home, PurePosixPath(name))
+    ] == ["kept"]
 
     def command(*words):
         argv = [*OUTGATE, "home", *words, f"--state-dir={tmp_path}"]

@@ -164,7 +164,7 @@ def test_web_search_needs_its_name_in_the_policy(fit_runsc, cell, model, agent, 
 
 @pytest.mark.parametrize(("agent", "variable"), [("claude", "ANTHROPIC_API_KEY"), ("codex", "CODEX_API_KEY")])
 def test_a_turn_on_a_terminal_with_no_command(fit_runsc, cell, model, agent, variable):
-    """The profile trusts the folder and gives the prompt, since keys typed too early are dropped."""
+    """The profile trusts the directory and gives the prompt, since keys typed too early are dropped."""
     model.command, workspace = "echo ran-$((6 * 7))", cell.directory()
     answers = json.loads(load_profile("claude").keys[0].setup.files["~/.claude.json"])
     answers["projects"] = {str(workspace): {"hasTrustDialogAccepted": True}}

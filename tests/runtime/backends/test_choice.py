@@ -77,5 +77,5 @@ def test_user_namespaces_that_are_off_have_one_fix(install, tmp_path, monkeypatc
     (tmp_path / "user/max_user_namespaces").write_text("0\n")
     monkeypatch.setattr(namespaces, "_SETTINGS", tmp_path)
     monkeypatch.setattr(namespaces.os, "geteuid", lambda: 1000)
-    with pytest.raises(CannotStart, match=namespaces.unfit().fix):
+    with pytest.raises(CannotStart, match=namespaces.unavailable().fix):
         choose("namespace")

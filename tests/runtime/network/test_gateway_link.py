@@ -1,4 +1,7 @@
-"""Both ends of the link. Loopback sockets stand in for a porch's, so each connection is to 127.0.0.1."""
+"""Both ends of the link.
+
+Loopback sockets stand in for a gateway namespace's, so each connection is to 127.0.0.1.
+"""
 
 import contextlib
 import dataclasses

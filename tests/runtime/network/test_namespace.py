@@ -69,7 +69,7 @@ def test_with_the_sockets_closed_nothing_works(cell):
             sock.recv(1)
 
 
-def test_the_link_ends_with_the_porchs_last_holder(cell):
+def test_the_link_ends_with_the_gateway_namespaces_last_holder(cell):
     def devices():
         return [name for _, name in cell.inside(socket.if_nameindex)]
 
@@ -116,9 +116,9 @@ def test_rules_that_do_not_load_stop_the_start(monkeypatch):
 
 
 def test_a_missing_tool_is_named(monkeypatch):
-    assert namespace.unfit() is None
+    assert namespace.unavailable() is None
     monkeypatch.setattr(namespace, "_find", lambda name: None if name == "nft" else name)
-    assert namespace.unfit().fix == "sudo apt-get install nftables"
+    assert namespace.unavailable().fix == "sudo apt-get install nftables"
     with pytest.raises(CannotStart, match="install nftables"), bare_cell():
         pass
 
@@ -128,15 +128,15 @@ def test_an_ordinary_user_can_build_one():
     script = f"""
 import ctypes, os, socket
 from outgate.runtime.namespaces import enter_namespaces, is_host_root
-from outgate.runtime.network.namespace import DEFAULT_POOL, Porch
+from outgate.runtime.network.namespace import DEFAULT_POOL, CellNetwork
 os.setgid(4242); os.setuid(4242)
 ctypes.CDLL(None).prctl(4, 1, 0, 0, 0)  # dumpable again, as after an exec
 enter_namespaces()
-with Porch.build(DEFAULT_POOL) as porch:
-    os.setns(porch.cell_network, os.CLONE_NEWNET)
+with CellNetwork.build(DEFAULT_POOL) as network:
+    os.setns(network.cell_network, os.CLONE_NEWNET)
     client = socket.socket()
     client.connect(("{addresses.ORIGIN}", 443))
-    print(os.getuid(), is_host_root(), *porch.sockets.tcp.accept()[0].getsockname())
+    print(os.getuid(), is_host_root(), *network.sockets.tcp.accept()[0].getsockname())
 """
     output = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60)
     assert output.split() == ["0", "False", addresses.ORIGIN, "443"]

@@ -166,7 +166,7 @@ def test_files_too_large_to_copy_are_refused_at_once(cell, microvm):
 
 @pytest.mark.parametrize("microvm", ["qemu"], indirect=True)
 @pytest.mark.timeout(900)
-def test_qemu_and_the_steward_have_no_privilege_and_little_else(cell, microvm):
+def test_qemu_and_the_host_agent_have_no_privilege_and_little_else(cell, microvm):
     process = cell.start("sh", "-c", "echo ready; read _", stdin=subprocess.PIPE)
     assert process.stdout.readline() == "ready\n"
     family = psutil.Process(process.pid).children(recursive=True)

@@ -11,7 +11,7 @@ import pytest
 
 from outgate.runtime.backends.base import Unavailable
 from outgate.runtime.spec import CannotStart, User
-from outgate.runtime.trial_run import unsteered_environment
+from outgate.runtime.trial_run import clean_environment
 from outgate.runtime.vm import firecracker
 from outgate.runtime.vm.launcher import Boot, Disk, Machine
 
@@ -30,7 +30,7 @@ def machine(tmp_path):
 
 
 def test_the_machine_has_one_interface_no_metadata_service_and_one_writable_disk(machine):
-    config = firecracker.whole(machine, Path("/vsock"))
+    config = firecracker.full_config(machine, Path("/vsock"))
     assert set(config) == {
         *("boot-source", "machine-config", "cpu-config", "drives", "network-interfaces", "vsock", "entropy")
     }
@@ -84,7 +84,7 @@ def test_a_monitor_whose_guest_runs_must_have_a_seccomp_filter(tmp_path, monkeyp
 
 @pytest.fixture
 def programs(monkeypatch):
-    """A folder on PATH with both, on a host that has them nowhere else."""
+    """A directory on PATH with both, on a host that has them nowhere else."""
     with tempfile.TemporaryDirectory() as name:
         (directory := Path(name).resolve() / "bin").mkdir(0o755)
         for program in firecracker.VARIABLES:
@@ -97,31 +97,31 @@ def programs(monkeypatch):
 
 @as_root
 def test_a_variable_wins_over_path_and_reaches_the_runs_of_doctor_and_verify(programs, monkeypatch):
-    assert firecracker.Firecracker().unfit() is None
+    assert firecracker.Firecracker().unavailable() is None
     assert firecracker.find("jailer") == programs / "jailer"
     (other := programs / "jailer-v1.16.1-x86_64").touch(0o755)
     monkeypatch.setenv("OUTGATE_JAILER", str(other))
     assert firecracker.find("jailer") == other
-    assert unsteered_environment()["OUTGATE_JAILER"] == str(other)
+    assert clean_environment()["OUTGATE_JAILER"] == str(other)
 
 
 @pytest.mark.parametrize("value", ["firecracker", "./firecracker", "/missing", "/"])
 def test_a_variable_that_names_no_program_is_not_passed_over(programs, monkeypatch, value):
     monkeypatch.chdir(programs)
     monkeypatch.setenv("OUTGATE_FIRECRACKER", value)
-    assert firecracker.Firecracker().unfit().cause.startswith(f"OUTGATE_FIRECRACKER is {value!r}")
+    assert firecracker.Firecracker().unavailable().cause.startswith(f"OUTGATE_FIRECRACKER is {value!r}")
 
 
 @as_root
 def test_it_needs_the_jailer_and_root(programs, monkeypatch):
     monkeypatch.setattr(firecracker, "is_host_root", lambda: False)
-    assert firecracker.Firecracker().unfit() == Unavailable("its jailer needs root")
+    assert firecracker.Firecracker().unavailable() == Unavailable("its jailer needs root")
     (programs / "jailer").unlink()
-    assert firecracker.Firecracker().unfit().cause.startswith("jailer is not on PATH")
+    assert firecracker.Firecracker().unavailable().cause.startswith("jailer is not on PATH")
 
 
 @as_root
-@pytest.mark.parametrize("how", ["current folder", "repository", "relative"])
+@pytest.mark.parametrize("how", ["current directory", "repository", "relative"])
 def test_one_that_a_cell_could_have_left_is_taken_only_by_name(programs, monkeypatch, how):
     if how == "repository":
         (programs.parent / ".git").mkdir()
@@ -135,7 +135,7 @@ def test_one_that_a_cell_could_have_left_is_taken_only_by_name(programs, monkeyp
 
 
 @as_root
-@pytest.mark.parametrize("part", ["jailer", ""], ids=["file", "folder"])
+@pytest.mark.parametrize("part", ["jailer", ""], ids=["file", "directory"])
 @pytest.mark.parametrize(("uid", "gid", "mode"), [(1000, 0, 0o755), (0, 1000, 0o775), (0, 0, 0o757)])
 def test_one_that_another_user_can_change_is_never_taken(programs, monkeypatch, part, uid, gid, mode):
     os.chown(programs / part, uid, gid)
@@ -162,7 +162,7 @@ def test_one_that_another_user_can_change_is_never_taken(programs, monkeypatch, 
 def test_departures_from_the_host_advice_are_named(tmp_path, path, advised, other, said):
     (tmp_path / path).parent.mkdir(parents=True)
     (tmp_path / path).write_text(f"{advised}\n")
-    assert firecracker.departures(tmp_path) == []
+    assert firecracker.hardening_gaps(tmp_path) == []
     (tmp_path / path).write_text(f"{other}\n")
-    [found] = firecracker.departures(tmp_path)
+    [found] = firecracker.hardening_gaps(tmp_path)
     assert said in found

@@ -64,7 +64,7 @@ def test_it_is_jailed_unprivileged_filtered_and_bounded_and_has_no_metadata_serv
     }
     assert set(os.listdir(root / "dev")) - {"userfaultfd"} == {"kvm", "net", "urandom", "shm"}
     files = {path.name: path for path in root.glob("dev/shm/*/*")}
-    assert set(files) == {"kernel", "initrd", "image", "view", "scratch"}
+    assert set(files) == {"kernel", "initrd", "image", "rootfs", "scratch"}
     assert monitor.rlimit(resource.RLIMIT_FSIZE) == (files["scratch"].stat().st_size,) * 2
     assert monitor.rlimit(resource.RLIMIT_NOFILE) == (256, 256)
     assert monitor.rlimit(resource.RLIMIT_CORE) == (0, 0)

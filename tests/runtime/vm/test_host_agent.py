@@ -33,7 +33,7 @@ def stamps(work):
     return {str(path.relative_to(work)): Stamp.of(path.lstat()) for path in work.rglob("*")}
 
 
-# Longer than one read, so that the steward has acted on what came before.
+# Longer than one read, so that the host agent has acted on what came before.
 PAUSE = frame(wire.END, stream=wire.STDOUT) * 30_000
 READY, DONE = frame(wire.READY), frame(wire.DONE)
 ENDED = READY + frame(wire.EXIT, b"\0\0")
@@ -47,7 +47,7 @@ def work(tmp_path):
 
 @pytest.fixture
 def serve(work):
-    """What the steward makes of a guest that sends these bytes, and reads nothing."""
+    """What the host agent makes of a guest that sends these bytes, and reads nothing."""
 
     def serving(sent, console=b"", listening=False, given=None, terminal=False):
         with ExitStack() as held:
@@ -73,7 +73,7 @@ def serve(work):
             held.callback(theirs.shutdown, socket.SHUT_RDWR)
             launch = SimpleNamespace(
                 spec=CellSpec(("true",), Files(work), resources=Resources(disk_bytes=100_000)),
-                view=SimpleNamespace(cwd=str(work)),
+                rootfs=SimpleNamespace(cwd=str(work)),
                 streams=(pty[1],) * 3 if terminal else (stdin[0], stdout[1], stderr[1]),
                 terminal=terminal,
             )
@@ -194,13 +194,13 @@ def test_a_longest_name_is_set_aside_too(serve, work):
     assert sorted(path.read_text() for path in work.iterdir()) == ["planted", "user's"]
 
 
-def test_what_the_steward_remembers_of_paths_is_bounded(serve, monkeypatch):
+def test_what_the_host_agent_remembers_of_paths_is_bounded(serve, monkeypatch):
     _, report = serve(ENDED + file("\1" * 60_000) + DONE)
     assert 0 < len(report.refused[0][0]) < 5000
     monkeypatch.setattr(apply_changes, "_MOST_CLOSED", 1000)
     directories = [[entry(wire.DIRECTORY, f"{n:0200}", mode) for n in range(9)] for mode in (0o755, 0o555)]
     assert serve(ENDED + b"".join(directories[0]) + DONE)[1].error is None
-    assert "too many read-only folders" in serve(ENDED + b"".join(directories[1]) + DONE)[1].error
+    assert "too many read-only directories" in serve(ENDED + b"".join(directories[1]) + DONE)[1].error
 
 
 def test_a_guest_that_never_boots_is_explained_by_its_console(serve):

@@ -1,4 +1,4 @@
-"""The steward in its jail, whose files are the cell's and an image's."""
+"""The host agent in its jail, whose files are the cell's and an image's."""
 
 import json
 import os

@@ -37,28 +37,28 @@ def image(tmp_path, monkeypatch):
 def test_one_that_starts_and_then_hangs_is_probed_once_a_boot(image, tmp_path, monkeypatch):
     monkeypatch.setattr(kvm, "TIMEOUT_SECONDS", 0.2)
     script = Script(HANGS)
-    assert ["did not boot" in kvm.unfit(script, image, tmp_path).cause for _ in "12"] == [True, True]
+    assert ["did not boot" in kvm.unavailable(script, image, tmp_path).cause for _ in "12"] == [True, True]
     assert script.trials == 1
     kept = tmp_path / "outgate-kvm.json"
     for text in (kept.read_text().replace('"boot": "', '"boot": "earlier'), "[damaged"):
         kept.write_text(text)
-        assert kvm.unfit(script, image, tmp_path)
+        assert kvm.unavailable(script, image, tmp_path)
     assert script.trials == 3
 
 
 def test_a_failure_is_quoted_and_can_be_probed_afresh(image, tmp_path):
-    assert r"(no \x1b luck)" in kvm.unfit(Script(r"printf 'no \033 luck\n'"), image, tmp_path).cause
+    assert r"(no \x1b luck)" in kvm.unavailable(Script(r"printf 'no \033 luck\n'"), image, tmp_path).cause
     works = Script("echo the guest is alive; exec sleep 1000")
-    assert kvm.unfit(works, image, tmp_path)
-    assert kvm.unfit(works, image, tmp_path, afresh=True) is None
-    assert kvm.unfit(Script(HANGS), image, tmp_path) is None
+    assert kvm.unavailable(works, image, tmp_path)
+    assert kvm.unavailable(works, image, tmp_path, afresh=True) is None
+    assert kvm.unavailable(Script(HANGS), image, tmp_path) is None
 
 
 @pytest.mark.parametrize(
     ("script", "said"), [("ulimit -c 0; kill -SYS $$", "Bad system call"), ("exit 148", "status 148")]
 )
 def test_a_monitor_that_ends_without_a_word_is_described(image, tmp_path, script, said):
-    assert kvm.unfit(Script(script), image, tmp_path).cause.endswith(f"{said})")
+    assert kvm.unavailable(Script(script), image, tmp_path).cause.endswith(f"{said})")
 
 
 @pytest.mark.parametrize("microvm", ["qemu"], indirect=True)
@@ -66,7 +66,7 @@ def test_a_monitor_that_ends_without_a_word_is_described(image, tmp_path, script
 def test_the_probes_guest_gives_its_sign_on_a_machine_that_works(microvm, tmp_path, monkeypatch):
     monkeypatch.setattr(kvm, "TIMEOUT_SECONDS", microvm.deadline)
     monkeypatch.setattr(qemu.Qemu, "trial", lambda self, boot, directory: qemu._command(boot, kvm=False))
-    assert kvm.unfit(qemu.Qemu(), open_image(image_path()), tmp_path) is None
+    assert kvm.unavailable(qemu.Qemu(), open_image(image_path()), tmp_path) is None
 
 
 @pytest.mark.needs("bwrap")

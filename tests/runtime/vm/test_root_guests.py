@@ -109,8 +109,8 @@ def test_whatever_it_sends_reaches_only_the_gateway_and_as_its_own_session(
         "sent",
     ]
     crafted = gate.wait_for_event(host="crafted.test")  # the last frame, so the others have been dealt with
-    in_porch = [find_program("nsenter"), f"--net=/proc/{process.pid}/ns/net", find_program("ip")]
-    neighbours = json.loads(subprocess.check_output([*in_porch, "-j", "neigh"]))
+    in_gateway_namespace = [find_program("nsenter"), f"--net=/proc/{process.pid}/ns/net", find_program("ip")]
+    neighbours = json.loads(subprocess.check_output([*in_gateway_namespace, "-j", "neigh"]))
     assert {each["dst"] for each in neighbours} == {str(CELL_ADDRESS), str(CELL_ADDRESS_V6)}
 
     session, other = (cell.finish(each, "\n").result["session"] for each in (process, neighbour))
@@ -170,9 +170,9 @@ def test_it_has_no_more_memory_disk_or_output_than_stated(cell, microvm, monkeyp
 
 def test_one_that_ignores_the_deadline_loses_its_network_and_is_ended(cell, microvm, monkeypatch):
     deaf = "import os\nos.kill = lambda *_: None"
-    patient = "from outgate.runtime.vm import steward\nsteward.STOP_SECONDS = 900"
-    patient += "\nsteward.HAND_OVER_SECONDS = 900"
-    root_guests(monkeypatch, deaf, patient)
+    long_timeouts = "from outgate.runtime.vm import host_agent\nhost_agent.STOP_SECONDS = 900"
+    long_timeouts += "\nhost_agent.HAND_OVER_SECONDS = 900"
+    root_guests(monkeypatch, deaf, long_timeouts)
     process = cell.start("sleep", "1000", flags=["--workspace", cell.directory(), "--timeout", "1s"])
 
     def tap_is_down():
@@ -190,7 +190,7 @@ def test_one_that_ignores_the_deadline_loses_its_network_and_is_ended(cell, micr
     wait_for(lambda: _unless_gone(tap_is_down), "the link to be cut", microvm.deadline)
     process.kill()
 
-    root_guests(monkeypatch, deaf, "from outgate.runtime.vm import steward\nsteward.STOP_SECONDS = 1")
+    root_guests(monkeypatch, deaf, "from outgate.runtime.vm import host_agent\nhost_agent.STOP_SECONDS = 1")
     done = cell("sleep", "1000", flags=["--workspace", cell.directory(), "--timeout", "1s"])
     assert (done.returncode, done.result["limit"]) == (124, "wall_time")
     assert "changes to the workspace are lost" in done.stderr

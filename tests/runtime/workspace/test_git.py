@@ -39,6 +39,6 @@ def test_what_clone_writes_is_harmless():
 def test_includes_and_hook_directories_are_read_as_git_reads_them(tmp_path):
     (tmp_path / "config").write_text('[includeIf "gitdir:/a]/"] PATH = "more #1" ; comment\n# path = no\n')
     (tmp_path / "more #1").write_text("[include]\npath=config\n[Core]\n hooksPath = my\\\n-hooks\n")
-    files, hooks = git.follow([tmp_path / "config"])
+    files, hooks = git.with_includes([tmp_path / "config"])
     assert set(files) == {tmp_path / "config", tmp_path / "more #1"}
     assert hooks == [Path("my-hooks")]

@@ -81,7 +81,7 @@ def test_links_bring_nothing_from_outside(staged, work):
         ("up/outside", "outside the workspace"),
         ("absent", "No such file"),
         ("loop", "cannot be copied"),
-        ("pipe", "no file or folder"),
+        ("pipe", "no file or directory"),
         ("keys/id", "hidden"),
     ],
 )

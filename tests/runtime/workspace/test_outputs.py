@@ -12,7 +12,7 @@ from outgate.runtime.workspace.outputs import HELD_BACK, MISSING, TOO_LARGE, Cop
 
 @pytest.fixture
 def made(tmp_path):
-    """The cell's folder `out`, with one good file."""
+    """The cell's directory `out`, with one good file."""
     (tmp_path / "cell/out").mkdir(parents=True)
     (tmp_path / "cell/out/good").write_text("good")
     (tmp_path / "work").mkdir()

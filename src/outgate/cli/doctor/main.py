@@ -12,7 +12,7 @@ from outgate.base.errors import OutgateError
 from outgate.cli.options import JsonOption, StateDirOption
 
 if TYPE_CHECKING:
-    from outgate.runtime.doctor import Ability
+    pass
 
 EXAMPLE = "Example: outgate doctor"
 VmImageOption = Annotated[
@@ -72,11 +72,11 @@ def image_directory(vm_image: Path | None, state_dir: Path | None) -> Path:
     return vm_image.absolute() if vm_image else default_image(StateDir.locate(state_dir))
 
 
-def _section(title: str, abilities: Sequence["Ability"]) -> None:
-    if not abilities:
+def _section(title: str, checks: Sequence["Check"]) -> None:
+    if not checks:
         return
     typer.secho(title, bold=True)
-    for ability in abilities:
+    for ability in checks:
         mark = typer.style("yes", fg="green") if ability.works else typer.style("no ", fg="red")
         typer.echo(f"  {mark}  {ability.name:19}{ability.detail}")
         if ability.fix:

@@ -6,21 +6,21 @@ from outgate.base.errors import OutgateError
 from outgate.config import gateway_config
 from outgate.config.baselines import load_baselines
 from outgate.config.system import SYSTEM_CONFIG
-from outgate.runtime.doctor import Ability
+from outgate.runtime.doctor import Check
 
 
-def system_rows() -> tuple[list[Ability], Path | None]:
+def system_rows() -> tuple[list[Check], Path | None]:
     """The rows, which are none on a host without one, and the state directory if it is locked."""
     try:
         config = gateway_config(None)
         baselines = load_baselines(config)
     except OutgateError as error:
-        return [Ability("system config", False, f"no gateway will start: {error}")], None
+        return [Check("system config", False, f"no gateway will start: {error}")], None
     if not config.locks:
         return [], None
-    rows = [Ability("system config", True, f"{SYSTEM_CONFIG} locks {', '.join(config.locks)}")]
+    rows = [Check("system config", True, f"{SYSTEM_CONFIG} locks {', '.join(config.locks)}")]
     for baseline in baselines:
         policy = baseline.policy
-        rows.append(Ability("baseline", True, f"{baseline.path}, {policy.mode}, digest {policy.digest}"))
-    rows += (Ability("sink", True, f"{sink.name} is configured") for sink in config.sinks)
+        rows.append(Check("baseline", True, f"{baseline.path}, {policy.mode}, digest {policy.digest}"))
+    rows += (Check("sink", True, f"{sink.name} is configured") for sink in config.sinks)
     return rows, config.state_dir

@@ -24,7 +24,7 @@ from outgate.runtime.network.namespace import DEFAULT_POOL, check_pool
 from outgate.runtime.network.policy import cell_policy
 from outgate.runtime.oci import parse_reference
 from outgate.runtime.spec import CellSpec, Files, Published, Resources, User
-from outgate.runtime.summary import Permits
+from outgate.runtime.summary import RunPolicy
 from outgate.runtime.supervisor import Plan
 from outgate.secrets.catalog import notices, require_defined
 
@@ -92,7 +92,7 @@ class Flags(NamedTuple):
     publish: tuple[str, ...] = ()
 
 
-def make_plan(flags: Flags) -> tuple[Plan, Permits]:
+def make_plan(flags: Flags) -> tuple[Plan, RunPolicy]:
     if flags.agent is None and (not flags.command or not flags.command[0]):
         raise OutgateError("There is no command to run; put it after --, as in `outgate run -- python a.py`.")
     if flags.runtime not in (known := ("auto", *(backend.name for backend in BACKENDS))):
@@ -185,7 +185,7 @@ def make_plan(flags: Flags) -> tuple[Plan, Permits]:
         granted_by = str(flags.contract) if mode is not None and not flags.policy else "--allow"
         for line in exposure_warnings(policy, flags.policy, granted_by):
             print(f"outgate: {line}", file=sys.stderr, flush=True)
-    return plan, Permits(policy, guard, by_contract=mode is not None)
+    return plan, RunPolicy(policy, guard, by_contract=mode is not None)
 
 
 def _gateway(flags: Flags, config: "Config | None") -> tuple[GatewayOptions, Guard, tuple[Path, ...], Path]:

@@ -1,1 +1,1 @@
-"""Agent profiles. The built-in ones are the YAML files in this folder."""
+"""Agent profiles. The built-in ones are the YAML files in this directory."""

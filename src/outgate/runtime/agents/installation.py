@@ -54,14 +54,14 @@ def find(profile: Profile, workspace: Path | None) -> Installation:
             f"The program {profile.program!r} was not found outside the workspace; {install} it on PATH."
         )
     links = {Path(AGENT_DIRECTORY, name): str(real(program))}
-    wanted = [real(program), *host_programs.belongings(program), *_marked(real(program), profile.marker)]
+    wanted = [real(program), *host_programs.installed_with(program), *_marked(real(program), profile.marker)]
     if needed := host_programs.interpreter_name(program):
         # With nvm and similar managers, the node that a package was installed for is next to the package.
         places = (Path(each, needed) for each in (program.parent, *directories))
         if (interpreter := next(filter(is_usable, places), None)) is None:
             raise OutgateError(f"{str(program)!r} is run by {needed!r}, which was not found; install that.")
         if not (is_host_tool(interpreter) and is_host_tool(real(interpreter))):
-            wanted += [interpreter, *host_programs.belongings(interpreter)]
+            wanted += [interpreter, *host_programs.installed_with(interpreter)]
             if "/" not in needed:
                 links[Path(AGENT_DIRECTORY, needed)] = str(real(interpreter))
     wanted = [path for path in wanted if not is_planted(path)]

@@ -43,7 +43,7 @@ def run_in_netns(sandbox: Sandbox, work: Callable[[], Sequence[int]]) -> list[in
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         return descriptors
-    cause = said.decode(errors="replace") or "The work on the sandbox's network was cut short; try again."
+    cause = said.decode(errors="replace") or "Setting up the sandbox's network was interrupted; try again."
     raise (OutgateError if status == OutgateError.exit_status else CannotStart)(cause)
 
 
@@ -84,8 +84,7 @@ def _gain_rights(sandbox: Sandbox) -> None:
 
 
 def _pass_on_net_admin() -> None:
-    """Let `ip` and `nft` inherit CAP_NET_ADMIN, which they would lose if we are not uid 0 in the namespace.
-    """
+    """Let `ip` and `nft` inherit CAP_NET_ADMIN, which they would lose unless run as uid 0."""
     header, sets = (ctypes.c_uint32 * 2)(CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)()
     call("capget", header, sets)
     sets[2] = 1 << _NET_ADMIN  # inheritable
@@ -113,7 +112,7 @@ def joined(sandbox: Sandbox) -> Iterator[GatewaySockets]:
 def _build(sandbox: Sandbox) -> list[int]:
     _require_empty(sandbox)
     try:
-        sockets = namespace.build_beside(sandbox.network)
+        sockets = namespace.build_attached(sandbox.network)
     except CannotStart as error:
         # If two attachments race, the kernel lets only one create eth0.
         if "File exists" in str(error) and DEVICE not in dict(socket.if_nameindex()).values():

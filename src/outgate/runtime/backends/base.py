@@ -24,7 +24,7 @@ class Rootfs(NamedTuple):
     root: Path  # has empty /proc, /dev and /sys; what is read-only is so on the host's side
     cwd: str  # the workspace, as the cell names it
     env: Mapping[str, str]  # PATH, HOME, the CA variables and the like
-    workspace: Path  # the same folder as `cwd`, as the supervisor names it
+    workspace: Path  # the same directory as `cwd`, as the supervisor names it
     host_uid: int  # who the cell's user must be on the host to own its files, as the supervisor counts
     host_gid: int
 
@@ -32,7 +32,7 @@ class Rootfs(NamedTuple):
 class Launch(NamedTuple):
     id: str
     spec: CellSpec
-    view: Rootfs
+    rootfs: Rootfs
     network: int  # a descriptor of the cell's network namespace
     directory: Path  # private scratch space, removed with the run
     streams: tuple[int, int, int]  # stdin, stdout and stderr
@@ -71,7 +71,7 @@ class Report(NamedTuple):
 
 
 @runtime_checkable
-class Boots(Protocol):
+class Booting(Protocol):
     """A running cell whose command starts only after a boot. The boot has its own timeout."""
 
     booted: int  # a descriptor that becomes readable when the boot is over, well or not
@@ -89,7 +89,7 @@ class Backend(Protocol):
     def remark(self) -> str | None:
         """A feature that cells lack with this back end on this host, if any."""
 
-    def unfit(self) -> Unavailable | None:
+    def unavailable(self) -> Unavailable | None:
         """Return why this back end cannot run here, or None. Every run calls this, so it must be cheap."""
 
     def start(self, launch: Launch) -> Running:

@@ -38,7 +38,7 @@ def write(launch: Launch, runsc: Runsc) -> None:
 
 
 def _configuration(launch: Launch, env: dict[str, str], files: dict[str, Path]) -> dict[str, object]:
-    user, view = launch.spec.user, launch.view
+    user, rootfs = launch.spec.user, launch.rootfs
     return {
         "ociVersion": "1.0.0",
         "hostname": "cell",
@@ -56,7 +56,7 @@ def _configuration(launch: Launch, env: dict[str, str], files: dict[str, Path]) 
                 *launch.spec.command,
             ],
             "env": [f"{name}={value}" for name, value in env.items()],
-            "cwd": view.cwd,
+            "cwd": rootfs.cwd,
             "capabilities": {},
             "noNewPrivileges": True,
             "rlimits": list(_limits(launch)),
@@ -66,8 +66,8 @@ def _configuration(launch: Launch, env: dict[str, str], files: dict[str, Path]) 
                 *({"type": kind} for kind in ("pid", "mount", "ipc", "uts", "user")),
                 {"type": "network", "path": f"/proc/{os.getpid()}/fd/{launch.network}"},
             ],
-            "uidMappings": _mappings(user.uid, view.host_uid),
-            "gidMappings": _mappings(user.gid, view.host_gid),
+            "uidMappings": _mappings(user.uid, rootfs.host_uid),
+            "gidMappings": _mappings(user.gid, rootfs.host_gid),
             "seccomp": {"defaultAction": "SCMP_ACT_ALLOW", "syscalls": list(_refusals())},
         },
     }
@@ -94,11 +94,11 @@ def _mounts(launch: Launch, files: dict[str, Path]) -> Iterator[dict[str, object
         yield {"destination": place, "type": "bind", "source": str(file), "options": ["bind", "ro"]}
     # runsc caches the root as if nothing else changed it, but does not cache separate mounts. Without a
     # separate mount it would also put its own tmpfs over /tmp.
-    shared = {"/tmp", launch.view.cwd, *map(str, launch.spec.files.read_only)}
+    shared = {"/tmp", launch.rootfs.cwd, *map(str, launch.spec.files.read_only)}
     if launch.spec.files.home:
         shared.add(HOME)
     if copies := launch.spec.files.copies:  # to runsc, all that is below a read-only mount is read-only
-        shared |= {str(launch.view.cwd / path) for path in copies.writable}
+        shared |= {str(launch.rootfs.cwd / path) for path in copies.writable}
     for path in sorted(shared):
         source = f"{ROOT}{path}"
         if os.path.isdir(source) and os.path.realpath(source) == source:

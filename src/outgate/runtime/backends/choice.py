@@ -28,13 +28,13 @@ def choose(name: str, vm_image: Path | None = None, state: Path | None = None) -
         raise OutgateError(f"There is no runtime {name!r}; choose one of auto, {known}.")
     reasons = []
     for backend in candidates:
-        unfit = backend.unfit()
-        if unfit is None:
+        unavailable = backend.unavailable()
+        if unavailable is None:
             return backend
-        reasons.append(_explain(backend, unfit))
+        reasons.append(_explain(backend, unavailable))
     raise CannotStart(f"The runtime {', and '.join(reasons)}.")
 
 
-def _explain(backend: Backend, unfit: Unavailable) -> str:
-    fix = f" (fix: {unfit.fix})" if unfit.fix else ""
-    return f"{backend.name} cannot run here: {unfit.cause}{fix}"
+def _explain(backend: Backend, unavailable: Unavailable) -> str:
+    fix = f" (fix: {unavailable.fix})" if unavailable.fix else ""
+    return f"{backend.name} cannot run here: {unavailable.cause}{fix}"

@@ -13,7 +13,7 @@ _PT_INTERP = 3
 
 
 def environment(launch: Launch) -> dict[str, str]:
-    return {**launch.view.env, **launch.spec.env}
+    return {**launch.rootfs.env, **launch.spec.env}
 
 
 def find(name: str, env: Mapping[str, str]) -> str:

@@ -28,7 +28,7 @@ class CountsProcesses(Protocol):
     def refused_a_fork(self) -> bool: ...
 
 
-class Forks:
+class ForkTrace:
     """Watches runsc's trace for a refused fork.
 
     The supervisor and the reaper share the answer in one byte.

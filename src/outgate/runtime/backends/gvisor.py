@@ -18,8 +18,8 @@ from functools import partial
 from outgate.base.linux import pidfd_open
 from outgate.runtime.backends import bundle, command, kernel, reaper, requirements
 from outgate.runtime.backends.base import Launch, Running, Unavailable
-from outgate.runtime.backends.forks import Forks
-from outgate.runtime.backends.reaper import INIT, ROOT, STAGE, Line, ReapedProcess, status_of
+from outgate.runtime.backends.forks import ForkTrace
+from outgate.runtime.backends.reaper import INIT, ROOT, STAGE, ReapedProcess, SupervisorChannel, status_of
 from outgate.runtime.backends.runsc import Runsc, examine
 from outgate.runtime.namespaces import is_host_root
 from outgate.runtime.spec import CannotStart
@@ -41,9 +41,9 @@ class Gvisor:
             return None
         return "Codex can hang in this runsc of 2022; install a newer one, such as that of bookworm-backports"
 
-    def unfit(self) -> Unavailable | None:
-        if unfit := requirements.machine() or requirements.programs("runsc", "catatonit"):
-            return unfit
+    def unavailable(self) -> Unavailable | None:
+        if unavailable := requirements.machine() or requirements.programs("runsc", "catatonit"):
+            return unavailable
         if not is_host_root():
             fix = 'sudo "$(command -v outgate)" run ...'  # sudo's own PATH lacks ~/.local/bin
             return Unavailable("runsc needs root to start its own network stack", fix)
@@ -59,7 +59,7 @@ class Gvisor:
 
 class _Sandbox(ReapedProcess):
     def __init__(self, launch: Launch, runsc: Runsc) -> None:
-        self._forks = Forks()
+        self._forks = ForkTrace()
         super().__init__(
             launch, {INIT: requirements.path("catatonit")}, partial(_hold, launch, runsc, self._forks)
         )
@@ -68,7 +68,7 @@ class _Sandbox(ReapedProcess):
         return self._forks.refused()
 
 
-def _hold(launch: Launch, runsc: Runsc, forks: Forks, line: Line) -> int:
+def _hold(launch: Launch, runsc: Runsc, forks: ForkTrace, supervisor: SupervisorChannel) -> int:
     if status := _try_command(launch):
         return status
     _check_network(launch.network)
@@ -76,15 +76,15 @@ def _hold(launch: Launch, runsc: Runsc, forks: Forks, line: Line) -> int:
         _hide_network_settings()
     bundle.write(launch, runsc)
     if launch.terminal:  # the sandbox has a session of its own, so the terminal's signals come through us
-        line.overhear(_FROM_TERMINAL)
+        supervisor.also_receive(_FROM_TERMINAL)
         reaper.take_terminal(launch)
     if launch.spec.resources.processes is None:
-        return _run(launch, runsc, (), line)
+        return _run(launch, runsc, (), supervisor)
     with forks.traced() as flags:
-        return _run(launch, runsc, flags, line)
+        return _run(launch, runsc, flags, supervisor)
 
 
-def _run(launch: Launch, runsc: Runsc, flags: tuple[str, ...], line: Line) -> int:
+def _run(launch: Launch, runsc: Runsc, flags: tuple[str, ...], supervisor: SupervisorChannel) -> int:
     base = [str(runsc.path), f"--root={STAGE}/state", *runsc.flags]
     name = f"cell-{launch.id}"
     stdin, stdout, stderr = _unshared(launch.streams)
@@ -96,13 +96,13 @@ def _run(launch: Launch, runsc: Runsc, flags: tuple[str, ...], line: Line) -> in
         stderr=stderr,
         process_group=0,
     )
-    for number, from_terminal in line.signals(runtime.pid):
+    for number, from_terminal in supervisor.signals(runtime.pid):
         if (from_terminal or number in reaper.PAUSES) and _SANDBOX_PID.exists():
             # The sandbox passes a terminal's signal on to the foreground job.
             with contextlib.suppress(ProcessLookupError, ValueError):
                 os.kill(int(_SANDBOX_PID.read_text()), number)
         elif number not in reaper.PAUSES:
-            _insist([*base, "kill", name, str(number)], runtime.pid)
+            _retry_kill([*base, "kill", name, str(number)], runtime.pid)
     status = status_of(runtime.pid)
     if status == _FAILED and (cause := _logged_error()):
         raise CannotStart(f"runsc could not run the cell ({cause}); see `outgate doctor`.")
@@ -129,10 +129,10 @@ def _try_command(launch: Launch) -> int:
     if child:
         return status_of(child)
     os.chroot(ROOT)
-    os.chdir(launch.view.cwd)
+    os.chdir(launch.rootfs.cwd)
     os.setgroups([])
-    os.setgid(launch.view.host_gid)
-    os.setuid(launch.view.host_uid)
+    os.setgid(launch.rootfs.host_gid)
+    os.setuid(launch.rootfs.host_uid)
     try:
         command.find(launch.spec.command[0], command.environment(launch))
     except OSError as error:
@@ -161,7 +161,7 @@ def _hide_network_settings() -> None:
     kernel.mount_new("proc", STAGE / "proc")
 
 
-def _insist(kill: list[str], runtime: int) -> None:
+def _retry_kill(kill: list[str], runtime: int) -> None:
     """Repeat `runsc kill` while the cell is still starting, so that an early signal is not lost."""
     ended = pidfd_open(runtime)
     quiet = subprocess.DEVNULL

@@ -11,7 +11,7 @@ from outgate.base import linux
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # the same on every architecture
 _ASK_VERSION, _PATH_BENEATH = 1, 1
-_REFER = 1 << 13  # moving a file between folders, which any ruleset forbids unless it grants it
+_REFER = 1 << 13  # moving a file between directories, which any ruleset forbids unless it grants it
 _RESOLVE_UNIX, _RESOLVE_UNIX_SINCE = 1 << 16, 9
 _SCOPE_SIGNALS = 1 << 1
 

@@ -34,8 +34,8 @@ class MicroVm:
 
     @property
     def remark(self) -> str | None:
-        if unfit := self.without_kvm:
-            return f"it runs in software emulation, which is no security boundary, since {unfit.cause}"
+        if unavailable := self.without_kvm:
+            return f"it runs in software emulation, which is no security boundary, since {unavailable.cause}"
         return None
 
     @cached_property
@@ -46,22 +46,22 @@ class MicroVm:
     def probe_kvm(self, *, afresh: bool) -> Unavailable | None:
         from outgate.runtime.vm import kvm
 
-        return kvm.unfit(self._launcher, self._image, self._state, afresh=afresh)
+        return kvm.unavailable(self._launcher, self._image, self._state, afresh=afresh)
 
-    def unfit(self) -> Unavailable | None:
-        if unfit := self.lacks():
-            return unfit
+    def unavailable(self) -> Unavailable | None:
+        if unavailable := self.missing_requirement():
+            return unavailable
         return None if self._may_emulate and self._launcher.emulates else self.without_kvm
 
-    def lacks(self) -> Unavailable | None:
+    def missing_requirement(self) -> Unavailable | None:
         """Return the first missing requirement other than KVM, or None."""
         if self._directory is None or not os.path.exists(self._directory):
             where = f" in {self._directory}" if self._directory else ""
             return Unavailable(f"there is no microVM image{where}", "outgate image build")
         if (machine := os.uname().machine) != "x86_64":
             return Unavailable(f"microVM cells are not made for {machine}")
-        if unfit := self._launcher.unfit() or requirements.programs("mksquashfs", "mke2fs"):
-            return unfit
+        if unavailable := self._launcher.unavailable() or requirements.programs("mksquashfs", "mke2fs"):
+            return unavailable
         if not os.access(_TUN, os.R_OK | os.W_OK):
             return Unavailable(f"this user cannot open {_TUN}", f"sudo modprobe tun && sudo chmod 666 {_TUN}")
         try:

@@ -19,7 +19,14 @@ from outgate.base import linux
 from outgate.base.linux import memfd_create
 from outgate.runtime.backends import command, landlock, reaper, requirements, seccomp, syscalls
 from outgate.runtime.backends.base import Launch, Running, Unavailable
-from outgate.runtime.backends.reaper import INIT, INIT_IN_CELL, ROOT, Line, ReapedProcess, status_of
+from outgate.runtime.backends.reaper import (
+    INIT,
+    INIT_IN_CELL,
+    ROOT,
+    ReapedProcess,
+    SupervisorChannel,
+    status_of,
+)
 from outgate.runtime.files.rootfs import scratch_bytes
 from outgate.runtime.namespaces import user_namespaces_off
 from outgate.runtime.spec import CannotStart
@@ -30,7 +37,7 @@ _NAMESPACES = ("ipc", "uts", "cgroup", "mnt", "user")  # the user's last: it end
 class Namespace:
     name = "namespace"
     raises_sigpipe = True
-    own_processes: int | None = 3  # the warden, bubblewrap and the init
+    own_processes: int | None = 3  # the reaper, bubblewrap and the init
 
     @property
     def remark(self) -> str | None:
@@ -38,7 +45,7 @@ class Namespace:
             return None
         return "programs in a cell cannot use Unix sockets, since this kernel lacks Landlock ABI 9"
 
-    def unfit(self) -> Unavailable | None:
+    def unavailable(self) -> Unavailable | None:
         return requirements.machine() or requirements.programs("bwrap", "catatonit") or user_namespaces_off()
 
     def start(self, launch: Launch) -> Running:
@@ -47,7 +54,7 @@ class Namespace:
         )
 
 
-def _hold(launch: Launch, bwrap: Path, line: Line) -> int:
+def _hold(launch: Launch, bwrap: Path, supervisor: SupervisorChannel) -> int:
     guarded = landlock.guards_sockets()
     program = seccomp.build(syscalls.for_host_kernel(unix_sockets=guarded))
     os.setns(launch.network, os.CLONE_NEWNET)
@@ -63,8 +70,8 @@ def _hold(launch: Launch, bwrap: Path, line: Line) -> int:
             landlock.restrict()
         seccomp.load(program)
         _become_command(launch)
-    for number, _ in line.signals(child):
-        os.kill(-1 if number in reaper.PAUSES else child, number)  # -1 is all that lives under the warden
+    for number, _ in supervisor.signals(child):
+        os.kill(-1 if number in reaper.PAUSES else child, number)  # -1 is all that lives under the reaper
     return status_of(child)
 
 
@@ -80,8 +87,8 @@ def _build(launch: Launch, bwrap: Path, program: bytes) -> int:
         stdout=subprocess.DEVNULL,
         stderr=said,
         pass_fds=(rules, tell),
-        user=launch.view.host_uid,
-        group=launch.view.host_gid,
+        user=launch.rootfs.host_uid,
+        group=launch.rootfs.host_gid,
         extra_groups=[] if _may_drop_groups() else None,
     )
     os.close(tell)
@@ -140,7 +147,7 @@ def _enter(launch: Launch, entrances: list[int]) -> None:
     os.setuid(launch.spec.user.uid)
     linux.clear_capability_sets()
     linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
-    os.chdir(launch.view.cwd)
+    os.chdir(launch.rootfs.cwd)
 
 
 def _become_command(launch: Launch) -> NoReturn:

@@ -35,7 +35,7 @@ PAUSES = (signal.SIGSTOP, signal.SIGCONT)  # these are for the whole cell, not j
 _KILLED = 128 + signal.SIGKILL
 
 
-class Line:
+class SupervisorChannel:
     """The reaper's end of its channel to the supervisor."""
 
     def __init__(self, end: socket.socket) -> None:
@@ -43,7 +43,7 @@ class Line:
         self._heard, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
 
-    def overhear(self, numbers: Sequence[int]) -> None:
+    def also_receive(self, numbers: Sequence[int]) -> None:
         """Make `signals` also yield these signals when the reaper itself receives them."""
         for number in numbers:
             signal.signal(number, lambda *_: None)
@@ -63,7 +63,7 @@ class Line:
     def close(self) -> None:
         self._end.close()
 
-    def excuse(self, error: BaseException) -> NoReturn:
+    def report_failure(self, error: BaseException) -> NoReturn:
         """Tell the supervisor why the cell did not start."""
         text = str(error) if isinstance(error, OutgateError) else f"The cell could not be set up: {error}."
         with contextlib.suppress(OSError):
@@ -78,11 +78,11 @@ class ReapedProcess:
         self,
         launch: Launch,
         shown: Mapping[Path, Path],
-        work: Callable[[Line], int],
+        work: Callable[[SupervisorChannel], int],
         kept: Sequence[int] = (),
     ) -> None:
         """`shown` maps paths in the staging directory to host files. The reaper inherits `kept`."""
-        self._workspace = launch.view.workspace
+        self._workspace = launch.rootfs.workspace
         self._status: int | None = None
         self._line, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         # Signals are blocked across the fork, or the child could run the supervisor's handlers.
@@ -112,18 +112,18 @@ class ReapedProcess:
             self._status = status_of(self._anchor)
             os.close(self.exited)
             with self._line:
-                if excuse := self._excuse():
-                    raise CannotStart(excuse)
+                if report_failure := self._read_failure():
+                    raise CannotStart(report_failure)
         return self._status
 
     def outputs(self) -> Path:
         return self._workspace
 
-    def _excuse(self) -> str:
+    def _read_failure(self) -> str:
         try:
             return self._line.recv(2000).decode(errors="replace")
-        except ConnectionResetError:  # a signal was left unread; this is told once, before the data
-            return self._excuse()
+        except ConnectionResetError:  # a signal was left unread; this is reported once, before the data
+            return self._read_failure()
         except BlockingIOError:
             return ""
 
@@ -146,12 +146,12 @@ def status_of(child: int) -> int:
 def _anchor(
     launch: Launch,
     shown: Mapping[Path, Path],
-    work: Callable[[Line], int],
+    work: Callable[[SupervisorChannel], int],
     end: socket.socket,
     kept: Sequence[int],
 ) -> NoReturn:
     gc.disable()  # a collected socket of the supervisor's would close a number that is in use again
-    line = Line(end)
+    supervisor = SupervisorChannel(end)
     try:
         linux.die_with_parent()
         os.setsid()
@@ -162,9 +162,9 @@ def _anchor(
             launch.confine()
             _close_all_but(end.fileno(), launch.network, *launch.streams, *kept)
             _reset_signals()
-            line = Line(end)
+            supervisor = SupervisorChannel(end)
             _stage(launch, shown)
-            os._exit(work(line))
+            os._exit(work(supervisor))
         _close_all_but(end.fileno())
         signal.set_wakeup_fd(-1)
         while not os.waitid(os.P_PID, reaper, os.WEXITED | os.WNOHANG | os.WNOWAIT):
@@ -172,7 +172,7 @@ def _anchor(
                 os.kill(reaper, signal.SIGKILL)
         os._exit(status_of(reaper))
     except BaseException as error:
-        line.excuse(error)
+        supervisor.report_failure(error)
 
 
 def _close_all_but(*kept: int) -> None:
@@ -193,7 +193,7 @@ def _stage(launch: Launch, shown: Mapping[Path, Path]) -> None:
     os.setsid()
     linux.unshare_mounts()
     kernel.mount_new("proc", "/proc")
-    sources = {place: os.open(path, os.O_PATH) for place, path in {ROOT: launch.view.root, **shown}.items()}
+    sources = {place: os.open(path, os.O_PATH) for place, path in {ROOT: launch.rootfs.root, **shown}.items()}
     kernel.mount_new("tmpfs", STAGE, "mode=755")
     ROOT.mkdir()
     for place in shown:

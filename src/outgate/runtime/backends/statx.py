@@ -7,7 +7,7 @@ nothing. It is one function of eight instructions, assembled here so that no com
 
 import struct
 
-_FUNCTION = bytes.fromhex(  # statx(folder, path, flags, mask, buffer)
+_FUNCTION = bytes.fromhex(  # statx(directory, path, flags, mask, buffer)
     "4d89c1"  # mov r9, r8             each argument moves up by one
     "4189c8"  # mov r8d, ecx
     "89d1"  # mov ecx, edx

@@ -28,14 +28,14 @@ def aliases(path: Path, table: Sequence[Mount], but: Collection[Path] = ()) -> s
 
 def hide(root: Path, hidden: Collection[Path], but: Collection[Path], blank: Path) -> None:
     """Cover each hidden path with an empty directory or file. Those are made in the new directory `blank`."""
-    (blank / "folder").mkdir(parents=True)
+    (blank / "directory").mkdir(parents=True)
     (blank / "file").touch()
     table = read_mounts()
     found = {alias for path in hidden for alias in aliases(path, table, but) if _within(alias, root)}
     found.update(hard_links(root, [path for path in hidden if path.is_file()], found))
     for path in sorted(found):
         if found.isdisjoint(path.parents) and path != root:
-            mounts.bind(blank / ("folder" if path.is_dir() else "file"), path)
+            mounts.bind(blank / ("directory" if path.is_dir() else "file"), path)
 
 
 def _guesses(path: Path, table: Sequence[Mount]) -> Iterator[tuple[Path, Path]]:

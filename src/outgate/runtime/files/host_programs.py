@@ -86,7 +86,7 @@ def interpreter_chain(program: Path, search: str) -> list[Path]:
     return found
 
 
-def belongings(program: Path) -> Iterator[Path]:
+def installed_with(program: Path) -> Iterator[Path]:
     """Yield the directories that were installed with the program. Their paths may contain links."""
     file = real(program)
     for name in (*links_to(program), file):
@@ -150,20 +150,20 @@ class NotInCell(OutgateError):
         self.exit_status = exit_status
 
 
-def diagnose(spec: CellSpec, view: Rootfs, *, own_tools: bool) -> NotInCell | None:
+def diagnose(spec: CellSpec, rootfs: Rootfs, *, own_tools: bool) -> NotInCell | None:
     """Explain why the cell lacks its command. Return None if it has it, or if no flag would help.
 
     `own_tools` means that the cell's tools come from an image and not from the host.
     """
     with suppress(OSError, ValueError):
-        return _Search(spec, view, own_tools).diagnose()
+        return _Search(spec, rootfs, own_tools).diagnose()
     return None
 
 
 class _Search:
-    def __init__(self, spec: CellSpec, view: Rootfs, own_tools: bool) -> None:
-        self._spec, self._view, self._own_tools = spec, view, own_tools
-        self._cells_path = spec.env.get("PATH", view.env["PATH"])
+    def __init__(self, spec: CellSpec, rootfs: Rootfs, own_tools: bool) -> None:
+        self._spec, self._rootfs, self._own_tools = spec, rootfs, own_tools
+        self._cells_path = spec.env.get("PATH", rootfs.env["PATH"])
         self._hosts_path = spec.env.get("PATH", os.environ.get("PATH", ""))
         self._shared = bool(spec.files.workspace and not spec.files.copies)
 
@@ -189,7 +189,7 @@ class _Search:
         else:
             problem, status = "was not found in the cell", _MISSING
         if "/" in name and not name.startswith("/") and not self._shared:
-            problem += f", which does not start in this folder; name it {str(program)!r} and"
+            problem += f", which does not start in this directory; name it {str(program)!r} and"
         else:
             problem += ";"
         return NotInCell(f"The command {name!r} {problem} add: {shlex.join(flags)}", status)
@@ -199,7 +199,7 @@ class _Search:
 
         A virtual environment's broken link counts as found, or another Python would silently be used.
         """
-        places = [Path(self._view.cwd, name)] if "/" in name else on_path(name, self._cells_path)
+        places = [Path(self._rootfs.cwd, name)] if "/" in name else on_path(name, self._cells_path)
         for place in places:
             if self._has(place) or (self._has(place.parent.parent / "pyvenv.cfg") and self._has_link(place)):
                 return place
@@ -207,28 +207,28 @@ class _Search:
 
     def _on_host(self, name: str) -> Path | None:
         if "/" in name:
-            return Path(self._view.cwd, name) if self._shared else Path(name).absolute()
+            return Path(self._rootfs.cwd, name) if self._shared else Path(name).absolute()
         return next(filter(is_program, on_path(name, self._hosts_path)), None)
 
     def _can_run(self, name: str) -> bool:
         return (place := self._in_cell(name)) is not None and self._has(place)
 
     def _has(self, path: Path) -> bool:
-        return mounts.exists_below(self._view.root, path)
+        return mounts.exists_below(self._rootfs.root, path)
 
     def _has_link(self, path: Path) -> bool:
-        return os.path.islink(self._view.root / real(path.parent).relative_to("/") / path.name)
+        return os.path.islink(self._rootfs.root / real(path.parent).relative_to("/") / path.name)
 
     def _is_shown(self, path: Path) -> bool:
-        """Whether the cell has the very file or folder at which the path ends on the host."""
+        """Whether the cell has the very file or directory at which the path ends on the host."""
         try:
-            with mounts.opened(self._view.root / real(path).relative_to("/")) as shown:
+            with mounts.opened(self._rootfs.root / real(path).relative_to("/")) as shown:
                 return os.path.samestat(os.fstat(shown), path.stat())
         except OSError:
             return False
 
     def _flags(self, chain: list[Path]) -> list[str]:
-        wanted = [each for program in chain for each in (*belongings(program), program)]
+        wanted = [each for program in chain for each in (*installed_with(program), program)]
         settings = []
         if libraries := list(_user_libraries(chain)):
             wanted, settings = [*wanted, *libraries], ["--env", f"PYTHONUSERBASE={libraries[0].parents[2]}"]

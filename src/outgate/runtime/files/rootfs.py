@@ -39,7 +39,7 @@ def build_rootfs(
         mask = os.umask(0o022)
         try:
             _check(spec)
-            view = _build(spec, run, trust_files, undo, host_tools)
+            rootfs = _build(spec, run, trust_files, undo, host_tools)
         except OSError as error:
             if error.errno == errno.ENOSYS:
                 raise CannotStart(
@@ -51,7 +51,7 @@ def build_rootfs(
             ) from error
         finally:
             os.umask(mask)
-        yield view
+        yield rootfs
 
 
 def scratch_bytes(spec: CellSpec) -> int:
@@ -71,11 +71,11 @@ def _check(spec: CellSpec) -> None:
     files, shared = spec.files, _shared(spec.files)
     for what, directory in (("workspace", files.workspace), ("root file system", files.root)):
         if directory and not directory.is_dir():
-            raise CannotStart(f"The {what} {str(directory)!r} is not a folder; name one that exists.")
+            raise CannotStart(f"The {what} {str(directory)!r} is not a directory; name one that exists.")
     if shared and Path(os.path.realpath(os.path.expanduser("~"))).is_relative_to(shared):
         raise CannotStart(
             f"The workspace {str(shared)!r} would hand the cell your whole home directory; "
-            "name a project's folder instead."
+            "name a project's directory instead."
         )
     if shared and spec.resources.disk_bytes is not None:
         raise CannotStart(
@@ -85,7 +85,7 @@ def _check(spec: CellSpec) -> None:
         if path == path.parent or path.parts[1] in KERNEL_DIRECTORIES:
             raise CannotStart(f"A cell cannot be given {str(path)!r}, as it has its own; name another path.")
         if not (path.is_dir() or path.is_file()):
-            raise CannotStart(f"{str(path)!r} is neither a file nor a folder; give --ro one that exists.")
+            raise CannotStart(f"{str(path)!r} is neither a file nor a directory; give --ro one that exists.")
         if hidden := next((each for each in files.hidden if path.is_relative_to(each)), None):
             raise CannotStart(
                 f"{str(path)!r} is within {str(hidden)!r}, which is hidden from cells; move it out."
@@ -171,7 +171,7 @@ def _add_own_files(tree: Tree, spec: CellSpec, scratch: Path, user: User, undo: 
     if home:
         homes.check(spec)
         homes.mount(tree, home, user, undo)
-    homes.furnish(home or scratch / "home", in_home, User(os.geteuid(), os.getegid()) if home else user)
+    homes.populate(home or scratch / "home", in_home, User(os.geteuid(), os.getegid()) if home else user)
 
 
 def _user_on_host(shared: Path | None, spare: Path) -> User:

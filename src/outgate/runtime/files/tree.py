@@ -33,7 +33,7 @@ class Tree:
         return self.root / Path(path).relative_to("/")
 
     def directory(self, path: Path | str) -> Path:
-        """Make sure that `path` is a real folder, and return the supervisor's name for it."""
+        """Make sure that `path` is a real directory, and return the supervisor's name for it."""
         place = self.root
         for name in Path(path).parts[1:]:
             place /= name
@@ -51,7 +51,7 @@ class Tree:
         return self.at(path)
 
     def show(self, source: Path, path: Path | str) -> None:
-        """Put a file, a link or a whole folder at `path`, read-only."""
+        """Put a file, a link or a whole directory at `path`, read-only."""
         if source.is_symlink():
             self.link(path, os.readlink(source))
         else:

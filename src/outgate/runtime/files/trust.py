@@ -38,8 +38,7 @@ _UTF8_STRING, _SEQUENCE, _SET, _OBJECT_ID = 0x0C, 0x30, 0x31, 0x06
 
 
 def add_host_roots(tree: Tree) -> None:
-    """Add only the links from the host's hashed certificate directory, since people leave private keys there.
-    """
+    """Add only the links from the host's certificate directory, since people leave private keys there."""
     if os.path.isdir(_DIRECTORY):
         directory = tree.directory(_DIRECTORY)
         for entry in os.scandir(_DIRECTORY):

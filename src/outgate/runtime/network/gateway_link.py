@@ -60,7 +60,7 @@ class Notices:
             with suppress(OSError, ValueError):  # the link was dropped
                 self._read_all(say)
         finally:
-            if not self._finished:  # a revocation would now go unheard
+            if not self._finished:  # a revocation would now be missed
                 self.on_end()
 
     def _read_all(self, say: Callable[[str], None]) -> None:

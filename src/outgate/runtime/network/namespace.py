@@ -43,7 +43,7 @@ __all__ = [
     "CellNetwork",
     "GatewaySockets",
     "check_pool",
-    "unfit",
+    "unavailable",
 ]
 
 DEFAULT_POOL = IPv4Network("198.18.0.0/15")
@@ -111,7 +111,7 @@ class CellNetwork:
         os.close(self.cell_network)
 
 
-def build_beside(network: int) -> GatewaySockets:
+def build_attached(network: int) -> GatewaySockets:
     """Create a gateway namespace for an attached sandbox, and move the calling thread permanently into it.
 
     Raises OSError and CannotStart.
@@ -120,25 +120,25 @@ def build_beside(network: int) -> GatewaySockets:
     _set(_GATEWAY_SYSCTLS | _NO_ARP)
     with _running("nft", "-f", RULES + FORGERY_RULES * _has_ipv6()):
         _link_by_veth(network)
-    with _visiting(network), _running("nft", "-f", LOOPBACK_DNS_RULES):
+    with _in_network(network), _running("nft", "-f", LOOPBACK_DNS_RULES):
         _set({"ipv4/conf/eth0/route_localnet": "1"})
     return open_sockets()
 
 
 def take_down(cell_network: int, network: int) -> None:
-    """Undo `build_beside` now; otherwise the link lasts as long as its last socket.
+    """Undo `build_attached` now; otherwise the link lasts as long as its last socket.
 
     The calling thread stays in the gateway namespace.
     """
     os.setns(cell_network, os.CLONE_NEWNET)
-    with _visiting(network), suppress(CannotStart), _running("nft", "-f", NO_LOOPBACK_DNS_RULES):
+    with _in_network(network), suppress(CannotStart), _running("nft", "-f", NO_LOOPBACK_DNS_RULES):
         pass
     with suppress(CannotStart):  # a root inside may have been first
         _ip([f"link delete {DEVICE}"])
 
 
-def unfit() -> Unavailable | None:
-    if known := namespaces.unfit():
+def unavailable() -> Unavailable | None:
+    if known := namespaces.unavailable():
         return known
     if missing := [name for name in _PACKAGES if _find(name) is None]:
         packages = " ".join(_PACKAGES[name] for name in missing)
@@ -148,8 +148,8 @@ def unfit() -> Unavailable | None:
     return None
 
 
-def require_fit() -> None:
-    if known := unfit():
+def require_available() -> None:
+    if known := unavailable():
         fix = f"run `{known.fix}`" if known.fix else "see `outgate doctor`"
         raise CannotStart(f"No cell can start here, since {known.cause}; {fix}.")
 
@@ -174,12 +174,12 @@ def _link_by_veth(cell: int) -> None:
         f"peer name eth0 index {CELL_INDEX} address {CELL_MAC} netns /proc/self/fd/{cell}"
     )
     _ip([pair, *_gateway_end()], pass_fds=[cell])
-    with _visiting(cell):
+    with _in_network(cell):
         _ip(_cell_end())
 
 
 @contextmanager
-def _visiting(network: int) -> Iterator[None]:
+def _in_network(network: int) -> Iterator[None]:
     with ExitStack() as back:
         here = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
         back.callback(os.close, here)

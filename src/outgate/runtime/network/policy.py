@@ -93,8 +93,7 @@ def cell_policy(
 
 
 def _with_secrets(policy: Policy, granted: Sequence[Granted]) -> Policy:
-    """Add a rule for each secret, unless the policy already names it: another rule could only widen its use.
-    """
+    """Add a rule for each secret, unless the policy names it already: another rule could widen its use."""
     rules = []
     for secret, hosts, credentials in granted:
         strict = credentials == Credentials.INJECTED_ONLY

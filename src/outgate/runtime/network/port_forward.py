@@ -83,10 +83,10 @@ class Publisher:
             for descriptor in (gateway, self._stopped.fileno()):
                 endings.register(descriptor, select.EPOLLRDHUP)
             loop.add_reader(endings, over.set)
-            room = asyncio.Semaphore(MAX_CONNECTIONS)
+            slots = asyncio.Semaphore(MAX_CONNECTIONS)
             async with asyncio.TaskGroup() as tasks:
                 for listener, each in self._listeners.items():
-                    tasks.create_task(self._accept(listener, _ways(each, inside), room, tasks))
+                    tasks.create_task(self._accept(listener, _targets(each, inside), slots, tasks))
                 await over.wait()
                 loop.remove_reader(endings)
                 for task in asyncio.all_tasks() - {asyncio.current_task()}:
@@ -95,8 +95,8 @@ class Publisher:
     async def _accept(
         self,
         listener: socket.socket,
-        ways: list[tuple[str, int]],
-        room: asyncio.Semaphore,
+        targets: list[tuple[str, int]],
+        slots: asyncio.Semaphore,
         tasks: asyncio.TaskGroup,
     ) -> None:
         while True:
@@ -107,14 +107,14 @@ class Publisher:
                 continue
             with ExitStack() as held:
                 held.enter_context(client)
-                await room.acquire()
-                held.callback(room.release)
+                await slots.acquire()
+                held.callback(slots.release)
                 self._counts["connections"] += 1
-                tasks.create_task(self._carry(client, ways, held.pop_all()))
+                tasks.create_task(self._forward(client, targets, held.pop_all()))
 
-    async def _carry(self, client: socket.socket, ways: list[tuple[str, int]], held: ExitStack) -> None:
+    async def _forward(self, client: socket.socket, targets: list[tuple[str, int]], held: ExitStack) -> None:
         with held, suppress(OSError, ExceptionGroup):
-            server = held.enter_context(await _dial(ways))
+            server = held.enter_context(await _dial(targets))
             async with asyncio.timeout(_IDLE_SECONDS) as idle, asyncio.TaskGroup() as both:
                 both.create_task(self._copy(client, server, "bytes_in", idle))
                 both.create_task(self._copy(server, client, "bytes_out", idle))
@@ -144,21 +144,23 @@ def _listen(published: Published) -> socket.socket:
     return listener
 
 
-def _ways(published: Published, inside: bool) -> list[tuple[str, int]]:
+def _targets(published: Published, inside: bool) -> list[tuple[str, int]]:
     direct = (str(CELL_ADDRESS), published.cell)
     if inside:
         return [("127.0.0.1", published.cell), ("::1", published.cell), direct]
     return [direct, (str(CELL_ADDRESS), published.relay)]
 
 
-async def _dial(ways: list[tuple[str, int]]) -> socket.socket:
-    for address in ways:
+async def _dial(targets: list[tuple[str, int]]) -> socket.socket:
+    for address in targets:
         with suppress(OSError), ExitStack() as failed:
             sock = failed.enter_context(
                 socket.socket(socket.AF_INET6 if ":" in address[0] else socket.AF_INET)
             )
             sock.setblocking(False)
-            if sock.family == socket.AF_INET:  # the porch hands the cell's packets only to such a socket
+            if (
+                sock.family == socket.AF_INET
+            ):  # the gateway namespace hands the cell's packets only to such a socket
                 sock.setsockopt(socket.IPPROTO_IP, _IP_TRANSPARENT, 1)
             async with asyncio.timeout(_DIAL_SECONDS):
                 await asyncio.get_running_loop().sock_connect(sock, address)

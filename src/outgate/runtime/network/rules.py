@@ -18,7 +18,7 @@ from typing import NamedTuple
 GATEWAY_ADDRESS, CELL_ADDRESS = IPv4Address("192.0.0.1"), IPv4Address("192.0.0.2")
 # IPv6 reaches the gateway namespace only so that attempts to use it are recorded.
 GATEWAY_ADDRESS_V6, CELL_ADDRESS_V6 = IPv6Address("fd6f:7574:6761::1"), IPv6Address("fd6f:7574:6761::2")
-DEVICE = "cell"  # the porch's end of the link
+DEVICE = "cell"  # the gateway namespace's end of the link
 GATEWAY_MAC, CELL_MAC = "02:00:c0:00:00:01", "02:00:c0:00:00:02"
 CELL_INDEX = 3001  # of the cell's end
 CAPTURE_PORT = 1
@@ -27,7 +27,7 @@ LOG_GROUP = 1
 
 # With the gateway's sockets closed `tproxy` matches nothing, and the packet goes on to be rejected.
 RULES = f"""
-table inet porch {{
+table inet capture {{
     chain arriving {{
         type filter hook prerouting priority mangle; policy drop;
         ip saddr != {CELL_ADDRESS} drop

@@ -18,7 +18,7 @@ from pathlib import PurePosixPath
 
 from outgate.runtime.files.safe_paths import DIRECTORY, directory_beneath
 from outgate.runtime.vm.guest import wire
-from outgate.runtime.vm.guest.wire import Broken
+from outgate.runtime.vm.guest.wire import ProtocolError
 from outgate.runtime.vm.layout import Layout
 from outgate.runtime.vm.packing import Stamp
 
@@ -27,7 +27,7 @@ NOT_COPIED = "it could not be read on the host, so the cell had an empty file"
 PROTECTED = "it would change a protected path"
 
 _MOST_REFUSALS = 100
-_MOST_CLOSED = 32 << 20  # characters, in the paths of folders whose mode is set at the end
+_MOST_CLOSED = 32 << 20  # characters, in the paths of directories whose mode is set at the end
 _LONGEST_PATH, _LONGEST_NAME = 4096, 255
 _LONGEST_FILE = 1 << 44
 _PERMISSIONS = 0o777
@@ -53,11 +53,11 @@ class ChangeApplier:
         self._bytes = size + sum(stamp.size for stamp in given.values())
         self._entries = files + 2 * len(given)
         self._scratch = f".outgate-{os.urandom(8).hex()}"
-        self._modes: dict[str, int] = {}  # of read-only folders, which stay open to us until the end
+        self._modes: dict[str, int] = {}  # of read-only directories, which stay open to us until the end
         self._closed = 0
         self._short = False  # of a file
         self._undo = ExitStack()  # of the entry in hand
-        self._file: tuple[int, int, str, int] | None = None  # with its folder, path and time
+        self._file: tuple[int, int, str, int] | None = None  # with its directory, path and time
 
     def take(self, kind: int, payload: bytes) -> None:
         """Apply one frame. Raises ProtocolError if no further frame may be applied."""
@@ -68,11 +68,11 @@ class ChangeApplier:
                     self._go_on(kind, payload, *self._file)
             return
         if not wire.DIRECTORY <= kind <= wire.UNREADABLE or len(payload) < wire.ENTRY.size or self._file:
-            raise Broken("it sent a frame out of turn")
+            raise ProtocolError("it sent a frame out of turn")
         mode, time = wire.ENTRY.unpack_from(payload)
         path, _, target = os.fsdecode(payload[wire.ENTRY.size :]).partition("\0")
         if {"", ".", ".."} & set(path.split("/")) or "\0" in target:
-            raise Broken("it named a path outside its workspace")
+            raise ProtocolError("it named a path outside its workspace")
         self._spend(entries=1)
         with self._refusing(path, kind):
             if kind == wire.UNREADABLE or len(path) > _LONGEST_PATH:
@@ -91,14 +91,14 @@ class ChangeApplier:
     def _close_later(self, path: str, mode: int) -> None:
         self._closed += len(path)
         if self._closed > _MOST_CLOSED:
-            raise Broken("it sent too many read-only folders")
+            raise ProtocolError("it sent too many read-only directories")
         self._modes[path] = mode
 
     def _spend(self, *, size: int = 0, entries: int = 0) -> None:
         self._bytes -= size
         self._entries -= entries
         if self._bytes < 0 or self._entries < 0:
-            raise Broken("it sent more than its disks can hold")
+            raise ProtocolError("it sent more than its disks can hold")
 
     @contextmanager
     def _refusing(self, path: str, kind: int) -> Iterator[None]:
@@ -108,7 +108,7 @@ class ChangeApplier:
             self._drop()
             self._short |= kind not in (wire.DIRECTORY, wire.REMOVE) and not isinstance(error, _SetAside)
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise Broken("the workspace is full") from None
+                raise ProtocolError("the workspace is full") from None
             if len(self.refused) < _MOST_REFUSALS:
                 shown = path if path.isprintable() else ascii(path)[1:-1]
                 self.refused[shown[:_LONGEST_PATH]] = _why(error)

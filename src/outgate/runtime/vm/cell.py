@@ -20,7 +20,7 @@ from typing import NoReturn
 from outgate.base.linux import memfd_create
 from outgate.runtime.backends import kernel, reaper
 from outgate.runtime.backends.base import Launch, Report
-from outgate.runtime.backends.reaper import ROOT, STAGE, Line, ReapedProcess, status_of
+from outgate.runtime.backends.reaper import ROOT, STAGE, ReapedProcess, SupervisorChannel, status_of
 from outgate.runtime.files import mounts
 from outgate.runtime.network import rules
 from outgate.runtime.spec import CannotStart, User
@@ -33,7 +33,7 @@ from outgate.runtime.vm.layout import Layout
 from outgate.runtime.vm.packing import pack
 from outgate.runtime.vm.planning import make_plan
 
-_KERNEL, _INITRD, _IMAGE, _VIEW = (STAGE / name for name in ("kernel", "initrd", "image", "view"))
+_KERNEL, _INITRD, _IMAGE, _ROOTFS = (STAGE / name for name in ("kernel", "initrd", "image", "rootfs"))
 _DIRECTORY = STAGE / "machine"
 _SIOCSIFFLAGS = 0x8914
 _PLAN_BYTES = 64 << 20
@@ -43,15 +43,15 @@ _LOST = "The microVM was killed, and its changes to the workspace are lost."
 class VmCell(ReapedProcess):
     def __init__(self, launch: Launch, launcher: Launcher, image: VmImage, *, kvm: bool) -> None:
         self._launch, self._launcher, self._image, self._kvm = launch, launcher, image, kvm
-        self._user = User(launch.view.host_uid, launch.view.host_gid)
-        self._layout = Layout(launch.view)
+        self._user = User(launch.rootfs.host_uid, launch.rootfs.host_gid)
+        self._layout = Layout(launch.rootfs)
         self._plan = make_plan(launch, image, self._layout, launcher.channel)
         self._has_changes = launch.spec.files.workspace is not None and launch.spec.files.copies is None
         self._stopped = False
         self._report = memfd_create("report")
         self.booted, self._announce = os.pipe()
-        (view := launch.directory / "view.img").touch(0o600)
-        shown = {_KERNEL: image.kernel, _INITRD: image.initrd, _IMAGE: image.root, _VIEW: view}
+        (rootfs := launch.directory / "view.img").touch(0o600)
+        shown = {_KERNEL: image.kernel, _INITRD: image.initrd, _IMAGE: image.root, _ROOTFS: rootfs}
         try:
             super().__init__(launch, shown, self._hold, kept=(self._report, self._announce))
         finally:
@@ -78,73 +78,75 @@ class VmCell(ReapedProcess):
         text = os.pread(self._report, os.fstat(self._report).st_size, 0)
         try:
             return Report(*json.loads(text))
-        except ValueError:  # the steward was killed
+        except ValueError:  # the host agent was killed
             lost = self._has_changes and _has_data(self.booted, 0)
             return Report(error=_LOST if lost else None)
 
-    def _hold(self, line: Line) -> int:
+    def _hold(self, supervisor: SupervisorChannel) -> int:
         os.umask(0o022)
-        room = shutil.disk_usage(_VIEW).free // 2
-        orders, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        bytes_left = shutil.disk_usage(_ROOTFS).free // 2
+        control, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         unpacked, packed = os.pipe()
         if not (host_agent := os.fork()):
-            orders.close()
+            control.close()
             os.close(unpacked)
-            self._run_host_agent(line, far, packed, room)
+            self._run_host_agent(supervisor, far, packed, bytes_left)
         far.close()
         os.close(packed)
-        maker = disks.start_rootfs_disk(_VIEW, unpacked, self._user)
+        maker = disks.start_rootfs_disk(_ROOTFS, unpacked, self._user)
         os.close(unpacked)
-        for number, _ in line.signals(maker.pid):
+        for number, _ in supervisor.signals(maker.pid):
             if number not in BEFORE_START_IGNORED:
                 return 128 + number
-        if not orders.recv(1):  # it has said why
+        if not control.recv(1):  # it has said why
             return status_of(host_agent)
         if maker.wait():
             raise CannotStart("mksquashfs could not copy the cell's files; it must be version 4.5 or later.")
         heard, console = os.pipe()
         monitor = self._launcher.start(self._machine(console))
-        socket.send_fds(orders, [b"\n"], [monitor.channel.fileno(), heard])
+        socket.send_fds(control, [b"\n"], [monitor.channel.fileno(), heard])
         monitor.channel.close()
         os.close(heard)
         os.close(console)
-        for number, _ in line.signals(host_agent):
+        for number, _ in supervisor.signals(host_agent):
             if number == signal.SIGKILL:
                 _cut_network()
             with suppress(OSError):
                 if number in reaper.PAUSES:
                     os.kill(monitor.pid, number)
                 else:
-                    orders.send(bytes([number]), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+                    control.send(bytes([number]), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
         return status_of(host_agent)
 
-    def _run_host_agent(self, line: Line, orders: socket.socket, packed: int, room: int) -> NoReturn:
+    def _run_host_agent(
+        self, supervisor: SupervisorChannel, control: socket.socket, packed: int, bytes_left: int
+    ) -> NoReturn:
         launch = self._launch
         try:
             signal.signal(signal.SIGPIPE, signal.SIG_IGN)
             enter_jail(ROOT, self._user, launch.network)
             os.umask(0)
             given = {}
-            with suppress(BrokenPipeError), open(packed, "wb") as stream:  # the warden sees mksquashfs fail
-                given = pack(stream, launch.view.cwd, launch.spec.user, room)
-            orders.send(b"\n")
-            channel, console = socket.recv_fds(orders, 1, 2)[1]
-            line.close()
-            host_agent = HostAgent(launch, orders.fileno(), console, self._announce)
+            with suppress(BrokenPipeError), open(packed, "wb") as stream:  # the reaper sees mksquashfs fail
+                given = pack(stream, launch.rootfs.cwd, launch.spec.user, bytes_left)
+            control.send(b"\n")
+            channel, console = socket.recv_fds(control, 1, 2)[1]
+            supervisor.close()
+            host_agent = HostAgent(launch, control.fileno(), console, self._announce)
             status, report = host_agent.serve(socket.socket(fileno=channel), self._layout, given)
             os.write(self._report, json.dumps(report).encode())
             os._exit(status)
         except BaseException as error:
-            line.excuse(error)
+            supervisor.report_failure(error)
 
     def _machine(self, console: int) -> Machine:
         spec = self._launch.spec
         _DIRECTORY.mkdir()
         copies = sum(path.stat().st_size for path in (_KERNEL, _INITRD, _IMAGE)) + _PLAN_BYTES
         kernel.mount_new("tmpfs", _DIRECTORY, f"mode=755,size={sizes.scratch_disk_bytes(spec) + copies}")
-        while (size := _VIEW.stat().st_size) // 4096 == _IMAGE.stat().st_size // 4096:
-            os.truncate(_VIEW, size + 4096)  # the guest tells them apart by size
-        self._plan["files"]["view_bytes"] = size
+        while (size := _ROOTFS.stat().st_size) // 4096 == _IMAGE.stat().st_size // 4096:
+            os.truncate(_ROOTFS, size + 4096)  # the guest tells them apart by size
+        self._plan["files"]["rootfs_bytes"] = size
         boot = Boot(
             self._offer(_KERNEL),
             _DIRECTORY / _INITRD.name,
@@ -154,7 +156,7 @@ class VmCell(ReapedProcess):
         )
         initrd.write_initrd(boot.initrd, _INITRD, initrd.guest_files(self._plan))
         disks.make_scratch_disk(scratch := _DIRECTORY / "scratch", spec, self._user)
-        read_only = (_VIEW,) if spec.files.root else (_VIEW, _IMAGE)
+        read_only = (_ROOTFS,) if spec.files.root else (_ROOTFS, _IMAGE)
         return Machine(
             self._launch.id,
             boot,

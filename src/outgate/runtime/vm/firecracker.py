@@ -48,7 +48,7 @@ def options(config: Path) -> list[str]:
     return ["--no-api", "--config-file", str(config), "--level", "Error"]
 
 
-def bare(boot: Boot) -> dict[str, object]:
+def minimal_config(boot: Boot) -> dict[str, object]:
     """Return the configuration of a machine with no device but its console."""
     return {
         "boot-source": {
@@ -63,8 +63,8 @@ def bare(boot: Boot) -> dict[str, object]:
     }
 
 
-def whole(machine: Machine, vsock: Path) -> dict[str, object]:
-    return bare(machine.boot) | {
+def full_config(machine: Machine, vsock: Path) -> dict[str, object]:
+    return minimal_config(machine.boot) | {
         "drives": [
             {
                 "drive_id": f"disk{number}",
@@ -105,7 +105,7 @@ def find(name: str) -> Path | Unavailable:
             return _guarded(path.resolve())
     if found:
         return Unavailable(
-            f"{str(found[0])!r} is in a project's folder, where a cell could have left it; "
+            f"{str(found[0])!r} is in a project's directory, where a cell could have left it; "
             f"if it is yours, name it in {variable}"
         )
     return Unavailable(
@@ -152,18 +152,18 @@ class Firecracker:
         # The programs are found now, because the reaper has another current directory.
         self._found = {name: find(name) for name in VARIABLES}
 
-    def unfit(self) -> Unavailable | None:
+    def unavailable(self) -> Unavailable | None:
         if lacking := [each for each in self._found.values() if isinstance(each, Unavailable)]:
             return lacking[0]
         return None if is_host_root() else Unavailable("its jailer needs root")
 
     def trial(self, boot: Boot, directory: Path) -> list[str]:
-        (config := directory / _CONFIG.name).write_text(json.dumps(bare(boot)))
+        (config := directory / _CONFIG.name).write_text(json.dumps(minimal_config(boot)))
         return [str(self._path("firecracker")), *options(config)]
 
     def start(self, machine: Machine) -> Monitor:
         program, base = self._path("firecracker"), machine.directory.with_name("jail")
-        root = _furnish(base, program, machine)
+        root = _populate_jail(base, program, machine)
         listener = _listen(root, machine.user)
         _give_tap(machine.tap, machine.user)
         self._process = subprocess.Popen(
@@ -221,7 +221,7 @@ def _jail_id(machine: Machine) -> str:
     return re.sub("[^A-Za-z0-9]", "-", machine.id)[:64]
 
 
-def _furnish(base: Path, program: Path, machine: Machine) -> Path:
+def _populate_jail(base: Path, program: Path, machine: Machine) -> Path:
     """Prepare the jail's root directory. The jailer creates device nodes there, so it is not nodev."""
     base.mkdir()
     bounds = f"mode=700,size={program.stat().st_size + _SPARE_BYTES},nr_inodes={_FILES}"
@@ -229,7 +229,7 @@ def _furnish(base: Path, program: Path, machine: Machine) -> Path:
     root = base / program.name / _jail_id(machine) / "root"
     (place := root / machine.directory.relative_to("/")).mkdir(parents=True)
     mounts.bind(machine.directory, place, writable=True)
-    (root / _CONFIG.name).write_text(json.dumps(whole(machine, _VSOCK)))
+    (root / _CONFIG.name).write_text(json.dumps(full_config(machine, _VSOCK)))
     return root
 
 
@@ -259,7 +259,7 @@ def _restrict() -> None:
 _CPU = "sys/devices/system/cpu"
 
 
-def departures(root: Path = Path("/")) -> list[str]:
+def hardening_gaps(root: Path = Path("/")) -> list[str]:
     """List where this host departs from Firecracker's production advice, as far as files can tell.
 
     None of these stops a cell. Each is a side channel through which a guest could learn about another or the

@@ -23,7 +23,7 @@ from outgate.runtime.vm import sizes
 from outgate.runtime.vm.apply_changes import ChangeApplier
 from outgate.runtime.vm.guest import wire
 from outgate.runtime.vm.guest.pumps import Pumps, Sink, Source, wait
-from outgate.runtime.vm.guest.wire import Broken
+from outgate.runtime.vm.guest.wire import ProtocolError
 from outgate.runtime.vm.launcher import last_complaint
 from outgate.runtime.vm.layout import Layout
 from outgate.runtime.vm.packing import Stamp
@@ -87,15 +87,15 @@ class Relay(Pumps):
             if stream == wire.TERMINAL:
                 self.sources[stream] = _Keys(channel, stream, end)
 
-    def follow_size(self) -> None:
+    def sync_size(self) -> None:
         if self.terminal is not None and (size := _size(self.terminal)) != self._size:
             self._size = size
             self.channel.send(wire.SIZE, size)
 
-    def follow_modes(self, payload: bytes) -> None:
+    def sync_modes(self, payload: bytes) -> None:
         """Copy from the guest only those modes that the supervisor would pass to the caller's terminal."""
         if self.terminal is None or len(payload) != _MODES_BYTES:
-            raise wire.Broken("it sent malformed terminal modes")
+            raise wire.ProtocolError("it sent malformed terminal modes")
         modes, wanted = termios.tcgetattr(self.terminal), memoryview(payload).cast("I")
         if modes[tty.LFLAG] & EXTPROC:
             for at, bits in FOLLOWED.items():
@@ -127,9 +127,9 @@ class _Cancelled(Exception):
 
 
 class HostAgent:
-    def __init__(self, launch: Launch, orders: int, console: int, booted: int) -> None:
-        """`orders` gives signal numbers. `booted` is written to when the command starts."""
-        self._launch, self._orders, self._console, self._booted = launch, orders, console, booted
+    def __init__(self, launch: Launch, control: int, console: int, booted: int) -> None:
+        """`control` gives signal numbers. `booted` is written to when the command starts."""
+        self._launch, self._control, self._console, self._booted = launch, control, console, booted
         self._said = b""
         self._until = time.monotonic() + BOOT_SECONDS
         self._started = self._ended = self._stopping = False
@@ -137,14 +137,14 @@ class HostAgent:
     def serve(self, sock: socket.socket, layout: Layout, given: dict[str, Stamp]) -> tuple[int, Report]:
         spec, status, limit, error = self._launch.spec, None, None, None
         applier = ChangeApplier(
-            self._launch.view.cwd, layout, given, scratch_bytes(spec), sizes.scratch_files(spec)
+            self._launch.rootfs.cwd, layout, given, scratch_bytes(spec), sizes.scratch_files(spec)
         )
         shared = spec.files.workspace is not None and spec.files.copies is None
         try:
             frames = self._frames(Relay(wire.Channel(self._connection(sock)), self._launch))
             kind, payload = next(frames)
             if kind != wire.EXIT or len(payload) != 2 or payload[1] >= len(wire.LIMITS):
-                raise Broken("it sent a frame out of turn")
+                raise ProtocolError("it sent a frame out of turn")
             status, limit = payload[0], wire.LIMITS[payload[1]]
             if self._stopping:
                 self._until += HAND_OVER_SECONDS - STOP_SECONDS
@@ -152,7 +152,7 @@ class HostAgent:
                 applier.take(*frame)
         except _Cancelled as cancelled:
             return 128 + cancelled.args[0], Report()
-        except (Broken, OSError, termios.error) as cause:
+        except (ProtocolError, OSError, termios.error) as cause:
             error = self._explain(str(cause), status is not None, shared)
         finally:
             applier.finish()
@@ -164,9 +164,9 @@ class HostAgent:
             return sock.detach()
         with sock:
             while sock.fileno() not in (ready := wait([sock.fileno(), *self._others()], [], self._left())[0]):
-                self._attend(ready, None)
+                self._handle_ready(ready, None)
                 if self._console < 0:
-                    raise Broken("it stopped")
+                    raise ProtocolError("it stopped")
             return sock.accept()[0].detach()
 
     def _frames(self, relay: Relay) -> Iterator[tuple[int, bytes]]:
@@ -181,30 +181,30 @@ class HostAgent:
                     relay.channel.send(wire.GO, wire.NUMBER.pack(time.time_ns()))
                     os.write(self._booted, b"\n")
                 elif kind == wire.MODES:
-                    relay.follow_modes(payload)
+                    relay.sync_modes(payload)
                 elif not self._started:
-                    raise Broken("it sent a frame out of turn")
+                    raise ProtocolError("it sent a frame out of turn")
                 else:
                     self._ended, relay.sources = True, {}
                     yield kind, payload
-            self._attend(ready, relay.channel)
+            self._handle_ready(ready, relay.channel)
             if self._stopping:
                 relay.discard()
             if ticks and self._started and not self._ended:
-                relay.follow_size()
+                relay.sync_size()
 
     def _others(self) -> list[int]:
-        return [each for each in (self._orders, self._console) if each >= 0]
+        return [each for each in (self._control, self._console) if each >= 0]
 
     def _left(self) -> float:
         if (left := self._until - time.monotonic()) <= 0:
-            raise Broken("it took too long")
+            raise ProtocolError("it took too long")
         return min(left, 3600)
 
-    def _attend(self, ready: list[int], channel: wire.Channel | None) -> None:
+    def _handle_ready(self, ready: list[int], channel: wire.Channel | None) -> None:
         if self._console in ready:
-            self._hear()
-        for number in os.read(self._orders, 1) if self._orders in ready else b"":
+            self._read_console()
+        for number in os.read(self._control, 1) if self._control in ready else b"":
             if channel and self._started:
                 if number == signal.SIGKILL and not self._stopping:
                     seconds = HAND_OVER_SECONDS if self._ended else STOP_SECONDS
@@ -213,7 +213,7 @@ class HostAgent:
             elif number not in BEFORE_START_IGNORED:
                 raise _Cancelled(number)
 
-    def _hear(self) -> None:
+    def _read_console(self) -> None:
         said = os.read(self._console, _CONSOLE_BYTES)
         self._said = (self._said + said)[-_CONSOLE_BYTES:]
         if not said:
@@ -229,7 +229,7 @@ class HostAgent:
             return f"The microVM ended before its command did ({cause}){lost}."
         until = time.monotonic() + 1
         while self._console >= 0 and time.monotonic() < until and wait([self._console], [], 1)[0]:
-            self._hear()
+            self._read_console()
         console = self._said.decode(errors="replace")
         lines = console.strip().splitlines()
         telling = (line for line in lines if line.startswith(wire.COMPLAINT) or "Kernel panic" in line)

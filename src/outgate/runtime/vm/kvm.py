@@ -42,7 +42,7 @@ def missing() -> Unavailable | None:
     return None
 
 
-def unfit(
+def unavailable(
     launcher: Launcher, image: VmImage, state: Path | None, *, afresh: bool = False
 ) -> Unavailable | None:
     """Return why KVM cannot be used, or None. `state` caches that for a user with no runtime directory."""
@@ -105,7 +105,7 @@ def _probe(launcher: Launcher, image: VmImage) -> str | None:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            preexec_fn=_weaken,
+            preexec_fn=_drop_privileges,
         )
         assert process.stdout
         try:
@@ -141,7 +141,7 @@ def _silent_end(process: subprocess.Popen[bytes]) -> str:
     return f"the monitor ended with status {code}"
 
 
-def _weaken() -> None:
+def _drop_privileges() -> None:
     linux.clear_capability_sets()
     linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
     linux.die_with_parent()

@@ -29,7 +29,7 @@ class Machine(NamedTuple):
     disks: tuple[Disk, ...]
     directory: Path  # in memory; holds the files of `boot` and `disks`, some as mounts, and nothing else
     user: User  # who the monitor runs as; those files are open to it
-    tap: str  # in the porch, which is the caller's network namespace
+    tap: str  # in the gateway namespace, which is the caller's network namespace
     mac: str  # the guest's
     network: int  # a descriptor of the cell's network namespace, which has no device
     console: int  # for the serial console and the monitor's own messages
@@ -45,7 +45,7 @@ class Launcher(Protocol):
     emulates: bool  # it can do without KVM
     channel: Literal["port", "vsock"]  # a virtio serial port, or a connection to the host's `wire.VSOCK_PORT`
 
-    def unfit(self) -> Unavailable | None:
+    def unavailable(self) -> Unavailable | None:
         """Return a missing requirement other than KVM and an image, or None. This starts no program."""
 
     def trial(self, boot: Boot, directory: Path) -> list[str]:

@@ -11,15 +11,15 @@ from outgate.runtime.files.mounts import opened
 class Layout:
     """The mounts of a rootfs. Paths are as the cell sees them."""
 
-    def __init__(self, view: Rootfs) -> None:
+    def __init__(self, rootfs: Rootfs) -> None:
         self.mounts: dict[str, bool] = {}  # from the top down, and whether each is writable
         self.pins: list[str] = []
-        inside = {each.path for each in read_mounts() if view.root in each.path.parents}
+        inside = {each.path for each in read_mounts() if rootfs.root in each.path.parents}
         for place in sorted(inside):
-            path, writable = f"/{place.relative_to(view.root)}", _is_writable(place)
+            path, writable = f"/{place.relative_to(rootfs.root)}", _is_writable(place)
             if writable is None:
                 continue
-            if writable != self.is_writable(path) or path == view.cwd:
+            if writable != self.is_writable(path) or path == rootfs.cwd:
                 self.mounts[path] = writable
             elif writable:
                 self.pins.append(path)

@@ -34,7 +34,7 @@ class Stamp(NamedTuple):
         return cls(status.st_mode, status.st_ino, status.st_size, status.st_mtime_ns)
 
 
-def pack(stream: BufferedWriter, workspace: str, user: User, room: int) -> dict[str, Stamp]:
+def pack(stream: BufferedWriter, workspace: str, user: User, bytes_left: int) -> dict[str, Stamp]:
     """Write the tar stream, and return a stamp for each workspace entry by relative path.
 
     Files that this process owns become `user`'s, and the rest become root's.
@@ -50,9 +50,9 @@ def pack(stream: BufferedWriter, workspace: str, user: User, room: int) -> dict[
                 header = _header(path := f"{directory}/{name}", status, content)
                 header.uid = user.uid if status.st_uid == uid else 0
                 header.gid = user.gid if status.st_gid == gid else 0
-                if (room := room - header.size - tarfile.BLOCKSIZE) < 0:
+                if (bytes_left := bytes_left - header.size - tarfile.BLOCKSIZE) < 0:
                     raise CannotStart(
-                        "The cell's files are too large to copy for a microVM, at half of the room left in "
+                        "The cell's files are too large to copy for a microVM, at half of the space left in "
                         f"the state directory (reached at {path!a}); share less, or move --state-dir."
                     )
                 stream.write(header.tobuf(tarfile.GNU_FORMAT))

@@ -32,12 +32,12 @@ def make_plan(launch: Launch, image: VmImage, layout: Layout, channel: str) -> P
             "relays": [(each.relay, each.cell) for each in spec.published],
         },
         "files": {
-            "view_bytes": 0,
+            "rootfs_bytes": 0,
             "root_type": None if spec.files.root else image.root_type,
             "mounts": list(layout.mounts.items()),
             "pins": layout.pins,
             "shm_bytes": scratch_bytes(spec),
-            "workspace": launch.view.cwd,
+            "workspace": launch.rootfs.cwd,
             "wanted": _wanted(launch),
         },
         "command": {
@@ -65,8 +65,8 @@ def _wanted(launch: Launch) -> list[str]:
 def _environment(launch: Launch, image: VmImage) -> dict[str, str]:
     """Return the command's environment, with the image's PATH in place of the standard one."""
     own = {} if launch.spec.files.root else image.env
-    env = {**own, **launch.view.env}
+    env = {**own, **launch.rootfs.env}
     if "PATH" in own:
-        shown = (each for each in launch.view.env["PATH"].split(":") if each not in STANDARD_PATH)
+        shown = (each for each in launch.rootfs.env["PATH"].split(":") if each not in STANDARD_PATH)
         env["PATH"] = ":".join([*shown, own["PATH"]])
     return {**env, **launch.spec.env}

@@ -36,7 +36,7 @@ class Qemu:
     emulates = True
     channel: Literal["port", "vsock"] = "port"  # vsock would need /dev/vhost-vsock, and a host-wide address
 
-    def unfit(self) -> Unavailable | None:
+    def unavailable(self) -> Unavailable | None:
         return requirements.programs(_PROGRAM)
 
     def trial(self, boot: Boot, directory: Path) -> list[str]:
@@ -56,7 +56,7 @@ class Qemu:
                 stdout=machine.console,
                 stderr=machine.console,
                 pass_fds=(tap.fileno(), theirs.fileno()),
-                preexec_fn=partial(enter_jail, _furnish(machine), machine.user, machine.network),
+                preexec_fn=partial(enter_jail, _populate_jail(machine), machine.user, machine.network),
             )
         return Monitor(self._process.pid, ours)
 
@@ -80,9 +80,9 @@ def _devices(machine: Machine, tap: int, channel: int) -> list[str]:
         *("-global", "virtio-mmio.force-legacy=off", "-device", "virtio-rng-device"),
         *(
             "-netdev",
-            f"tap,id=porch,fd={tap}",
+            f"tap,id=gateway,fd={tap}",
             "-device",
-            f"virtio-net-device,netdev=porch,mac={machine.mac}",
+            f"virtio-net-device,netdev=gateway,mac={machine.mac}",
         ),
         *("-chardev", f"socket,id=init,fd={channel}", "-device", "virtio-serial-device,max_ports=2"),
         *("-device", "virtserialport,chardev=init"),
@@ -104,7 +104,7 @@ def _emulated_clock() -> str:
     return f"tsc_early_khz={round(float(found[1]) * 500)} tsc=reliable no_timer_check" if found else ""
 
 
-def _furnish(machine: Machine) -> Path:
+def _populate_jail(machine: Machine) -> Path:
     root, program = machine.directory.with_name("qemu"), requirements.path(_PROGRAM)
     root.mkdir()
     mounts.mount_memory(root)

@@ -8,7 +8,7 @@ from outgate.runtime.spec import CellSpec, Resources
 _MIB = 1 << 20
 _DEFAULT_MEMORY = 2048 * _MIB
 _GUEST_MEMORY = 128 * _MIB  # for its kernel, the initrd and the init
-_MONITOR_MEMORY = 384 * _MIB  # for the monitor, its copies of kernel and initrd, and the steward
+_MONITOR_MEMORY = 384 * _MIB  # for the monitor, its copies of kernel and initrd, and the host agent
 _MOST_CPUS = 8
 _BLOCK, _INODE = 4096, 256
 

@@ -42,7 +42,7 @@ def tidy(noted: str) -> None:
             if str(listing.path) == data.get("start"):
                 lines += _unshadow(listing, data["frozen"])
             if git.is_git_directory(listing.entries) and listing.path not in known:
-                lines += _disarm(listing, workspace)
+                lines += _disable_repository(listing, workspace)
             lines += _strip(listing, data["since_ns"])
         except OSError:
             lines.insert(0, _unchecked(listing.path))
@@ -58,7 +58,7 @@ def replaced(path: Path) -> str:
 
 def read_only(own: list[Path]) -> str:
     names = ", ".join(map(_shown, own[:3])) + (f" and {len(own) - 3} more" if own[3:] else "")
-    return f"read-only, since Outgate runs from them: {names}; to change that, install a copy of it apart."
+    return f"read-only, since Outgate runs from them: {names}; to change that, install Outgate elsewhere."
 
 
 def report(lines: list[str]) -> None:
@@ -85,7 +85,7 @@ def _walk_all(workspace: Path, hidden: list[Path], since_ns: int, lines: list[st
                 tried.add(path)
                 tops.append(reopened)
                 if reopened != path:
-                    lines.append(f"A folder was too deep to be checked; it is now {_shown(reopened)}.")
+                    lines.append(f"A directory was too deep to be checked; it is now {_shown(reopened)}.")
                 return
         except OSError:
             pass
@@ -111,7 +111,7 @@ def _reopen(path: Path, workspace: Path, since_ns: int) -> Path | None:
         if os.lstat(path.name, dir_fd=parent).st_ctime_ns < since_ns:
             return None
         with safe_paths.opened(path.name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, parent) as directory:
-            for each in (parent, directory, top):  # a folder moves only if all three can be written
+            for each in (parent, directory, top):  # a directory moves only if all three can be written
                 os.chmod(f"/proc/self/fd/{each}", stat.S_IMODE(os.fstat(each).st_mode) | stat.S_IRWXU)
         os.rename(path.name, name, src_dir_fd=parent, dst_dir_fd=top)
     return workspace / name
@@ -126,7 +126,7 @@ def _unshadow(listing: Listing, frozen: Collection[str]) -> list[str]:
     ]
 
 
-def _disarm(listing: Listing, workspace: Path) -> list[str]:
+def _disable_repository(listing: Listing, workspace: Path) -> list[str]:
     lines = []
     for name in ("commondir", "config", "config.worktree", "hooks"):
         if (entry := listing.entries.get(name)) is None:
@@ -151,7 +151,7 @@ def _disarm(listing: Listing, workspace: Path) -> list[str]:
 
 
 def _only_samples(hooks: Path) -> bool:
-    closed: list[Path] = []  # git runs a hook in a folder that nobody can list
+    closed: list[Path] = []  # git runs a hook in a directory that nobody can list
     names = [name for listing in walk(hooks, (), closed.append) for name in listing.entries]
     return not closed and all(name.endswith(".sample") for name in names)
 

@@ -50,7 +50,7 @@ def read(path: Path | str, directory: int | None = None) -> str:
 
 
 def pointed_at(file: Path, prefix: str = "") -> Path | None:
-    """The folder that a `.git` file or a `commondir` names."""
+    """The directory that a `.git` file or a `commondir` names."""
     text = read(file).rstrip("\r\n")
     return file.parent / text.removeprefix(prefix) if text and text.startswith(prefix) else None
 
@@ -62,9 +62,8 @@ def user_configs() -> list[Path]:
     return [Path("/etc/gitconfig"), home / ".gitconfig", xdg / "git/config", *map(Path.cwd().joinpath, named)]
 
 
-def follow(configs: Collection[Path]) -> tuple[list[Path], list[Path]]:
-    """Return these configs with all that they may include, and each `core.hooksPath`, which may be relative.
-    """
+def with_includes(configs: Collection[Path]) -> tuple[list[Path], list[Path]]:
+    """Return these configs with their includes, and each `core.hooksPath`, which may be relative."""
     files, hooks, seen = list(configs), [], set()
     for file in files:
         if (real := os.path.realpath(file)) in seen:

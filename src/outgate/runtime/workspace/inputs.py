@@ -1,9 +1,10 @@
-"""The workspace of a cell under a contract: copies of its inputs, and empty folders to write in.
+"""The workspace of a cell under a contract: copies of its inputs, and empty directories to write in.
 
 - The real workspace is never mounted. Inputs are copied, so no socket, device or later change comes along.
 - A declared input may be a link to somewhere inside the workspace. A link inside an input is copied as a
   link, and so means only what the cell can see anyway.
-- All writable folders share one file system, limited in bytes and in files, with the cell's /tmp and home.
+- All writable directories share one file system, limited in bytes and in files, with the cell's /tmp and
+  home.
 """
 
 import os
@@ -26,23 +27,23 @@ def stage(files: Files, user_on_host: User, scratch: Path, at: Path) -> None:
     fixed, free = scratch / "inputs", scratch / "writable"
     for directory in (fixed, free):
         directory.mkdir()
-    mount_memory(fixed)  # apart, so that inputs take nothing from the cell's room
+    mount_memory(fixed)  # apart, so that inputs take nothing from the cell's disk limit
     _fill(fixed, files, copies)
     _assemble(fixed, free, copies, user_on_host, at)
 
 
-def disk_full(view: Rootfs) -> bool:
-    """Whether a size-limited folder of the cell has run out of bytes or of files."""
+def disk_full(rootfs: Rootfs) -> bool:
+    """Whether a size-limited directory of the cell has run out of bytes or of files."""
     for mount in read_mounts():
         if mount.kind == "tmpfs" and any(
-            mount.path.is_relative_to(top) for top in (view.root, view.workspace)
+            mount.path.is_relative_to(top) for top in (rootfs.root, rootfs.workspace)
         ):
             try:
-                room = os.statvfs(mount.path)
+                space = os.statvfs(mount.path)
             except OSError:  # covered by a later mount
                 continue
-            spent = (room.f_blocks and not room.f_bavail) or (room.f_files and not room.f_favail)
-            if spent and not room.f_flag & os.ST_RDONLY:
+            spent = (space.f_blocks and not space.f_bavail) or (space.f_files and not space.f_favail)
+            if spent and not space.f_flag & os.ST_RDONLY:
                 return True
     return False
 
@@ -72,7 +73,9 @@ def _fill(fixed: Path, files: Files, copies: Copies) -> None:
             if any(real.is_relative_to(hidden) for hidden in files.hidden):
                 raise CannotStart(f"The input {path} is hidden from cells; take it out of readonly_inputs.")
             if not (real.is_file() or real.is_dir()):
-                raise CannotStart(f"The input {path} is no file or folder; take it out of readonly_inputs.")
+                raise CannotStart(
+                    f"The input {path} is no file or directory; take it out of readonly_inputs."
+                )
             inside = PurePosixPath(real.relative_to(files.workspace))
             skipped = {*files.hidden, *(real / each.relative_to(path) for each in _below(path, copies))}
             with opened(files.workspace, DIRECTORY) as top, directory_beneath(top, inside.parent) as parent:
@@ -125,7 +128,7 @@ def _assemble(fixed: Path, free: Path, copies: Copies, user: User, at: Path) -> 
 
 
 def _make_like(model: Path, free: Path, path: PurePosixPath, user: User) -> None:
-    """Make an empty folder or file at `path`, and the folders above it, all owned by the cell's user."""
+    """Make an empty directory or file at `path`, and its parents, all owned by the cell's user."""
     (free / path).parent.mkdir(parents=True, exist_ok=True)
     if model.is_dir():
         (free / path).mkdir(exist_ok=True)

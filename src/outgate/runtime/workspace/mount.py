@@ -1,4 +1,4 @@
-"""Mounts a folder of the host as a cell's workspace, with its protected paths out of the cell's reach.
+"""Mounts a directory of the host as a cell's workspace, with its protected paths out of the cell's reach.
 
 The kernel renames or removes no mount point, but neither does it rename a file from one mount to another. So
 the workspace is mounted twice. The pins go on the lower copy, where they hold without dividing the tree that

@@ -77,7 +77,7 @@ class _Collection:
         source: Path,
         workspace: Path,
         files: Files,
-        room: int | None,
+        bytes_left: int | None,
         run: RunDirectory | None,
         undo: ExitStack,
     ) -> None:
@@ -85,7 +85,7 @@ class _Collection:
         self._target = undo.enter_context(opened(workspace, DIRECTORY))
         self._workspace = workspace
         self._closed = _closed_paths(workspace, files)
-        self._room = room
+        self._bytes_left = bytes_left
         self._run = run
         self._undo = undo
         self._holes = 0
@@ -164,10 +164,10 @@ class _Collection:
         """Count a file against the limit at its full length, since a sparse file's holes take space in a
         copy.
         """
-        if self._room is not None:
-            if found.st_size > self._room:
+        if self._bytes_left is not None:
+            if found.st_size > self._bytes_left:
                 raise _Refused(TOO_LARGE)
-            self._room -= found.st_size
+            self._bytes_left -= found.st_size
         self._holes += (holes := max(0, found.st_size - found.st_blocks * 512))
         if holes and self._holes > _MAX_HOLES:
             raise _Refused(f"it is sparse, and the outputs have more than {_MAX_HOLES >> 20} MiB of holes")
@@ -178,9 +178,9 @@ class _Collection:
             try:
                 with directory_beneath(self._target, existing) as directory:
                     if not os.access(".", os.W_OK, dir_fd=directory):
-                        raise _Refused("its folder in the workspace cannot be written")
+                        raise _Refused("its directory in the workspace cannot be written")
                     if existing == path.parent and _is_special(path.name, directory):
-                        raise _Refused("the workspace has a link or a folder of that name")
+                        raise _Refused("the workspace has a link or a directory of that name")
                     return self._scratch_in(directory, existing)
             except FileNotFoundError:
                 continue

@@ -32,7 +32,7 @@ _OPTIONAL = (
 
 
 def start_directory(workspace: Path) -> Path | None:
-    """The current folder, if Python imports from it because of -m and the workspace holds it."""
+    """The current directory, if Python imports from it because of -m and the workspace holds it."""
     return Path.cwd() if _by_module() and Path.cwd().is_relative_to(workspace) else None
 
 
@@ -56,7 +56,8 @@ def check(workspace: Path) -> None:
         ):
             raise CannotStart(
                 f"Outgate imports code from the workspace {str(workspace)!r}, so the cell could take it "
-                "over; take it out of PYTHONPATH, or install Outgate apart with `uv tool install` or pipx."
+                "over; take it out of PYTHONPATH, or install Outgate separately with `uv tool "
+                "install` or pipx."
             )
 
 
@@ -74,7 +75,7 @@ def shadows(directory: Path) -> list[str]:
 
 
 def shared_packages(site_directories: Collection[Path]) -> Iterator[Path]:
-    """Packages in these folders that are Outgate's own by hard link, as uv installs them from its cache."""
+    """Yield the packages here that are hard-linked to Outgate's own, as uv installs them from its cache."""
     if not site_directories:
         return
     ours = {

@@ -30,7 +30,7 @@ class Protection:
         """`hold` makes a placeholder, or shares one that is there."""
         self.pinned: set[Path] = set()
         self.frozen: set[Path] = set()
-        self.repositories: set[Path] = set()  # git's own folders
+        self.repositories: set[Path] = set()  # git's own directories
         self.settings: set[Path] = set()
         self.own: set[Path] = set()  # what is frozen because Outgate runs from it
         self._workspace, self._hidden, self._hold = workspace, hidden, hold
@@ -67,7 +67,7 @@ class Protection:
             self._freeze(path)
         for path in filter(os.path.lexists, (*self._hidden, *named)):
             self._reach(path)
-        user_configs, user_hooks = git.follow(git.user_configs())
+        user_configs, user_hooks = git.with_includes(git.user_configs())
         for path in user_configs:
             self._freeze(path, b"")
         for directory in work_trees:
@@ -106,14 +106,14 @@ class Protection:
             self._freeze(directory / "gitdir")
         common = self._reach(git.pointed_at(directory / "commondir") or directory)
         self._freeze(common / "hooks")
-        configs, hooks = git.follow([common / "config", directory / "config.worktree"])
+        configs, hooks = git.with_includes([common / "config", directory / "config.worktree"])
         for path in configs:
             self._freeze(path, b"")
         return hooks
 
     def _hooks(self, base: Path, directories: list[Path]) -> None:
         for directory in directories:
-            # Husky's hooks, in `_`, only run the scripts next to that folder.
+            # Husky's hooks, in `_`, only run the scripts next to that directory.
             self._freeze(
                 base / (directory.parent if directory.name == "_" and directory.parent.name else directory)
             )

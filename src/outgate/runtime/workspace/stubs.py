@@ -21,7 +21,7 @@ _TRIES = 200
 
 
 def hold(path: Path, content: bytes | None) -> int | None:
-    """Make a file with `content`, or else a folder, unless `path` exists. Returns a placeholder's lock."""
+    """Make a file with `content`, or else a directory, unless `path` exists. Returns a placeholder's lock."""
     with mounts.opened(path.parent) as parent:
         for _ in range(_TRIES):
             with suppress(FileExistsError):

@@ -87,7 +87,7 @@ class Changes:
         return os.listdir(self._at(BEFORE, path))
 
     def _stands_alone(self, path: str) -> bool:
-        """Whether the folder was moved here, or made where another had been."""
+        """Whether the directory was moved here, or made where another had been."""
         marks = os.listxattr(self._at(WRITTEN, path))
         return "trusted.overlay.opaque" in marks or "trusted.overlay.redirect" in marks
 

@@ -13,9 +13,9 @@ class Network(TypedDict):
 
 
 class Files(TypedDict):
-    view_bytes: int  # the size of the view's disk, by which it is known
-    root_type: str | None  # of the image's disk; None if the view is the whole root
-    mounts: list[tuple[str, bool]]  # what is taken from the view whole, and whether it is writable
+    rootfs_bytes: int  # the size of the rootfs's disk, by which it is known
+    root_type: str | None  # of the image's disk; None if the rootfs is the whole root
+    mounts: list[tuple[str, bool]]  # what is taken from the rootfs whole, and whether it is writable
     pins: list[str]  # what must not be moved or removed
     shm_bytes: int
     workspace: str

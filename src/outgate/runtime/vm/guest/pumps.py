@@ -7,7 +7,7 @@ neither end can make the other buffer more.
 import os
 import select
 
-from .wire import CHUNK, CLOSED, DATA, END, NUMBER, TAKEN, Broken, Channel, number_in
+from .wire import CHUNK, CLOSED, DATA, END, NUMBER, TAKEN, Channel, ProtocolError, number_in
 
 
 class Source:
@@ -34,7 +34,7 @@ class Source:
 
     def taken(self, count: int) -> None:
         if count > self.lent:
-            raise Broken("it took more than it was sent")
+            raise ProtocolError("it took more than it was sent")
         self.lent = 0
 
     def close(self) -> None:
@@ -57,7 +57,7 @@ class Sink:
 
     def put(self, data: bytes) -> None:
         if self.owed:
-            raise Broken("it did not wait for its reader")
+            raise ProtocolError("it did not wait for its reader")
         self.pending, self.owed = data, len(data)
 
     def write(self) -> int:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .plan import Files
 
 ROOT = "/cell"
-BEFORE, AFTER, WRITTEN = "/view", "/merged", "/scratch/written"  # the layers of the overlay, and its result
+BEFORE, AFTER, WRITTEN = "/rootfs", "/merged", "/scratch/written"  # the layers of the overlay, and its result
 
 _IMAGE, _SCRATCH, _WORK = "/image", "/scratch", "/scratch/work"
 _PLAIN = NO_SUID | NO_DEVICES
@@ -40,7 +40,7 @@ def assemble(files: Files) -> None:
     os.mkdir(WRITTEN)
     os.mkdir(_WORK)
     layers = f"lowerdir={BEFORE},upperdir={WRITTEN},workdir={_WORK},redirect_dir=on,metacopy=off,volatile"
-    system.mount("overlay", "view", AFTER, _PLAIN, layers)
+    system.mount("overlay", "rootfs", AFTER, _PLAIN, layers)
     if files["root_type"]:
         system.mount("overlay", "root", ROOT, READ_ONLY | _PLAIN, f"lowerdir={BEFORE}:{_IMAGE}")
     else:
@@ -55,8 +55,8 @@ def assemble(files: Files) -> None:
 
 
 def is_full() -> bool:
-    room = os.statvfs(_SCRATCH)
-    return room.f_bavail < _LAST_BLOCKS or not room.f_favail
+    space = os.statvfs(_SCRATCH)
+    return space.f_bavail < _LAST_BLOCKS or not space.f_favail
 
 
 def _mount_disks(files: Files) -> None:
@@ -65,7 +65,7 @@ def _mount_disks(files: Files) -> None:
             continue
         if not int(system.read(f"/sys/block/{name}/ro")):
             system.mount("ext4", f"/dev/{name}", _SCRATCH, _PLAIN, "noinit_itable,nobarrier")
-        elif 512 * int(system.read(f"/sys/block/{name}/size")) == files["view_bytes"]:
+        elif 512 * int(system.read(f"/sys/block/{name}/size")) == files["rootfs_bytes"]:
             system.mount("squashfs", f"/dev/{name}", BEFORE, READ_ONLY | _PLAIN)
         elif files["root_type"]:
             system.mount(files["root_type"], f"/dev/{name}", _IMAGE, READ_ONLY | _PLAIN)

@@ -26,7 +26,7 @@ _HEADER = struct.Struct("!BBI")
 _MOST_UNSENT = 16 * CHUNK
 
 
-class Broken(Exception):
+class ProtocolError(Exception):
     """The other end has closed the channel or violated the protocol."""
 
 
@@ -39,7 +39,7 @@ class Channel:
 
     def send(self, kind: int, payload: bytes = b"", stream: int = 0) -> None:
         if len(self.unsent) > _MOST_UNSENT:
-            raise Broken("it does not read its channel")
+            raise ProtocolError("it does not read its channel")
         self.unsent += _HEADER.pack(kind, stream, len(payload)) + payload
         self.flush()
 
@@ -50,7 +50,7 @@ class Channel:
         except BlockingIOError:
             pass
         except OSError:
-            raise Broken("it stopped") from None
+            raise ProtocolError("it stopped") from None
 
     def receive(self) -> list[tuple[int, int, bytes]]:
         """Read once, and return the kind, stream and payload of each complete frame."""
@@ -61,13 +61,13 @@ class Channel:
         except OSError:
             data = b""
         if not data:
-            raise Broken("it stopped")
+            raise ProtocolError("it stopped")
         self._received += data
         frames = []
         while len(self._received) >= _HEADER.size:
             kind, stream, size = _HEADER.unpack_from(self._received)
             if size > CHUNK:
-                raise Broken(f"it sent an oversized frame, of more than {CHUNK} bytes")
+                raise ProtocolError(f"it sent an oversized frame, of more than {CHUNK} bytes")
             if len(self._received) < (end := _HEADER.size + size):
                 break
             frames.append((kind, stream, bytes(self._received[_HEADER.size : end])))
@@ -77,5 +77,5 @@ class Channel:
 
 def number_in(payload: bytes) -> int:
     if len(payload) != NUMBER.size:
-        raise Broken("it sent a malformed number")
+        raise ProtocolError("it sent a malformed number")
     return int.from_bytes(payload, "big")

@@ -49,9 +49,9 @@ def build_image(recipe: Recipe, out: Path, state: StateDir, progress: Progress) 
         out.parent.mkdir(parents=True, exist_ok=True)
         directory.mkdir(mode=0o700, exist_ok=True)
         if out.is_relative_to(directory):
-            raise OutgateError(f"{directory} is the cache of parts; give --out another folder.")
+            raise OutgateError(f"{directory} is the cache of parts; give --out another directory.")
         with locked(directory, on_wait):
-            parts = _Parts(recipe, sources, Cache(directory), progress)
+            parts = _PartBuilder(recipe, sources, Cache(directory), progress)
             vmlinux = parts.kernel()
             programs = parts.programs()
             root, env = parts.root(state)
@@ -77,11 +77,12 @@ def _explained() -> Iterator[None]:
     except OSError as error:
         where = f" at {error.filename}" if error.filename else ""
         raise OutgateError(
-            f"The image cannot be built ({error.strerror}{where}); check the path, its mode and the room."
+            f"The image cannot be built ({error.strerror}{where}); "
+            "check the path, its mode and the free space."
         ) from None
 
 
-class _Parts:
+class _PartBuilder:
     def __init__(self, recipe: Recipe, sources: list[Source], cache: Cache, progress: Progress) -> None:
         self._recipe, self._sources, self._cache, self._progress = recipe, sources, cache, progress
         self.made: list[str] = []

@@ -1,6 +1,6 @@
 """A Debian root file system, installed by mmdebstrap.
 
-mmdebstrap gets a folder of packages that apt has checked already, and an empty environment. So no mirror,
+mmdebstrap gets a directory of packages that apt has checked already, and an empty environment. So no mirror,
 password or proxy of the host can end up in the image.
 """
 
@@ -70,7 +70,8 @@ def install(apt: Apt, packages: Sequence[Package], archive: Path) -> None:
             *([f"--setup-hook={_MERGE_USR}"] if "usr-is-merged" in names else []),
             f"--customize-hook={_FORGET_HOST}",
             *("", archive, f"deb [trusted=yes] copy://{repository} ./"),
-            failure="mmdebstrap could not install the packages ({}); check --package and the room in TMPDIR.",
+            failure="mmdebstrap could not install the packages ({}); "
+            "check --package and the free space in TMPDIR.",
             cwd=repository,
             env={"TMPDIR": tempfile.gettempdir()},
         )

@@ -1,4 +1,4 @@
-"""An image folder: a kernel, an initrd, a root file system, and the `image.json` that names them."""
+"""An image directory: a kernel, an initrd, a root file system, and the `image.json` that names them."""
 
 import json
 import os

@@ -84,10 +84,10 @@ def choose_modules(directory: Path, release: str, root_type: str) -> dict[str, b
     files, chosen = module_files(directory), dict[str, bytes]()
     listings = list(directory.rglob("modules.builtin"))
     built_in = {Path(line).stem.replace("-", "_") for path in listings for line in path.read_text().split()}
-    fix = f"give --modules the folder lib/modules/{release} of a kernel that has it"
+    fix = f"give --modules the directory lib/modules/{release} of a kernel that has it"
     if not files and not listings:
         raise OutgateError(
-            f"{directory} has no kernel modules; give --modules the folder lib/modules/{release}."
+            f"{directory} has no kernel modules; give --modules the directory lib/modules/{release}."
         )
 
     def add(name: str, dependents: tuple[str, ...] = ()) -> None:

@@ -29,7 +29,7 @@ _SETTINGS = {
     "APT::Install-Recommends": "false",
     "APT::Install-Suggests": "false",
     "APT::Update::Error-Mode": "any",
-    "Debug::NoLocking": "true",  # the cache's lock covers this folder
+    "Debug::NoLocking": "true",  # the cache's lock covers this directory
 }
 _PLACES = {
     "Dir::Cache": "",
@@ -55,7 +55,7 @@ class Package(NamedTuple):
 class Apt:
     def __init__(self, directory: Path, sources: Sequence[Source]) -> None:
         if '"' in str(directory) or not str(directory).isprintable():
-            raise OutgateError("apt cannot work in a folder with a quote in its path; change --state-dir.")
+            raise OutgateError("apt cannot work in a directory with a quote in its path; change --state-dir.")
         self._directory = directory
         for name in ("archives/partial", "lists/partial", "empty"):
             (directory / name).mkdir(parents=True, exist_ok=True)

@@ -20,9 +20,9 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 def check_replaceable(out: Path) -> None:
     names = set(os.listdir(out)) if out.exists() else set()
     if names and not (MANIFEST in names and names <= {MANIFEST, *FILES.values()}):
-        raise OutgateError(f"{out} holds other files than an image; give --out a new or empty folder.")
+        raise OutgateError(f"{out} holds other files than an image; give --out a new or empty directory.")
     if os.path.ismount(out) or out == Path.cwd():
-        raise OutgateError(f"{out} is in use and cannot be replaced; give --out a folder inside it.")
+        raise OutgateError(f"{out} is in use and cannot be replaced; give --out a directory inside it.")
 
 
 def publish(
@@ -50,7 +50,7 @@ def publish(
                             shutil.copyfileobj(source, target, 1 << 20)
             (staged / MANIFEST).write_text(text)
             for path in staged.iterdir():
-                path.chmod(0o644)  # the launcher runs as another user; the folder's mode keeps others out
+                path.chmod(0o644)  # the launcher runs as another user; the directory's mode keeps others out
             flush(staged)
             _exchange(staged, out)
         finally:
@@ -76,5 +76,5 @@ def _exchange(staged: Path, out: Path) -> None:
             return
         if (code := ctypes.get_errno()) not in (errno.EINVAL, errno.ENOSYS, errno.EXDEV):
             raise OSError(code, os.strerror(code), str(out))
-        shutil.rmtree(out)  # This file system cannot swap folders, so for a moment there is no image.
+        shutil.rmtree(out)  # This file system cannot swap directories, so for a moment there is no image.
     staged.rename(out)

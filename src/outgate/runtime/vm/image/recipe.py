@@ -36,9 +36,9 @@ class Recipe(NamedTuple):
         if self.kernel and not self.kernel.is_file():
             raise OutgateError(f"There is no file {self.kernel}; give --kernel a bzImage or an ELF vmlinux.")
         if self.modules and not self.modules.is_dir():
-            raise OutgateError(f"There is no folder {self.modules}; give --modules lib/modules/RELEASE.")
+            raise OutgateError(f"There is no directory {self.modules}; give --modules lib/modules/RELEASE.")
         if self.root and not (self.root.is_file() or self.root.is_dir()):
-            raise OutgateError(f"There is no file or folder {self.root}; check --root.")
+            raise OutgateError(f"There is no file or directory {self.root}; check --root.")
         for directory in written:  # the state directory holds the CA's key
             if self.root and directory.is_relative_to(self.root):
                 raise OutgateError(f"--root would put {directory} in the image; keep the two apart.")

@@ -12,7 +12,7 @@ _MAGIC = {"squashfs": (0, b"hsqs"), "erofs": (1024, b"\xe2\xe1\xf5\xe0"), "ext4"
 _OPTIONS = ("-comp", "lz4", "-b", "64K", "-noappend", "-no-xattrs", "-exit-on-error", "-no-progress")
 _TOP = ("-root-mode", "755", "-root-uid", "0", "-root-gid", "0")
 _FAILURE = (
-    "mksquashfs could not pack the root ({}); check that every file is readable and that there is room."
+    "mksquashfs could not pack the root ({}); check that every file is readable and that there is free space."
 )
 
 
@@ -24,7 +24,7 @@ def file_system_of(image: Path) -> str:
             return name
     raise OutgateError(
         f"{image} is not a squashfs, erofs or ext4 file system; "
-        "give --root one without a partition table, or a folder."
+        "give --root one without a partition table, or a directory."
     )
 
 

@@ -74,7 +74,7 @@ def _codename() -> str | None:
 
 def _host_sources() -> Iterator[Source]:
     asked = ("list", "Dir::Etc::SourceList/f", "parts", "Dir::Etc::SourceParts/d")
-    answer = call("apt-config", "shell", *asked, failure="apt's settings are broken ({}); mend them.")
+    answer = call("apt-config", "shell", *asked, failure="apt's settings are broken ({}); fix them.")
     places = dict(word.split("=", 1) for word in shlex.split(answer))
     for file in (Path(places["list"]), *sorted(Path(places["parts"]).glob("*"))):
         if file.suffix in (".list", ".sources"):
