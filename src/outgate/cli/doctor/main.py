@@ -12,7 +12,8 @@ from outgate.base.errors import OutgateError
 from outgate.cli.options import JsonOption, StateDirOption
 
 if TYPE_CHECKING:
-    pass
+    from outgate.runtime.doctor import Check
+
 
 EXAMPLE = "Example: outgate doctor"
 VmImageOption = Annotated[
