@@ -25,4 +25,5 @@ def test_the_manual_lists_every_target():
     manual = (
         (Path(__file__).parents[2] / "docs/contributing/testing.md").read_text().partition("# Fuzzing")[2]
     )
-    assert sorted(re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE)) == sorted(targets())
+    table = "".join(line for line in manual.splitlines() if line.startswith("|"))
+    assert sorted(re.findall(r"`(\w+)`", table)) == sorted(targets())

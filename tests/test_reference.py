@@ -1,0 +1,47 @@
+"""The manual's reference pages agree with the code, and the security page names tests that exist."""
+
+import re
+from pathlib import Path
+
+from outgate.audit.events import Kind
+from outgate.audit.findings.finding import FindingType
+from outgate.policy.model import Reason
+
+TESTS = Path(__file__).parent
+DOCS = TESTS.parent / "docs"
+
+
+def first_column(page, heading):
+    """Return the code spans in the first column of the tables under a heading."""
+    section = re.search(rf"(?ms)^#+ {heading}\n(.*?)(?=^#+ |\Z)", (DOCS / page).read_text())[1]
+    return set(re.findall(r"`([^`]+)`", " ".join(re.findall(r"(?m)^\|([^|]*)\|", section))))
+
+
+def test_the_table_of_refusals_has_every_reason():
+    assert first_column("reference/proxy.md", "Refusals") == set(Reason) - {Reason.ALLOWED}
+
+
+def test_the_table_of_events_has_every_kind():
+    assert first_column("reference/events.md", "Events") == set(Kind)
+
+
+def test_the_table_of_findings_has_every_type():
+    assert first_column("guides/investigation.md", "Findings") - {"finding"} == set(FindingType)
+
+
+def named_tests(text):
+    return re.findall(r"`([\w/]+(?:/|test_\w+\.py))`", text)
+
+
+def test_every_test_that_the_security_page_names_exists():
+    names = set(named_tests((DOCS / "security.md").read_text())) - {"tests/"}
+    missing = [
+        name for name in names if not ((TESTS / name).is_file() or any((TESTS / name).rglob("test_*.py")))
+    ]
+    assert sorted(missing) == []
+
+
+def test_every_promise_names_a_test():
+    promises = re.findall(r"(?ms)^### (\d+)\. (.*?)(?=^#|\Z)", (DOCS / "security.md").read_text())
+    assert promises
+    assert [number for number, text in promises if not named_tests(text)] == []
