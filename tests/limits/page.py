@@ -1,4 +1,4 @@
-"""Reads the table in docs/reference/bounds.md."""
+"""Reads the tables in docs/reference/bounds.md."""
 
 import re
 from pathlib import Path
@@ -12,20 +12,18 @@ _FIGURE = re.compile(r"(?<![\w.])(\d+(?:,\d{3})*(?:\.\d+)?)(?: ([KMG]iB|s|min|ho
 class Line(NamedTuple):
     name: str
     figures: tuple[float, ...]
-    setting: str
     past: str
-    tried: str
 
 
 def read_page():
-    text = (Path(__file__).parents[2] / "docs/reference/bounds.md").read_text().partition("## The table")[2]
+    text = (Path(__file__).parents[2] / "docs/reference/bounds.md").read_text()
     rows = [
         [cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines() if line[:2] == "| "
     ]
     return [
-        Line(name, tuple(_amount(*found) for found in _FIGURE.findall(value)), *rest)
-        for name, value, *rest in rows[1:]
-        if not name.startswith("**")
+        Line(name, tuple(_amount(*found) for found in _FIGURE.findall(value)), past)
+        for name, value, *_, past in rows
+        if name != "what"
     ]
 
 

@@ -1,4 +1,4 @@
-"""Each row of the page's table is declared here by its name, with the code's figures and its trial.
+"""Each row of the page's tables is declared here by its name, with the code's figures and its trial.
 
 A trial offers `amount` of the limited thing. It returns if all was taken, and raises if not. It is run at the
 edge, one step past it, and at ten times it.
@@ -15,7 +15,7 @@ class Refused(Exception):
 @dataclass(frozen=True)
 class Row:
     figures: tuple[float, ...]  # the first is the one that is tried
-    tried: str  # the page's last column
+    tried: str  # one of the words that docs/contributing/testing.md explains
     trial: Callable | None = None
     edge: int = 0
     step: int = 1
@@ -53,7 +53,7 @@ def elsewhere(name, *figures, test):
 
 
 def untried(name, *figures):
-    """A row of which only the figures are checked. The page says so."""
+    """A row of which only the figures are checked."""
     _add(name, Row(figures, "figure"))
 
 

@@ -39,9 +39,7 @@ def test_the_page_and_the_trials_have_the_same_rows():
 
 
 def test_the_page_gives_the_codes_figures():
-    assert {line.name: (line.figures, line.tried) for line in PAGE} == {
-        name: (row.figures, row.tried) for name, row in ROWS.items()
-    }
+    assert {line.name: line.figures for line in PAGE} == {name: row.figures for name, row in ROWS.items()}
     assert [line.name for line in PAGE if not line.past] == []
 
 
