@@ -18,7 +18,7 @@ SIZE = 256 << 10
 
 @pytest.fixture
 def start(lab, tmp_path):
-    """The sink's file cannot be written while a folder has its name."""
+    """The sink's file cannot be written while a directory has its name."""
 
     def start_one(journal, *, sink=True):
         (tmp_path / "feed").mkdir()
@@ -63,7 +63,7 @@ def test_a_full_journal_refuses_until_its_sink_catches_up(start, tmp_path):
         assert fetch(gate).status == 200
         assert metric(gate, "pruned_segments_total") > 0
         assert gate.api("GET", f"/v1/events?after={cursor}").json()["events"][0]["seq"] > 2
-        wait_for(lambda: '"resumed"' in (tmp_path / "feed").read_text(), "the account of the refusals")
+        wait_for(lambda: '"resumed"' in (tmp_path / "feed").read_text(), "the event that counts the refusals")
     seqs = {json.loads(line)["seq"] for line in (tmp_path / "feed").read_text().splitlines()}
     assert seqs == set(range(1, max(seqs) + 1))
     assert_undamaged(gate)

@@ -68,7 +68,7 @@ def undamaged(directory):
     return events
 
 
-def test_the_oldest_go_first_and_leave_an_account(directory, open_pruned):
+def test_the_oldest_go_first_and_leave_a_prune_record(directory, open_pruned):
     old, pruner = open_pruned()
     fill(old, pruner, 40)
     old.close()
@@ -90,13 +90,13 @@ def test_a_segment_deleted_by_hand_is_still_damage(directory, open_pruned, index
     assert read(directory)[1] == {f"events {first} to {following - 1} are missing before this line"}
 
 
-def test_labels_cannot_forge_an_account(directory, open_journal):
+def test_labels_cannot_forge_a_prune_record(directory, open_journal):
     forged = {"action": "pruned", "pruned_stream": "s", "through": 9, "hash": "h"}
     open_journal().append(Kind.SESSION, "s", forged | {"labels": forged})
     assert not pruned(directory)
 
 
-def test_a_planted_account_is_not_restated(directory, open_pruned):
+def test_a_planted_prune_record_is_not_restated(directory, open_pruned):
     key = Ed25519PrivateKey.generate()
     old, _ = open_pruned(key=key)
     old.close()
@@ -115,13 +115,13 @@ def test_a_planted_account_is_not_restated(directory, open_pruned):
 
 
 @pytest.mark.parametrize("key", [None, Ed25519PrivateKey.generate()])
-def test_an_account_outlives_the_segment_that_held_it(directory, open_pruned, key):
+def test_a_prune_record_outlives_the_segment_that_held_it(directory, open_pruned, key):
     quiet, first_pruner = open_pruned(key=key)
     fill(quiet, first_pruner, 40)
     busy, pruner = open_pruned(key=key)
     fill(busy, pruner, 1000)
-    accounts = having(undamaged(directory), pruned_stream=quiet.stream)
-    assert [event.get("restated") for event in accounts] == [True]
+    records = having(undamaged(directory), pruned_stream=quiet.stream)
+    assert [event.get("restated") for event in records] == [True]
 
 
 def test_a_quiet_stream_ages_out(directory, open_pruned):
@@ -175,8 +175,8 @@ def test_dropping_counts_what_each_sink_lost(directory, open_pruned):
     fill(journal, pruner, 300)
     through = pruned(directory)[journal.stream].through
     assert journal.space.dropped == {"down": through, "slow": through - 25}
-    accounts = having(undamaged(directory), action="pruned")
-    assert sum(event["dropped"]["down"] for event in accounts) == through
+    records = having(undamaged(directory), action="pruned")
+    assert sum(event["dropped"]["down"] for event in records) == through
 
 
 @pytest.mark.parametrize("settings", [SMALL, DROPPING])
@@ -190,7 +190,7 @@ def test_nothing_goes_while_a_cursor_cannot_be_read(directory, open_pruned, sett
 
 
 def test_nothing_goes_during_the_turn_of_another(directory, open_pruned, monkeypatch):
-    monkeypatch.setattr("outgate.audit.retention.removal._TURN_SECONDS", 0)
+    monkeypatch.setattr("outgate.audit.retention.removal._LOCK_SECONDS", 0)
     journal, pruner = open_pruned()
     descriptor = os.open(directory, os.O_RDONLY)
     fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -258,7 +258,7 @@ def test_the_thread_prunes(directory, open_pruned):
     pruner.start()
     for _ in range(600):
         journal.append(Kind.CONNECT, None, BIG)
-    wait_for(lambda: journal.space.pruned and journal.space.size < SIZE, "room")
+    wait_for(lambda: journal.space.pruned and journal.space.size < SIZE, "free space")
     pruner.close()
 
 

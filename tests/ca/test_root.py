@@ -96,7 +96,7 @@ def append_key(path):
         (append_key, "ca.pem holds a private key"),
     ],
 )
-def test_an_unfit_half_is_an_error_and_never_a_new_ca(state, damage, message):
+def test_an_invalid_file_is_an_error_and_never_a_new_ca(state, damage, message):
     open_root(state, NOW)
     damage(state.path)
     before = contents(state)

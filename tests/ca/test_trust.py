@@ -20,7 +20,7 @@ def roots(tmp_path):
 
 @pytest.fixture
 def system(tmp_path, monkeypatch):
-    """A system with no roots until a test puts some in this folder."""
+    """A system with no roots until a test puts some in this directory."""
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "system.pem"))
     monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
     monkeypatch.setattr(trust, "_USUAL_BUNDLES", [tmp_path / "usual.pem"])

@@ -54,7 +54,7 @@ def _(seconds, monkeypatch):
         raise Refused(answer.cause)
 
 
-@tried("lookups under way", LookupLimits.flights)
+@tried("lookups under way", LookupLimits.in_flight)
 def _(count, monkeypatch):
     kept(run_held(fetch_all(*slow_lookups(monkeypatch), count)).count(EMPTY), count)
 

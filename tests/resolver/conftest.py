@@ -22,7 +22,7 @@ from tests.resolver.recording import Clock, Upstream, bind_pair
 from tests.sessions.budgeting import default_budgets
 
 PUBLIC = [ipaddress.ip_network("203.0.113.0/24"), ipaddress.ip_network("2001:db8::/32")]
-PATIENT = LookupLimits(deadline=60, patience=60)  # no retries, so that queries can be counted
+NO_RETRIES = LookupLimits(deadline=60, retry_interval=60)  # so that queries can be counted
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ class Rig:
         servers = upstreams(Endpoint.of(udp)) if upstreams else [self._upstream.endpoint]
         self.session = Session("default", self.policy(rules), self.guard, dry_run=dry_run)
         self.sessions = Sessions(self.session)
-        self.lookups = Lookups(servers, self.hosts, limits=PATIENT, clock=self._clock)
+        self.lookups = Lookups(servers, self.hosts, limits=NO_RETRIES, clock=self._clock)
         self.resolver = Resolver(self.sessions, self.lookups, self.recorder, default_budgets(), **options)
         self.resolver.serve(udp, tcp)
 

@@ -17,7 +17,7 @@ async def test_only_the_chain_from_the_asked_name_is_believed(ask, upstream):
         response(
             query,
             "CDN.test 60 A 203.0.113.1",
-            "stranger.test 60 A 203.0.113.66",
+            "unrelated.test 60 A 203.0.113.66",
             "ok.test 60 A 203.0.113.67",
             "ok.test 20 CNAME cdn.test.",
             additional=["cdn.test 60 A 203.0.113.68"],

@@ -96,7 +96,7 @@ async def test_so_does_a_value_that_the_leak_guard_has_learned(rig, upstream, de
     assert summary(await rig.ask(name)) == ["NXDOMAIN", "secret_leak"]
 
 
-async def test_the_ttl_runs_down_and_a_new_answer_is_vetted(repeating, upstream, clock):
+async def test_the_ttl_runs_down_and_a_new_answer_is_checked(repeating, upstream, clock):
     clock.now += 20
     assert (await repeating.ask("ok.test")).answer[0].ttl == 40
     clock.now += 60

@@ -14,7 +14,7 @@ SOA = "test {} SOA ns.test. admin.test. 1 1 1 1 {}"
 @pytest.fixture
 def make(upstream, clock):
     def make(hosts=None, **limits):
-        limits = {"deadline": 60, "patience": 60, "wait_for_ipv6": 60, "wait_for_ipv4": 60, **limits}
+        limits = {"deadline": 60, "retry_interval": 60, "wait_for_ipv6": 60, "wait_for_ipv4": 60, **limits}
         return Lookups([upstream.endpoint], hosts, limits=LookupLimits(**limits), clock=clock)
 
     return make
@@ -132,7 +132,7 @@ async def test_lookups_merge_and_survive_a_cancelled_waiter(make, upstream):
 
 async def test_lookups_in_flight_are_bounded(make, upstream):
     upstream.silent_for = {"A", "AAAA"}
-    lookups = make(flights=2)
+    lookups = make(in_flight=2)
     first = asyncio.create_task(lookups.addresses("first.test"))
     await until(lambda: len(upstream.seen) == 2)
     with pytest.raises(LookupFailed, match="too many"):

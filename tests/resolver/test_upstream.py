@@ -73,7 +73,7 @@ async def test_a_silent_server_goes_last_for_a_while(upstream, start_upstream, c
     silent.silent_for = {"A"}
     upstreams = Upstreams([silent.endpoint, upstream.endpoint], clock, 0.01)
     assert await ask(upstreams) == GOOD
-    upstreams._patience = 60
+    upstreams._retry_interval = 60
     silent.records = ["ok.test 60 A 203.0.113.2"]
     silent.release()
     assert await ask(upstreams) == GOOD

@@ -1,1 +1,1 @@
-"""Internal. Events, and the journal that holds them."""
+"""The audit trail: events, the journal that stores them, and the tools that read or export it. Internal."""

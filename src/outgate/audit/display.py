@@ -1,4 +1,7 @@
-"""An event as one line for a person. Every stored value passes through `printable`."""
+"""Formats an event as one line for a terminal.
+
+Every stored value passes through `printable`, which stops terminal escape injection.
+"""
 
 from outgate.audit.events import DECISION_KINDS, Event, Kind
 from outgate.base.text import destination, printable
@@ -13,7 +16,7 @@ _NOT_LISTED = frozenset({"v", "stream", "seq", "prev", "time", "kind", "id", "se
 
 
 def describe(event: Event, *, colour: bool) -> str:
-    """Time, session, kind, outcome, and what it was about."""
+    """Return the event's time, session, kind, outcome and subject as one line."""
 
     def paint(text: object, style: str | None, width: int = 0) -> str:
         shown = printable(str(text))
@@ -112,7 +115,7 @@ def _finding_parts(event: Event) -> list[object]:
 
 
 def _evidence_value(value: object) -> str:
-    """Of a list only the first, since a tunnel's names would fill the screen."""
+    """Show only the first item of a list, since the names of a DNS tunnel would fill the screen."""
     if isinstance(value, list):
         return f"{value[0]},..." if len(value) > 1 else str(value[0])
     return f"{value:g}" if isinstance(value, float) else str(value)

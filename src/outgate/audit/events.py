@@ -1,4 +1,4 @@
-"""The words of an event. Their values are stored in the journal, so they never change."""
+"""The vocabulary of events. These values are stored in the journal, so they must never change."""
 
 import time
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Any
 
 FORMAT_VERSION = 1
 
-type Event = dict[str, Any]  # a line of the journal, parsed
+type Event = dict[str, Any]  # one parsed line of the journal
 
 
 class Kind(StrEnum):
@@ -28,7 +28,7 @@ class Kind(StrEnum):
 
 
 class Action(StrEnum):
-    """What a `journal` event reports. One of the first three starts every segment."""
+    """The action that a `journal` event reports. Every segment starts with one of the first three."""
 
     OPENED = "opened"
     CONTINUED = "continued"
@@ -55,7 +55,7 @@ class ApprovalAction(StrEnum):
 
 
 class Summary(StrEnum):
-    """Why refusals were counted in one event."""
+    """The reason why several denials were aggregated into one event."""
 
     IDENTICAL = "identical"
     OVER_RATE = "over_rate"
@@ -68,7 +68,7 @@ _PASSING_VERDICTS = ("allow", "would_deny")
 
 
 def awaits_end(kind: str, fields: Mapping[str, object]) -> bool:
-    """Whether this event let traffic through, so that an `end` must follow it."""
+    """Return whether this event let traffic through, so that an `end` event must follow it."""
     return kind in _LASTING_KINDS and fields.get("verdict") in _PASSING_VERDICTS
 
 
@@ -77,7 +77,7 @@ def reports(event: Event, action: Action) -> bool:
 
 
 def time_text(milliseconds: int) -> str:
-    """RFC 3339 in UTC. The width is fixed, so these texts sort as their times do."""
+    """Format a time as RFC 3339 in UTC. The width is fixed, so the strings sort in time order."""
     seconds, rest = divmod(milliseconds, 1000)
     return f"{_second_text(seconds)}.{rest:03}Z"
 

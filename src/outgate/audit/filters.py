@@ -1,4 +1,4 @@
-"""Choosing events. Different filters must all hold; of several values for one filter, any will do."""
+"""Selects events. An event must pass every filter, and passes one by matching any of its values."""
 
 import fnmatch
 import re
@@ -15,7 +15,10 @@ from outgate.policy.model import Reason, Verdict
 
 
 class Filter:
-    """Takes what the user typed. Raises OutgateError for a value that could never match."""
+    """A predicate on events, built from command-line values.
+
+    A value that could never match raises OutgateError.
+    """
 
     def __init__(
         self,
@@ -69,7 +72,7 @@ def _choices(texts: Sequence[str], known: type[StrEnum], flag: str) -> list[str]
 
 
 def _host_pattern(text: str) -> str:
-    """Names are stored in canonical form, so the pattern is put in that form too."""
+    """Translate a host glob into a regular expression over canonical names, which the journal stores."""
     try:
         labels = [
             label if label.isascii() else idna.encode(label, uts46=True).decode()
@@ -85,7 +88,7 @@ def _host_pattern(text: str) -> str:
 
 
 def _moment(text: str, flag: str) -> str:
-    """An age or a date, written as the journal writes times."""
+    """Convert an age or a date into the journal's time format."""
     try:
         try:
             moment = datetime.now(UTC) - timedelta(seconds=parse_duration(text))

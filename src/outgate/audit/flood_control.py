@@ -1,14 +1,12 @@
-"""Keeps refusals from filling the disk. Each one is either an event of its own or counted in a summary.
+"""Keeps a flood of denials from filling the disk.
 
-A client's first refusal opens a window, and its summaries are written when that ends. A summary has its id
-from the start, so that every client is told an id that will be in the journal.
-
-How often a session, or a client of none, may be refused. Each gateway counts for itself.
-
-A limit of N a period allows a burst of N, and comes back evenly over the period.
-
-Who pays for the journal's bytes: each session from its `journal` budget, and clients of none from one
-allowance that they share.
+- `RefusalRates` limits how often a session, or a client without one, may be denied. A limit of N per period
+  allows a burst of N and refills evenly. Each gateway counts for itself.
+- `DenialAggregator` gives each denial its own event or counts it in a summary. A client's first denial opens
+  a window, and its summaries are written when the window ends. A summary has its id from the start, so every
+  id that a client is given will be in the journal.
+- `Quota` charges journal bytes to each session's `journal` budget. Clients without a session share one
+  allowance.
 """
 
 import logging
@@ -37,35 +35,38 @@ _DEFAULT: _Rate = (600, 60)
 
 class RefusalRates:
     def __init__(self) -> None:
-        # When each will have its whole burst again.
+        # These hold the time at which each client's full burst is available again.
         self._sessions: dict[str, float] = {}
         self._sources: dict[str, float] = {}
-        self.untold: Counter[tuple[str, _Rate]] | None = None  # a worker's, by session
+        self.untold: Counter[tuple[str, _Rate]] | None = None  # counts not yet sent to other workers
 
     def client(self, session: Session | None, source: str) -> str:
-        """Whose refusal it is. Forged UDP sources have no end, so beyond a few they all count as one."""
+        """Return the key that a denial is counted under.
+
+        UDP sources can be spoofed without end, so all beyond the first MAX_SOURCES share one key.
+        """
         if session is not None:
             return session.id
         return source if source in self._sources or len(self._sources) < MAX_SOURCES else OTHER_SOURCES
 
     def take(self, session: Session | None, client: str, now: float) -> float | None:
-        """Count a refusal; or, beyond the limit, return the seconds until there is room for one."""
+        """Count a denial. If the client is over its limit, return the seconds to wait instead."""
         if session is None:
-            rested, (amount, period) = self._sources, _DEFAULT
+            refilled, (amount, period) = self._sources, _DEFAULT
         else:
-            rested = self._sessions
+            refilled = self._sessions
             amount, period = min((_rate(layer.policy) for layer in session.layers), key=_per_second)
-        owed = min(max(rested.get(client, now) - now, 0), period) + period / amount
-        if owed > period + 1e-6:  # rounding must not cost the last of a burst
-            rested[client] = now + owed - period / amount
+        owed = min(max(refilled.get(client, now) - now, 0), period) + period / amount
+        if owed > period + 1e-6:  # a rounding error must not cost the last denial of a burst
+            refilled[client] = now + owed - period / amount
             return owed - period
-        rested[client] = now + owed
+        refilled[client] = now + owed
         if self.untold is not None and session is not None:
             self.untold[client, (amount, period)] += 1
         return None
 
     def tell(self) -> dict[tuple[str, _Rate], int]:
-        """The sessions' refusals since the last call, for the other workers to `hear`."""
+        """Return the sessions' denial counts since the last call, for the other workers to merge."""
         told, self.untold = self.untold or Counter(), Counter()
         return told
 
@@ -73,7 +74,7 @@ class RefusalRates:
         for (id, (amount, period)), count in told.items():
             self._sessions[id] = max(self._sessions.get(id, now), now) + count * period / amount
 
-    def forget_rested(self, now: float) -> None:
+    def forget_refilled(self, now: float) -> None:
         self._sessions = {id: at for id, at in self._sessions.items() if at > now}
         self._sources = {source: at for source, at in self._sources.items() if at > now}
 
@@ -94,13 +95,13 @@ def _per_second(rate: _Rate) -> float:
 log = logging.getLogger(__name__)
 
 WINDOW_SECONDS = 10
-SINGLES = 10  # of identical refusals in a window
-MAX_HOSTS = 8  # told apart in a window; each grave reason has as many again
-MAX_GROUPS = 10_000  # of all clients together
+SINGLES = 10  # identical denials that get their own event in a window
+MAX_HOSTS = 8  # distinct hosts in a window's summaries; each severe reason has as many again
+MAX_GROUPS = 10_000  # for all clients together
 
 _IDENTITY = ("host", "port", "method", "path", "record_type", "protocol", "reason")
 _SUBJECT = ("rpc", "tool", "secret", "approval")
-_GRAVE = (Reason.METADATA_ADDRESS, Reason.SECRET_MISUSE, Reason.SECRET_LEAK)
+_SEVERE = (Reason.METADATA_ADDRESS, Reason.SECRET_MISUSE, Reason.SECRET_LEAK)
 _KEPT_WHEN_VARIED = ("count", "verdict", "reason", "policy", "labels")
 
 type Write = Callable[[Kind, Session | None, Event, str], object]  # raises AuditUnavailable
@@ -120,9 +121,9 @@ class _Tally:
 class _Window:
     session: Session | None
     ends: float
-    seen: Counter[int] = field(default_factory=Counter)  # by hash, since a path can be long
+    seen: Counter[int] = field(default_factory=Counter)  # keyed by hash, since a path can be long
     tallies: dict[Hashable, _Tally] = field(default_factory=dict)
-    hosts: Counter[Reason | None] = field(default_factory=Counter)  # by grave reason
+    hosts: Counter[Reason | None] = field(default_factory=Counter)  # distinct hosts, by severe reason
 
 
 class DenialAggregator:
@@ -133,10 +134,10 @@ class DenialAggregator:
         self._groups = 0
 
     def count_repeat(self, client: str, session: Session | None, kind: Kind, event: Event) -> str | None:
-        """The id of the summary that counts this refusal, or None if it is to be written singly."""
+        """Return the id of the summary that counts this denial, or None if it needs its own event."""
         window = self._window(client, session)
         source = client == OTHER_SOURCES and event.get("source")
-        # Only the detail says where a blocked redirect led, and that may be a metadata address.
+        # Only the detail says where a blocked redirect led, which may be a metadata address (SSRF).
         target = event["reason"] is Reason.REDIRECT_BLOCKED and event.get("detail")
         key = hash((kind, source, target, *map(event.get, _IDENTITY + _SUBJECT), *event.get("refs", ())))
         if window.seen[key] < SINGLES:
@@ -148,25 +149,25 @@ class DenialAggregator:
     def count_excess(
         self, client: str, session: Session | None, kind: Kind, event: Event, cause: Summary
     ) -> str:
-        """Count a refusal that may not be written singly, and return the id of its summary."""
+        """Count a denial that may not have its own event, and return the id of its summary."""
         window, reason = self._window(client, session), event["reason"]
         fields = {name: event[name] for name in _KEPT_WHEN_VARIED if name in event} | {"summary": cause}
         if session is None:
             fields["source"] = client
         key: tuple[object, ...] = (cause, kind, reason)
-        # Noise must not hide an attempt on credentials, so those do not compete with other hosts.
-        grave = reason if reason in _GRAVE else None
-        if grave and "secret" in event:
+        # Noise must not hide an attempt on credentials, so severe reasons get their own share of hosts.
+        severe = reason if reason in _SEVERE else None
+        if severe and "secret" in event:
             key, fields["secret"] = (*key, event["secret"]), event["secret"]
-        if "host" in event and (grave or cause is not Summary.OVER_QUOTA):
+        if "host" in event and (severe or cause is not Summary.OVER_QUOTA):
             named = (*key, hash(event["host"]))
-            if named in window.tallies or window.hosts[grave] < MAX_HOSTS:
-                window.hosts[grave] += named not in window.tallies
+            if named in window.tallies or window.hosts[severe] < MAX_HOSTS:
+                window.hosts[severe] += named not in window.tallies
                 key, fields["host"] = named, event["host"]
         return self._count(window, key, kind, fields)
 
     def write_due(self) -> None:
-        """Raises AuditUnavailable, and keeps what was not written."""
+        """Write the summaries whose windows have ended. On AuditUnavailable the unwritten ones are kept."""
         now = self._clock()
         while self._windows and next(iter(self._windows.values())).ends <= now:
             self._end_oldest()
@@ -208,14 +209,14 @@ class DenialAggregator:
 
 
 def _short(value: object) -> object:
-    """One character more than a line keeps, so that it is still marked as cut."""
+    """Truncate to one character more than the journal keeps, so that the field is still marked as cut."""
     if type(value) is not list:
         return value[: MAX_FIELD + 1] if type(value) is str else value
-    kept, room = [], MAX_FIELD + 1
+    kept, remaining = [], MAX_FIELD + 1
     for item in map(str, value):
-        if room > 0:
-            kept.append(item[:room])
-        room -= len(item)
+        if remaining > 0:
+            kept.append(item[:remaining])
+        remaining -= len(item)
     return kept
 
 
@@ -225,7 +226,7 @@ SHARED_SECONDS = 3600
 
 class Quota:
     def __init__(self, clock: Callable[[], float]) -> None:
-        self.limiter: Limiter | None = None  # set once the store is open, before any client comes
+        self.limiter: Limiter | None = None  # set once the store is open, before any client connects
         self._clock = clock
         self._shared_spent = 0
         self._shared_until = clock() + SHARED_SECONDS

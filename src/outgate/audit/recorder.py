@@ -1,7 +1,7 @@
-"""Turns decisions and their ends into events.
+"""Turns decisions, and the ends of the traffic that they allowed, into events.
 
 Parts of a URL that often carry credentials never reach the journal: a query string becomes a keyed digest,
-and userinfo and fragments are dropped. Known values and token formats are redacted from what is left.
+and userinfo and fragments are dropped. Known secret values and token formats are redacted from the rest.
 """
 
 import asyncio
@@ -42,7 +42,7 @@ _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 
 class Refused(NamedTuple):
     id: str
-    wait: float | None  # seconds, if the client is beyond its `refusals` limit
+    wait: float | None  # seconds to wait, if the client is over its `refusals` limit
 
 
 class Prepared(NamedTuple):
@@ -64,9 +64,9 @@ class Recorder:
         self.redact = redact
         self.telemetry = telemetry or Telemetry()
         self.quota = Quota(clock)
-        self.tallies: dict[str, DenialTally] = {}  # of the sessions whose cells are told at their end
-        self.watcher: Watcher | None = None  # shown every decision and end of a session
-        self.shadow: Shadow | None = None  # may add fields to the decisions of sessions
+        self.tallies: dict[str, DenialTally] = {}  # by session, for the denial report at a cell's exit
+        self.watcher: Watcher | None = None  # sees every decision and `end` of a session
+        self.shadow: Shadow | None = None  # may add fields to decision events
         self._journal = journal
         self._query_key = query_key
         self._clock = clock
@@ -91,7 +91,7 @@ class Recorder:
         self.telemetry.decisions[kind, decision.verdict, decision.reason] += 1
         if decision.verdict is Verdict.WOULD_DENY:
             self._tally.add(kind, event.get("host"), event.get("port"), decision.reason)
-            self._tell_cell(kind, session, event)
+            self._tally_for_cell(kind, session, event)
         elif decision.verdict is Verdict.ASK:  # the detectors see the decision that follows it
             return id
         if self.watcher is not None and session is not None:
@@ -99,7 +99,10 @@ class Recorder:
         return id
 
     def prepare(self, session: Session, decision: Decision, fields: dict[str, object]) -> Prepared | None:
-        """For `repeat`. None if each such query must go through `decision`."""
+        """Pre-encode an allowed DNS query for `repeat`.
+
+        Return None if it must always go through `decision`.
+        """
         if decision.verdict is not Verdict.ALLOW or self.shadow is not None:
             return None
         event = self._decision_event(session, decision, fields)
@@ -107,7 +110,10 @@ class Recorder:
         return Prepared(event, ending) if len(ending) <= MAX_FIELD else None
 
     def repeat(self, queries: Sequence[tuple[Session, Prepared]]) -> None:
-        """What `decision` does for each, in one write. After AuditUnavailable all must be refused."""
+        """Record these queries as `decision` would, in one write.
+
+        After AuditUnavailable all must be refused.
+        """
         kind, decisions = Kind.DNS, self.telemetry.decisions
         try:
             written = self._journal.write_queries([prepared.ending for _, prepared in queries])
@@ -126,16 +132,16 @@ class Recorder:
     def refusal(
         self, kind: Kind, session: Session | None, decision: Decision, fields: dict[str, object]
     ) -> Refused:
-        """The same for a denial, which a summary may count instead. With a `count` it stands for several."""
+        """Record a denial, as its own event or in a summary. With a `count` field it stands for several."""
         event = self._decision_event(session, decision, fields)
         if self.shadow is not None:
             self._ask_shadow(self.shadow, kind, session, event)
-        self._tell_cell(kind, session, event)
+        self._tally_for_cell(kind, session, event)
         client = self.rates.client(session, str(fields.get("source")))
         wait = self.rates.take(session, client, self._clock())
         id = None
         try:
-            # An id that may never be written is not given out, so a faulty journal is always tried.
+            # A summary's id is given out only while the journal works, since it might never be written.
             id = self._summarise(client, session, kind, event, wait) if self._journal.available else None
             id = id or self._write(kind, session, event)
         except AuditUnavailable:
@@ -149,7 +155,7 @@ class Recorder:
 
     def end(self, id: str, session: Session | None, fields: dict[str, object]) -> None:
         event = self._storable(fields)
-        with suppress(AuditUnavailable):  # the journal has counted it
+        with suppress(AuditUnavailable):  # the journal has counted the loss
             self._write(Kind.END, session, event, id)
         if self.watcher is not None and session is not None:
             self.watcher.ended(session, event, id)
@@ -158,14 +164,17 @@ class Recorder:
         if kind is Kind.POLICY:
             self.telemetry.policy_loads[str(fields.get("action"))] += 1
         with suppress(AuditUnavailable):
-            if kind is Kind.SECRET:  # a client causes these as fast as it can send requests, so it pays
+            if kind is Kind.SECRET:  # a client can cause one per request, so its budget is charged
                 self.telemetry.secrets[str(fields.get("action"))] += 1
                 self._write(kind, session, self._storable(fields))
             else:
                 self._journal.append(kind, session.id if session else None, self._storable(fields))
 
     def approval(self, session_id: str, payer: Session | None, fields: dict[str, object]) -> bool:
-        """Whether the event was written. Its session may have ended, or be another gateway's."""
+        """Record an approval event, and return whether it was written.
+
+        Its session may have ended, or may belong to another gateway.
+        """
         try:
             _, size = self._journal.write(Kind.APPROVAL, session_id, self._storable(fields))
         except AuditUnavailable:
@@ -182,8 +191,8 @@ class Recorder:
             self.sweep()
 
     def sweep(self) -> None:
-        self.rates.forget_rested(self._clock())
-        with suppress(AuditUnavailable):  # they wait for the next sweep
+        self.rates.forget_refilled(self._clock())
+        with suppress(AuditUnavailable):  # the next sweep tries again
             self._aggregator.write_due()
 
     def flush(self) -> None:
@@ -196,9 +205,9 @@ class Recorder:
             self._journal.append(Kind.SESSION, record.id, event)
 
     def target_fields(self, target: str) -> dict[str, object]:
-        """`path`, and `query` if there is one, of a request target in any form."""
+        """Return the `path` field, and `query` if there is one, for a request target in any form."""
         path, mark, query = target.partition("#")[0].partition("?")
-        if path != target:  # a value that holds "?" or "#" would leave its start in the path
+        if path != target:  # a secret that contains "?" or "#" would leave its start in the path
             target = self.redact(target)
             path = target.partition("#")[0].partition("?")[0]
         if not path.startswith("/"):
@@ -210,7 +219,7 @@ class Recorder:
         return {"path": path, "query": self.digest(query.encode(errors="surrogatepass"))}
 
     def digest(self, data: bytes) -> str:
-        """Keyed, so that a reader of the journal cannot test a guess."""
+        """Return a keyed digest, so that a reader of the journal cannot test guesses against it."""
         return hmac.digest(self._query_key, data, "sha256")[:16].hex()
 
     @property
@@ -225,7 +234,7 @@ class Recorder:
             event |= redacted(remark, self.redact)
             self.telemetry.shadow[remark["shadow"]] += event.get("count", 1)
 
-    def _tell_cell(self, kind: Kind, session: Session | None, event: Event) -> None:
+    def _tally_for_cell(self, kind: Kind, session: Session | None, event: Event) -> None:
         if session is not None and (tally := self.tallies.get(session.id)):
             tally.add(kind, event)
 
@@ -276,14 +285,14 @@ class Recorder:
 
 
 def _without_secrets(url: str) -> str:
-    """A URL or an authority without userinfo, query and fragment."""
+    """Return a URL or an authority without its userinfo, query and fragment."""
     start = scheme.end() if (scheme := _SCHEME.match(url)) else 0
     authority, slash, rest = url[start:].partition("#")[0].partition("?")[0].partition("/")
     return url[:start] + authority.rpartition("@")[2] + slash + rest
 
 
 def load_query_key(state: StateDir) -> bytes:
-    """The key of the query digests, made on first use and shared by the gateways of one state directory."""
+    """Return the key of the query digests, created on first use and shared within a state directory."""
     path = state.path / "query.key"
     try:
         if not path.exists():
@@ -303,5 +312,5 @@ def _create_key(path: Path) -> None:
         file.write(secrets.token_bytes(_KEY_BYTES))
         file.flush()
         os.fsync(file.fileno())
-        with suppress(FileExistsError):  # another gateway was first, and its key counts
+        with suppress(FileExistsError):  # another gateway was first, so its key is used
             os.link(file.name, path)

@@ -1,4 +1,4 @@
-"""Takes credentials out of an event's fields, before anything cuts, counts or stores them."""
+"""Removes credentials from an event's fields, before anything truncates, counts or stores them."""
 
 from collections.abc import Callable, Mapping
 from enum import Enum
@@ -7,14 +7,14 @@ from outgate.audit.events import Event
 
 type Redact = Callable[[str], str]
 
-# The gateway makes these itself. Most differ from event to event, so searching them would cost the most.
+# The gateway generates these fields itself. Most differ in every event, so they are the costliest to scan.
 _GENERATED = frozenset(
     {"source", "address", "query", "arguments", "body_sha256", "request", "policy", "secret"}
 )
 
 
 def redacted(fields: Mapping[str, object], redact: Redact) -> Event:
-    """A copy without the fields that are None."""
+    """Return a redacted copy of the fields, without those that are None."""
     event: Event = {}
     for name, value in fields.items():
         if type(value) is str:

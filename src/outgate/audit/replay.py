@@ -1,6 +1,6 @@
-"""A decision event read back as the traffic that it was about, so that another policy can judge it.
+"""Reconstructs the traffic behind a decision event, so that another policy can be evaluated on it.
 
-`policy learn`, `policy diff` and a shadow policy all read events here, so they judge alike.
+`policy learn`, `policy diff` and the shadow policy all read events through this module, so they agree.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from outgate.policy.layers import Layer, check_address, decide, stack
 from outgate.policy.model import Connection, Destination, Handling, Mode, Query, Reason, Request, Verdict
 from outgate.policy.rules import Policy
 
-# No policy would have changed these. The last two follow a decision that has its own event.
+# No policy could change these denials. The last two follow a decision that has its own event.
 _BEYOND_POLICY = (
     Reason.NO_SESSION,
     Reason.INVALID_HOST,
@@ -27,7 +27,7 @@ _BEYOND_POLICY = (
     Reason.REDIRECT_BLOCKED,
 )
 _PASSING = (Verdict.ALLOW, Verdict.WOULD_DENY)
-# What labs and fake-IP VPNs give to --assume-public. No internal service lives there.
+# Labs and fake-IP VPNs pass these ranges to --assume-public. No internal service uses them.
 _STAND_INS = tuple(
     map(ip_network, ("192.0.2.0/24", "198.18.0.0/15", "198.51.100.0/24", "203.0.113.0/24", "2001:db8::/32"))
 )
@@ -39,8 +39,8 @@ class Traffic(NamedTuple):
     reason: str  # as it was recorded
     handling: str | None
     address: IPAddress | None
-    cut: bool  # only the start of its path is known
-    overridden: bool  # a header, which is not stored, gave it another method or path
+    cut: bool  # the path was truncated in the journal
+    overridden: bool  # a header, which is not stored, overrode the method or path
 
     @property
     def port(self) -> int | None:
@@ -48,10 +48,10 @@ class Traffic(NamedTuple):
 
 
 def replayable(event: Event) -> bool:
-    """Whether it is the one event of something that a client asked for, and that a policy has a say in."""
+    """Return whether this is the one event for something that a client asked for and a policy decides."""
     return (
         event["kind"] in DECISION_KINDS
-        and event.get("verdict") != Verdict.ASK  # the decision that follows it is read
+        and event.get("verdict") != Verdict.ASK  # the decision that follows it is replayed instead
         and event.get("reason") not in _BEYOND_POLICY
         and "by" not in event
         and "protocol" not in event
@@ -60,7 +60,7 @@ def replayable(event: Event) -> bool:
 
 
 def traffic_of(event: Event) -> Traffic | None:
-    """Of a replayable event. None if it lacks what a decision needs, as most summaries do."""
+    """Return the traffic behind a replayable event, or None if fields are missing, as in most summaries."""
     if (destination := _destination(event)) is None:
         return None
     handling, address = event.get("handling"), event.get("address")
@@ -81,7 +81,7 @@ def count_of(event: Event) -> int:
 
 
 def judge(policy: Policy, traffic: Traffic, guard: Guard, above: Sequence[Layer] = ()) -> Decision:
-    """What a session with this policy would decide, under the layers `above` it."""
+    """Return what a session with this policy would decide, under the layers `above` it."""
     layers = stack(policy, inherited=above)
     decision = decide(layers, traffic.destination, guard)
     if traffic.address is None or decision.verdict is Verdict.DENY:
@@ -90,11 +90,15 @@ def judge(policy: Policy, traffic: Traffic, guard: Guard, above: Sequence[Layer]
 
 
 def guard_then(traffic: Traffic, guard: Guard) -> Guard:
-    """The journal does not hold its gateway's --assume-public, but traffic that passed can show it."""
+    """Return the address guard as it probably was when the traffic was recorded.
+
+    The journal does not store the gateway's --assume-public, but traffic that passed can reveal it.
+    """
     address = traffic.address
     if address is None or not traffic.passed:
         return guard
-    unlisted = traffic.reason in (Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED)  # no `private` opened it
+    # so no `private` rule allowed it
+    unlisted = traffic.reason in (Reason.HOST_NOT_ALLOWED, Reason.PORT_NOT_ALLOWED)
     return _trusting(address, unlisted) or guard
 
 
@@ -103,7 +107,7 @@ def enforcing(policy: Policy) -> Policy:
 
 
 def outcome(decision: Decision) -> Verdict:
-    """What becomes of the traffic: what dry-run lets through is allowed."""
+    """Return the effective verdict, in which traffic that a dry run lets through counts as allowed."""
     return Verdict.ALLOW if decision.passes else decision.verdict
 
 

@@ -1,4 +1,4 @@
-"""What the journal says became of sessions, found without parsing its other events."""
+"""Reads the history of sessions from the journal, without parsing the other events."""
 
 import re
 from collections.abc import Iterator
@@ -9,11 +9,11 @@ from outgate.audit.journal import files
 from outgate.audit.journal.encoding import decode
 
 _SESSION_KIND = re.compile(rb'"kind":"session"')
-_CLOCK_SKEW_SECONDS = 3600  # a fleet's times are the store's, and a file's are this machine's
+_CLOCK_SKEW_SECONDS = 3600  # a fleet's times come from the store, and file times from this machine
 
 
 def session_history(directory: Path, since: float) -> Iterator[tuple[str, str]]:
-    """Give the session and action of each `session` event, skipping segments last written before `since`."""
+    """Yield the session and action of each `session` event, skipping segments last written before `since`."""
     for stream, first_seqs in files.list_segments(directory).segments.items():
         for path in (files.segment_path(directory, stream, first_seq) for first_seq in first_seqs):
             with suppress(FileNotFoundError):  # retention has just removed it

@@ -1,7 +1,7 @@
-"""A candidate policy that judges live traffic, and only adds fields to the events on which it disagrees.
+"""Evaluates a candidate policy on live traffic, and adds fields to the events on which it disagrees.
 
-It sees a decision after it is made and has no way to change it. What it raises is caught, and it rests once
-it has had its share of the gateway's time.
+It sees each decision after it is made, and cannot change it. Its exceptions are caught, and it is skipped
+once it has used its share of the gateway's time.
 """
 
 import logging
@@ -23,7 +23,7 @@ SKIPPED, FAILED = "skipped", "failed"
 
 _SHARE = 0.25  # of the gateway's time
 _BURST_SECONDS = 1.0
-# The refusals that rules make. Limits, bodies and faults are not the shadow's to judge.
+# These denials come from rules. The shadow does not evaluate limits, bodies or faults.
 _BY_RULES = (
     Reason.HOST_NOT_ALLOWED,
     Reason.PORT_NOT_ALLOWED,
@@ -43,7 +43,7 @@ class Shadow:
 
     @staticmethod
     def load(path: Path) -> Policy:
-        """As if enforced, since a dry-run candidate would object to next to nothing."""
+        """Load the policy in enforce mode, since in dry-run mode it would deny almost nothing."""
         policy = load_policy(path)
         enforced = enforcing(policy)
         enforced.files = policy.files
@@ -51,12 +51,12 @@ class Shadow:
 
     def replace_policy(self, policy: Policy) -> None:
         self.policy = policy
-        self._complained = False
+        self._failure_logged = False
 
     def remark(self, kind: Kind, event: Event, layers: Sequence[Layer]) -> Event:
-        """The fields to add to a decision's event. The candidate stands in for the first of `layers`.
+        """Return the fields to add to a decision's event. This never raises.
 
-        It never raises.
+        The candidate takes the place of the first of `layers`.
         """
         began = self._clock()
         self._credit = min(_BURST_SECONDS, self._credit + (began - self._credited) * _SHARE)
@@ -66,9 +66,9 @@ class Shadow:
         try:
             return self._disagreement({**event, "kind": kind}, layers)
         except Exception as error:
-            if not self._complained:
+            if not self._failure_logged:
                 log.error("The shadow policy failed to judge (%r); no decision is affected.", error)
-            self._complained = True
+            self._failure_logged = True
             return {"shadow": FAILED}
         finally:
             self._credit -= self._clock() - began
@@ -84,7 +84,7 @@ class Shadow:
             return {}
         if actual is Verdict.DENY and layers:
             in_force = judge(layers[0].policy, traffic, self._guard, above)
-            if in_force.verdict is Verdict.ALLOW:  # a header or a body was refused, which no replay sees
+            if in_force.verdict is Verdict.ALLOW:  # a header or body was denied, which replay cannot see
                 return {}
         rule = {"shadow_rule": decision.rule} if decision.rule else {}
         digest = self.policy.digest

@@ -1,9 +1,8 @@
-"""What one session was refused, or would have been, grouped in bounded memory.
+"""Tallies denials for the summaries that users see, in bounded memory.
 
-A program looks a name up and then connects to it. Where both are refused for one reason, only the connection
-is listed, since it has the port.
-
-What a dry run would have refused, counted in bounded memory.
+`DenialTally` groups what one session was denied, or would have been. A program looks a name up and then
+connects to it; if both are denied for the same reason, only the connection is listed, since it has the port.
+`DryRunTally` counts what a dry run would have denied in the whole gateway.
 """
 
 from collections import Counter
@@ -12,7 +11,7 @@ from outgate.audit.events import Event, Kind
 from outgate.base.cell_protocol import Denial, Report
 from outgate.base.text import destination, printable
 
-MAX_GROUPS = 200  # of lookups, and again of the rest: a client can invent names without end
+MAX_GROUPS = 200  # for lookups, and as many again for the rest, since a client can invent names without end
 _LONGEST_HOST = 255
 
 type _Cause = tuple[str | None, str, str, str | None]  # host, reason, verdict and baseline
@@ -54,7 +53,7 @@ class DenialTally:
         return Report(tuple(sorted(denials, key=lambda denial: -denial.count)), self._unlisted)
 
 
-MAX_DRY_RUN_GROUPS = 2000
+MAX_DRY_RUN_GROUPS = 2000  # a client can invent names without end
 MAX_SHOWN = 50
 _MAX_DESTINATION = 270  # the longest name, with a port
 _NOUNS = {
@@ -75,9 +74,7 @@ class DryRunTally:
     def add(self, kind: Kind, host: object, port: object, reason: str) -> None:
         self._all[kind] += 1
         key = (destination(host, port)[:_MAX_DESTINATION], reason)
-        if (
-            key in self._groups or len(self._groups) < MAX_DRY_RUN_GROUPS
-        ):  # a client can invent names without end
+        if key in self._groups or len(self._groups) < MAX_DRY_RUN_GROUPS:
             self._groups.setdefault(key, Counter())[kind] += 1
 
     def summary(self) -> list[str]:

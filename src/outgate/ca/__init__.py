@@ -1,1 +1,1 @@
-"""Internal. The certificate authority, its leaf certificates, and the settings that make clients trust it."""
+"""The certificate authority, its leaf certificates, and the settings that make clients trust it. Internal."""

@@ -1,13 +1,8 @@
-"""The variables that point unmodified tools at a gateway and make them trust its CA.
+"""The settings that point unmodified tools, and Playwright's Chromium, at a gateway and its CA.
 
-Most CA variables replace a tool's roots, and tunnelled hosts show their real certificates, so the files hold
-the system's roots as well as ours. Two processes may see different system roots, so each set of roots has a
-folder of its own, and neither changes what the other's clients trust.
-
-The options with which Playwright launches a Chromium that uses a gateway and trusts its CA.
-
-Not `--ignore-certificate-errors-spki-list`: it accepts any chain that merely includes the CA's certificate,
-so a tunnelled host could be posed as.
+Most CA variables replace a tool's roots, and tunnelled hosts show their real certificates, so the bundles
+hold the system's roots as well as the gateway's. Two processes may see different system roots, so each set of
+roots has its own directory, and neither process changes what the other's clients trust.
 """
 
 import hashlib
@@ -29,7 +24,7 @@ from outgate.ca import trust
 from outgate.ca.leaf import Authority
 from outgate.ca.root import CERTIFICATE_FILE
 
-_GIVEN_FILE = "given-ca.pem"
+_EXTERNAL_FILE = "given-ca.pem"
 _BUNDLE_FILE = "ca-bundle.pem"
 _JAVA_STORE_FILE = "ca-bundle.p12"
 _PROXY_VARIABLES = (
@@ -46,7 +41,10 @@ _NO_PROXY_VARIABLES = ("NO_PROXY", "no_proxy", "npm_config_noproxy")
 
 
 def client_environment(state: StateDir, proxy_url: str, own: Sequence[bytes] = ()) -> dict[str, str]:
-    """The variables for a client of `proxy_url`. Writes the files that they name, and the CA if it is new."""
+    """Return the variables for a client of `proxy_url`, and write the files that they name.
+
+    The CA is created if there is none yet.
+    """
     host, port = _proxy_address(proxy_url)
     bundle, java_store = trust_files(state, own)
     # The JVM prints these options at every start, so the URL's credentials stay out of them.
@@ -69,17 +67,17 @@ def client_environment(state: StateDir, proxy_url: str, own: Sequence[bytes] = (
 
 
 def local_proxy_url(listener: Endpoint) -> str:
-    """How a client on this host reaches a listener."""
+    """Return the URL at which a client on this host reaches a listener."""
     if listener.address.is_unspecified:
         return f"http://{'127.0.0.1' if listener.address.version == 4 else '[::1]'}:{listener.port}"
     return f"http://{listener}"
 
 
 def keep_java_options(ours: str, existing: str) -> str:
-    """`ours`, after those of the user's own options (such as -Xmx) that it does not replace."""
+    """Return `ours`, preceded by the user's own options (such as -Xmx) that it does not replace."""
     replaced = tuple(option.partition("=")[0] + "=" for option in shlex.split(ours))
     words = shlex.shlex(existing, posix=True)
-    words.whitespace_split, words.escape, words.commenters = True, "", ""  # as the JVM reads them
+    words.whitespace_split, words.escape, words.commenters = True, "", ""  # split as the JVM does
     try:
         kept = [shlex.quote(option) for option in words if not option.startswith(replaced)]
     except ValueError:  # an unmatched quote, with which no JVM would start
@@ -108,8 +106,8 @@ def _proxy_address(proxy_url: str) -> tuple[str, int]:
 
 
 def publish_given(state: StateDir, own: Sequence[bytes] | None) -> None:
-    """Leave the trust set of a given CA for commands that read no config. None says that there is none."""
-    path = state.path / _GIVEN_FILE
+    """Store an external CA's trust set for commands that read no config. None removes it."""
+    path = state.path / _EXTERNAL_FILE
     try:
         if own is None:
             path.unlink(missing_ok=True)
@@ -120,12 +118,14 @@ def publish_given(state: StateDir, own: Sequence[bytes] | None) -> None:
 
 
 def ca_file(state: StateDir) -> Path:
-    """What clients of the last `serve` here must trust."""
-    return given if os.path.exists(given := state.path / _GIVEN_FILE) else state.path / CERTIFICATE_FILE
+    """Return the file of certificates that clients of the last `serve` in this directory must trust."""
+    return (
+        external if os.path.exists(external := state.path / _EXTERNAL_FILE) else state.path / CERTIFICATE_FILE
+    )
 
 
 def _published(state: StateDir) -> list[bytes]:
-    if (path := ca_file(state)).name != _GIVEN_FILE:
+    if (path := ca_file(state)).name != _EXTERNAL_FILE:
         return Authority.open(state).root.trusted_der
     with suppress(OSError):
         if own := trust.from_pem(path.read_bytes()):
@@ -134,9 +134,9 @@ def _published(state: StateDir) -> list[bytes]:
 
 
 def trust_files(state: StateDir, own: Sequence[bytes] = ()) -> tuple[Path, Path]:
-    """The CA bundle and the Java trust store, written if they are missing or were changed.
+    """Return the CA bundle and the Java trust store, writing them if they are missing or were changed.
 
-    `own` is the gateway's trust set, where the caller has it.
+    `own` is the gateway's trust set, if the caller has it.
     """
     own = own or _published(state)
     system = trust.system_roots()
@@ -161,6 +161,11 @@ _PASSED = ("PATH", "LANG", "DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY", "XDG_RUNT
 
 
 def launch_options(proxy_url: str, bundle: Path) -> dict[str, object]:
+    """Return the options with which Playwright launches a Chromium that uses a gateway and trusts its CA.
+
+    `--ignore-certificate-errors-spki-list` is avoided: it accepts any chain that merely includes the CA's
+    certificate, so an attacker could impersonate a tunnelled host.
+    """
     url = urlsplit(proxy_url)
     proxy = {
         "server": f"{url.scheme}://{url.netloc.rpartition('@')[2]}",
@@ -168,7 +173,7 @@ def launch_options(proxy_url: str, bundle: Path) -> dict[str, object]:
     }
     if url.username is not None:
         proxy |= {"username": unquote(url.username), "password": unquote(url.password or "")}
-    if sys.platform != "linux":  # there Chromium asks the system's keychain
+    if sys.platform != "linux":  # elsewhere, Chromium uses the system's keychain
         return {"proxy": proxy}
     env = {name: os.environ[name] for name in _PASSED if name in os.environ}
     if "DISPLAY" in env:
@@ -177,13 +182,13 @@ def launch_options(proxy_url: str, bundle: Path) -> dict[str, object]:
 
 
 def _browser_home(bundle: Path) -> Path:
-    """One of its own, so that the user's everyday browser never trusts the CA."""
+    """Return a separate home directory for Chromium, so that the user's own browser never trusts the CA."""
     home = bundle.with_name("browser-home")
     if not home.is_dir():
         with suppress(OSError), tempfile.TemporaryDirectory(dir=home.parent) as scratch:
             (store := Path(scratch, "home", nss.IN_HOME)).mkdir(parents=True)
             if nss.copy_store(bundle, store):
-                Path(scratch, "home").rename(home)  # fails if another was first
+                Path(scratch, "home").rename(home)  # fails if another process was first
     if not home.is_dir():
         raise OutgateError(
             f"Chromium's trust store cannot be made in {home.parent}; it needs certutil, so run `{nss.FIX}`."

@@ -1,7 +1,7 @@
-"""TLS contexts for both sides of an inspected connection.
+"""Builds the TLS contexts for both sides of an inspected connection.
 
-Towards a client: a short-lived leaf for the one host that was decided on, with a key of its own that is never
-on disk in the clear. Towards an origin: the chain and the host name are always verified.
+A client gets a short-lived leaf certificate for the one host that was decided on. Each leaf has its own key,
+which is never on disk unencrypted. An origin's chain and host name are always verified.
 
 Contexts are built by hand, because `ssl.create_default_context` writes session keys to `SSLKEYLOGFILE`.
 """
@@ -29,9 +29,9 @@ from outgate.policy.hosts import Host
 
 CACHED_LEAVES = 1024
 _HOUR = 3600
-_BACKDATING = _HOUR  # a sandbox's clock may lag ours
+_BACKDATING = _HOUR  # a cell's clock may lag behind ours
 _LIFETIME = 48 * _HOUR
-_REUSE = 24 * _HOUR  # or run ahead, so a leaf is replaced long before it expires
+_REUSE = 24 * _HOUR  # its clock may also run ahead, so a leaf is replaced long before it expires
 _LONGEST_COMMON_NAME = 64
 _PEM = serialization.Encoding.PEM
 
@@ -45,29 +45,30 @@ class Authority:
 
     @classmethod
     def open(cls, state: StateDir, clock: Callable[[], float] = time.time) -> Self:
-        """The CA of this state directory, made on first start."""
+        """Open the CA of this state directory, which is created on the first start."""
         return cls(open_root(state, datetime.fromtimestamp(clock(), UTC)), clock)
 
     def adopt(self, root: Root) -> None:
-        """Sign with it from now on. Connections that are open keep what they were shown."""
+        """Sign with this root from now on. Open connections keep their certificates."""
         self.root, self.certificate = root, root.certificate
         self._key_identifier = _key_identifier(root)
         self._contexts: OrderedDict[str, tuple[float, ssl.SSLContext]] = OrderedDict()
 
     def server_context(self, host: Host) -> ssl.SSLContext:
-        """A context that poses as `host`. It is shared between connections: do not change it."""
+        """Return a context with a certificate for `host`. Connections share it, so do not change it."""
         now = self._clock()
         cached = self._contexts.get(host.text)
-        if cached is None or not -_BACKDATING / 2 < now - cached[0] < _REUSE:  # clocks are also set back
+        if cached is None or not -_BACKDATING / 2 < now - cached[0] < _REUSE:  # the clock may be set back
             cached = self._contexts[host.text] = (now, self._new_context(host, now))
         self._contexts.move_to_end(host.text)
-        if len(self._contexts) > CACHED_LEAVES:  # a wildcard rule gives a client endless names
+        if len(self._contexts) > CACHED_LEAVES:  # a wildcard rule lets a client ask for endless names
             self._contexts.popitem(last=False)
         return cached[1]
 
     def _new_context(self, host: Host, now: float) -> ssl.SSLContext:
         key = ec.generate_private_key(ec.SECP256R1())
-        shown = self._sign(host, key.public_key(), now), *self.root.chain[:-1]  # clients have the anchor
+        # clients already have the trust anchor
+        shown = self._sign(host, key.public_key(), now), *self.root.chain[:-1]
         leaf = b"".join(one.public_bytes(_PEM) for one in shown)
         context = _context(ssl.PROTOCOL_TLS_SERVER, ["h2", "http/1.1"])
         try:
@@ -100,12 +101,12 @@ class Authority:
 
 
 def upstream_context(roots: Sequence[bytes], alpn: Sequence[str]) -> ssl.SSLContext:
-    """Verifies origins against these roots. Slow to make, so keep it."""
+    """Return a context that verifies origins against these roots. It is slow to build, so reuse it."""
     context = _context(ssl.PROTOCOL_TLS_CLIENT, alpn)
     context.hostname_checks_common_name = False
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # an extra root may be an intermediate CA
     for root in roots:
-        with contextlib.suppress(ssl.SSLError, ValueError):  # one damaged root must not cost the others
+        with contextlib.suppress(ssl.SSLError, ValueError):  # one damaged root must not disable the others
             context.load_verify_locations(cadata=root)
     return context
 
@@ -113,20 +114,20 @@ def upstream_context(roots: Sequence[bytes], alpn: Sequence[str]) -> ssl.SSLCont
 def _context(protocol: int, alpn: Sequence[str]) -> ssl.SSLContext:
     context = ssl.SSLContext(protocol)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
-    context.options |= ssl.OP_NO_RENEGOTIATION  # a peer could buy endless handshakes with one connection
+    context.options |= ssl.OP_NO_RENEGOTIATION  # stops a renegotiation DoS
     context.set_alpn_protocols(alpn)
     return context
 
 
 def _key_identifier(root: Root) -> x509.AuthorityKeyIdentifier:
-    # It must equal the CA's own, which in an operator's CA need not be the usual hash.
+    # This must equal the CA's own identifier, which in an external CA need not be the usual hash.
     if identifier := extension(root.certificate, x509.SubjectKeyIdentifier):
         return x509.AuthorityKeyIdentifier.from_issuer_subject_key_identifier(identifier)
     return x509.AuthorityKeyIdentifier.from_issuer_public_key(root.key.public_key())
 
 
 def _load_from_memory(context: ssl.SSLContext, leaf: bytes, key: ec.EllipticCurvePrivateKey) -> None:
-    """`ssl` takes a key only by path, so give it the path of a file that exists only in memory."""
+    """Load the leaf and its key through a memfd, since `ssl` only takes a path."""
     if sys.platform != "linux":
         raise OSError("this system has no memfd")
     with open(memfd_create("leaf"), "wb") as file:
@@ -136,7 +137,7 @@ def _load_from_memory(context: ssl.SSLContext, leaf: bytes, key: ec.EllipticCurv
 
 
 def _load_encrypted(context: ssl.SSLContext, leaf: bytes, key: ec.EllipticCurvePrivateKey) -> None:
-    """Without memfd or /proc, the key passes through a file under a password that is never stored."""
+    """Without memfd or /proc, load the key through an encrypted file whose password is never stored."""
     password = secrets.token_hex(32).encode()
     with tempfile.NamedTemporaryFile() as file:
         file.write(leaf + _key_pem(key, serialization.BestAvailableEncryption(password)))

@@ -1,10 +1,10 @@
-"""The CA's two files in the state directory: `ca.pem` (the certificate) and `ca.key`.
+"""The gateway's own CA: `ca.pem` (the certificate) and `ca.key` in the state directory.
 
-A CA is made only when there is no trace of one. Clients have been told to trust the old one, so a missing or
-unfit half is an error for the operator, never the cue for a new CA.
+A CA is created only if there is no trace of one. Clients already trust the old one, so a missing or invalid
+file is an error for the operator, never a reason to create a new CA.
 
-Making it takes three steps under a lock: write `ca.key.new`, write `ca.pem`, rename the key. A crash
-leaves `ca.key.new`, which tells an unfinished first start from a file that somebody deleted.
+Creation takes three steps under a lock: write `ca.key.new`, write `ca.pem`, rename the key. A crash leaves
+`ca.key.new`, which distinguishes an unfinished first start from a deleted file.
 """
 
 import fcntl
@@ -28,7 +28,7 @@ CERTIFICATE_FILE = "ca.pem"
 KEY_FILE = "ca.key"
 _NEW_KEY_FILE = "ca.key.new"
 _LIFETIME = timedelta(days=3650)
-_BACKDATING = timedelta(days=1)  # a sandbox's clock may lag ours
+_BACKDATING = timedelta(days=1)  # a cell's clock may lag behind ours
 _START_OVER = f"delete both {CERTIFICATE_FILE} and {KEY_FILE} to get a new CA, which clients must then trust"
 
 type SigningKey = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
@@ -37,8 +37,8 @@ type SigningKey = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
 @dataclass(frozen=True)
 class Root:
     key: SigningKey
-    chain: tuple[x509.Certificate, ...]  # from the key's certificate up to the anchor
-    trusted: tuple[x509.Certificate, ...]  # what clients are given, that anchor first
+    chain: tuple[x509.Certificate, ...]  # from the signing certificate up to the trust anchor
+    trusted: tuple[x509.Certificate, ...]  # what clients are told to trust, that anchor first
 
     @property
     def certificate(self) -> x509.Certificate:
@@ -54,7 +54,7 @@ class Root:
 
 
 def open_root(state: StateDir, now: datetime) -> Root:
-    """The CA of this state directory, made first if there has never been one."""
+    """Return the CA of this state directory, and create it if there has never been one."""
     state.prepare()
     try:
         directory = os.open(state.path, os.O_RDONLY)
@@ -90,7 +90,7 @@ def extension[T: x509.ExtensionType](certificate: x509.Certificate, kind: type[T
 
 
 def is_ca(certificate: x509.Certificate) -> bool:
-    certificate.public_key()  # raises if it is damaged, as the extensions do
+    certificate.public_key()  # raises if the key is damaged
     return bool((constraints := extension(certificate, x509.BasicConstraints)) and constraints.ca)
 
 
@@ -103,7 +103,7 @@ def outside_dates(certificate: x509.Certificate, now: datetime) -> str | None:
 
 
 def parse_key(content: bytes) -> SigningKey:
-    """Raises ValueError, with words to follow the file's name."""
+    """Parse a signing key. A ValueError's text is a clause to follow the file's name."""
     try:
         key = serialization.load_pem_private_key(content, password=None)
     except (ValueError, TypeError, UnsupportedAlgorithm):
@@ -124,7 +124,7 @@ def _make_if_absent(path: Path, directory: int, now: datetime) -> None:
             new_key,
             root.key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()),
         )
-        os.fsync(directory)  # after a power cut there must be no certificate without its key
+        os.fsync(directory)  # a power cut must not leave a certificate without its key
         write_atomically(certificate, root.certificate.public_bytes(pem), 0o644)
         os.fsync(directory)
     if new_key.exists():
@@ -160,33 +160,36 @@ def _generate(now: datetime) -> Root:
 
 def _load(path: Path, now: datetime) -> Root:
     certificate_path, key_path = path / CERTIFICATE_FILE, path / KEY_FILE
-    for half in (certificate_path, key_path):
-        if not half.exists():
-            raise _unfit(half, "is missing")
+    for file in (certificate_path, key_path):
+        if not file.exists():
+            raise _file_error(file, "is missing")
     certificate, key = _load_certificate(certificate_path), _load_key(key_path)
     if key.public_key() != certificate.public_key():
-        raise _unfit(key_path, f"is not the key of {CERTIFICATE_FILE}")
+        raise _file_error(key_path, f"is not the key of {CERTIFICATE_FILE}")
     if cause := outside_dates(certificate, now):
-        raise _unfit(certificate_path, cause, "check the clock")
+        raise _file_error(certificate_path, cause, "check the clock")
     return Root(key, (certificate,), (certificate,))
 
 
 def _load_certificate(path: Path) -> x509.Certificate:
     content = path.read_bytes()
-    if b"PRIVATE KEY" in content:  # this file is handed to sandboxes
-        raise _unfit(path, "holds a private key", "leave only the certificate in it")
+    if b"PRIVATE KEY" in content:  # this file is given to cells
+        raise _file_error(path, "holds a private key", "leave only the certificate in it")
     try:
         certificate = x509.load_pem_x509_certificate(content)
-        fit = is_ca(certificate)
+        valid = is_ca(certificate)
     except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion, x509.DuplicateExtension):
-        raise _unfit(path, "is not a PEM certificate") from None
-    if not fit:
-        raise _unfit(path, "is not a CA certificate")
+        raise _file_error(path, "is not a PEM certificate") from None
+    if not valid:
+        raise _file_error(path, "is not a CA certificate")
     return certificate
 
 
 def _undo_fs_group(path: Path) -> None:
-    """Kubernetes can open each file of a volume to the pod's own group as it mounts it, and marks folders."""
+    """Restore the key's mode if Kubernetes' `fsGroup` changed it.
+
+    When it mounts a volume, Kubernetes opens each file to the pod's group and sets setgid on directories.
+    """
     key, volume = path.stat(), path.parent.parent.stat()
     marked = volume.st_mode & stat.S_ISGID and volume.st_gid == key.st_gid
     if marked and key.st_mode & 0o777 == 0o660 and key.st_gid in (os.getegid(), *os.getgroups()):
@@ -195,14 +198,14 @@ def _undo_fs_group(path: Path) -> None:
 
 def _load_key(path: Path) -> SigningKey:
     _undo_fs_group(path)
-    # Whoever reads this key can pose as any site to every client of the gateway.
+    # Anyone who can read this key can impersonate any site to every client of the gateway.
     if path.stat().st_mode & 0o077:
-        raise _unfit(path, "is open to other users", "run chmod 600 on it if nobody can have copied it")
+        raise _file_error(path, "is open to other users", "run chmod 600 on it if nobody can have copied it")
     try:
         return parse_key(path.read_bytes())
     except ValueError as error:
-        raise _unfit(path, str(error)) from None
+        raise _file_error(path, str(error)) from None
 
 
-def _unfit(path: Path, cause: str, fix: str = "restore it") -> OutgateError:
+def _file_error(path: Path, cause: str, fix: str = "restore it") -> OutgateError:
     return OutgateError(f"The CA file {path} {cause}; {fix}, or {_START_OVER}.")

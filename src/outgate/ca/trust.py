@@ -1,7 +1,7 @@
-"""Root certificates: the system's, an operator's extra ones, and the files that clients are given.
+"""Root certificates: the system's, the operator's extra ones, and the bundles that clients are given.
 
-Certificates are DER bytes here. The system's roots are where OpenSSL looks (so `SSL_CERT_FILE` and
-`SSL_CERT_DIR` count), else a distribution's usual bundle, else certifi's.
+Certificates are DER bytes here. The system's roots come from where OpenSSL looks (so `SSL_CERT_FILE` and
+`SSL_CERT_DIR` apply), or else from a distribution's usual bundle, or else from certifi.
 """
 
 import base64
@@ -42,12 +42,15 @@ def system_roots() -> list[bytes]:
 
 
 def upstream_roots(extra: Sequence[Path]) -> list[bytes]:
-    """What origins are verified against: the operator's roots and the system's."""
+    """Return the roots that origins are verified against: the operator's and the system's."""
     return [*(root for path in extra for root in read_extra_roots(path)), *system_roots()]
 
 
 def read_extra_roots(path: Path) -> list[bytes]:
-    """Every certificate of a PEM or DER file that the operator named. One damaged certificate is an error."""
+    """Return every certificate in a PEM or DER file from the operator.
+
+    One damaged certificate is an error.
+    """
     fix = "give --upstream-ca a PEM file of CA certificates"
     try:
         content = _read(path)
@@ -70,7 +73,7 @@ def to_pem(roots: Iterable[bytes]) -> bytes:
 
 
 def java_trust_store(roots: Sequence[bytes]) -> bytes:
-    """PKCS #12 without a password, each certificate bearing the attribute that makes a JVM trust it."""
+    """Return a PKCS #12 store without a password, with each certificate marked as trusted for a JVM."""
     certificates = filter(None, map(_parse, roots))
     entries = [pkcs12.PKCS12Certificate(each, b"root-%d" % n) for n, each in enumerate(certificates)]
     return pkcs12.serialize_java_truststore(entries, serialization.NoEncryption())
@@ -80,8 +83,8 @@ def _roots_in(files: Iterable[Path]) -> list[bytes]:
     roots: list[bytes] = []
     for file in files:
         with contextlib.suppress(OSError):
-            # After `outgate env`, SSL_CERT_FILE names our own bundle. Its CA is no system root: taken for
-            # one, it would vouch for upstream servers, and stay in the bundle after it had been replaced.
+            # After `outgate env`, SSL_CERT_FILE names our own bundle. Our CA must not be taken for a system
+            # root, or it would vouch for origins, and would stay in the bundle after being replaced.
             roots += from_pem(_read(file).partition(OWN_CA_MARK)[0])
     return list(dict.fromkeys(roots))
 

@@ -86,7 +86,7 @@ class DataPath:
         self.leaks = leaks
         self._follower = SecretFollower(self.leaks, self._secret_cache)
         names = NameGuard(leaks, self._follower)
-        limits = LookupLimits(flights=carried(LookupLimits.flights, 3))  # a socket for each try
+        limits = LookupLimits(in_flight=carried(LookupLimits.in_flight, 3))  # a socket for each try
         lookups = Lookups(
             upstream.name_servers, limits=limits, telemetry=recorder.telemetry, tls=upstream.dns_context
         )
@@ -112,7 +112,7 @@ class DataPath:
         handlings = Handlings(admission, inspector, redirects, waiting, timeouts)
         self.proxy_server = ProxyServer(admission, handlings, timeouts, settings.caps.connections, tls_hops)
         self.resolver = Resolver(
-            sessions, lookups, recorder, limiter, stands=approvals.covers_name, names=names
+            sessions, lookups, recorder, limiter, has_approval=approvals.covers_name, names=names
         )
         limiter.share_connections(self.proxy_server.capacity)
         self._shared = Shared(self.proxy_server, admission, redirects, self.resolver, authority, timeouts)

@@ -1,1 +1,1 @@
-"""Internal. The DNS server, and the upstream lookups that it shares with the dialer."""
+"""The DNS server, and the upstream lookups that it shares with the dialer. Internal."""

@@ -1,7 +1,8 @@
-"""What the upstream's responses are believed to say about one name.
+"""Extracts the answer for one name from upstream responses.
 
-Only the CNAME chain that starts at the asked name counts. Records about other names, and the authority and
-additional sections, are never kept. The chain is flattened, so its targets need no rule and reach no client.
+Only the CNAME chain that starts at the queried name counts. Records about other names, and the authority and
+additional sections, are never kept, which stops cache poisoning. The chain is flattened, so its targets need
+no rule and never reach a client.
 """
 
 import ipaddress
@@ -32,7 +33,7 @@ _HINTS = (ParamKey.IPV4HINT, ParamKey.IPV6HINT)
 
 
 class Outcome(Enum):
-    EXISTS = auto()  # the name does, with or without records of this type
+    EXISTS = auto()  # the name exists, with or without records of this type
     NO_SUCH_NAME = auto()
     FAILED = auto()
     TIMED_OUT = auto()
@@ -40,17 +41,17 @@ class Outcome(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    """The records of one name and type, not yet vetted for any session."""
+    """The records of one name and type, before any session's address check."""
 
     outcome: Outcome
     ttl: int
-    records: tuple[bytes, ...] = ()  # the data of each, in wire format
-    addresses: tuple[IPAddress, ...] = ()  # for A and AAAA, the same again
-    cause: str = ""  # of a failure, as a clause
+    records: tuple[bytes, ...] = ()  # each record's data, in wire format
+    addresses: tuple[IPAddress, ...] = ()  # the same records parsed, for A and AAAA
+    cause: str = ""  # why the lookup failed, as a clause
 
 
 async def resolve(upstreams: Upstreams, name: str, record_type: int) -> Answer:
-    """Ask upstream, and again wherever a response leaves the chain unfinished. Raises UpstreamFailed."""
+    """Query upstream, and again wherever a response leaves the chain unfinished. Raises UpstreamFailed."""
     wanted = RdataType.make(record_type)
     chain = [dns.name.from_text(name)]
     ttl = MAX_TTL
@@ -77,7 +78,7 @@ async def resolve(upstreams: Upstreams, name: str, record_type: int) -> Answer:
 
 
 def _soa_ttl(response: dns.message.Message, name: dns.name.Name) -> int | None:
-    """How long the zone of `name` lets a negative answer be kept (RFC 2308), if the response says."""
+    """Return the negative-caching TTL (RFC 2308) of the zone of `name`, if the response gives one."""
     for rrset in response.authority:
         if rrset.rdtype == RdataType.SOA and name.is_subdomain(rrset.name):
             return int(min(rrset.ttl, rrset[0].minimum))
@@ -85,7 +86,11 @@ def _soa_ttl(response: dns.message.Message, name: dns.name.Name) -> int | None:
 
 
 def _without_hints(rdata: Rdata) -> Rdata:
-    """SVCB and HTTPS hints would carry addresses past the guard. Without them, clients ask for A and AAAA."""
+    """Remove the address hints from SVCB and HTTPS records.
+
+    Hints would carry addresses past the SSRF and DNS rebinding checks. Without them, clients ask for A and
+    AAAA.
+    """
     if not isinstance(rdata, SVCBBase):
         return rdata
     params = {key: value for key, value in rdata.params.items() if key not in _HINTS}

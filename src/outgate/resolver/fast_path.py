@@ -1,8 +1,8 @@
-"""Allowed queries that come again, answered without deciding, vetting and encoding them anew.
+"""The fast path: answers a repeated, allowed query without deciding, checking and encoding it again.
 
-What was worked out for a query holds only while its session's `terms` and the cache's answer are the very
-same. Each repeat still meets the limits, and has its own event: those of one turn of the loop are written
-together, before any of their replies is given out.
+An entry is valid only while its session's `terms` and the cached answer are unchanged. Each repeat still
+counts against the limits and gets its own event. The events of one batch of packets are written together,
+before any of their replies is sent.
 """
 
 import time
@@ -28,22 +28,22 @@ from outgate.sessions.session import Session
 MAX_KEPT = 4096
 _MAX_RECORD_BYTES = 512
 
-type Identify = Callable[[str], Session | None]  # by source address
-type Datagram = tuple[bytes, str, Identify]  # a packet, its source, and how to tell whose it is
+type Identify = Callable[[str], Session | None]  # finds the session of a source address
+type Datagram = tuple[bytes, str, Identify]  # a packet, its source, and how to find its session
 
 
 @dataclass(slots=True)
-class _Kept:
+class _Entry:
     terms: object
     host: Host
     spend: Callable[[], object]
     event: Prepared
-    answer: Answer | None  # None if it is from a cell's pool
+    answer: Answer | None  # None if the address is from a cell's pool
     ttl: int = -1
-    reply: bytes = b""  # the answer's, with that TTL
+    reply: bytes = b""  # the reply, encoded with that TTL
 
 
-class Repeats:
+class FastPath:
     def __init__(
         self, lookups: Lookups, recorder: Recorder, limiter: Limiter, names: NameScreen | None
     ) -> None:
@@ -52,7 +52,7 @@ class Repeats:
         self._lookups = lookups
         self._recorder = recorder
         self._limiter = limiter
-        self._kept: dict[tuple[Question, str, str, bool], _Kept] = {}
+        self._kept: dict[tuple[Question, str, str, bool], _Entry] = {}
 
     def keep(
         self,
@@ -63,8 +63,8 @@ class Repeats:
         fields: dict[str, object],
         answer: Answer | None,
     ) -> None:
-        """After a query was answered with all the records of `answer`, or without one, from a cell's pool."""
-        # An approval lapses with no change of terms, and dry-run has more to record when a limit is passed.
+        """Remember a query that was answered with all of `answer` or, if that is None, from a pool."""
+        # An approval lapses without a change of terms, and a dry run records more when a limit is exceeded.
         if question.query is None or decision.obligations or any(layer.dry_run for layer in session.layers):
             return
         if answer is not None and sum(map(len, answer.records)) > _MAX_RECORD_BYTES:
@@ -74,14 +74,14 @@ class Repeats:
                 self._kept.clear()
             host = question.query.host
             spend = self._limiter.spender(session, Use.QUERY, decision, host)
-            kept = _Kept(session.terms, host, spend, event, answer)
+            kept = _Entry(session.terms, host, spend, event, answer)
             self._kept[question, source, session.id, answer is None] = kept
 
     def answer(self, datagrams: Sequence[Datagram], pool: Pool | None) -> list[bytes | None]:
-        """The reply to each, or None where it must go the whole way."""
+        """Return the reply to each datagram, or None for one that needs the full path."""
         if self._names is not None and self._names.edition is not self._edition:
             self._edition = self._names.edition
-            self._kept.clear()  # a name that was clean may hold a value that the leak guard has just learned
+            self._kept.clear()  # the leak guard has new values, which a name that was clean may hold
         replies: list[bytes | None] = [None] * len(datagrams)
         events: list[tuple[Session, Prepared]] = []
         for index, (packet, source, identify) in enumerate(datagrams):
@@ -89,7 +89,7 @@ class Repeats:
                 if len(packet) >= HEADER_SIZE and (session := identify(source)):
                     replies[index] = self._reply(packet, source, session, pool, events)
             except Exception:
-                continue  # a limit or a fault, which the whole way meets again, and records
+                continue  # the full path meets the same limit or fault, and records it
         try:
             if events:
                 self._recorder.repeat(events)

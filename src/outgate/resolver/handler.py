@@ -1,12 +1,13 @@
-"""The way of a query: read, identify, look for leaks, decide, meet the limits, journal, look up, vet, reply.
+"""Handles a DNS query: parse, identify, leak guard, decide, limits, journal, look up, check addresses, reply.
 
-Every query is journalled, before any lookup. All but `repeats` are decided and vetted anew, cached or not.
-A denial is NXDOMAIN, since musl gives up its search list at REFUSED. But NXDOMAIN speaks for a whole name,
-so where another type of the name is usable, a denial is an empty NOERROR. Any fault is SERVFAIL.
-So is a limit, since it says nothing about the name and must not be cached.
-In a cell every name exists, allowed or not: its address is from the cell's pool, and needs no lookup.
-
-A name that needs approval is answered only while one stands for it. A query itself never asks.
+- Every query is journalled before any lookup, so a denied name cannot be used for DNS exfiltration.
+- Except on the fast path, every query is decided and its addresses are checked anew, even if the answer is
+  cached. This stops DNS rebinding.
+- A denial is NXDOMAIN, since musl abandons its search list at REFUSED. But NXDOMAIN covers a whole name, so
+  if another record type of the name is usable, a denial is an empty NOERROR.
+- A fault is SERVFAIL. So is an exceeded limit, which says nothing about the name and must not be cached.
+- In a cell every name exists, allowed or not: it gets an address from the cell's pool, without a lookup.
+- A name that needs approval is answered only while it has one. A query never requests approval itself.
 """
 
 import asyncio
@@ -26,7 +27,7 @@ from outgate.policy.hosts import Host
 from outgate.policy.model import Connection, Query, Reason
 from outgate.resolver.answers import AAAA, A, Answer, Outcome
 from outgate.resolver.fake_ip import Pool
-from outgate.resolver.fast_path import Datagram, Identify, Repeats
+from outgate.resolver.fast_path import Datagram, FastPath, Identify
 from outgate.resolver.lookup import Lookups
 from outgate.resolver.screening import NameScreen
 from outgate.resolver.wire import (
@@ -45,23 +46,23 @@ from outgate.sessions.limits.permit import excusing
 from outgate.sessions.limits.selection import Use
 from outgate.sessions.session import Session, names_loopback
 
-type Stands = Callable[[Session, Host], bool]
+type HasApproval = Callable[[Session, Host], bool]
 
-AWAITING = (Reason.HOST_NOT_ALLOWED, Reason.APPROVAL_REQUIRED)  # the refusals that an approval can lift
+APPROVABLE = (Reason.HOST_NOT_ALLOWED, Reason.APPROVAL_REQUIRED)  # the denials that an approval can lift
 _WEB_PORTS = (443, 80)
 
 
-def approved_name(session: Session, query: Query, stands: Stands) -> Decision | None:
-    if query.record_type not in ("A", "AAAA") or not stands(session, query.host):
+def approved_name(session: Session, query: Query, has_approval: HasApproval) -> Decision | None:
+    if query.record_type not in ("A", "AAAA") or not has_approval(session, query.host):
         return None
-    # Every layer must still be willing to ask, so that no approval outlasts a deny rule.
+    # Every layer must still say `ask`, so that an approval never outlasts a new deny rule.
     decisions = (session.decide(Connection(query.host, port)) for port in _WEB_PORTS)
     return next((approved(decision) for decision in decisions if decision.asks), None)
 
 
 log = logging.getLogger(__name__)
 
-type Reply = bytes | asyncio.Task[bytes] | None  # now, after a lookup, or never
+type Reply = bytes | asyncio.Task[bytes] | None  # an immediate reply, a pending one, or none
 
 _OTHER_FAMILY = {A: AAAA, AAAA: A}
 _UNREAD = Question(flags=0)
@@ -77,8 +78,8 @@ class _Exchange:
     session: Session | None
     source: str
     over_tcp: bool
-    pool: Pool | None  # a cell's
-    leak: Decision | None = None  # the leak guard's refusal of the name
+    pool: Pool | None  # set if the query comes from a cell
+    leak: Decision | None = None  # the leak guard's denial of the name
 
 
 class Responder:
@@ -88,24 +89,24 @@ class Responder:
         recorder: Recorder,
         limiter: Limiter,
         max_waiting: int,
-        stands: Stands | None = None,
+        has_approval: HasApproval | None = None,
         names: NameScreen | None = None,
     ) -> None:
         self._lookups = lookups
         self._recorder = recorder
         self._limiter = limiter
         self._max_waiting = max_waiting
-        self._stands = stands
+        self._has_approval = has_approval
         self._names = names
-        self._repeats = Repeats(lookups, recorder, limiter, names)
+        self._fast_path = FastPath(lookups, recorder, limiter, names)
         self._waiting: set[asyncio.Task[bytes]] = set()
-        self._shares: Counter[str] = Counter()  # of those, by the session that heads a family
+        self._shares: Counter[str] = Counter()  # counts of those tasks, by root session
 
     def respond_all(self, datagrams: Sequence[Datagram], pool: Pool | None = None) -> list[Reply]:
-        """The reply to each UDP packet of one turn."""
+        """Return the reply to each UDP packet of one batch."""
         return [
             reply or self.respond(*datagram, False, pool)
-            for datagram, reply in zip(datagrams, self._repeats.answer(datagrams, pool), strict=True)
+            for datagram, reply in zip(datagrams, self._fast_path.answer(datagrams, pool), strict=True)
         ]
 
     def respond(
@@ -120,7 +121,7 @@ class Responder:
             reply = self._begin(exchange, packet[:2])
         except Exception as error:
             reply = packet[:2] + self._fail(exchange, error)
-        # Answering a response would let one forged packet bounce between two servers for ever.
+        # Answering a response would let one spoofed packet loop between two servers forever.
         return None if exchange.question.flags & RESPONSE_FLAG else reply
 
     def close(self) -> None:
@@ -166,7 +167,7 @@ class Responder:
         return reply or await self._look_up(exchange, session, query)
 
     def _without_lookup(self, exchange: _Exchange, session: Session, query: Query) -> bytes | None:
-        """The reply, or None if the query is allowed and must be looked up. Raises NeedsLease."""
+        """Return the reply, or None if the query is allowed and needs a lookup. Raises NeedsLease."""
         started = time.perf_counter()
         decision = self._decide(exchange, session, query)
         self._recorder.telemetry.decision_seconds.since(started)
@@ -195,20 +196,24 @@ class Responder:
 
     def _keep(self, exchange: _Exchange, session: Session, decision: Decision, answer: Answer | None) -> None:
         if not exchange.over_tcp:
-            self._repeats.keep(
+            self._fast_path.keep(
                 exchange.question, exchange.source, session, decision, self._fields(exchange), answer
             )
 
     def _decide(self, exchange: _Exchange, session: Session, query: Query) -> Decision:
         decision = exchange.leak or session.decide(query)
-        if decision.reason in AWAITING and self._stands and exchange.pool is None:
-            return approved_name(session, query, self._stands) or decision
+        if decision.reason in APPROVABLE and self._has_approval and exchange.pool is None:
+            return approved_name(session, query, self._has_approval) or decision
         return decision
 
     def _later(
         self, exchange: _Exchange, session: Session, id: bytes, work: Callable[[], Awaitable[bytes]]
     ) -> asyncio.Task[bytes] | None:
-        """None if too many wait already. One session's slow names get at most half of the places."""
+        """Run `work` in a task, or return None if too many queries are waiting.
+
+        One session and its descendants get at most half of the slots, so their slow names cannot starve
+        others.
+        """
         root = session.layers[-1].session
         if len(self._waiting) >= self._max_waiting or 2 * self._shares[root] >= self._max_waiting:
             return None
@@ -219,7 +224,7 @@ class Responder:
             except Exception as error:
                 return id + self._fail(exchange, error)
 
-        def leave(task: asyncio.Task[bytes]) -> None:
+        def release(task: asyncio.Task[bytes]) -> None:
             self._waiting.discard(task)
             self._shares[root] -= 1
             if not self._shares[root]:
@@ -228,7 +233,7 @@ class Responder:
         task = asyncio.create_task(finish())
         self._waiting.add(task)
         self._shares[root] += 1
-        task.add_done_callback(leave)
+        task.add_done_callback(release)
         return task
 
     async def _lease(self, exchange: _Exchange, session: Session, query: Query, wait: Wait) -> bytes:
@@ -271,7 +276,7 @@ class Responder:
             return records_reply(question, records, ttl, exchange.over_tcp)
         if answer.outcome is not Outcome.NO_SUCH_NAME:
             return empty_reply(question, RCODE.SERVFAIL, Reason.UPSTREAM_ERROR)
-        # Some servers say NXDOMAIN for a type that a name merely lacks (RFC 4074).
+        # Some servers answer NXDOMAIN when a name only lacks the queried type (RFC 4074).
         other = self._lookups.known(query.host.text, _OTHER_FAMILY.get(question.record_type, A))
         return empty_reply(question, RCODE.NOERROR if other and other[0].records else RCODE.NXDOMAIN)
 
@@ -302,7 +307,7 @@ class Responder:
     def _fields(self, exchange: _Exchange, address: str | None = None) -> dict[str, object]:
         question = exchange.question
         name, asked = question.name, _as_asked(question)
-        # Lower case and escapes would hide a credential from the recorder.
+        # Lower-casing and escapes would hide a credential from the recorder's redaction.
         if asked != name and (shown := self._recorder.redact(asked)) != asked:
             name = shown
         return {
@@ -314,12 +319,12 @@ class Responder:
 
 
 def _as_asked(question: Question) -> str:
-    """The name in the client's letter case, which most token formats depend on."""
+    """Return the name in the client's letter case, which most token formats depend on."""
     return b".".join(question.labels or ()).decode("latin-1")
 
 
 def _pool_for(exchange: _Exchange, session: Session, decision: Decision) -> Pool | None:
-    """The pool in which the name has an address, if it has one."""
+    """Return the pool that gives the name an address, or None if it gets none."""
     nameless = session.barred or decision.reason in (Reason.METADATA_ADDRESS, Reason.INTERNAL_ERROR)
     return None if nameless else exchange.pool
 
@@ -327,7 +332,10 @@ def _pool_for(exchange: _Exchange, session: Session, decision: Decision) -> Pool
 def _check_address(
     session: Session, decision: Decision, answer: Answer
 ) -> tuple[tuple[bytes, ...], Decision | None]:
-    """The records that the session may see; and, if the guard left none, the most telling refusal."""
+    """Apply the SSRF and DNS rebinding checks to an answer.
+
+    Returns the records that the session may see and, if none is left, the most significant denial.
+    """
     refusals = [session.check_address(decision, address, None) for address in answer.addresses]
     if not any(refusals):
         return answer.records, None

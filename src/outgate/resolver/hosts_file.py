@@ -1,6 +1,7 @@
-"""The host's own table of names, reread within a second of a change.
+"""Answers names from the host's /etc/hosts, which is reread within a second of a change.
 
-A name in it is never asked upstream, in either family. Its addresses meet the guard like any others.
+A name in the file is never sent upstream, for either address family. Its addresses get the same SSRF check as
+any others.
 """
 
 import ipaddress
@@ -21,7 +22,7 @@ class HostsFile:
         self._recheck_at = float("-inf")
 
     def answer(self, key: tuple[str, int], now: float) -> Answer | None:
-        """The answer for a name and a record type, if the file has one."""
+        """Return the answer for a name and a record type, if the file has one."""
         if now >= self._recheck_at:
             self._recheck_at = now + _RECHECK_SECONDS
             self._refresh()

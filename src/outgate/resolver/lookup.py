@@ -1,9 +1,10 @@
-"""How a name becomes addresses, for the dialer and the DNS server alike: hosts file, cache, then upstream.
+"""Resolves names for both the dialer and the DNS server: hosts file, then cache, then upstream.
 
-Callers decide before they ask and vet what they get: nothing here knows a session or a policy.
-Concurrent lookups of one name and type share one flight, which outlives any of its waiters.
-No owner, which is a session with its descendants, may start more than half of the flights under way.
-A failure is remembered as a failure, for a second, so that retries cannot storm or circle an upstream.
+- Nothing here knows a session or a policy. Callers decide before they ask, and check the addresses that they
+  get.
+- Concurrent lookups of one name and type share one task, which outlives any of its waiters.
+- An owner (a session with its descendants) may start at most half of the lookups allowed in flight.
+- A failure is cached for a second, so that retries cannot flood an upstream or loop through it.
 """
 
 import asyncio
@@ -31,11 +32,11 @@ type _Key = tuple[str, int]
 
 _FAILURE_TTL = 1
 _BUSY = Answer(Outcome.FAILED, 0, cause="too many lookups are under way")
-_LATE = Answer(Outcome.TIMED_OUT, _FAILURE_TTL, cause="no upstream DNS server answered in time")
+_TIMED_OUT = Answer(Outcome.TIMED_OUT, _FAILURE_TTL, cause="no upstream DNS server answered in time")
 
 
 class LookupFailed(Exception):
-    """A name has no address to offer. Its text is a sentence."""
+    """A name could not be resolved to any address. The message is a full sentence."""
 
     def __init__(self, message: str, *, timed_out: bool = False) -> None:
         super().__init__(message)
@@ -45,10 +46,10 @@ class LookupFailed(Exception):
 @dataclass(frozen=True)
 class LookupLimits:
     deadline: float = 8.0  # seconds for a whole lookup, with its retries and CNAMEs
-    patience: float = 1.0  # seconds of silence before the next try
-    wait_for_ipv6: float = 0.2  # seconds, once IPv4 addresses are known
-    wait_for_ipv4: float = 1.5  # the reverse; longer than one retry, since many hosts have no IPv6 route
-    flights: int = 1024
+    retry_interval: float = 1.0  # seconds without a reply before the next try
+    wait_for_ipv6: float = 0.2  # seconds to wait once IPv4 addresses are known
+    wait_for_ipv4: float = 1.5  # the reverse; this exceeds one retry, since many hosts have no IPv6 route
+    in_flight: int = 1024
     cache_bytes: int = 16 << 20
 
 
@@ -66,19 +67,19 @@ class Lookups:
         self._seconds = (telemetry or Telemetry()).lookup_seconds
         self._limits = limits or LookupLimits()
         self._clock = clock
-        self._upstreams = Upstreams(upstreams, clock, self._limits.patience, tls)
+        self._upstreams = Upstreams(upstreams, clock, self._limits.retry_interval, tls)
         self._hosts = HostsFile(hosts_file) if hosts_file else None
         self._cache: OrderedDict[_Key, tuple[Answer, float]] = OrderedDict()
         self._cache_bytes = 0
-        self._flights: dict[_Key, asyncio.Task[Answer]] = {}
-        self._shares: Counter[str | None] = Counter()  # of the flights, by the owner that started them
-        self._overdue: set[_Key] = set()  # flights that one dial has already waited for in vain
+        self._in_flight: dict[_Key, asyncio.Task[Answer]] = {}
+        self._shares: Counter[str | None] = Counter()  # lookups in flight, by the owner that started them
+        self._overdue: set[_Key] = set()  # lookups that a dial has already given up waiting for
 
     def close(self) -> None:
         self._upstreams.close()
 
     def cached(self, name: str) -> tuple[IPAddress, ...] | None:
-        """What `addresses` would give or raise, or None if it would have to wait."""
+        """Return or raise what `addresses` would, or return None if it would have to wait."""
         v4, v6 = self.known(name, A), self.known(name, AAAA)
         if v4 and v6:
             return v4[0].addresses + v6[0].addresses or _fail(name, v4[0], v6[0])
@@ -87,7 +88,7 @@ class Lookups:
         return None
 
     async def addresses(self, name: str, owner: str | None = None) -> tuple[IPAddress, ...]:
-        """The IPv4 addresses, then the IPv6 ones; never empty. Raises LookupFailed."""
+        """Return the IPv4 addresses and then the IPv6 ones, at least one in all. Raises LookupFailed."""
         if addresses := self.cached(name):
             return addresses
         v4, v6 = self._start(name, A, owner), self._start(name, AAAA, owner)
@@ -104,7 +105,7 @@ class Lookups:
         return v4.result().addresses + v6.result().addresses or _fail(name, v4.result(), v6.result())
 
     def known(self, name: str, record_type: int) -> tuple[Answer, int] | None:
-        """An answer that needs no upstream query, and the whole seconds it has left."""
+        """Return an answer that needs no upstream query, with its remaining TTL in whole seconds."""
         key, now = (name, record_type), self._clock()
         if self._hosts and (answer := self._hosts.answer(key, now)):
             return answer, answer.ttl
@@ -115,55 +116,55 @@ class Lookups:
         return entry[0], int(entry[1] - now)
 
     async def fetch(self, name: str, record_type: int, owner: str | None = None) -> tuple[Answer, int]:
-        """Like `known`, but asks upstream if need be. A failure is an outcome of the answer."""
+        """Like `known`, but query upstream if needed. A failure is reported in the answer's `outcome`."""
         if known := self.known(name, record_type):
             return known
         answer = await asyncio.shield(self._start(name, record_type, owner))
         return answer, answer.ttl
 
     def is_own_query(self, source: str, port: int) -> bool:
-        """Whether a UDP packet is one that we sent upstream ourselves."""
+        """Return whether a UDP packet is one of this gateway's own upstream queries."""
         return (source, port) in self._upstreams.own_sockets
 
     def _start(self, name: str, record_type: int, owner: str | None) -> asyncio.Future[Answer]:
         key = (name, record_type)
         known = self.known(name, record_type)
-        if not known and key not in self._flights and self._has_room(owner):
+        if not known and key not in self._in_flight and self._may_start(owner):
             self._shares[owner] += 1
-            self._flights[key] = asyncio.create_task(self._fly(key, owner))
-        if not known and key in self._flights:
-            return self._flights[key]
+            self._in_flight[key] = asyncio.create_task(self._resolve(key, owner))
+        if not known and key in self._in_flight:
+            return self._in_flight[key]
         ready: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         ready.set_result(known[0] if known else _BUSY)
         return ready
 
-    def _has_room(self, owner: str | None) -> bool:
-        most = self._limits.flights
-        return len(self._flights) < most and (owner is None or 2 * self._shares[owner] < most)
+    def _may_start(self, owner: str | None) -> bool:
+        most = self._limits.in_flight
+        return len(self._in_flight) < most and (owner is None or 2 * self._shares[owner] < most)
 
-    async def _fly(self, key: _Key, owner: str | None) -> Answer:
+    async def _resolve(self, key: _Key, owner: str | None) -> Answer:
         started = time.perf_counter()
         try:
             async with asyncio.timeout(self._limits.deadline):
                 answer = await resolve(self._upstreams, *key)
         except TimeoutError:
-            answer = _LATE
+            answer = _TIMED_OUT
         except UpstreamFailed as failure:
             answer = Answer(Outcome.FAILED, _FAILURE_TTL, cause=str(failure))
         except Exception:
             log.exception("A lookup failed unexpectedly.")
             answer = Answer(Outcome.FAILED, _FAILURE_TTL, cause="the gateway failed")
         finally:
-            del self._flights[key]
+            del self._in_flight[key]
             self._overdue.discard(key)
             self._shares[owner] -= 1
             if not self._shares[owner]:
                 del self._shares[owner]
         self._seconds.since(started)
-        self._keep(key, answer)
+        self._store(key, answer)
         return answer
 
-    def _keep(self, key: _Key, answer: Answer) -> None:
+    def _store(self, key: _Key, answer: Answer) -> None:
         if stale := self._cache.pop(key, None):
             self._cache_bytes -= _size(stale[0])
         self._cache[key] = (answer, self._clock() + answer.ttl)
@@ -174,7 +175,7 @@ class Lookups:
 
 
 def _size(answer: Answer) -> int:
-    """Roughly the memory that a cache entry holds."""
+    """Estimate the bytes of memory that a cache entry uses."""
     return 600 + sum(150 + len(record) for record in answer.records)
 
 

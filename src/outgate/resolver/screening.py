@@ -1,4 +1,4 @@
-"""What the resolver and the dialer ask the leak guard before a name can reach a name server."""
+"""The leak guard as the resolver and the dialer see it. It stops DNS exfiltration of credentials."""
 
 from typing import Protocol
 
@@ -9,13 +9,13 @@ from outgate.sessions.session import Session
 class NameScreen(Protocol):
     @property
     def current(self) -> bool:
-        """Whether it knows all the values that it can. If not, await `refresh` first."""
+        """Whether the guard has loaded every secret value that it can. If not, await `refresh` first."""
 
     @property
     def edition(self) -> object:
-        """While this is the same object, so is what it finds in a name."""
+        """A version token. While it is the same object, a given name gets the same result."""
 
     async def refresh(self) -> None: ...
 
     def judge(self, session: Session, name: str, where: str) -> Decision | None:
-        """Raise a finding for each credential in the name, and return the refusal if there is one."""
+        """Raise a finding for each credential in the name, and return the denial if there is one."""

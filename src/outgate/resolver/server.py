@@ -1,12 +1,7 @@
-"""The DNS server: its two listeners, and the one place that says which session is asking.
+"""The DNS server: its UDP and TCP listeners, and the identification of the session behind each query.
 
-DNS over TCP. Queries may be pipelined, and each is answered as soon as it can be (RFC 7766).
-
-A connection is bounded in time, queries and memory: while its client does not read, neither do we.
-
-DNS over UDP. A reply leaves from the address that was asked, and is dropped rather than queued.
-
-One cell's name server. Whatever arrives on its sockets is that session's, whichever address it shows.
+`Resolver` serves a gateway's own sockets, and identifies sessions by source address. `CellResolver` serves
+one cell: whatever arrives on its sockets belongs to that cell's session, whatever source address it shows.
 """
 
 import asyncio
@@ -21,7 +16,7 @@ from outgate.audit.recorder import Recorder
 from outgate.base.net import Acceptor, Endpoint, source_text
 from outgate.resolver.fake_ip import Pool
 from outgate.resolver.fast_path import Datagram, Identify
-from outgate.resolver.handler import Reply, Responder, Stands
+from outgate.resolver.handler import HasApproval, Reply, Responder
 from outgate.resolver.lookup import Lookups
 from outgate.resolver.screening import NameScreen
 from outgate.resolver.wire import MAX_QUERY_SIZE
@@ -37,10 +32,15 @@ class TcpLimits:
     idle: float = 10.0  # seconds to send a whole query, or to take a reply
     lifetime: float = 120.0  # seconds
     queries: int = 10_000
-    pipelined: int = 32  # queries that wait for a lookup at once
+    pipelined: int = 32  # queries that may wait for a lookup at once
 
 
 class TcpServer:
+    """Serves DNS over TCP. Queries may be pipelined, and each is answered as soon as possible (RFC 7766).
+
+    A connection is bounded in time, queries and memory. While its client reads nothing, it is not read from.
+    """
+
     def __init__(
         self, listener: socket.socket | None, respond: Callable[[bytes, str], Reply], limits: TcpLimits
     ) -> None:
@@ -88,7 +88,7 @@ class _Connection:
         self._slots = asyncio.Semaphore(limits.pipelined)
 
     async def serve(self) -> None:
-        with contextlib.suppress(OSError):  # time-outs too, and either of them inside a group
+        with contextlib.suppress(OSError):  # includes TimeoutError
             self._sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             async with asyncio.timeout(self._limits.lifetime):
                 await self._answer_queries()
@@ -106,10 +106,10 @@ class _Connection:
                 else:
                     await self._slots.acquire()
                     late_replies.create_task(self._send_later(reply))
-                await asyncio.sleep(0)  # a client that is always ready must not keep the loop
+                await asyncio.sleep(0)  # a client that always has data must not starve the event loop
 
     async def _read_query(self) -> bytes | None:
-        """The next query, or None if no more will be read. Replies still owed go out either way."""
+        """Return the next query, or None if no more will be read. Pending replies are sent either way."""
         with contextlib.suppress(EOFError, TimeoutError):
             async with asyncio.timeout(self._limits.idle):
                 return await self._read(int.from_bytes(await self._read(2)))
@@ -132,7 +132,10 @@ class _Connection:
             await self._loop.sock_sendall(self._sock, len(reply).to_bytes(2) + reply)
 
     async def _linger(self) -> None:
-        """Closing with queries unread would reset the connection, and lose the last replies."""
+        """Discard unread queries.
+
+        Closing with them unread would reset the connection and lose the last replies.
+        """
         self._sock.shutdown(socket.SHUT_WR)
         async with asyncio.timeout(self._limits.idle):
             while await self._loop.sock_recv(self._sock, 65536):
@@ -141,25 +144,27 @@ class _Connection:
 
 type _Ancillary = list[tuple[int, int, bytes]]
 
-_PACKETS_PER_TURN = 64  # then the proxy gets the loop back
+_PACKETS_PER_TURN = 64  # then the event loop gets to serve the proxy
 _ANCILLARY_SIZE = 64
 
 
 class UdpServer:
+    """Serves DNS over UDP. A reply leaves from the address that was asked, and is dropped, never queued."""
+
     def __init__(
         self,
         sock: socket.socket,
         respond: Callable[[Sequence[Datagram]], list[Reply]],
         identifier: Callable[[str, int], Identify],
     ) -> None:
-        """`identifier` is given each packet's source and port."""
+        """`identifier` takes each packet's source and port, and returns how to find its session."""
         self._sock = sock
         self._respond = respond
         self._identifier = identifier
         self._loop = asyncio.get_running_loop()
         self._on_every_address = Endpoint.of(sock).address.is_unspecified
         if self._on_every_address:
-            # Clients drop a reply from another of this host's addresses, so learn which one was asked.
+            # Clients drop a reply that comes from another address, so learn which one each query was sent to.
             if sock.family == socket.AF_INET:
                 sock.setsockopt(socket.IPPROTO_IP, socket.IP_PKTINFO, 1)
             else:
@@ -173,7 +178,7 @@ class UdpServer:
 
     def _read(self) -> None:
         datagrams: list[Datagram] = []
-        ways_back = []
+        return_paths = []
         asked: _Ancillary = []
         for _ in range(_PACKETS_PER_TURN):
             try:
@@ -185,8 +190,8 @@ class UdpServer:
                 break
             source = source_text(peer)
             datagrams.append((packet, source, self._identifier(source, peer[1])))
-            ways_back.append((asked, peer))
-        for reply, (asked, peer) in zip(self._respond(datagrams), ways_back, strict=True):
+            return_paths.append((asked, peer))
+        for reply, (asked, peer) in zip(self._respond(datagrams), return_paths, strict=True):
             if isinstance(reply, bytes):
                 self._send(reply, asked, peer)
             elif reply is not None:
@@ -203,11 +208,11 @@ class UdpServer:
             else:
                 self._sock.sendto(reply, peer)
         except OSError:
-            return  # a full buffer or a peer out of reach: the client will ask again
+            return  # the buffer is full or the peer is unreachable; the client will retry
 
 
 def _as_source(level: int, kind: int, info: bytes) -> tuple[int, int, bytes]:
-    """Turn a packet's destination into a reply's source, and leave the interface to the routes."""
+    """Use a packet's destination as the reply's source address, and let routing choose the interface."""
     if level == socket.IPPROTO_IP:
         return level, kind, bytes(4) + info[8:12] + bytes(4)  # in_pktinfo: interface, source, destination
     return level, kind, info[:16] + bytes(4)  # in6_pktinfo: address, interface
@@ -247,14 +252,14 @@ class Resolver:
         recorder: Recorder,
         limiter: Limiter,
         *,
-        stands: Stands | None = None,
+        has_approval: HasApproval | None = None,
         names: NameScreen | None = None,
         tcp_limits: TcpLimits | None = None,
         max_waiting: int = 4096,
     ) -> None:
         self._identify: Identify = sessions.identify
         self._lookups = lookups
-        self._responder = Responder(lookups, recorder, limiter, max_waiting, stands, names)
+        self._responder = Responder(lookups, recorder, limiter, max_waiting, has_approval, names)
         self._tcp_limits = tcp_limits or TcpLimits()
         self._servers: list[UdpServer | TcpServer] = []
 
@@ -278,9 +283,10 @@ class Resolver:
         return self._responder.respond(packet, source, self._identify, over_tcp=True)
 
     def _identifier(self, source: str, port: int) -> Identify:
-        # If we are our own upstream, our query is refused like a stranger's, and the next server is tried.
-        return _nobody if self._lookups.is_own_query(source, port) else self._identify
+        # If we are our own upstream, our query is refused for having no session, and the next server is
+        # tried.
+        return _no_session if self._lookups.is_own_query(source, port) else self._identify
 
 
-def _nobody(source: str) -> None:
+def _no_session(source: str) -> None:
     return None

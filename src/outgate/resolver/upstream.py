@@ -1,15 +1,12 @@
-"""One question to the upstream DNS servers.
+"""Sends one question to the upstream DNS servers, over UDP, TCP or TLS (RFC 7858).
 
-Every query is built afresh, with a random id and UDP port: nothing of a client's packet leaves.
-A reply counts only if it comes from the server asked and repeats the id and the question.
-A silent server is still listened to while the next is tried, and goes last for a while if that one answers.
+- Every query is built anew, so no byte of a client's packet can be used for exfiltration.
+- To stop cache poisoning, the id and the UDP port are random, and a reply counts only if it comes from the
+  server that was asked and repeats the id and the question.
+- A silent server's reply is still awaited while the next server is tried. If that one answers, the silent one
+  is tried last for a while.
 
-How an upstream DNS server is written: `IP[:PORT]`, or `tls://IP[:PORT]#NAME` for DNS over TLS.
-
-DNS over TLS (RFC 7858): one verified connection to a server, which all queries share.
-
-Queries are pipelined and told apart by their ids. The connection ends when it idles, or when it owes answers
-and gives none, as one does that a firewall has forgotten. The next query opens another.
+A server is written as `IP[:PORT]`, or as `tls://IP[:PORT]#NAME` for DNS over TLS.
 """
 
 import asyncio
@@ -35,14 +32,14 @@ from outgate.policy.hosts import InvalidHost, parse_host
 
 @dataclass(frozen=True)
 class TlsServer(Endpoint):
-    name: str  # that its certificate must hold
+    name: str  # the name that its certificate must have
 
     def __str__(self) -> str:
         return f"tls://{super().__str__()}#{self.name}"
 
 
 def name_servers(texts: Iterable[str]) -> tuple[Endpoint, ...]:
-    """Raises ValueError, whose text follows the setting's name."""
+    """Parse server addresses. A ValueError's text is a clause to follow the setting's name."""
     servers = tuple(_server(text.strip()) for text in texts)
     if len({type(server) for server in servers}) > 1:
         raise ValueError("mixes tls:// and plain servers, so names could leave unencrypted; keep to one kind")
@@ -50,7 +47,7 @@ def name_servers(texts: Iterable[str]) -> tuple[Endpoint, ...]:
 
 
 def parse_name_servers(texts: Iterable[str] | None) -> tuple[Endpoint, ...]:
-    """Those given to --upstream-dns."""
+    """Parse the values of --upstream-dns."""
     try:
         return name_servers(texts or ())
     except ValueError as error:
@@ -87,21 +84,27 @@ _MAX_UNANSWERED = 8192
 
 
 class TlsChannel:
+    """One verified DNS-over-TLS connection to a server, which all queries share.
+
+    Queries are pipelined and matched by id. The connection is closed when it is idle, or when it stalls with
+    queries pending, as happens after a firewall drops its state. The next query opens another.
+    """
+
     def __init__(self, server: TlsServer, context: ssl.SSLContext) -> None:
         self._server = server
         self._context = context
         self._connection: _Connection | None = None
 
     async def exchange(self, query: bytes) -> bytes:
-        """The packet that answers `query`. Raises OSError and EOFError."""
+        """Send `query` and return the response packet. Raises OSError or EOFError."""
         connection = self._current()
-        kept = connection.was_opened  # then another session's slow name may be what ends it
+        reused = connection.was_opened  # if so, another session's slow name may be what ends it
         try:
             return await connection.exchange(query)
         except (OSError, EOFError):
-            if not (kept or connection.has_answered):
+            if not (reused or connection.has_answered):
                 raise
-        return await self._current().exchange(query)  # a server may close a kept connection at any moment
+        return await self._current().exchange(query)  # a server may close a reused connection at any time
 
     def close(self) -> None:
         if self._connection is not None:
@@ -117,7 +120,8 @@ class _Connection:
     def __init__(self, server: TlsServer, context: ssl.SSLContext) -> None:
         self.has_answered = False
         self._loop = asyncio.get_running_loop()
-        self._owed: dict[bytes, asyncio.Future[bytes | Exception]] = {}  # by id, even if nobody waits
+        # by query id, even if nobody waits any more
+        self._pending: dict[bytes, asyncio.Future[bytes | Exception]] = {}
         self._unsent: list[bytes] = []
         self._writer: asyncio.StreamWriter | None = None
         self._deadline = asyncio.timeout(_STALL_SECONDS)
@@ -128,20 +132,20 @@ class _Connection:
         return self._writer is not None
 
     async def exchange(self, query: bytes) -> bytes:
-        if len(self._owed) >= _MAX_UNANSWERED:
+        if len(self._pending) >= _MAX_UNANSWERED:
             self.task.cancel()
             raise ConnectionAbortedError
-        while (id := secrets.token_bytes(2)) in self._owed:
+        while (id := secrets.token_bytes(2)) in self._pending:
             pass
         packet = len(query).to_bytes(2) + id + query[2:]
         if self._writer is None:
             self._unsent.append(packet)
         elif not self._writer.is_closing():
-            if not self._owed:
-                self._allow(_STALL_SECONDS)
+            if not self._pending:
+                self._set_deadline(_STALL_SECONDS)
             self._writer.write(packet)
         answer: asyncio.Future[bytes | Exception] = self._loop.create_future()
-        self._owed[id] = answer
+        self._pending[id] = answer
         if isinstance(outcome := await answer, Exception):
             raise outcome
         return query[:2] + outcome[2:]
@@ -162,19 +166,19 @@ class _Connection:
         finally:
             if self._writer is not None:
                 self._writer.transport.abort()
-            for answer in self._owed.values():
+            for answer in self._pending.values():
                 if not answer.done():
                     answer.set_result(cause)
 
     def _take(self, packet: bytes) -> None:
-        if (answer := self._owed.pop(packet[:2], None)) is None:
-            raise ConnectionAbortedError  # it answers what nobody asked
+        if (answer := self._pending.pop(packet[:2], None)) is None:
+            raise ConnectionAbortedError  # the response matches no query
         self.has_answered = True
-        self._allow(_STALL_SECONDS if self._owed else _IDLE_SECONDS)
+        self._set_deadline(_STALL_SECONDS if self._pending else _IDLE_SECONDS)
         if not answer.done():
             answer.set_result(packet)
 
-    def _allow(self, seconds: float) -> None:
+    def _set_deadline(self, seconds: float) -> None:
         if not self._deadline.expired():
             self._deadline.reschedule(self._loop.time() + seconds)
 
@@ -186,11 +190,11 @@ _MAX_STRAY_PACKETS = 64
 
 
 class UpstreamFailed(Exception):
-    """No usable answer. Its text is the cause, as a clause."""
+    """No upstream server gave a usable answer. The message is the cause, as a clause."""
 
 
 def system_upstreams(resolv_conf: Path = Path("/etc/resolv.conf")) -> list[Endpoint]:
-    """The host's name servers. Its search list is left out: a name means only itself."""
+    """Return the host's name servers. Its search list is ignored, so that a name means only itself."""
     try:
         lines = resolv_conf.read_text(encoding="utf-8", errors="replace").splitlines()
     except OSError:
@@ -213,26 +217,26 @@ class Upstreams:
         self,
         servers: Sequence[Endpoint],
         clock: Callable[[], float],
-        patience: float,
+        retry_interval: float,
         tls: ssl.SSLContext | None = None,
     ) -> None:
-        """`tls` verifies the servers that are asked over TLS."""
+        """`tls` verifies the servers that use DNS over TLS."""
         self._channels: dict[Endpoint, TlsChannel] = {
             server: TlsChannel(server, tls or ssl.create_default_context())
             for server in servers
             if isinstance(server, TlsServer)
         }
-        self.own_sockets: set[tuple[str, int]] = set()  # where our open UDP queries come from
+        self.own_sockets: set[tuple[str, int]] = set()  # the local ends of our open UDP queries
         self._demoted_until = dict.fromkeys(servers, float("-inf"))
         self._clock = clock
-        self._patience = patience
+        self._retry_interval = retry_interval
 
     def close(self) -> None:
         for channel in self._channels.values():
             channel.close()
 
     async def ask(self, name: dns.name.Name, record_type: RdataType) -> dns.message.Message:
-        """A NOERROR or NXDOMAIN response. The caller sets the deadline."""
+        """Return a NOERROR or NXDOMAIN response, or raise UpstreamFailed. The caller sets the deadline."""
         now = self._clock()
         queue = sorted(self._demoted_until, key=lambda server: self._demoted_until[server] > now)
         queue *= _TRIES_PER_SERVER
@@ -244,7 +248,9 @@ class Upstreams:
                     server = queue.pop(0)
                     tries[asyncio.create_task(self._try(server, name, record_type))] = server
                 done, _ = await asyncio.wait(
-                    tries, timeout=self._patience if queue else None, return_when=asyncio.FIRST_COMPLETED
+                    tries,
+                    timeout=self._retry_interval if queue else None,
+                    return_when=asyncio.FIRST_COMPLETED,
                 )
                 for task in done:
                     outcome = task.result()
@@ -259,15 +265,15 @@ class Upstreams:
                 task.cancel()
 
     def _demote_those_before(self, answered: Endpoint, asked: list[Endpoint]) -> None:
-        # Silence counts only where another server could answer, or a client could reorder the servers by
-        # asking for a name that none of them can resolve.
+        # A silent server is demoted only if another one answered. Otherwise a client could reorder the
+        # servers by asking for a name that none of them can resolve.
         for silent in asked[: asked.index(answered)]:
             self._demoted_until[silent] = self._clock() + _DEMOTED_SECONDS
 
     async def _try(
         self, server: Endpoint, name: dns.name.Name, record_type: RdataType
     ) -> dns.message.Message | str:
-        """The server's response, or why there is none."""
+        """Return the server's response, or the reason why there is none."""
         try:
             response = await self._exchange(server, _query(name, record_type, edns=True))
             if response.rcode() == dns.rcode.FORMERR:
@@ -301,7 +307,7 @@ class Upstreams:
             self.own_sockets.add(own)
             try:
                 sock.send(query.to_wire())
-                # A forged packet neither answers nor ends the wait; a flood of them ends it.
+                # A spoofed packet is ignored and does not end the wait, but a flood of them does.
                 for _ in range(_MAX_STRAY_PACKETS):
                     if response := _response_to(query, await loop.sock_recv(sock, 65535)):
                         return response
@@ -345,6 +351,6 @@ def _response_to(query: dns.message.Message, packet: bytes) -> dns.message.Messa
 
 
 def _is_referral(response: dns.message.Message) -> bool:
-    """Whether it says "ask those servers", which must not be cached as "no such record"."""
+    """Return whether the response refers to other servers. That must not be cached as an empty answer."""
     types = {rrset.rdtype for rrset in response.authority}
     return response.rcode() == dns.rcode.NOERROR and not response.answer and types == {RdataType.NS}

@@ -1,12 +1,11 @@
-"""A client's packet, read strictly: one question, at most an OPT record after it, and nothing else.
+"""The DNS wire format: strict parsing of a client's query, and encoding of replies.
 
-dnslib's parser is not used, since it follows pointers by recursion and lets much nonsense through.
-Reading costs one pass over a packet of bounded size, and depends on nothing but the packet.
+A query holds one question, at most an OPT record, and nothing else. dnslib's parser is not used, since it
+follows compression pointers by recursion and accepts much malformed input. Parsing is one pass over a packet
+of bounded size, and depends on nothing but the packet.
 
-Replies in wire format: dnslib behind a cache.
-
-The cache's key is all that goes into a reply, vetted records and TTL included. It saves the packing and
-nothing else, so it cannot outlive a policy, cross sessions or hold a stale TTL.
+Replies are packed by dnslib behind a cache. The cache key is everything that goes into a reply, including the
+checked records and the TTL, so an entry cannot outlive a policy, cross sessions or hold a stale TTL.
 """
 
 import re
@@ -44,21 +43,21 @@ class Edns:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Question:
-    """What a packet asks, without its id."""
+    """A parsed query, without its id."""
 
     flags: int
     labels: tuple[bytes, ...] | None = None  # in the client's letter case; None if unreadable
     record_type: int = 0
     record_class: int = 0
     edns: Edns | None = None
-    name: str | None = None  # for the journal: lower case, with odd bytes as \DDD
+    name: str | None = None  # for the journal: lower case, with unusual bytes as \DDD
     type_name: str | None = None
-    query: Query | None = None  # None if the name is no valid host name
-    fault: tuple[int, str] | None = None  # why it is not served: a response code and a sentence
+    query: Query | None = None  # None if the name is not a valid host name
+    fault: tuple[int, str] | None = None  # why it is not served: a response code and a message
 
 
 def read_question(packet: bytes) -> Question:
-    """Read a packet that is at least a header long."""
+    """Parse a packet that is at least as long as a header."""
     if len(packet) > MAX_QUERY_SIZE:
         return _malformed(int.from_bytes(packet[2:4]), f"it is longer than {MAX_QUERY_SIZE} bytes")
     return _read(packet[2:])
@@ -119,7 +118,7 @@ def _escape(match: re.Match[bytes]) -> bytes:
 
 
 def _query(name: str, type_name: str) -> Query | None:
-    # A dot inside a label would be judged as two labels, so only plain labels reach the policy.
+    # A dot inside a label would be read as two labels, so only plain labels reach the policy.
     if "\\" in name:
         return None
     try:
@@ -149,7 +148,7 @@ _EDNS_UDP_SIZE = 1232
 _TCP_SIZE = 65535
 _CACHED_RECORD_BYTES = 512
 
-_ECHOED_FLAGS = OPCODE_BITS | 0x0100 | 0x0010  # with "recursion desired" and "checking disabled"
+_ECHOED_FLAGS = OPCODE_BITS | 0x0100 | 0x0010  # the opcode, "recursion desired" and "checking disabled"
 _RECURSION_AVAILABLE = 0x0080
 _TRUNCATED = 0x0200
 
@@ -169,7 +168,7 @@ _EXTENDED_ERRORS = {
 
 
 def records_reply(question: Question, records: tuple[bytes, ...], ttl: int, over_tcp: bool) -> bytes:
-    """A NOERROR reply without its id; marked truncated, and empty, if the client could not take it."""
+    """Return a NOERROR reply without its id. If it is too large for the client, it is empty and truncated."""
     pack = _pack_cached if sum(map(len, records)) <= _CACHED_RECORD_BYTES else _pack
     reply = pack(question, RCODE.NOERROR, None, records, ttl, 0)
     size = 2 + len(reply)
@@ -179,13 +178,13 @@ def records_reply(question: Question, records: tuple[bytes, ...], ttl: int, over
 
 
 def pool_reply(question: Question, pool: Pool, name: Host, over_tcp: bool) -> bytes:
-    """The same for a cell's A or AAAA query. A pool has only IPv4 addresses."""
+    """Return the reply to a cell's A or AAAA query, without its id. A pool has only IPv4 addresses."""
     records = (pool.address_of(name).packed,) if question.record_type == A else ()
     return records_reply(question, records, TTL, over_tcp)
 
 
 def empty_reply(question: Question, code: int, reason: Reason | None = None) -> bytes:
-    """A reply without records or id. It has no SOA, so no cache downstream keeps a denial."""
+    """Return a reply without records or id. It has no SOA, so no downstream cache keeps a denial."""
     return _pack_cached(question, code, reason, (), 0, 0)
 
 

@@ -101,8 +101,8 @@ def test_a_failed_sync_refuses_until_the_data_is_written_afresh(open_journal, di
         patch.undo()
         wait_for(lambda: journal.available, "the journal to come back")
         assert os.fstat(doubtful.fileno()).st_nlink == 0
-    _, kept, account = whole_events(directory)
-    assert (kept["id"], account["action"], account["refused"]) == (id, "resumed", 1)
+    _, kept, resumed = whole_events(directory)
+    assert (kept["id"], resumed["action"], resumed["refused"]) == (id, "resumed", 1)
 
 
 _OUTAGE = """
@@ -131,11 +131,11 @@ print(json.dumps([written, refused]))
 def assert_outage_is_accounted_for(directory, output, cause):
     written, refused = json.loads(output)
     events = whole_events(directory)
-    accounts = having(events, action="resumed")
+    resumptions = having(events, action="resumed")
     assert [event["id"] for event in having(events, kind="dns")] == written
-    assert sum(account["refused"] for account in accounts) == refused > 0
-    assert sum(account["lost"] for account in accounts) == 1
-    assert os.strerror(cause) in accounts[0]["detail"]
+    assert sum(resumed["refused"] for resumed in resumptions) == refused > 0
+    assert sum(resumed["lost"] for resumed in resumptions) == 1
+    assert os.strerror(cause) in resumptions[0]["detail"]
     assert events[-1]["action"] == "closed"
 
 
@@ -185,9 +185,9 @@ def test_deleting_the_segment_frees_a_full_disk_and_is_counted(directory, small_
     code = _OUTAGE.format(segment_bytes=10**6, begin="", end=end, last=_COPY_OUT)
     run_writer(directory, code, wrapper=small_disk)
     (segment,) = segments(directory.parent / "copy")
-    header, account, *_ = map(json.loads, segment.read_text().splitlines())
-    assert "no room to put it back" in account["detail"]
-    assert account["lost"] >= header["seq"] - 1 > 100
+    header, resumed, *_ = map(json.loads, segment.read_text().splitlines())
+    assert "no space to put it back" in resumed["detail"]
+    assert resumed["lost"] >= header["seq"] - 1 > 100
 
 
 @pytest.mark.parametrize(
@@ -225,8 +225,8 @@ def test_a_directory_that_cannot_be_put_back_refuses_until_it_can(open_journal, 
         journal.append(Kind.DNS, "a", ALLOW)
     directory.unlink()
     wait_for(lambda: journal.available, "the journal to come back without traffic")
-    _, kept, account = whole_events(directory)
-    assert (kept["id"], account["refused"]) == (id, 1)
+    _, kept, resumed = whole_events(directory)
+    assert (kept["id"], resumed["refused"]) == (id, 1)
 
 
 def test_a_segment_cut_by_another_program_is_left_and_noted(open_journal, directory):

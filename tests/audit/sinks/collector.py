@@ -25,7 +25,7 @@ class Collector(ThreadingHTTPServer):
         wait_for(lambda: wanted <= keys(self.events), lambda: f"{len(wanted - keys(self.events))} events")
 
     def handle_error(self, *_):
-        """Couriers are killed in mid-request."""
+        """Exporters are killed in mid-request."""
 
     def __exit__(self, *_):
         self.answering.set()

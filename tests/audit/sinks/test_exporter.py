@@ -66,7 +66,7 @@ def exporter_of(gateway, other_than=None):
     def found():
         return [one for one in psutil.Process(gateway.pid).children() if one != other_than]
 
-    return wait_for(found, "a courier")[0]
+    return wait_for(found, "an exporter")[0]
 
 
 def is_gone(process):
@@ -118,7 +118,7 @@ def test_100_000_events_arrive_across_an_outage_and_kills(serve, state, collecto
         kill_in_mid_request(gateway, (exporter := exporter_of(gateway)).kill, status)
         exporter = exporter_of(gateway, exporter)
         kill_in_mid_request(gateway, gateway.kill, status)
-        wait_for(lambda exporter=exporter: is_gone(exporter), "the courier to go with its gateway")
+        wait_for(lambda exporter=exporter: is_gone(exporter), "the exporter to go with its gateway")
     neighbour.close()
     collector.status, gateway = 200, serve()
     wait_for(lambda: sink_states(StateDir(state))[0].lag_events == 0, "the backlog", 4 * DEADLINE)

@@ -78,8 +78,8 @@ def test_a_dead_server_is_noticed_by_the_first_send(tmp_path, authority, scheme)
 @needs_rsyslog
 def test_tls_is_verified_both_ways(tmp_path, authority):
     with Rsyslog(tmp_path, "tls", authority) as server:
-        stranger = LabAuthority(tmp_path, "Stranger")
-        with to(server, authority, ca=stranger.path) as sink, pytest.raises(TryLater, match="not trusted"):
+        other_ca = LabAuthority(tmp_path, "Other")
+        with to(server, authority, ca=other_ca.path) as sink, pytest.raises(TryLater, match="not trusted"):
             sink.send(events(1))
         with transport(type="syslog", url=server.url, ca=authority.path) as sink, pytest.raises(TryLater):
             sink.send(events(1))

@@ -96,8 +96,8 @@ def test_a_deleted_stream_unless_retention_took_it(directory):
         path.unlink()
     assert only_fault(directory, known) == ("deleted_stream", 1, None, None)
     journal = Journal(directory, key=KEY)
-    account = {"through": last.event["seq"], "hash": hashlib.sha256(last.content).hexdigest()}
-    journal.append(Kind.JOURNAL, None, {"action": "pruned", "pruned_stream": stream, **account})
+    record = {"through": last.event["seq"], "hash": hashlib.sha256(last.content).hexdigest()}
+    journal.append(Kind.JOURNAL, None, {"action": "pruned", "pruned_stream": stream, **record})
     journal.close()
     assert verify(directory, known).intact
 

@@ -1,4 +1,4 @@
-"""What the writer signs, and what a whole folder shows: crashes, retention, forged streams, a wrong key."""
+"""What the writer signs, and what a journal shows: crashes, retention, forged streams, a wrong key."""
 
 import hashlib
 import time
@@ -94,27 +94,27 @@ def test_a_stream_cannot_be_closed_early(directory):
 
 
 @pytest.mark.parametrize("signed", [True, False])
-def test_only_a_signed_account_excuses_a_removed_start(directory, tmp_path, signed):
+def test_only_a_signed_prune_record_excuses_a_removed_start(directory, tmp_path, signed):
     stream = write(directory)
     lines, (first, second, third, *_) = rows(directory), segments(directory)
-    account = pruning(stream, [row for row in lines if row.file == first.name][-1])
+    record = pruning(stream, [row for row in lines if row.file == first.name][-1])
     if signed:
         journal = Journal(directory, key=KEY)
-        journal.append(Kind.JOURNAL, None, account)
+        journal.append(Kind.JOURNAL, None, record)
         journal.close()
     else:  # planted in a dead stream's tail, for the recovery to sign
         run_writer(dead := tmp_path / "dead", CRASH)
         tail = rows(dead)
-        store(dead, [*tail[:-1], tail[-1].changed(kind="journal", **account)])
+        store(dead, [*tail[:-1], tail[-1].changed(kind="journal", **record)])
         write(dead, 0)
         for path in segments(dead):
             path.rename(directory / path.name)
-    assert verify(directory).intact  # the account is written before the segment goes
+    assert verify(directory).intact  # the record is written before the segment goes
     first.unlink()
     if signed:
         assert verify(directory).intact
         second.unlink()
-        assert only_fault(directory) == ("removed_start", account["through"] + 1, third.name, 1)
+        assert only_fault(directory) == ("removed_start", record["through"] + 1, third.name, 1)
     else:
         assert only_fault(directory) == ("removed_start", 1, second.name, 1)
 
@@ -136,10 +136,10 @@ def test_a_stream_copied_under_a_new_name(directory):
 
 def test_an_empty_segment_does_not_stand_in_for_a_deleted_stream(directory):
     stream = write(directory)
-    witness = Checkpoint.signed_in(rows(directory)[-2].event, KEY.public_key())
+    external = Checkpoint.signed_in(rows(directory)[-2].event, KEY.public_key())
     store(directory, [])
     (directory / (name := f"{stream}-000000009999.jsonl")).touch()
-    assert only_fault(directory, [witness]) == only_fault(directory) == ("removed_start", 1, name, 1)
+    assert only_fault(directory, [external]) == only_fault(directory) == ("removed_start", 1, name, 1)
 
 
 def test_a_wrong_key(directory):

@@ -1,1 +1,1 @@
-"""Findings: what the gateway makes of a session that behaves oddly."""
+"""Detectors that raise a finding when a session behaves suspiciously."""

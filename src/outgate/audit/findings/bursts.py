@@ -1,4 +1,7 @@
-"""One session's denials in a sliding window. Faults and limits are not denials: honest work meets them."""
+"""Detects a burst of denials from one session in a sliding window.
+
+Denials caused by faults or limits are not counted, because legitimate work runs into them too.
+"""
 
 from collections import Counter, deque
 from typing import NamedTuple
@@ -8,7 +11,7 @@ from outgate.audit.findings.finding import MAX_HOST, SAMPLES, Clock, Evidence, F
 from outgate.audit.findings.settings import BurstSettings
 from outgate.policy.model import Reason
 
-_BLAMELESS = frozenset(
+_NOT_COUNTED = frozenset(
     {
         Reason.UPSTREAM_ERROR,
         Reason.AUDIT_UNAVAILABLE,
@@ -38,13 +41,13 @@ class DenialBursts:
     def __init__(self, settings: BurstSettings, clock: Clock) -> None:
         self._settings = settings
         self._clock = clock
-        self._denials: deque[_Denial] = deque()  # never more than the threshold
-        self._stems: set[str | None] = set()  # of the DNS queries among them
+        self._denials: deque[_Denial] = deque()  # never longer than the threshold
+        self._stems: set[str | None] = set()  # the first two labels of each denied DNS query
         self._total = 0
         self._quiet_until = float("-inf")
 
     def refused(self, kind: str, event: Event, id: str | None) -> Finding | None:
-        if event["reason"] in _BLAMELESS or (now := self._clock()) < self._quiet_until:
+        if event["reason"] in _NOT_COUNTED or (now := self._clock()) < self._quiet_until:
             return None
         while self._denials and self._denials[0].time <= now - self._settings.window:
             old = self._denials.popleft()
@@ -52,7 +55,7 @@ class DenialBursts:
             self._stems.discard(old.stem)
         host, stem = str(event.get("host", ""))[:MAX_HOST], None
         if kind == "dns" and host:
-            # One lookup is many queries: A, AAAA and retries, for each suffix of a search list.
+            # One lookup makes many queries (A, AAAA and retries, for each search suffix), so count it once.
             if (stem := ".".join(host.split(".", 2)[:2])) in self._stems:
                 return None
             self._stems.add(stem)

@@ -1,7 +1,7 @@
-"""One session against what is usual for its policy.
+"""Detects drift: a session that departs from the traffic profile of its policy.
 
-Traffic only adds to the counters. They are judged by `review`, off the request path, in fixed periods that
-begin with the session's traffic.
+Traffic only increments counters. `review` evaluates them off the request path, in fixed periods that begin
+with the session's first traffic.
 """
 
 from collections.abc import Iterator
@@ -16,14 +16,14 @@ _NEVER = float("-inf")
 
 class Drift:
     def __init__(self, settings: DriftSettings, clock: Clock) -> None:
-        self.requests = 0  # in this minute
-        self.latest = ""  # the id of the last of them
+        self.requests = 0  # requests in the current minute
+        self.latest = ""  # the event id of the latest request
         self._settings = settings
         self._clock = clock
         self._ended_upload = 0
-        self._earlier_upload = 0  # what had been sent when this hour began
+        self._earlier_upload = 0  # bytes sent before the current hour began
         self._largest: tuple[int, str, str] = (0, "", "")  # this hour's largest upload: size, id, host
-        self._minute = self._hour = _NEVER  # when each began
+        self._minute = self._hour = _NEVER  # the start of each current period
         self._destination_quiet = self._rate_quiet = self._upload_quiet = _NEVER
 
     def reached(self, usual: Usual, host: str, port: object, id: str) -> Finding | None:
@@ -39,7 +39,7 @@ class Drift:
             "usual_destinations": len(usual.destinations),
             "window_seconds": settings.window,
         }
-        detail = f"The session reached {where}, which is not in its policy's baseline."
+        detail = f"The session reached {where}, which is not in its policy's traffic profile."
         return _finding(Severity.LOW, detail, evidence, usual, id, host)
 
     def ended(self, size: int, id: str, host: str) -> None:
@@ -48,7 +48,10 @@ class Drift:
             self._largest = size, id, host
 
     def review(self, usual: Usual, under_way: list[tuple[int, str, str]]) -> Iterator[Finding]:
-        """`under_way` has the bytes sent so far, the id and the host of each open transfer."""
+        """Yield the rate and upload findings that are due.
+
+        `under_way` holds the bytes sent so far, the id and the host of each open transfer.
+        """
         settings, now = self._settings, self._clock()
         threshold = max(int(usual.requests_per_minute * settings.factor), settings.min_requests)
         if self.requests > threshold and now >= self._rate_quiet:
@@ -73,11 +76,11 @@ class Drift:
             yield _finding(Severity.HIGH, detail, evidence, usual, id, host)
 
     def restart(self) -> None:
-        """Have the next `turn` begin both periods."""
+        """Make the next call of `advance` begin both periods."""
         self._minute = self._hour = _NEVER
 
-    def turn(self, under_way: list[tuple[int, str, str]]) -> bool:
-        """Begin the periods that are due, and say whether a minute was one."""
+    def advance(self, under_way: list[tuple[int, str, str]]) -> bool:
+        """Begin the periods that are due, and return whether a new minute began."""
         now = self._clock()
         if now >= self._hour + UPLOAD_SECONDS:
             self._hour, self._earlier_upload, self._largest = now, self._sent(under_way), (0, "", "")

@@ -1,11 +1,11 @@
-"""What a detector reports. The values are stored in the journal, so they never change."""
+"""The findings that detectors report. These values are stored in the journal, so they must never change."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 
-SAMPLES = 5  # of ids or hosts in one finding
-MAX_HOST = 253  # an invalid host can be of any length
+SAMPLES = 5  # the most ids or hosts that one finding lists
+MAX_HOST = 253  # hosts are truncated to this, since an invalid one can have any length
 
 type Clock = Callable[[], float]
 type Evidence = dict[str, float | str | list[str]]
@@ -34,4 +34,4 @@ class Finding:
     detail: str
     evidence: Evidence
     host: str | None = None
-    revocable: bool = True  # false for what honest traffic shows too
+    revocable: bool = True  # False if legitimate traffic can cause it too

@@ -1,17 +1,17 @@
-"""What the leak guard found in one session's traffic: at most one finding a window for each thing found."""
+"""Turns the leak guard's detections into findings, at most one per window for each secret or token format."""
 
 from typing import NamedTuple
 
 from outgate.audit.findings.finding import MAX_HOST, Clock, Evidence, Finding, FindingType, Severity
 from outgate.audit.findings.settings import MisuseSettings
 
-UNREADABLE = "unreadable"  # in place of a token format, for data that could not be searched
+UNREADABLE = "unreadable"  # stands in for a token format when the data could not be scanned
 
 
 class Sighted(NamedTuple):
-    """It holds no value."""
+    """One detection by the leak guard. It never holds the credential's value."""
 
-    name: str  # of a secret or a token format, so a client cannot make new ones
+    name: str  # names a secret or a token format, so a client cannot invent new ones
     known: bool
     host: str
     where: str  # such as "the request's body"

@@ -1,7 +1,7 @@
-"""Learns a baseline from the journal, in one pass and in bounded memory.
+"""Learns a traffic profile from the journal, in one pass and in bounded memory.
 
 A session counts once it has ended, and only if it had no finding, so that an attack does not become usual.
-`default` never ends, so each hour of it on each gateway counts as a session.
+The `default` session never ends, so each hour of it on each gateway counts as one session.
 """
 
 from collections import Counter, OrderedDict
@@ -17,15 +17,15 @@ from outgate.audit.findings.traffic_profile import RATE_SECONDS, UPLOAD_SECONDS,
 from outgate.base.text import destination
 from outgate.sessions.records import Ending
 
-MAX_OPEN = 100_000  # sessions, and apart from those their destinations, held at once
+MAX_OPEN = 100_000  # the most sessions held at once, and separately the most destinations
 MAX_POLICIES = 200
-MAX_DESTINATIONS = 2000  # of one policy
+MAX_DESTINATIONS = 2000  # per policy
 
-_SHARE = 0.95  # of sessions, whose peak is at most the usual one
-_GRACE_SECONDS = 60  # a session's last `end` events and findings follow its own end
+_PERCENTILE = 0.95  # the usual peak is this percentile of the sessions' peaks
+_GRACE_SECONDS = 60  # a session's last `end` events and findings can come after it has ended
 _HOUR = len("2026-01-31T09")
 
-type _Key = tuple[str, str]  # a session; or a stream and an hour, for `default`
+type _Key = tuple[str, str]  # a session id or, for `default`, a stream and an hour
 
 
 class LeftOut(StrEnum):
@@ -37,7 +37,7 @@ class LeftOut(StrEnum):
 
 @dataclass(slots=True)
 class _Peak:
-    """The most in one of the fixed periods in which drift is judged."""
+    """Tracks the highest total in any of the fixed periods that drift detection uses."""
 
     began: float = float("-inf")
     amount: int = 0
@@ -51,7 +51,7 @@ class _Peak:
 
 
 @dataclass(slots=True)
-class _Conduct:
+class _SessionTraffic:
     policy: str | None
     suspect: bool = False
     destinations: set[str] = field(default_factory=set)
@@ -60,47 +60,50 @@ class _Conduct:
 
 
 @dataclass(slots=True)
-class _Habits:
+class _PolicyTraffic:
     destinations: set[str] | None = field(default_factory=set)
-    requests: Counter[int] = field(default_factory=Counter)  # sessions, by their rounded peak
+    requests: Counter[int] = field(default_factory=Counter)  # session counts, by rounded peak
     upload: Counter[int] = field(default_factory=Counter)
 
 
 @dataclass(frozen=True)
 class Learned:
     policies: dict[str, Usual]
-    too_few: dict[str, int]  # policies, with the sessions that they had
-    left_out: Counter[LeftOut]  # sessions
+    too_few: dict[str, int]  # the session count of each policy that had too few
+    left_out: Counter[LeftOut]  # session counts, by cause
 
 
 def learn(events: Iterable[Event], since: str | None, min_sessions: int, accept_drift: bool) -> Learned:
-    """Events before `since` still give policies' names, and still rule out a session with a finding."""
+    """Learn the usual traffic of each policy.
+
+    Events before `since` still supply policy names, and still exclude a session that had a finding.
+    """
     learner = _Learner(since or "", accept_drift)
     for event in events:
         if isinstance(event["session"], str):
             try:
                 learner.take(event)
-            except (ValueError, TypeError):  # an edited line, which the reader reports
+            except (ValueError, TypeError):  # the line was edited, which the reader reports
                 continue
     learner.finish()
     policies, too_few = {}, {}
-    for name, habits in sorted(learner.habits.items()):
-        if (sessions := habits.requests.total()) < min_sessions:
+    for name, totals in sorted(learner.totals.items()):
+        if (sessions := totals.requests.total()) < min_sessions:
             too_few[name] = sessions
         else:
-            known = None if habits.destinations is None else frozenset(habits.destinations)
-            policies[name] = Usual(sessions, _usual(habits.requests), _usual(habits.upload), known)
+            known = None if totals.destinations is None else frozenset(totals.destinations)
+            policies[name] = Usual(sessions, _usual(totals.requests), _usual(totals.upload), known)
     return Learned(policies, too_few, learner.left_out)
 
 
 class _Learner:
     def __init__(self, since: str, accept_drift: bool) -> None:
-        self.habits: dict[str, _Habits] = {}
+        self.totals: dict[str, _PolicyTraffic] = {}
         self.left_out: Counter[LeftOut] = Counter()
         self._since = since
         self._accept_drift = accept_drift
-        self._open: OrderedDict[_Key, _Conduct] = OrderedDict()
-        self._closing: OrderedDict[_Key, float] = OrderedDict()  # when each is over
+        self._open: OrderedDict[_Key, _SessionTraffic] = OrderedDict()
+        self._closing: OrderedDict[_Key, float] = OrderedDict()  # the time at which each is closed
         self._defaults: OrderedDict[str, str] = OrderedDict()  # the name of `default`'s policy, by stream
         self._held = 0
 
@@ -115,12 +118,12 @@ class _Learner:
         elif kind == Kind.SESSION:
             self._session_event(event, now)
         elif kind == Kind.FINDING:
-            # A fixed threshold says nothing of what is usual: for some policies, large uploads are.
+            # `large_upload` has a fixed threshold, and for some policies large uploads are usual.
             type = event.get("finding")
             if type != FindingType.LARGE_UPLOAD and not (self._accept_drift and type == FindingType.DRIFT):
-                self._conduct(event, now).suspect = True
+                self._session_traffic(event, now).suspect = True
         elif event["time"] >= self._since:
-            self._traffic(event, now)
+            self._traffic_event(event, now)
         while len(self._open) > MAX_OPEN or self._held > MAX_OPEN:
             oldest = next(iter(self._open))
             self._close(oldest, None if oldest in self._closing else LeftOut.OVERFLOW)
@@ -132,62 +135,62 @@ class _Learner:
     def _session_event(self, event: Event, now: float) -> None:
         key = event["session"], ""
         if "policy_name" in event:
-            name, conduct = str(event["policy_name"]), self._conduct(event, now)
-            if conduct.policy not in (None, name):  # what it did under one policy says nothing of another
-                self._held -= len(conduct.destinations)
-                self._open[key] = _Conduct(name, conduct.suspect)
-            elif not conduct.destinations:
-                conduct.policy = name
+            name, traffic = str(event["policy_name"]), self._session_traffic(event, now)
+            if traffic.policy not in (None, name):  # traffic under one policy says nothing about another
+                self._held -= len(traffic.destinations)
+                self._open[key] = _SessionTraffic(name, traffic.suspect)
+            elif not traffic.destinations:
+                traffic.policy = name
         elif event.get("action") in Ending and key in self._open:
             self._closing[key] = now + _GRACE_SECONDS
 
-    def _traffic(self, event: Event, now: float) -> None:
+    def _traffic_event(self, event: Event, now: float) -> None:
         if awaits_end(event["kind"], event):
-            conduct = self._conduct(event, now)
-            conduct.requests.add(now, carries(event), RATE_SECONDS)
-            if (before := len(conduct.destinations)) <= MAX_DESTINATIONS:
-                conduct.destinations.add(destination(event.get("host"), event.get("port")))
-                self._held += len(conduct.destinations) - before
+            traffic = self._session_traffic(event, now)
+            traffic.requests.add(now, carries(event), RATE_SECONDS)
+            if (before := len(traffic.destinations)) <= MAX_DESTINATIONS:
+                traffic.destinations.add(destination(event.get("host"), event.get("port")))
+                self._held += len(traffic.destinations) - before
         elif event["kind"] == Kind.END and carries(event):
-            self._conduct(event, now).upload.add(now, int(event.get("bytes_up", 0)), UPLOAD_SECONDS)
+            self._session_traffic(event, now).upload.add(now, int(event.get("bytes_up", 0)), UPLOAD_SECONDS)
 
-    def _conduct(self, event: Event, now: float) -> _Conduct:
+    def _session_traffic(self, event: Event, now: float) -> _SessionTraffic:
         key, policy = (event["session"], ""), None
         if default := event["session"] == "default":
             policy = self._defaults.get(event["stream"])
             key = event["stream"], f"{event['time'][:_HOUR]} {policy}"
-        if (conduct := self._open.get(key)) is None:
-            conduct = self._open[key] = _Conduct(policy)
+        if (traffic := self._open.get(key)) is None:
+            traffic = self._open[key] = _SessionTraffic(policy)
             if default:
                 self._closing[key] = now + 3600 - now % 3600 + _GRACE_SECONDS
-        return conduct
+        return traffic
 
     def _close(self, key: _Key, cause: LeftOut | None = None) -> None:
         self._closing.pop(key, None)
-        if (conduct := self._open.pop(key, None)) is None or not conduct.destinations:
-            return  # an idle session would only make every other look busy
-        self._held -= len(conduct.destinations)
-        if conduct.suspect or cause or conduct.policy is None:
-            self.left_out[LeftOut.FINDINGS if conduct.suspect else cause or LeftOut.UNNAMED] += 1
-        elif conduct.policy not in self.habits and len(self.habits) >= MAX_POLICIES:
+        if (traffic := self._open.pop(key, None)) is None or not traffic.destinations:
+            return  # counting idle sessions would make all others look busy
+        self._held -= len(traffic.destinations)
+        if traffic.suspect or cause or traffic.policy is None:
+            self.left_out[LeftOut.FINDINGS if traffic.suspect else cause or LeftOut.UNNAMED] += 1
+        elif traffic.policy not in self.totals and len(self.totals) >= MAX_POLICIES:
             self.left_out[LeftOut.OVERFLOW] += 1
         else:
-            habits = self.habits.setdefault(conduct.policy, _Habits())
-            habits.requests[_rounded_up(conduct.requests.most)] += 1
-            habits.upload[_rounded_up(conduct.upload.most)] += 1
-            if habits.destinations is not None:
-                habits.destinations |= conduct.destinations
-                if len(habits.destinations) > MAX_DESTINATIONS:
-                    habits.destinations = None
+            totals = self.totals.setdefault(traffic.policy, _PolicyTraffic())
+            totals.requests[_rounded_up(traffic.requests.most)] += 1
+            totals.upload[_rounded_up(traffic.upload.most)] += 1
+            if totals.destinations is not None:
+                totals.destinations |= traffic.destinations
+                if len(totals.destinations) > MAX_DESTINATIONS:
+                    totals.destinations = None
 
 
 def _rounded_up(amount: int) -> int:
-    """To two digits, so that there are few different peaks however many sessions there are."""
+    """Round up to two significant digits, which bounds the number of distinct peaks."""
     step: int = 10 ** max(len(str(amount)) - 2, 0)
     return -(-amount // step) * step
 
 
 def _usual(peaks: Counter[int]) -> int:
-    ordered, wanted = sorted(peaks), _SHARE * peaks.total()
+    ordered, wanted = sorted(peaks), _PERCENTILE * peaks.total()
     counts = accumulate(peaks[peak] for peak in ordered)
     return next(peak for peak, count in zip(ordered, counts, strict=True) if count >= wanted)

@@ -1,4 +1,4 @@
-"""One session's attempts on a cloud metadata service, read from its refusals."""
+"""Detects SSRF attempts on a cloud metadata service among one session's denials."""
 
 import re
 import socket
@@ -51,10 +51,11 @@ class MetadataAttempts:
 
 
 def _aims_at_metadata(reason: Reason, host: str) -> bool:
-    # A cell's UDP and ICMP are refused for their protocol, before any address is judged.
+    # A cell's UDP and ICMP packets are denied for their protocol before any address check, so the reason
+    # alone is not enough.
     if reason is Reason.METADATA_ADDRESS or host in _ADDRESSES:
         return True
-    if reason is Reason.INVALID_HOST:  # 2852039166 and 0xa9.254.43518 are spellings meant to pass filters
+    if reason is Reason.INVALID_HOST:  # 2852039166 and 0xa9.254.43518 are SSRF filter evasions
         with suppress(OSError, ValueError):
             return socket.inet_ntoa(socket.inet_aton(host.partition(":")[0])) in _ADDRESSES
     return False

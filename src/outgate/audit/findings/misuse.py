@@ -1,4 +1,4 @@
-"""One session's attempts to send a secret's placeholder where the secret may not go."""
+"""Detects a session that sends a secret's placeholder to a destination where the secret is not allowed."""
 
 from outgate.audit.events import Event
 from outgate.audit.findings.finding import MAX_HOST, Clock, Evidence, Finding, FindingType, Severity
@@ -13,7 +13,7 @@ class SecretMisuse:
         self._settings = settings
         self._clock = clock
         self._attempts = 0
-        self._quiet_until: dict[str | None, float] = {}  # by secret; only the operator can name one
+        self._quiet_until: dict[str | None, float] = {}  # by secret name, which only the operator chooses
 
     def refused(self, kind: str, event: Event, id: str | None) -> Finding | None:
         if event["reason"] is not Reason.SECRET_MISUSE:

@@ -1,6 +1,6 @@
-"""What becomes of a finding: a count, an event, and the end of its session if the operator asked for that.
+"""Acts on findings: counts each one, journals it, and revokes its session if the operator configured that.
 
-All of it happens in a task, after the decision that caused it. `revoked` is written only once it is true.
+The work runs in a task, after the decision that caused it. `revoked` is recorded only once it is true.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ from outgate.sessions.lifecycle import Lifecycle
 from outgate.sessions.session import Session
 
 SWEEP_SECONDS = 0.5
-BASELINE_SECONDS = 2
+PROFILE_SECONDS = 2
 _RETRY_SECONDS = 1
 _CLOSING_SECONDS = 2
 _REVOKED = refusal(Reason.NO_SESSION, "The session was revoked.")
@@ -31,7 +31,7 @@ class FindingResponder:
     def __init__(
         self, settings: FindingSettings, state: StateDir, recorder: Recorder, lifecycle: Lifecycle
     ) -> None:
-        self.watcher = Watcher(settings, BaselineFile(baseline_path(state)), self._raise)
+        self.watcher = Watcher(settings, BaselineFile(baseline_path(state)), self._report)
         self.watcher.baseline.refresh()
         self._settings = settings
         self._recorder = recorder
@@ -40,18 +40,18 @@ class FindingResponder:
         self._publish()
 
     async def follow(self) -> None:
-        """Until cancelled."""
+        """Evaluate traffic and reload the traffic profile periodically, until cancelled."""
         looked = time.monotonic()
         while True:
             await asyncio.sleep(SWEEP_SECONDS)
-            if time.monotonic() - looked >= BASELINE_SECONDS:
+            if time.monotonic() - looked >= PROFILE_SECONDS:
                 await asyncio.to_thread(self.watcher.baseline.refresh)
                 looked = time.monotonic()
             self.watcher.sweep()
             self._publish()
 
     async def close(self) -> None:
-        """Judge the last traffic, which for a short run is all of it."""
+        """Evaluate the remaining traffic (all of it, in a short run), and finish pending responses."""
         self.watcher.sweep()
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=_CLOSING_SECONDS)
@@ -64,12 +64,12 @@ class FindingResponder:
         telemetry.detector_faults = self.watcher.faults
         telemetry.baseline_policies, telemetry.baseline_usable = len(baseline.policies), baseline.usable
 
-    def _raise(self, session: Session, finding: Finding) -> None:
-        task = asyncio.create_task(self._answer(session, finding))
+    def _report(self, session: Session, finding: Finding) -> None:
+        task = asyncio.create_task(self._respond(session, finding))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _answer(self, session: Session, finding: Finding) -> None:
+    async def _respond(self, session: Session, finding: Finding) -> None:
         if self._settings.response(finding.type) is not Response.REVOKE or not finding.revocable:
             self._record(session, finding)
         elif session.id == "default":
@@ -78,7 +78,7 @@ class FindingResponder:
             await self._revoke(session, finding)
 
     async def _revoke(self, session: Session, finding: Finding) -> None:
-        outcome: dict[str, object] = {"not_revoked": "The session store did not take it; it is tried again."}
+        outcome: dict[str, object] = {"not_revoked": "The session store failed; revocation is retried."}
         try:
             ended = await self._end(session, finding)
             outcome = {"revoked": True} if ended else {"not_revoked": "The session had already ended."}
@@ -94,7 +94,7 @@ class FindingResponder:
                 return
 
     async def _end(self, session: Session, finding: Finding) -> bool:
-        session.bar(_REVOKED)  # at once: an upload must not go on while the store is slow or down
+        session.bar(_REVOKED)  # exfiltration must stop at once, even if the store is slow or down
         try:
             await self._lifecycle.revoke(session.id, f"finding:{finding.type}")
         except NoSuchSession:

@@ -1,4 +1,4 @@
-"""What the operator can set for each detector. Windows are in seconds."""
+"""The operator's settings for each detector. Windows are in seconds."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -36,8 +36,8 @@ class TunnellingSettings:
     action: Response = Response.RECORD
     window: float = 600
     names: int = 20
-    characters: int = 3000  # of encoded text, in all those names
-    length: int = 20  # of the encoded text in one name, for it to count
+    characters: int = 3000  # encoded characters in all those names together
+    length: int = 20  # encoded characters that one name needs in order to count
     ignore: tuple[str, ...] = ()  # domains
 
 
@@ -47,9 +47,9 @@ class DriftSettings:
     window: float = 600
     destinations: bool = True
     factor: float = 4
-    min_requests: int = 120  # a minute
-    min_upload: int = 10 << 20  # bytes an hour
-    ignore: tuple[str, ...] = ()  # domains that are never new
+    min_requests: int = 120  # per minute
+    min_upload: int = 10 << 20  # bytes per hour
+    ignore: tuple[str, ...] = ()  # domains that never count as new destinations
 
 
 @dataclass(frozen=True)
@@ -76,5 +76,5 @@ class FindingSettings:
 
 
 def under(host: str, domains: tuple[str, ...]) -> bool:
-    """Whether the host is one of the domains, or below one."""
+    """Return whether the host is one of the domains or a subdomain of one."""
     return any(host == domain or host.endswith(f".{domain}") for domain in domains)

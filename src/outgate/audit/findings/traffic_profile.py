@@ -1,4 +1,8 @@
-"""The baseline: what is usual for each policy, its file, and the measures that learning and judging share."""
+"""The traffic profile: the usual traffic of each policy, and the file that stores it.
+
+Commands, metrics and the file's name call it `baseline`. Learning and drift detection share the measures
+defined here.
+"""
 
 import logging
 from collections.abc import Mapping
@@ -24,18 +28,21 @@ class Usual:
     sessions: int
     requests_per_minute: int
     upload_bytes_per_hour: int
-    destinations: frozenset[str] | None  # HOST:PORT; None if there were too many to call any new
+    destinations: frozenset[str] | None  # HOST:PORT; None if there were too many to track
 
     def as_json(self) -> dict[str, object]:
         destinations = None if self.destinations is None else sorted(self.destinations)
         return {name: getattr(self, name) for name in _NUMBERS} | {"destinations": destinations}
 
 
-type Baseline = Mapping[str, Usual]  # by the policy's name
+type Baseline = Mapping[str, Usual]  # by policy name
 
 
 def carries(event: Event) -> bool:
-    """Whether a decision or an end is a request's or a tunnel's. An inspected connection only holds some."""
+    """Return whether a decision or `end` event belongs to a request or a tunnel.
+
+    An inspected connection does not count, since each of its requests has events of its own.
+    """
     return "method" in event or event.get("handling", "inspect") != "inspect"
 
 
@@ -54,7 +61,7 @@ def write_baseline(path: Path, baseline: Baseline) -> None:
 
 
 class BaselineFile:
-    """The baseline in force. A file that cannot be used is reported once, and changes nothing."""
+    """Holds the traffic profile in force. An unusable file is reported once and changes nothing."""
 
     def __init__(self, path: Path) -> None:
         self.policies: Baseline = {}
@@ -63,7 +70,10 @@ class BaselineFile:
         self._stamp: object = None
 
     def refresh(self) -> None:
-        """Safe on another thread: `policies` is replaced, never changed."""
+        """Reload the file if it changed.
+
+        This is thread-safe, because `policies` is replaced, never mutated.
+        """
         try:
             status = self._path.stat()
             stamp = status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size
@@ -73,7 +83,7 @@ class BaselineFile:
         except FileNotFoundError:
             self.policies, self._stamp, self.usable = {}, None, True
         except OSError as error:
-            self._stamp = None  # so it is tried again
+            self._stamp = None  # so that the next refresh tries again
             self._ignore(f"cannot be read ({error.strerror})")
         except _OtherVersion:
             self._ignore(f"is not of version {VERSION}")

@@ -1,8 +1,8 @@
-"""One session's names that look like data, counted for each registered domain.
+"""Detects DNS exfiltration: names that look like encoded data, counted per registered domain.
 
-A name's payload is what does not read as words, left of the domain; or all of that, if it is very long.
-Shannon entropy is no test at this length, since hex scores as English does. Equal payloads count once, so
-record types, retries and the suffixes of a search list add nothing.
+A name's payload is the part left of the domain that does not read as words, or that whole part if it is very
+long. Shannon entropy is useless at this length, since hex scores like English. Equal payloads count once, so
+record types, retries and search suffixes add nothing.
 """
 
 import re
@@ -12,7 +12,7 @@ from outgate.audit.findings.finding import MAX_HOST, SAMPLES, Clock, Evidence, F
 from outgate.audit.findings.settings import TunnellingSettings, under
 
 MAX_DOMAINS = 32
-LONG = 100  # characters, which carry data even as words
+LONG = 100  # a prefix of this many characters can carry data even as words
 
 _PIECES = re.compile(r"[^._-]+")
 _WORD = re.compile(r"(?!.*[b-df-hj-np-tv-xz]{6})[a-z]{1,24}[0-9]{0,3}|[0-9]{1,3}")
@@ -22,7 +22,7 @@ _SECOND_LEVELS = frozenset({"ac", "co", "com", "edu", "go", "gov", "ne", "net", 
 @dataclass(slots=True)
 class _Domain:
     began: float
-    # Whether each was ever allowed, by its hash. There are no more than the thresholds take.
+    # Maps each payload's hash to whether it was ever allowed. The thresholds bound its size.
     payloads: dict[int, bool] = field(default_factory=dict)
     characters: int = 0
     hosts: list[str] = field(default_factory=list)
@@ -36,15 +36,15 @@ class Tunnelling:
         self._settings = settings
         self._clock = clock
         self._domains: dict[str, _Domain] = {}
-        self._quiet_until = dict.fromkeys((False, True), float("-inf"))  # about denied and allowed names
+        self._quiet_until = dict.fromkeys((False, True), float("-inf"))  # keyed by whether allowed
 
     def named(self, host: str, allowed: bool, id: str | None) -> Finding | None:
         settings = self._settings
         if len(host) <= settings.length or (now := self._clock()) < self._quiet_until[allowed]:
             return None
         host = host[-MAX_HOST:].lower().removesuffix(".")
-        below, name = split_domain(host)
-        if len(below) < settings.length or len(payload := _payload(below)) < settings.length:
+        prefix, name = split_domain(host)
+        if len(prefix) < settings.length or len(payload := _payload(prefix)) < settings.length:
             return None
         if under(host, settings.ignore):
             return None
@@ -61,7 +61,7 @@ class Tunnelling:
             return None
         self._domains.clear()
         self._quiet_until[False] = now + settings.window
-        if any(domain.payloads.values()):  # else a denied decoy would cover for a tunnel that works
+        if any(domain.payloads.values()):  # a denied decoy must not mask a tunnel that works
             self._quiet_until[True] = now + settings.window
         return self._finding(name, domain, now)
 
@@ -69,7 +69,7 @@ class Tunnelling:
         domains, since = self._domains, now - self._settings.window
         if (domain := domains.get(name)) is None or domain.began <= since:
             if domain is None and len(domains) >= MAX_DOMAINS:
-                # The least goes, so that decoy domains cannot push out the one that carries the data.
+                # Evict the domain with the least data, so that decoys cannot push out the real tunnel.
                 del domains[min(domains, key=lambda at: (domains[at].began > since, domains[at].characters))]
             domain = domains[name] = _Domain(now)
         return domain
@@ -87,26 +87,26 @@ class Tunnelling:
             "events": domain.events,
             "hosts": domain.hosts,
         }
-        fate = f"{allowed} were allowed" if allowed else "all were denied"
-        detail = f"The session asked for {names} names under {name} that look like encoded data; {fate}."
+        outcome = f"{allowed} were allowed" if allowed else "all were denied"
+        detail = f"The session asked for {names} names under {name} that look like encoded data; {outcome}."
         severity = Severity.HIGH if allowed else Severity.MEDIUM
         return Finding(FindingType.DNS_TUNNELLING, severity, detail, evidence, name)
 
 
 def looks_encoded(host: str) -> bool:
-    """Whether one canonical name would count towards a finding, by the default settings."""
+    """Return whether a canonical name would count towards a finding under the default settings."""
     least = TunnellingSettings.length
     return len(host) > least and len(_payload(split_domain(host)[0])) >= least
 
 
 def split_domain(host: str) -> tuple[str, str]:
-    """What is left of the registered domain, and that domain: two labels, or three as in example.co.uk."""
+    """Split a name into its prefix and its registered domain (two labels, or three as in example.co.uk)."""
     labels = host.split(".")
     kept = 3 if len(labels) > 2 and len(labels[-1]) == 2 and labels[-2] in _SECOND_LEVELS else 2
     return ".".join(labels[:-kept]), ".".join(labels[-kept:])
 
 
-def _payload(below: str) -> str:
-    if len(below) >= LONG:
-        return below
-    return "".join([piece for piece in _PIECES.findall(below) if not _WORD.fullmatch(piece)])
+def _payload(prefix: str) -> str:
+    if len(prefix) >= LONG:
+        return prefix
+    return "".join([piece for piece in _PIECES.findall(prefix) if not _WORD.fullmatch(piece)])

@@ -1,4 +1,7 @@
-"""What one session has sent to each host in a sliding window. It needs no traffic baseline."""
+"""Detects bulk exfiltration: the bytes that a session sent to each host in a sliding window.
+
+This detector needs no traffic profile.
+"""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -6,20 +9,20 @@ from dataclasses import dataclass, field
 from outgate.audit.findings.finding import Clock, Evidence, Finding, FindingType, Severity
 from outgate.audit.findings.settings import UploadSettings, under
 
-MAX_HOSTS = 256  # counted apart; the rest count together, so that many hosts cannot push one out
+MAX_HOSTS = 256  # further hosts share one counter, so that decoy hosts cannot evict a real one
 
-_BUCKETS = 12  # in a window
+_BUCKETS = 12  # per window
 
 type Upload = tuple[int, str, str]  # bytes, the id of the decision, and the host
 
 
 class UploadMeter:
-    """Turns the running totals of transfers into the bytes that each host got since the last `take`."""
+    """Turns the running totals of transfers into the bytes sent to each host since the last `take`."""
 
     __slots__ = ("_counted", "_new")
 
     def __init__(self) -> None:
-        self._counted: dict[str, int] = {}  # of open transfers, by id
+        self._counted: dict[str, int] = {}  # bytes already counted, by open transfer's id
         self._new: dict[str, Upload] = {}  # by host
 
     def ended(self, size: int, id: str, host: str) -> None:
@@ -40,7 +43,7 @@ class UploadMeter:
 
 @dataclass(slots=True)
 class _Window:
-    buckets: deque[tuple[float, int]] = field(default_factory=deque)  # when each began, and its bytes
+    buckets: deque[tuple[float, int]] = field(default_factory=deque)  # (start time, bytes)
     quiet_until: float = float("-inf")
     expires: float = 0
 

@@ -1,7 +1,8 @@
-"""Shows each session's events to its detectors. No method raises, waits or writes.
+"""Feeds each session's events to its detectors. No method raises, blocks or writes.
 
-Allowed traffic costs two lookups and a count: a destination is looked at once a minute, and rates and volumes
-in `sweep`. A session is held only while it has traffic, so its detectors go when it does.
+Allowed traffic costs two lookups and an increment: a destination is examined once a minute, and rates and
+volumes only in `sweep`. A session is referenced only while it has traffic, so its detectors are freed with
+it.
 """
 
 import logging
@@ -32,20 +33,20 @@ _DNS = Kind.DNS
 type _RefusalDetector = MetadataAttempts | SecretMisuse | DenialBursts
 
 
-class _Watch:
+class _Detectors:
     """One session's detectors. It must not refer to the session, or neither would ever be freed."""
 
     __slots__ = ("drift", "leaks", "meter", "on_refusal", "seen", "tunnelling", "uploads", "usual")
 
     def __init__(self, settings: FindingSettings, clock: Clock) -> None:
-        self.seen: set[tuple[object, object]] = set()  # hosts and ports that passed in this minute
+        self.seen: set[tuple[object, object]] = set()  # the hosts and ports allowed in this minute
         self.usual: Usual | None = None
         self.drift = Drift(settings.drift, clock)
         self.meter = None if settings.large_upload.action is Response.OFF else UploadMeter()
         self.uploads = LargeUploads(settings.large_upload, clock)
         self.tunnelling: Tunnelling | None = None
-        self.leaks: SecretLeaks | None = None  # made at the first
-        self.on_refusal: list[_RefusalDetector] | None = None  # made at the first
+        self.leaks: SecretLeaks | None = None  # created on first use
+        self.on_refusal: list[_RefusalDetector] | None = None  # created on first use
         if settings.dns_tunnelling.action is not Response.OFF:
             self.tunnelling = Tunnelling(settings.dns_tunnelling, clock)
 
@@ -60,16 +61,17 @@ class Watcher:
     ) -> None:
         self.faults = 0
         self.baseline = baseline
-        self.pass_on: Callable[[Session, Kind | None, Event, str | None], None] | None = None  # to a worker
+        # forwards events to another worker
+        self.pass_on: Callable[[Session, Kind | None, Event, str | None], None] | None = None
         self._settings = settings
         self._report = report
         self._clock = clock
-        self._watches: WeakKeyDictionary[Session, _Watch] = WeakKeyDictionary()
-        self._busy: dict[Session, _Watch] = {}  # those that the next sweep reviews
+        self._detectors: WeakKeyDictionary[Session, _Detectors] = WeakKeyDictionary()
+        self._busy: dict[Session, _Detectors] = {}  # the sessions that the next sweep reviews
 
     def passed(self, kind: Kind, session: Session, event: Event, id: str) -> None:
         try:
-            watch = self._busy.get(session) or self._wake(session)
+            watch = self._busy.get(session) or self._activate(session)
             if kind is not _DNS and carries(event):
                 drift = watch.drift
                 drift.requests += 1
@@ -78,20 +80,20 @@ class Watcher:
                 if len(watch.seen) >= MAX_SEEN:
                     watch.seen.clear()
                 watch.seen.add(where)
-                self._first_sight(session, watch, str(where[0]), where[1], id)
+                self._new_destination(session, watch, str(where[0]), where[1], id)
         except Exception:
             self._fault()
 
     def refused(self, kind: Kind, session: Session, event: Event, id: str | None) -> None:
-        """`id` may be a summary's, or None if the journal took nothing."""
+        """Feed a denial to the detectors. `id` may be a summary's, or None if the journal wrote nothing."""
         try:
-            watch = self._busy.get(session) or self._wake(session)
+            watch = self._busy.get(session) or self._activate(session)
             if watch.on_refusal is None:
                 watch.on_refusal = self._refusal_detectors()
             for detector in watch.on_refusal:
-                self._tell(session, detector.refused(kind, event, id))
+                self._emit(session, detector.refused(kind, event, id))
             if watch.tunnelling and "host" in event:
-                self._tell(session, watch.tunnelling.named(event["host"], False, id))
+                self._emit(session, watch.tunnelling.named(event["host"], False, id))
             if self.pass_on:
                 self.pass_on(session, kind, event, id)
         except Exception:
@@ -100,33 +102,33 @@ class Watcher:
     def leaked(self, session: Session, leak: Sighted) -> None:
         try:
             if self._settings.secret_leak.action is not Response.OFF:
-                watch = self._busy.get(session) or self._wake(session)
+                watch = self._busy.get(session) or self._activate(session)
                 watch.leaks = watch.leaks or SecretLeaks(self._settings.secret_leak, self._clock)
-                self._tell(session, watch.leaks.seen(leak))
+                self._emit(session, watch.leaks.seen(leak))
         except Exception:
             self._fault()
 
     def seen_elsewhere(self, session: Session, refused: Kind | None, event: Event, id: str | None) -> None:
-        """What another worker passed on, for the detectors that count many events."""
+        """Feed an event that another worker forwarded to the detectors that aggregate many events."""
         try:
-            watch = self._busy.get(session) or self._wake(session)
+            watch = self._busy.get(session) or self._activate(session)
             if "bytes_up" in event:
-                self._tell(session, watch.uploads.sent(event["bytes_up"], id or "", event["host"]))
+                self._emit(session, watch.uploads.sent(event["bytes_up"], id or "", event["host"]))
                 return
             if watch.on_refusal is None:
                 watch.on_refusal = self._refusal_detectors()
             for detector in watch.on_refusal:
                 if refused and isinstance(detector, DenialBursts):
-                    self._tell(session, detector.refused(refused, event, id))
+                    self._emit(session, detector.refused(refused, event, id))
             if watch.tunnelling and "host" in event:
-                self._tell(session, watch.tunnelling.named(event["host"], refused is None, id))
+                self._emit(session, watch.tunnelling.named(event["host"], refused is None, id))
         except Exception:
             self._fault()
 
     def ended(self, session: Session, event: Event, id: str) -> None:
         try:
             if carries(event):
-                watch = self._busy.get(session) or self._wake(session)
+                watch = self._busy.get(session) or self._activate(session)
                 size, host = event.get("bytes_up", 0), event.get("host", "")
                 watch.drift.ended(size, id, host)
                 if watch.meter:
@@ -135,7 +137,7 @@ class Watcher:
             self._fault()
 
     def sweep(self) -> None:
-        """Judge rates and volumes, with what open transfers have sent so far."""
+        """Evaluate rates and volumes, including what open transfers have sent so far."""
         for session, watch in list(self._busy.items()):
             try:
                 if not session.traffic:
@@ -150,37 +152,37 @@ class Watcher:
             except Exception:
                 self._fault()
 
-    def _count_uploads(self, session: Session, watch: _Watch, uploads: list[Upload]) -> None:
+    def _count_uploads(self, session: Session, watch: _Detectors, uploads: list[Upload]) -> None:
         for size, id, host in uploads:
             if self.pass_on:
                 self.pass_on(session, None, {"host": host, "bytes_up": size}, id)
             else:
-                self._tell(session, watch.uploads.sent(size, id, host))
+                self._emit(session, watch.uploads.sent(size, id, host))
 
-    def _wake(self, session: Session) -> _Watch:
-        if (watch := self._watches.get(session)) is None:
-            watch = self._watches[session] = _Watch(self._settings, self._clock)
+    def _activate(self, session: Session) -> _Detectors:
+        if (watch := self._detectors.get(session)) is None:
+            watch = self._detectors[session] = _Detectors(self._settings, self._clock)
         self._busy[session] = watch
         self._bring_up_to_date(session, watch, [])
         return watch
 
-    def _bring_up_to_date(self, session: Session, watch: _Watch, under_way: list[Upload]) -> None:
-        judged = self._settings.drift.action is not Response.OFF
-        usual = self.baseline.policies.get(session.policy.name) if judged else None
-        if usual and not watch.usual:  # what was sent before there was a baseline is not this hour's
+    def _bring_up_to_date(self, session: Session, watch: _Detectors, under_way: list[Upload]) -> None:
+        enabled = self._settings.drift.action is not Response.OFF
+        usual = self.baseline.policies.get(session.policy.name) if enabled else None
+        if usual and not watch.usual:  # bytes sent before the profile existed do not count
             under_way = _under_way(session)
             watch.drift.restart()
-        if watch.drift.turn(under_way) or usual is not watch.usual:
+        if watch.drift.advance(under_way) or usual is not watch.usual:
             watch.seen.clear()
         watch.usual = usual
 
-    def _first_sight(self, session: Session, watch: _Watch, host: str, port: object, id: str) -> None:
+    def _new_destination(self, session: Session, watch: _Detectors, host: str, port: object, id: str) -> None:
         if watch.tunnelling and (finding := watch.tunnelling.named(host, True, id)):
             self._report(session, finding)
         if self.pass_on and len(host) > self._settings.dns_tunnelling.length:
             self.pass_on(session, None, {"host": host}, id)
         if watch.usual and port is not None:
-            self._tell(session, watch.drift.reached(watch.usual, host, port, id))
+            self._emit(session, watch.drift.reached(watch.usual, host, port, id))
 
     def _refusal_detectors(self) -> list[_RefusalDetector]:
         settings = self._settings
@@ -193,16 +195,16 @@ class Watcher:
             detectors.append(DenialBursts(settings.denial_burst, self._clock))
         return detectors
 
-    def _tell(self, session: Session, finding: Finding | None) -> None:
+    def _emit(self, session: Session, finding: Finding | None) -> None:
         if finding is not None:
             self._report(session, finding)
 
     def _fault(self) -> None:
-        if not self.faults:  # a client that can cause one must not flood the log
+        if not self.faults:  # a client that can cause a fault must not flood the log
             log.exception("A detector failed; traffic is unaffected, and further faults are only counted.")
         self.faults += 1
 
 
 def _under_way(session: Session) -> list[Upload]:
-    transfers: set[Any] = session.traffic  # the proxy's passages, which this package may not import
+    transfers: set[Any] = session.traffic  # the proxy's `Admitted` objects; this package may not import them
     return [(one.bytes_up, one.id, one.destination.host.text) for one in transfers if one.counted_as]

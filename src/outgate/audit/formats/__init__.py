@@ -1,7 +1,7 @@
-"""An event in the formats that SIEMs read.
+"""Renders events in the formats that SIEMs read.
 
-Whatever the format, an event is one line of printable ASCII, and rendering a stored event never fails.
-A field with no place in a standard is kept under its own name, so new kinds and fields need no change here.
+In every format an event is one line of printable ASCII, and rendering a stored event never fails. A field
+with no place in a standard is kept under its own name, so new kinds and fields need no change here.
 """
 
 from collections.abc import Callable
@@ -30,17 +30,17 @@ _DOCUMENTS: dict[Format, Callable[[Event], Event]] = {
 
 
 def render(event: Event, format: Format) -> bytes:
-    """One line, without its newline."""
+    """Return the event as one line, without a newline."""
     if format == Format.CEF:
         return cef.line(event).encode()
     return as_json(_DOCUMENTS[format](event))
 
 
 def document(event: Event, format: Format) -> Event:
-    """The JSON object that `render` writes. CEF has none."""
+    """Return the JSON object that `render` writes. CEF has none."""
     return _DOCUMENTS[format](event)
 
 
 def severity(event: Event) -> int:
-    """As syslog counts it, from 0 (emergency) to 7 (debug)."""
+    """Return the event's syslog severity, from 0 (emergency) to 7 (debug)."""
     return level_of(event).syslog

@@ -1,7 +1,8 @@
-"""ArcSight's Common Event Format, version 0.
+"""Renders events in ArcSight's Common Event Format, version 0.
 
-The header holds only words of ours, so it needs no escapes. Every value of the extension is escaped. A value
-too large for its standard key is cut there, and given whole under a custom key, as fields without a key are.
+The header holds only Outgate's own words, so it needs no escaping. Every extension value is escaped. A value
+too large for its standard key is truncated there and given in full under a custom key, like fields that have
+no standard key.
 """
 
 import re
@@ -12,7 +13,7 @@ from outgate.audit.events import Event
 from outgate.audit.formats.fields import MAX_INT, MAX_LONG, PRODUCT, Fields, as_json, code, identity
 from outgate.audit.formats.levels import level_of, went_wrong
 
-# Our field, its key and the most characters that the key may hold.
+# Maps an event field to its CEF key and that key's maximum length.
 _TEXTS = {
     "kind": ("cat", 1023),
     "verdict": ("act", 63),
@@ -31,7 +32,7 @@ _TEXTS = {
     "labels": ("cs6Label=labels cs6", 4000),
     "actor": ("suser", 1023),
 }
-# Our field, its key and its largest value. `in` counts from the source to the destination.
+# Maps an event field to its CEF key and maximum value. `in` counts bytes from source to destination.
 _NUMBERS = {
     "seq": ("cn1Label=seq cn1", MAX_LONG),
     "status": ("cn2Label=status cn2", MAX_LONG),
@@ -44,16 +45,17 @@ _NUMBERS = {
     "bytes_down": ("out", MAX_INT),
 }
 _TRAFFIC = ("dns", "connect", "request", "end")
-# What CEF cannot escape, a space at either end (which parsers drop), and the start of another event.
+# Matches what CEF cannot escape, a space at either end (which parsers drop), and the start of another event
+# (log injection).
 _UNSAFE = re.compile(r"[^ -~\n\r]|\A | \Z|(?<=CEF):")
 _PLAIN_NAME = re.compile(r"[a-z][a-z0-9]*(_[a-z][a-z0-9]*)*")
 
 
 def line(event: Event) -> str:
     fields = Fields(event)
-    external_id = _escaped(_spelled(identity(event))[:40].rstrip())
+    external_id = _escaped(_sanitised(identity(event))[:40].rstrip())
     pairs = [f"rt={fields.moment('time') or 0} externalId={external_id}"]
-    _add_places(fields, pairs)
+    _add_endpoints(fields, pairs)
     if "count" in fields:
         for name, key in (("first", "start"), ("last", "end")):
             if (moment := fields.moment(name)) is not None:
@@ -74,8 +76,8 @@ def _header(event_code: str, severity: int) -> str:
     return f"CEF:0|{PRODUCT}|{PRODUCT}|{__version__}|{event_code}|{name}|{severity}|"
 
 
-def _add_places(fields: Fields, pairs: list[str]) -> None:
-    """Host names and addresses, which hold nothing to escape. Version 0 has other keys for IPv6."""
+def _add_endpoints(fields: Fields, pairs: list[str]) -> None:
+    """Add host names and addresses, which need no escaping. Version 0 has separate keys for IPv6."""
     if len(str(fields.get("machine"))) <= 100 and (machine := fields.hostname("machine")):
         pairs.append(f"dvchost={machine}")
     if source := fields.address("source"):
@@ -104,31 +106,31 @@ def _add_values(fields: Fields, pairs: list[str]) -> None:
 
 @lru_cache(maxsize=256)  # most values recur from event to event
 def _text_pairs(name: str, text: str) -> str:
-    text = _spelled(text)
+    text = _sanitised(text)
     if name not in _TEXTS:
         return f"{_custom_key(name)}={_escaped(text)}"
-    key, room = _TEXTS[name]
-    if len(text) <= room:
+    key, longest = _TEXTS[name]
+    if len(text) <= longest:
         return f"{key}={_escaped(text)}"
-    return f"{key}={_escaped(text[:room].rstrip(' '))} {_custom_key(name)}={_escaped(text)}"
+    return f"{key}={_escaped(text[:longest].rstrip(' '))} {_custom_key(name)}={_escaped(text)}"
 
 
 @lru_cache(maxsize=256)
 def _custom_key(name: str) -> str:
-    """Letters and digits only, and never the same for two names."""
+    """Return a key of letters and digits only. No two names get the same key."""
     if _PLAIN_NAME.fullmatch(name):
         return PRODUCT + "".join(word.capitalize() for word in name.split("_"))
     return f"{PRODUCT}0{name.encode(errors='backslashreplace').hex()}"
 
 
-def _spelled(text: str) -> str:
-    """With each unsafe character as text, such as \\x1b."""
+def _sanitised(text: str) -> str:
+    r"""Replace each unsafe character with its escape sequence, such as \x1b."""
     if text.isascii() and text.isprintable() and "CEF:" not in text and text.strip() == text:
-        return text  # several times faster than the search
-    return _UNSAFE.sub(_spelling, text)
+        return text  # this check is several times faster than the regular expression
+    return _UNSAFE.sub(_escape_sequence, text)
 
 
-def _spelling(match: re.Match[str]) -> str:
+def _escape_sequence(match: re.Match[str]) -> str:
     return f"\\x{ord(match[0]):02x}" if match[0].isascii() else ascii(match[0])[1:-1]
 
 

@@ -1,7 +1,7 @@
-"""The Elastic Common Schema, version 9.
+"""Renders events in the Elastic Common Schema, version 9.
 
-The verdict is in `event.type`: `event.outcome` only says whether the thing itself worked. Fields with no
-place in ECS go under `outgate`. No text from a client becomes the name of a field.
+The verdict is in `event.type`; `event.outcome` only says whether the operation itself worked. Fields with no
+place in ECS go under `outgate`. Text from a client never becomes a field name.
 """
 
 from collections.abc import Callable
@@ -15,10 +15,10 @@ VERSION = "9.4.0"
 
 _ECS = {"version": VERSION}
 _OBSERVER = {"vendor": PRODUCT, "product": PRODUCT, "type": "proxy", "version": __version__}
-# A dry run lets it through.
+# `would_deny` maps to "allowed", because a dry run lets the traffic through.
 _VERDICTS = {"allow": "allowed", "would_deny": "allowed", "deny": "denied", "ask": "info"}
-# `event.category` and `event.type`, by the event's code or else by its kind.
-_SORTS = {
+# Maps an event's code, or else its kind, to `event.category` and `event.type`.
+_CATEGORIES = {
     "dns": ("network", "protocol"),
     "connect": ("network", "connection", "start"),
     "connect.deny": ("network", "connection"),
@@ -62,7 +62,7 @@ def document(event: Event) -> Event:
         "dataset": "outgate.audit",
         "outcome": "failure" if went_wrong(event) else "success",
     }
-    category, *types = _SORTS.get(event_code) or _SORTS.get(kind) or (None, "info")
+    category, *types = _CATEGORIES.get(event_code) or _CATEGORIES.get(kind) or (None, "info")
     about["type"] = types
     if category:
         about["category"] = [category, "web"] if kind == "request" else [category]
@@ -91,14 +91,17 @@ def document(event: Event) -> Event:
         made["labels"] = _flat(labels)
     if add := _KINDS.get(kind):
         add(fields, made)
-    if reason := fields.text("reason"):  # only now, since it tells whether the host is valid
+    if reason := fields.text("reason"):  # taken last, since it says whether the host is valid
         about["reason"] = reason
     made["outgate"] = fields.rest()
     return made
 
 
 def _flat(labels: dict[str, str]) -> dict[str, str]:
-    """Elasticsearch reads a dot as nesting, so the labels `a` and `a.b` would get the event rejected."""
+    """Replace the dots in label names.
+
+    Elasticsearch reads a dot as nesting, so it would reject an event with the labels `a` and `a.b`.
+    """
     flat: dict[str, str] = {}
     for name, value in labels.items():
         name = name.replace(".", "_")
@@ -110,7 +113,7 @@ def _flat(labels: dict[str, str]) -> dict[str, str]:
 
 def _destination(fields: Fields, made: Event) -> None:
     hostname, address = fields.destination()
-    raw = hostname or fields.text("host") or address  # `address` is a keyword, meant for what may be neither
+    raw = hostname or fields.text("host") or address  # ECS's `address` accepts any text
     if to := present(address=raw, domain=hostname, ip=address, port=fields.number("port", 65535)):
         made["destination"] = to
 

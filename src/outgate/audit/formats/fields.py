@@ -1,7 +1,7 @@
-"""Taking an event's fields one by one, each only if it has the type that its new place demands.
+"""Takes an event's fields one by one, each only if it has the type that the target format requires.
 
-What is not taken stays behind, and the format writes it under its own name. So a client's invalid host never
-lands in a field typed as an address or a host name, where it would get the whole event rejected.
+A field that is not taken stays behind, and the format writes it under its own name. So a client's invalid
+host never lands in a field typed as an address or a host name, where the SIEM would reject the event.
 """
 
 import json
@@ -22,15 +22,15 @@ MAX_LONG = 2**63 - 1
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MILLISECOND = timedelta(milliseconds=1)
-_MAX_DURATION = MAX_LONG // 2_000_000  # milliseconds that still fit as nanoseconds
+_MAX_DURATION = MAX_LONG // 2_000_000  # the most milliseconds that still fit as nanoseconds
 _TIME = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}\.[0-9]{3}Z")
-# A last label that is a number makes it an address in disguise, such as 127.1 or 0x7f000001.
+# A name whose last label is a number is an address in disguise, such as 127.1 or 0x7f000001.
 _HOSTNAME = re.compile(r"([\w-]{1,63}\.)*(?!(\d+|0x[\da-f]*)\Z)[\w-]{1,63}", re.ASCII | re.IGNORECASE)
 _WORD = re.compile(r"[a-z][a-z0-9_]{0,39}")
 
 
 class Fields(dict[str, Any]):
-    """A copy of an event. Each method removes what it returns, and returns None for what does not fit."""
+    """A copy of an event. Each method removes the value that it returns, or returns None if it is invalid."""
 
     __slots__ = ()
 
@@ -63,7 +63,7 @@ class Fields(dict[str, Any]):
         return None
 
     def destination(self) -> tuple[str | None, str | None]:
-        """Its host name and its address."""
+        """Take the destination's host name and address."""
         address = self.address("address")
         if "host" not in self or self.get("reason") == "invalid_host":
             return None, address
@@ -72,7 +72,7 @@ class Fields(dict[str, Any]):
         return None, self.address("host") if address in (None, self["host"]) else address
 
     def moment(self, name: str) -> int | None:
-        """In milliseconds since 1970."""
+        """Take a time, as milliseconds since 1970."""
         value = self.get(name)
         if not isinstance(value, str) or not _TIME.fullmatch(value):
             return None
@@ -84,7 +84,7 @@ class Fields(dict[str, Any]):
         return moment
 
     def duration(self) -> float | None:
-        """In milliseconds."""
+        """Take the duration, in milliseconds."""
         value: Any = self.get("duration_ms")
         if type(value) in (int, float) and 0 <= value <= _MAX_DURATION:
             del self["duration_ms"]
@@ -92,7 +92,7 @@ class Fields(dict[str, Any]):
         return None
 
     def person(self) -> str | None:
-        """Who acted. Only an approval's `by` is a person: that of a lookup is the dialer."""
+        """Take the person who acted. `by` is a person only in an approval; in a lookup it is the dialer."""
         return self.text("by") if self["kind"] == "approval" else self.text("actor") or self.text("user")
 
     def labels(self) -> dict[str, str] | None:
@@ -103,7 +103,10 @@ class Fields(dict[str, Any]):
         return None
 
     def message(self) -> str:
-        """The event's `detail`, or else a few words on what happened. Call it before taking those."""
+        """Take the event's `detail`, or else describe the event briefly.
+
+        Call this before taking other fields.
+        """
         if detail := self.text("detail"):
             return printable(detail)
         words = f"{self['kind']} {outcome(self) or ''}".rstrip()
@@ -116,28 +119,28 @@ class Fields(dict[str, Any]):
 
 
 def present(**values: object) -> Event | None:
-    """An object of the values that are there, or None if none is."""
+    """Return an object of the values that are not None, or None if there are none."""
     return {name: value for name, value in values.items() if value is not None} or None
 
 
 def as_json(value: object) -> bytes:
-    """In printable ASCII."""
+    """Serialise a value as JSON in printable ASCII."""
     try:
         line = orjson.dumps(value)
         if line.isascii() and 0x7F not in line:  # orjson lets DEL, C1 controls and bidi overrides through
             return line
-    except orjson.JSONEncodeError:  # nested too deeply for it
+    except orjson.JSONEncodeError:  # the value is nested too deeply for orjson
         pass
     return json.dumps(value, separators=(",", ":")).encode()
 
 
 def identity(event: Event) -> str:
-    """The same for each copy of one event, and for no other."""
+    """Return a key that is unique to the event and the same for every copy of it."""
     return f"{event['stream']}:{event['seq']}"
 
 
 def outcome(event: Event) -> str | None:
-    """The one word that says more than the kind does."""
+    """Return the word that refines the event's kind, such as its verdict or action."""
     word = event.get("verdict") or event.get("finding") or event.get("action")
     if word is None and event["kind"] == "end":
         return "interrupted" if "interrupted" in event else "failed" if "reason" in event else "done"
@@ -145,7 +148,7 @@ def outcome(event: Event) -> str | None:
 
 
 def code(event: Event) -> str:
-    """Such as `connect.deny` or `session.created`: what a SIEM's rules select by."""
+    """Return the code that SIEM rules select by, such as `connect.deny` or `session.created`."""
     return _code(event["kind"], outcome(event))
 
 
@@ -165,4 +168,4 @@ def is_address(text: str) -> bool:
         ip_address(text)
     except ValueError:
         return False
-    return "%" not in text and len(text) < 40  # a zone is free text; OCSF takes 40 characters
+    return "%" not in text and len(text) < 40  # an IPv6 zone is free text; OCSF allows 40 characters

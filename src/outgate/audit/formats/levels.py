@@ -1,4 +1,4 @@
-"""How much attention an event deserves, on each format's scale."""
+"""Assigns each event a severity, on the scale of each format."""
 
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ MEDIUM = Level("Medium", 4, 3, 47, 5)
 HIGH = Level("High", 3, 4, 73, 8)
 
 _OF_FINDINGS = {"low": LOW, "medium": MEDIUM, "high": HIGH}
-_GRAVE_REASONS = ("metadata_address", "secret_misuse", "secret_leak", "audit_unavailable")
+_SEVERE_REASONS = ("metadata_address", "secret_misuse", "secret_leak", "audit_unavailable")
 _OF_ACTIONS = {
     ("session", "budget_warning"): LOW,
     ("policy", "rejected"): MEDIUM,
@@ -44,16 +44,16 @@ def level_of(event: Event) -> Level:
     if verdict == "allow":
         return INFORMATIONAL
     if verdict == "deny":
-        return HIGH if event.get("reason") in _GRAVE_REASONS else MEDIUM
+        return HIGH if event.get("reason") in _SEVERE_REASONS else MEDIUM
     if verdict is not None or (kind in ("end", "cell") and went_wrong(event)):
         return LOW
-    if kind == "journal" and event.get("dropped"):  # pruned before a sink had them
+    if kind == "journal" and event.get("dropped"):  # events were pruned before a sink received them
         return HIGH
     return _OF_ACTIONS.get((kind, str(event.get("action"))), INFORMATIONAL)
 
 
 def went_wrong(event: Event) -> bool:
-    """Whether what the event reports on failed. A denial is the gateway working, so it is not meant here."""
+    """Return whether the operation that the event reports failed. A denial is not a failure."""
     kind = event["kind"]
     if kind == "end":
         return "reason" in event or "interrupted" in event

@@ -1,7 +1,7 @@
-"""OCSF 1.8, with the profiles `host` and `security_control`.
+"""Renders events in OCSF 1.8, with the profiles `host` and `security_control`.
 
-Each kind has a function that picks the class and the activity and fills in that class's own attributes.
-A kind without one is a Base Event. Fields with no attribute go in `unmapped`.
+Each kind has a function that picks the class and the activity and fills in that class's attributes. A kind
+without one is a Base Event. Fields with no attribute go in `unmapped`.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ class _Class(NamedTuple):
 
 
 type _Activity = tuple[int, str]
-type _Mapped = tuple[_Class, _Activity, Event]  # None stands for an attribute that is absent
+type _Mapped = tuple[_Class, _Activity, Event]  # an attribute whose value is None is left out
 
 _BASE = _Class(0, "Base Event", "Uncategorized")
 _PROCESS = _Class(1007, "Process Activity", "System Activity")
@@ -97,7 +97,7 @@ _DETECTED = {"action_id": 3, "action": "Observed", "disposition_id": 15, "dispos
 _PRODUCT = {"name": PRODUCT, "vendor_name": PRODUCT, "version": __version__}
 _PROFILES = ["host", "security_control"]
 _OUTBOUND = {"direction_id": 2, "direction": "Outbound"}
-_UNKNOWN = {"name": "unknown"}  # for an object that the class requires
+_UNKNOWN = {"name": "unknown"}  # fills an object that the class requires
 
 
 def document(event: Event) -> Event:
@@ -119,7 +119,7 @@ def document(event: Event) -> Event:
         "message": message,
         "metadata": _metadata(fields, event_code),
     }
-    if of is not _FINDING:  # whose status is that of its triage
+    if of is not _FINDING:  # a finding's status is its triage status
         failed = event.get("verdict") == "deny" or went_wrong(event)
         made["status_id"], made["status"] = (2, "Failure") if failed else (1, "Success")
     if "verdict" in event:

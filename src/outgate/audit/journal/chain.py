@@ -1,12 +1,9 @@
-"""Writing one stream: numbering, the hash chain, checkpoints and rotation.
+"""Writes one stream of the journal: its segment files, numbering, hash chain, checkpoints and rotation.
 
-`seq` and `prev` move on only after a line is whole in its file, so a failed write (OSError) leaves no gap.
-The caller holds the stream's lock, and lets one thread at a time write. With a key, a checkpoint follows
-the first line of each segment, each `pruned` event and every MAX_UNSIGNED lines.
-
-One segment file, open for writing.
-
-It gets its name only once its first line is in it. A line is appended whole or not at all.
+- `seq` and `prev` advance only once a line is whole in its file, so a failed write (OSError) leaves no gap.
+- The caller holds the stream's lock, and lets only one thread write at a time.
+- With a key, a checkpoint follows the first line of each segment, each `pruned` event, and every MAX_UNSIGNED
+  lines.
 """
 
 import errno
@@ -29,6 +26,11 @@ _FLAGS = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
 
 
 class Segment:
+    """One segment file, open for writing.
+
+    It gets its name only once it holds its first line. A line is appended whole or not at all.
+    """
+
     def __init__(self, path: Path, scratch: Path, first_line: bytes) -> None:
         self.path = path
         self._scratch = scratch
@@ -43,14 +45,14 @@ class Segment:
             if written < len(line):
                 _write_all(self._descriptor, line[written:])
         except OSError:
-            with suppress(OSError):  # then the size on disk differs, and the stream leaves this segment
+            with suppress(OSError):  # if this fails, `repair` sees the wrong size and begins a new segment
                 if os.fstat(self._descriptor).st_size > self.size:
                     os.ftruncate(self._descriptor, self.size)
             raise
         self.size += len(line)
 
     def size_on_disk(self) -> int | None:
-        """None if its name is gone, or leads to another file."""
+        """Return the file's size, or None if its path is gone or now names another file."""
         try:
             status = os.stat(self.path)
         except FileNotFoundError:
@@ -58,20 +60,20 @@ class Segment:
         return status.st_size if status.st_ino == self._inode else None
 
     def rewrite(self) -> None:
-        """Copy what the descriptor still holds to a new, synced file under the segment's name."""
+        """Copy the open file's content to a new, synced file at the segment's path."""
         copy = self._install(self._content(), synced=True)
-        os.dup2(copy, self._descriptor, inheritable=False)  # the number stays valid for a sync under way
+        os.dup2(copy, self._descriptor, inheritable=False)  # a concurrent sync keeps a valid descriptor
         os.close(copy)
 
     def free_if_deleted(self) -> bool:
-        """Give a deleted file's space back."""
+        """Release the disk space of the file if it was deleted, and return whether it was."""
         deleted = os.fstat(self._descriptor).st_nlink == 0
         if deleted:
             os.ftruncate(self._descriptor, 0)
         return deleted
 
     def sync(self) -> None:
-        """May run while another thread appends."""
+        """Flush the file and its directory entry to disk. Another thread may append meanwhile."""
         size = self.size
         if size != self._synced_size:
             os.fsync(self._descriptor)
@@ -79,7 +81,7 @@ class Segment:
         if not self._name_synced:
             try:
                 directory = os.open(self.path.parent, os.O_RDONLY | os.O_DIRECTORY)
-            except OSError:  # out of descriptors, or the folder is gone: the next sync tries again
+            except OSError:  # out of descriptors, or the directory is gone; the next sync retries
                 return
             try:
                 os.fsync(directory)
@@ -88,7 +90,7 @@ class Segment:
                 os.close(directory)
 
     def close(self) -> None:
-        with suppress(OSError):  # sync has reported whatever this could
+        with suppress(OSError):  # `sync` has already reported any write error
             os.close(self._descriptor)
 
     def _install(self, content: Iterable[bytes], *, synced: bool) -> int:
@@ -122,33 +124,34 @@ def _write_all(descriptor: int, data: bytes) -> None:
 _OWN_FIELDS = frozenset({"v", "stream", "seq", "time", "kind", "id", "session", "prev"})
 _ID_BYTES = 10
 
-type Written = tuple[str, int]  # an event's id, and the bytes of its line
+type Written = tuple[str, int]  # an event's id and the size of its line
 
 
 @dataclass
 class Chain:
-    """Where a stream stands."""
+    """The current end of a stream's hash chain."""
 
     seq: int = 0
     prev: str = NO_PREVIOUS_LINE
-    unended: dict[str, Event] = field(default_factory=dict)  # passing decisions by id, oldest first
+    # allowed decisions with no `end` yet, oldest first
+    unended: dict[str, Event] = field(default_factory=dict)
 
     def track(self, event: Event) -> None:
         if event["kind"] == Kind.END:
             self.unended.pop(event["id"], None)
         elif awaits_end(event["kind"], event):
             self.unended[event["id"]] = event
-        elif "decision" in event and reports(event, Action.CARRIED):  # it stands in for the decision
+        elif "decision" in event and reports(event, Action.CARRIED):  # it stands in for a pruned decision
             self.unended.pop(id := str(event["decision"]), None)
             self.unended[id] = event
 
 
 def line_ending(session: str | None, fields: dict[str, object]) -> str:
-    """What follows the id in an event's line, for `write_queries`."""
-    return encode({"session": session, **_foreign(fields)})[1:].decode()
+    """Encode the part of an event's line that follows its id, for `write_queries`."""
+    return encode({"session": session, **_without_envelope(fields)})[1:].decode()
 
 
-def _foreign(fields: dict[str, object]) -> dict[str, object]:
+def _without_envelope(fields: dict[str, object]) -> dict[str, object]:
     if _OWN_FIELDS.isdisjoint(fields):
         return fields
     return {name: value for name, value in fields.items() if name not in _OWN_FIELDS}
@@ -170,7 +173,7 @@ class Stream:
         key: Ed25519PrivateKey | None = None,
     ) -> None:
         self.chain = chain
-        self.segments: list[Segment] = []  # the open ones, oldest first
+        self.segments: list[Segment] = []  # the open segments, oldest first
         self._current: Segment | None = None
         self._first_seq = 0
         self._directory = directory
@@ -178,9 +181,10 @@ class Stream:
         self._machine = machine
         self._segment_bytes = segment_bytes
         self._key = key
-        self._signed_seq = self._sign_at = 0  # the last checkpoint's, and the last that may go without one
+        # the last checkpoint's seq, and the last seq that may go unsigned
+        self._signed_seq = self._sign_at = 0
         self._signed_milliseconds: int | None = None
-        # Clients see ids, and a counter would tell one session how busy the others are.
+        # Ids are random because clients see them, and a counter would reveal how busy other sessions are.
         self._random_bits = Random().getrandbits
 
     def begin_segment(self, now: str, action: Action, fields: dict[str, object]) -> Segment:
@@ -213,11 +217,11 @@ class Stream:
         chain.prev = line_hash(line)
         chain.track(event)
         if kind is Kind.JOURNAL and fields.get("action") == Action.PRUNED:
-            self._sign(segment, now)  # before anything is deleted on its word
+            self._sign(segment, now)  # the event must be signed before any segment is deleted
         return event["id"], len(line)
 
     def write_queries(self, now: str, endings: Sequence[str]) -> list[Written]:
-        """A few `dns` events in one write, all or none. Their lines are those that `write` would make."""
+        """Append several `dns` events in one write, all or none. The lines equal those that `write` makes."""
         segment, chain = self._writable(now), self.chain
         if chain.seq + len(endings) > self._sign_at:
             self._sign(segment, now)
@@ -237,7 +241,7 @@ class Stream:
         return written
 
     def sign_if_due(self, now: str, milliseconds: int) -> None:
-        """Write a checkpoint if there are new lines, and this has written none for a few seconds."""
+        """Write a checkpoint if lines are unsigned and this method has written none for a few seconds."""
         last = self._signed_milliseconds
         if last is None:
             self._signed_milliseconds = milliseconds
@@ -250,7 +254,7 @@ class Stream:
             self._signed_milliseconds = milliseconds
 
     def finish(self, now: str) -> None:
-        """End what is still open, write the last line, and sync."""
+        """End the traffic that is still open, write the stream's last line, and sync."""
         for id, decision in list(self.chain.unended.items()):
             self.write(now, Kind.END, decision["session"], {"interrupted": True}, id)
         if self._key:
@@ -264,8 +268,8 @@ class Stream:
         while self.segments:
             self.segments.pop().close()
 
-    def mend(self) -> WriteFailure | None:
-        """Make sure that the next line lands where readers look, and say what was wrong."""
+    def repair(self) -> WriteFailure | None:
+        """Make sure that the next line goes to the file that readers see, and return any fault found."""
         segment = self._current
         if segment is None or (size := segment.size_on_disk()) == segment.size:
             return None
@@ -278,12 +282,12 @@ class Stream:
         try:
             segment.rewrite()
         except OSError as error:
-            # Someone deleted it to make room. Holding on to it would keep the disk full for good.
+            # The file was deleted to free space. Keeping it open would leave the disk full for good.
             if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not segment.free_if_deleted():
                 raise
             self._current = None
             lost = self.chain.seq - self._first_seq + 1
-            return WriteFailure(f"{name} was deleted, and there was no room to put it back.", lost)
+            return WriteFailure(f"{name} was deleted, and there was no space to put it back.", lost)
         return WriteFailure(f"{name} was removed or replaced, and has been put back.")
 
     def _writable(self, now: str) -> Segment:
@@ -312,5 +316,5 @@ class Stream:
             "kind": kind,
             "id": id or self._random_bits(8 * _ID_BYTES).to_bytes(_ID_BYTES).hex(),
             "session": session,
-            **_foreign(fields),
+            **_without_envelope(fields),
         }

@@ -1,12 +1,11 @@
-"""A checkpoint: a signature over one line's hash, and so over the whole chain up to that line.
+"""Checkpoints, and the Ed25519 key that signs them.
 
-It is the line right after the one that it covers. Every byte of it follows from what is signed, and so does
-every byte of the `closed` line after a final one. A closed stream therefore has no line that can be altered.
+A checkpoint signs the hash of the line before it, and so the whole chain up to that line. Every byte of it
+follows from what is signed, as does every byte of the `closed` line after a final one. So no line of a closed
+stream can be altered.
 
-The Ed25519 key that signs checkpoints: `audit.key` and `audit.pub` in the state directory.
-
-A key is made only where there is neither half. One that the config names is linked as `audit.key`, so that
-processes which read no config sign with it too.
+The key is `audit.key` and `audit.pub` in the state directory, and is generated only if neither exists. A key
+that the config names is symlinked as `audit.key`, so that processes which read no config use it too.
 """
 
 import fcntl
@@ -26,10 +25,10 @@ from outgate.audit.journal.files import list_segments
 from outgate.base.errors import OutgateError
 from outgate.base.state_dir import StateDir, write_atomically
 
-MAX_UNSIGNED = 1000  # lines in a row; verifiers hold writers to it, so it cannot grow within a format version
+MAX_UNSIGNED = 1000  # consecutive lines; verifiers enforce this, so it cannot grow within a format version
 CHECKPOINT_SECONDS = 5
 
-_DOMAIN = "outgate journal checkpoint v1"  # so that nothing else signed with the key passes for one
+_DOMAIN = "outgate journal checkpoint v1"  # domain separation from other uses of the key
 
 
 def key_id(key: Ed25519PublicKey) -> str:
@@ -37,17 +36,17 @@ def key_id(key: Ed25519PublicKey) -> str:
 
 
 class Checkpoint(NamedTuple):
-    """What is signed."""
+    """The statement that a checkpoint signs."""
 
     stream: str
     covers: int
     hash: str
     time: str
-    final: bool = False  # signed too, or anyone could close a stream after cutting it at a checkpoint
+    final: bool = False  # signed, or an attacker could truncate a stream at a checkpoint and close it
 
     @classmethod
     def signed_in(cls, event: Event, key: Ed25519PublicKey) -> Self | None:
-        """What a `checkpoint` event states, if the key signed that."""
+        """Return the checkpoint that a `checkpoint` event states, or None if the key did not sign it."""
         covers, hash, signature = event.get("covers"), event.get("hash"), event.get("signature")
         if type(covers) is not int or type(hash) is not str or type(signature) is not str:
             return None
@@ -74,7 +73,7 @@ class Checkpoint(NamedTuple):
         return self.lines(key.sign(self.message).hex(), key.public_key())
 
     def lines(self, signature: str, key: Ed25519PublicKey) -> list[bytes]:
-        """Its own line, and after a final one the stream's last."""
+        """Return the checkpoint's line and, for a final checkpoint, the stream's `closed` line."""
         fields = {"covers": self.covers, "hash": self.hash, "key": key_id(key), "signature": signature}
         own = self._event(1, self.hash, Kind.CHECKPOINT, self.id) | fields
         if not self.final:
@@ -117,7 +116,7 @@ def open_signing_key(state: StateDir, configured: Path | None = None) -> Ed25519
     except OSError as error:
         raise OutgateError(
             f"The journal's key cannot be kept in {state.path} ({error.strerror}); "
-            "make room there, or choose another place with --state-dir."
+            "free space there, or choose another directory with --state-dir."
         ) from error
     key = _read_private(configured or private)
     if not public.exists():
@@ -147,7 +146,10 @@ def read_public_key(path: Path) -> Ed25519PublicKey:
 
 
 def _install(state: StateDir, configured: Path | None) -> None:
-    """The private half gets its name last, so that the next start finishes one that was killed."""
+    """Create or link the key pair.
+
+    The private key gets its name last, so that the next start can finish an interrupted installation.
+    """
     private, public, pending = (state.path / name for name in (_PRIVATE, _PUBLIC, _PENDING))
     if not public.exists():
         key = _read_private(configured) if configured else Ed25519PrivateKey.generate()

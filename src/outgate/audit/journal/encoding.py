@@ -1,7 +1,7 @@
-"""An event as a line, and back.
+"""Encodes an event as a line of the journal, and decodes it.
 
-A line is one JSON object in printable ASCII and a newline, so no text in it can end the line or steer a
-terminal. Encoding never fails: a field that is too long is cut, and named in the event's `cut`.
+A line is one JSON object in printable ASCII and a newline, which stops log injection and terminal escape
+injection. Encoding never fails: a field that is too long is truncated and named in the event's `cut`.
 """
 
 import json
@@ -22,18 +22,18 @@ NO_PREVIOUS_LINE = "0" * 64
 _MAX_FIELDS = 64
 _MAX_NAME = 64
 _MAX_DEPTH = 4
-_ITEM_COST = 8  # what an item of a list or mapping takes from MAX_FIELD, besides its text
+_ITEM_COST = 8  # what each list or mapping item costs of MAX_FIELD, besides its text
 _OPTIONS = orjson.OPT_APPEND_NEWLINE | orjson.OPT_PASSTHROUGH_DATACLASS
 _REQUIRED_TEXTS = ("stream", "time", "kind", "id", "prev")
 
 
 def line_hash(line: bytes) -> str:
-    """What the next line holds in `prev`."""
+    """Return the hash that the next line stores in `prev`."""
     return sha256(line).hexdigest()
 
 
 def encode(event: Event) -> bytes:
-    """The line to store."""
+    """Return the line to store for an event, with oversized fields truncated."""
     try:
         line = orjson.dumps(event, str, _OPTIONS)
         if len(line) <= MAX_FIELD and _is_printable(line):
@@ -44,13 +44,13 @@ def encode(event: Event) -> bytes:
 
 
 def dump(event: Event) -> bytes:
-    """The line of an event that holds only JSON values, with nothing cut."""
+    """Return the line for an event that holds only JSON values, without truncating anything."""
     line = orjson.dumps(event, option=_OPTIONS)
     return line if _is_printable(line) else json.dumps(event, separators=(",", ":")).encode() + b"\n"
 
 
 def decode(line: bytes) -> Event | None:
-    """The event in a line, or None if the line is damaged."""
+    """Return the event in a line, or None if the line is damaged."""
     try:
         event = orjson.loads(line)
     except orjson.JSONDecodeError:
@@ -92,10 +92,10 @@ def _bounded(event: Event) -> Event:
 
 
 class _Field:
-    """Copies one value as plain JSON values, until the field's room is used up."""
+    """Copies one value as plain JSON values, up to the size bound of a field."""
 
     def __init__(self) -> None:
-        self.room = MAX_FIELD
+        self.remaining = MAX_FIELD
         self.cut = False
 
     def fit(self, value: object, depth: int) -> object:
@@ -107,8 +107,8 @@ class _Field:
             return self._fit_text(value)
         fitted = []
         for key, item in value.items() if isinstance(value, Mapping) else (("", item) for item in value):
-            self.room -= _ITEM_COST
-            if self.room <= 0 or depth == 0:
+            self.remaining -= _ITEM_COST
+            if self.remaining <= 0 or depth == 0:
                 self.cut = True
                 break
             fitted.append((self._fit_text(key), self.fit(item, depth - 1)))
@@ -116,10 +116,10 @@ class _Field:
 
     def _fit_text(self, value: object) -> str:
         text = _text(value)
-        if len(text) > self.room:
-            text = text[: max(self.room - 3, 0)] + "..."
+        if len(text) > self.remaining:
+            text = text[: max(self.remaining - 3, 0)] + "..."
             self.cut = True
-        self.room -= len(text)
+        self.remaining -= len(text)
         return text
 
 
@@ -128,5 +128,5 @@ def _text(value: object) -> str:
         text = str(value)
     except Exception:  # such as an integer with too many digits
         text = f"<{type(value).__name__}>"
-    # Strict JSON parsers reject a lone surrogate, even when it is escaped, so spell it out.
+    # Strict JSON parsers reject a lone surrogate even when it is escaped, so write it as plain text.
     return text[: MAX_FIELD + 1].encode(errors="backslashreplace").decode()

@@ -1,19 +1,15 @@
-"""The files in the journal's folder, and reading lines from them.
+"""The files in the journal's directory: their names, their lines, their locks and what was pruned.
 
-<stream>-<seq of its first line>.jsonl   a segment
-<stream>.lock                            there until the stream is closed or recovered
-<stream>.part                            a file being prepared; it is renamed into place
+- `<stream>-<first seq>.jsonl` is a segment.
+- `<stream>.lock` exists until the stream is closed or recovered.
+- `<stream>.part` is a file being prepared, which is then renamed into place.
 
-Who may write a stream.
+A stream's writer holds an exclusive flock on the lock file, taken before the file gets its name. So a lock
+file that nobody holds marks the stream of a process that died.
 
-Its writer holds an exclusive flock on the lock file, which is locked before it gets its name and removed when
-the stream is closed. So a lock file that nobody holds marks the stream of a process that died.
-
-Where each stream starts, now that retention has removed its first segments.
-
-The only record is the `pruned` events themselves, so it is chained and signed like all else. Each is synced
-before its segments go, and written again before the segment that holds it goes. After a crash an account
-may cover segments that are still there.
+`pruned` events are the only record of where a stream starts after retention, so that record is chained and
+signed too. Each is synced before its segments are removed, and written again before the segment that holds it
+is. After a crash, one may cover segments that still exist.
 """
 
 import fcntl
@@ -43,7 +39,7 @@ def new_stream_name(now: str) -> str:
 
 
 def stream_start(name: str) -> str:
-    """The second in which the stream began, as text that sorts before the times of its events."""
+    """Return the second in which the stream began, as text that sorts before the times of its events."""
     return f"{name[:4]}-{name[4:6]}-{name[6:11]}:{name[11:13]}:{name[13:15]}"
 
 
@@ -66,7 +62,7 @@ def unclosed_streams(directory: Path) -> list[str]:
 @dataclass(frozen=True)
 class Listing:
     segments: dict[str, list[int]] = field(default_factory=dict)  # each stream's first seqs, in order
-    strays: list[str] = field(default_factory=list)  # .jsonl files that are not named as segments are
+    strays: list[str] = field(default_factory=list)  # .jsonl files that are not named like segments
 
 
 def list_segments(directory: Path) -> Listing:
@@ -84,16 +80,16 @@ def list_segments(directory: Path) -> Listing:
 
 
 def read_lines(path: Path, offset: int = 0) -> Iterator[bytes]:
-    """The lines from `offset` on. The last may be partial; one beyond MAX_LINE comes in pieces."""
+    """Yield the lines from `offset` on. The last may be partial, and one over MAX_LINE comes in pieces."""
     for block in read_blocks(path, offset):
         yield from io.BytesIO(block)
 
 
 def read_blocks(path: Path, offset: int = 0) -> Iterator[bytes]:
-    """The same, many whole lines at a time.
+    """Yield the file from `offset` on, in blocks of whole lines.
 
-    Every read starts at the start of a line, as a writer may take back a partial one. No descriptor is held
-    between reads, so any number of streams can be merged.
+    Every read begins at the start of a line, since a writer may take back a partial one. No descriptor is
+    held between reads, so any number of streams can be merged.
     """
     size = _CHUNK
     while chunk := _read(path, offset, size):
@@ -114,12 +110,12 @@ def is_partial(line: bytes) -> bool:
 
 
 def last_event(path: Path) -> Event | None:
-    """The last whole event of a segment, found from its end if possible."""
+    """Return the last whole event of a segment, or None if it has none."""
     return decode(line) if (line := last_line(path)) else None
 
 
 def last_line(path: Path) -> bytes | None:
-    """The line of that event."""
+    """Return the line of a segment's last whole event, searching near the end first."""
     for offset in (max(path.stat().st_size - 4096, 0), 0):
         found = None
         for line in read_lines(path, offset):
@@ -130,8 +126,17 @@ def last_line(path: Path) -> bytes | None:
     return None
 
 
+def fsync_path(path: Path) -> None:
+    """Flush a file or a directory to disk."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def _read(path: Path, offset: int, size: int) -> bytes:
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO by this name must not hang us
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO with this name must not block the reader
     try:
         return os.pread(descriptor, size, offset)
     finally:
@@ -145,7 +150,7 @@ class StreamLock:
         self._descriptor, self._inode = self._claim()
 
     def keep(self) -> None:
-        """Put the lock file back, and its folder, if they were removed."""
+        """Recreate the lock file and its directory if they were removed."""
         try:
             if os.stat(self._path).st_ino == self._inode:
                 return
@@ -156,7 +161,10 @@ class StreamLock:
         os.close(old)
 
     def release(self, *, closed: bool) -> None:
-        """Unless the stream was `closed`, the file stays, so that the next process recovers the stream."""
+        """Release the lock.
+
+        Unless the stream was `closed`, the file stays so that the stream is recovered.
+        """
         try:
             if closed:
                 self._path.unlink(missing_ok=True)
@@ -178,7 +186,7 @@ class StreamLock:
 
 
 def is_live(directory: Path, stream: str) -> bool:
-    """Whether a process is writing the stream."""
+    """Return whether a process is writing the stream."""
     try:
         with lock_path(directory, stream).open("rb") as file:
             return _is_held(file.fileno())
@@ -188,7 +196,10 @@ def is_live(directory: Path, stream: str) -> bool:
 
 @contextmanager
 def adopt(directory: Path, stream: str) -> Iterator[bool]:
-    """True for one process only, if the stream's writer died. The lock file goes if the block succeeds."""
+    """Take over a stream whose writer died.
+
+    This yields True in one process only. The lock file is removed if the block succeeds.
+    """
     path = lock_path(directory, stream)
     try:
         descriptor = os.open(path, os.O_RDWR)
@@ -199,7 +210,7 @@ def adopt(directory: Path, stream: str) -> Iterator[bool]:
         adopted = not _is_held(descriptor)
         if adopted:
             fcntl.flock(descriptor, fcntl.LOCK_UN)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)  # waits only for a probe, or for another's recovery
+            fcntl.flock(descriptor, fcntl.LOCK_EX)  # waits only for a probe or another recovery
             adopted = os.fstat(descriptor).st_nlink > 0
         yield adopted
         if adopted:
@@ -210,74 +221,77 @@ def adopt(directory: Path, stream: str) -> Iterator[bool]:
 
 def _is_held(descriptor: int) -> bool:
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)  # shared: one probe must not mislead another
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)  # shared, so that probes do not see each other
     except BlockingIOError:
         return True
     return False
 
 
 _MARK = b'"action":"pruned"'
-_LOOKS = 8
+_MAX_SEARCHES = 8
 
 
-class Account(NamedTuple):
+class PruneRecord(NamedTuple):
     through: int  # the seq of the last line removed
-    hash: str  # of that line, and so the `prev` of the next
+    hash: str  # that line's hash, which is the `prev` of the next
 
 
-def pruned(directory: Path) -> Mapping[str, Account]:
-    """The furthest account of each stream. Searches the whole journal."""
-    found: dict[str, Account] = {}
-    for stream, account in _accounts(directory):
-        found[stream] = max(account, found.get(stream, account))
+def pruned(directory: Path) -> Mapping[str, PruneRecord]:
+    """Return the furthest prune record of each stream. This searches the whole journal."""
+    found: dict[str, PruneRecord] = {}
+    for stream, record in _prune_records(directory):
+        found[stream] = max(record, found.get(stream, record))
     return found
 
 
-def account_of(directory: Path, stream: str, seq: int) -> Account | None:
-    """An account of `stream` that reaches `seq`, or else its furthest. Searches no more than it must."""
+def prune_record_of(directory: Path, stream: str, seq: int) -> PruneRecord | None:
+    """Return the first prune record found that covers `seq` of `stream`, or else the stream's furthest."""
     found = None
-    for name, account in _accounts(directory):
+    for name, record in _prune_records(directory):
         if name == stream:
-            if account.through >= seq:
-                return account
-            found = max(account, found or account)
+            if record.through >= seq:
+                return record
+            found = max(record, found or record)
     return found
 
 
-def accounts_in(segment: Path) -> Iterator[tuple[str, Account]]:
-    """Raises OSError."""
+def prune_records_in(segment: Path) -> Iterator[tuple[str, PruneRecord]]:
+    """Yield each prune record in a segment, with the stream that it is about. Raises OSError."""
     for block in read_blocks(segment):
         end = 0
         while (mark := block.find(_MARK, end)) >= 0 and (end := block.find(b"\n", mark) + 1):
-            if found := account_in(block[block.rfind(b"\n", 0, mark) + 1 : end]):
+            if found := prune_record_in(block[block.rfind(b"\n", 0, mark) + 1 : end]):
                 yield found
 
 
-def account_in(line: bytes) -> tuple[str, Account] | None:
+def prune_record_in(line: bytes) -> tuple[str, PruneRecord] | None:
     event = decode(line) if _MARK in line else None
-    if event and reports(event, Action.PRUNED):  # a session's labels can hold the mark too
+    if event and reports(event, Action.PRUNED):  # a session's labels can contain the marker too
         stream, through, hash = (event.get(name) for name in ("pruned_stream", "through", "hash"))
         if isinstance(stream, str) and type(through) is int and isinstance(hash, str):
-            return stream, Account(through, hash)
+            return stream, PruneRecord(through, hash)
     return None
 
 
-def _accounts(directory: Path) -> Iterator[tuple[str, Account]]:
-    """From the newest segment back. If one goes meanwhile, its accounts have moved to a newer one."""
+def _prune_records(directory: Path) -> Iterator[tuple[str, PruneRecord]]:
+    """Yield all prune records, from the newest segment back.
+
+    If a segment is removed meanwhile, its records have moved to a newer one, so the search is repeated.
+    """
     searched: dict[Path, tuple[int, int]] = {}
-    for _ in range(_LOOKS):
+    for _ in range(_MAX_SEARCHES):
         listed = _segments(directory)
         for path, version in sorted(listed.items(), key=lambda entry: entry[1], reverse=True):
             if searched.get(path) != version:
                 searched[path] = version
-                with suppress(OSError):  # it is gone, or reading it as events will report it
-                    yield from accounts_in(path)
+                with suppress(OSError):  # the segment is gone, or the event reader will report it
+                    yield from prune_records_in(path)
         if all(map(os.path.lexists, listed)):
             return
 
 
 def _segments(directory: Path) -> dict[Path, tuple[int, int]]:
-    """Each with the time of its last change, and its size."""
+    """Return each segment's path with its modification time and size."""
     found = {}
     for stream, first_seqs in list_segments(directory).segments.items():
         for first_seq in first_seqs:

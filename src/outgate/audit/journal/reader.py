@@ -1,12 +1,10 @@
-"""Reading the whole journal, its streams merged by time.
+"""Reads the journal: one stream in order (`StreamReader`), or all streams merged by time (`Reader`).
 
-Readers write nothing and never make a gateway wait. Memory grows with the number of segments and of streams
-that overlap in time, never with the number of events. Every event is given the name of its `machine`.
-
-Reading one stream in order, checking its chain on the way.
-
-Whatever is wrong is reported and reading goes on. A partial last line is no damage while its writer lives,
-nor is a gap that a `pruned` event accounts for.
+- The hash chain is checked along the way. Damage is reported, and reading continues.
+- A partial last line is not damage while its writer lives, nor is a gap that a `pruned` event covers.
+- Readers write nothing and never block a gateway.
+- Memory grows with the number of segments and of overlapping streams, never with the number of events.
+- Every event is given the name of its `machine`.
 """
 
 import heapq
@@ -21,7 +19,7 @@ from pathlib import Path
 from outgate.audit.events import Action, Event, reports
 from outgate.audit.journal import files
 from outgate.audit.journal.encoding import NO_PREVIOUS_LINE, decode, line_hash
-from outgate.audit.journal.files import account_of, is_live
+from outgate.audit.journal.files import is_live, prune_record_of
 from outgate.base.errors import OutgateError
 
 
@@ -40,39 +38,40 @@ type Report = Callable[[Damage], None]
 
 class StreamReader:
     def __init__(
-        self, directory: Path, name: str, report: Report, after: int = 0, *, patient: bool = False
+        self, directory: Path, name: str, report: Report, after: int = 0, *, raise_errors: bool = False
     ) -> None:
-        """Gives the events whose seq is beyond `after`.
+        """Read the events whose seq is greater than `after`.
 
-        If a segment is there but cannot be read, a `patient` reader raises OSError and keeps its place.
+        With `raise_errors`, a segment that exists but cannot be read raises OSError, and the reader keeps its
+        position.
         """
-        self.closed = False  # the stream's last event has been read
+        self.closed = False  # whether the stream's last event has been read
         self._directory = directory
         self._name = name
         self._report = report
         self._after = after
-        self._patient = patient
+        self._raise_errors = raise_errors
         self._machine: object = None
-        self._seq = after  # of the line before the next
-        self._prev: str | None = None if after else NO_PREVIOUS_LINE  # None: not known
-        self._first_seq: int | None = None  # of the segment being read
+        self._seq = after  # the seq of the last line read
+        self._prev: str | None = None if after else NO_PREVIOUS_LINE  # None if unknown
+        self._first_seq: int | None = None  # identifies the segment being read
         self._offset = self._line = 0
         self._reported: Damage | None = None
         self._pruned = 0  # the seq through which the stream is known to be pruned
 
     def read(self, first_seqs: Sequence[int]) -> Iterator[Event]:
-        """What these segments hold that has not been given yet. Call it again for more."""
+        """Yield the events in these segments that were not yielded before. Call it again for more."""
         if self._first_seq is None:
             start = first_seqs[max(bisect_right(first_seqs, self._after + 1) - 1, 0)]
             self._enter(start)
             self._seq = min(self._after, start - 1)
         while self._first_seq is not None:
-            # Listed before the reading, so a segment that has a successor is read to its true end.
+            # The listing precedes the read, so a segment that has a successor is read to its true end.
             later = bisect_right(first_seqs, self._first_seq)
             yield from self._read_segment(self._path(self._first_seq), is_last=later == len(first_seqs))
             if later == len(first_seqs):
                 return
-            # A listing can miss a file that was made while it ran.
+            # A listing can miss a file that was created while it ran.
             unlisted = (
                 self._first_seq < self._seq + 1 < first_seqs[later] and self._path(self._seq + 1).exists()
             )
@@ -97,25 +96,25 @@ class StreamReader:
                     yield event
         except OSError as error:
             gone = isinstance(error, FileNotFoundError)
-            if self._patient and not gone:
+            if self._raise_errors and not gone:
                 raise
             if not (gone and self._is_pruned(self._first_seq or 0)):
                 self._damage(path, None, f"it cannot be read ({error.strerror})")
 
     def _is_pruned(self, seq: int) -> bool:
-        if seq > self._pruned and (account := account_of(self._directory, self._name, seq)):
-            self._pruned = account.through
+        if seq > self._pruned and (record := prune_record_of(self._directory, self._name, seq)):
+            self._pruned = record.through
         return seq <= self._pruned
 
     def _skip_pruned(self, seq: int) -> None:
-        """Go on from where retention left the stream, as far as the segment that starts at `seq`."""
-        account = account_of(self._directory, self._name, seq - 1)
-        if account and account.through > self._seq:
-            self._seq = min(account.through, seq - 1)
-            self._prev = account.hash if account.through == self._seq else None
+        """Skip the events that retention removed, at most up to the segment that starts at `seq`."""
+        record = prune_record_of(self._directory, self._name, seq - 1)
+        if record and record.through > self._seq:
+            self._seq = min(record.through, seq - 1)
+            self._prev = record.hash if record.through == self._seq else None
 
     def _is_abandoned(self, path: Path, partial: bytes) -> bool:
-        # The writer may have finished the line and left since it was read.
+        # The writer may have finished the line and exited since it was read.
         return not is_live(self._directory, self._name) and partial in files.read_lines(path, self._offset)
 
     def _check(self, path: Path, line: bytes) -> Event | None:
@@ -145,21 +144,21 @@ class StreamReader:
     def _damage(self, path: Path, line: int | None, problem: str) -> None:
         damage = Damage(path, line, problem)
         if damage != self._reported and (line is None or self._seq >= self._after):
-            self._reported = damage  # a follower meets the same fault at every look
+            self._reported = damage  # a tailing reader meets the same damage at every poll
             self._report(damage)
 
 
-type Position = Mapping[str, int]  # for each stream, the seq of the last event seen; storable as JSON
+type Position = Mapping[str, int]  # the last seq read in each stream; can be stored as JSON
 
 _POLL_SECONDS = 0.2
-_UNKNOWN_TIME = "?"  # sorts after every time, so a segment without a readable event is looked at
+_UNKNOWN_TIME = "?"  # sorts after every time, so a segment without a readable event is still read
 
 
 class Reader:
     def __init__(
         self, directory: Path, report: Report, position: Position | None = None, *, since: str | None = None
     ) -> None:
-        """Reads on from `position`. `since` only saves work: segments that end before it are passed over."""
+        """Start at `position`. `since` is only an optimisation: segments that end before it are skipped."""
         self.position = dict(position or {})
         self._directory = directory
         self._report = report
@@ -170,15 +169,15 @@ class Reader:
         self._cut: set[str] = set()
 
     def read(self) -> Iterator[Event]:
-        """The events that are there now and were not given before. Call it again for more."""
+        """Yield the events that exist now and were not yielded before. Call it again for more."""
         listing = _list(self._directory)
         for name in sorted(set(listing.strays) - self._strays):
             self._report(_stray(self._directory / name))
         self._strays = set(listing.strays)
-        for name in (self._closed | self._streams.keys()) - listing.segments.keys():  # pruned whole
+        for name in (self._closed | self._streams.keys()) - listing.segments.keys():  # fully pruned
             self._closed.discard(name)
             self._streams.pop(name, None)
-        # A stream is opened only when the merge reaches its start; there may be thousands of short ones.
+        # A stream is opened only when the merge reaches its start, as there may be thousands of short ones.
         heap: list[tuple[str, str, Event | None, Iterator[Event]]] = [
             (files.stream_start(name), name, None, self._read_stream(name, first_seqs))
             for name, first_seqs in listing.segments.items()
@@ -198,11 +197,14 @@ class Reader:
                     heapq.heappop(heap)
         finally:
             for _, name, event, _ in heap:
-                if event is not None:  # read ahead but not given, as the caller stopped: read it again
+                if event is not None:  # the caller stopped before this event, so read it again
                     del self._streams[name]
 
     def follow(self, idle: Callable[[], object]) -> Iterator[Event]:
-        """Read for ever, new segments and streams included. Calls `idle` whenever it has caught up."""
+        """Yield events forever, like `tail -f`, across new segments and streams.
+
+        Call `idle` when caught up.
+        """
         while True:
             yield from self.read()
             idle()
@@ -237,7 +239,7 @@ class Reader:
 def latest(
     directory: Path, report: Report, count: int, wanted: Callable[[Event], bool], *, since: str | None = None
 ) -> tuple[list[Event], Position]:
-    """The last `count` wanted events, and the position of the journal's end. Reads from the newest back."""
+    """Return the last `count` wanted events and the position of the journal's end, reading newest first."""
     listing = _list(directory)
     for name in listing.strays:
         report(_stray(directory / name))
@@ -289,14 +291,17 @@ def _is_closing(event: Event | None) -> bool:
 
 
 def _missing_end(directory: Path, stream: str) -> Damage | None:
-    """A lock file outlives the writing of `closed`, so a stream with neither has lost its end."""
+    """Report a stream that has lost its end.
+
+    The lock file is removed only after `closed` is written, so a stream with neither was truncated.
+    """
     if os.path.lexists(files.lock_path(directory, stream)):
         return None
-    first_seqs = _list(directory).segments.get(stream)  # afresh: it may have been closed a moment ago
+    first_seqs = _list(directory).segments.get(stream)  # list again, since it may just have been closed
     if not first_seqs or _is_closing(_last_event(directory, stream, first_seqs[-1])):
         return None
     path = files.segment_path(directory, stream, first_seqs[-1])
-    if not os.path.lexists(path):  # pruned a moment ago
+    if not os.path.lexists(path):  # it has just been pruned
         return None
     return Damage(path, None, "the stream stops here without being closed, so later events may be missing")
 

@@ -1,11 +1,11 @@
-"""Closing the streams of processes that died.
+"""Closes the streams of processes that died.
 
-Recovery continues the dead stream's own chain in a new segment: a `recovered` event, an interrupted `end` for
+Recovery continues the dead stream's chain in a new segment: a `recovered` event, an interrupted `end` for
 each decision without one, then `closed`. A torn last line is removed only after the event that quotes it is
 synced. A recovery that is itself killed is finished by the next one.
 
-Anyone who can write the folder may have changed what follows the dead writer's last checkpoint. So the
-`recovered` event, which is signed, says how many lines that is, and a verifier counts them apart.
+Anyone who can write to the directory may have changed the lines after the dead writer's last checkpoint. So
+the signed `recovered` event says how many they are, and a verifier counts them separately.
 """
 
 import logging
@@ -36,7 +36,7 @@ class _TornLine(NamedTuple):
 
 
 @dataclass
-class _Remains:
+class _DeadStream:
     chain: Chain = field(default_factory=Chain)
     machine: str = field(default_factory=socket.gethostname)
     last_time: str | None = None
@@ -60,26 +60,26 @@ def _recover(directory: Path, name: str, now: str, key: Ed25519PrivateKey | None
     if not first_seqs:
         return
     needed = first_needed_seq(files.segment_path(directory, name, first_seqs[-1]))
-    remains = _Remains()
+    dead = _DeadStream()
     for first_seq in first_seqs[max(bisect_right(first_seqs, needed) - 1, 0) :]:
-        remains.chain.seq = max(remains.chain.seq, first_seq - 1)
-        _scan(files.segment_path(directory, name, first_seq), remains)
-    if remains.closed:
+        dead.chain.seq = max(dead.chain.seq, first_seq - 1)
+        _scan(files.segment_path(directory, name, first_seq), dead)
+    if dead.closed:
         return
 
-    torn, unended = remains.torn, len(remains.chain.unended)
+    torn, unended = dead.torn, len(dead.chain.unended)
     fields: dict[str, object] = {
         "detail": "The writer stopped without closing this stream"
         + (", and tore its last line." if torn else "."),
         "unended": unended,
     }
-    if remains.last_time:
-        fields["since"] = remains.last_time
+    if dead.last_time:
+        fields["since"] = dead.last_time
     if torn:
         fields |= {"torn_bytes": len(torn.content), "torn_line": torn.content.decode("latin-1")}
     if key:
-        fields["unsigned"] = max(remains.chain.seq - _last_signed_seq(directory, name, first_seqs, key), 0)
-    stream = Stream(directory, name, remains.machine, remains.chain, key=key)
+        fields["unsigned"] = max(dead.chain.seq - _last_signed_seq(directory, name, first_seqs, key), 0)
+    stream = Stream(directory, name, dead.machine, dead.chain, key=key)
     try:
         segment = stream.begin_segment(now, Action.RECOVERED, fields)
         segment.sync()
@@ -110,21 +110,21 @@ def first_needed_seq(last_segment: Path) -> int:
     return seq if isinstance(seq, int) else 0
 
 
-def _scan(path: Path, remains: _Remains) -> None:
-    chain, offset = remains.chain, 0
+def _scan(path: Path, dead: _DeadStream) -> None:
+    chain, offset = dead.chain, 0
     for line in files.read_lines(path):
         if files.is_partial(line):
-            remains.torn = _TornLine(path, offset, line)
+            dead.torn = _TornLine(path, offset, line)
             return
         offset += len(line)
         chain.seq += 1
         chain.prev = line_hash(line)
-        torn, remains.torn = remains.torn, None
+        torn, dead.torn = dead.torn, None
         if event := decode(line):
             chain.seq = max(chain.seq, event["seq"])
             chain.track(event)
-            remains.machine = event.get("machine", remains.machine)
-            remains.last_time = event["time"]
-            remains.closed = reports(event, Action.CLOSED)
-            if torn and reports(event, Action.RECOVERED):  # noted by a recovery that got no further
+            dead.machine = event.get("machine", dead.machine)
+            dead.last_time = event["time"]
+            dead.closed = reports(event, Action.CLOSED)
+            if torn and reports(event, Action.RECOVERED):  # an earlier recovery quoted it and then died
                 os.truncate(torn.path, torn.offset)

@@ -1,13 +1,12 @@
-"""This process's way into the journal.
+"""The journal's writer for this process.
 
-When `append` returns, the event is in the file, and a background thread syncs it within a second. When it
-raises, the event is not, and is counted. The journal comes back by itself once the fault is gone, and its
-first event then says what was refused and lost. A journal that has used up its `space` is such a fault.
+- When `append` returns, the event is in the file, and a background thread syncs it within a second.
+- When `append` raises, the event was not written, and the loss is counted.
+- The journal resumes by itself once the fault is gone. Its first event then says what was refused and lost.
 
-How much a gateway may still write when retention cannot make room, and retention's counts.
-
-Traffic is refused first. Sessions can still be revoked a while longer. Ends and the journal's own events are
-always written: there are only as many as the traffic that was let through.
+A journal that has used up its `Space` is such a fault. Traffic is refused first, and sessions can be revoked
+for a while longer. `end` events and the journal's own are always written, since the traffic already let
+through bounds their number.
 """
 
 import logging
@@ -42,19 +41,21 @@ class Bound(NamedTuple):
 
 
 class Space:
+    """How much this gateway may still write when retention cannot free space, and retention's counts."""
+
     def __init__(self, step: int) -> None:
-        self.written = 0  # bytes, by this gateway
-        self.grown = threading.Event()  # set whenever that is `step` more
+        self.written = 0  # bytes written by this gateway
+        self.grown = threading.Event()  # set each time another `step` bytes are written
         self.bound: Bound | None = None
         self.max_size: int | None = None
-        self.size: int | None = None  # of the whole journal, when retention last looked
+        self.size: int | None = None  # the whole journal's size at the last retention pass
         self.pruned = 0  # segments
-        self.dropped = Counter[str]()  # events, by the sink that never got them
-        self._step = self._next_look = step
+        self.dropped = Counter[str]()  # counts of events that each sink never received
+        self._step = self._next_wakeup = step
 
     @property
     def full(self) -> str | None:
-        """Why traffic is refused, if it is."""
+        """The reason why traffic is refused, or None if it is not."""
         return self.refuses(Kind.CONNECT)
 
     def refuses(self, kind: Kind) -> str | None:
@@ -69,15 +70,15 @@ class Space:
 
     def charge(self, size: int) -> None:
         self.written += size
-        if self.written >= self._next_look:
-            self._next_look = self.written + self._step
+        if self.written >= self._next_wakeup:
+            self._next_wakeup = self.written + self._step
             self.grown.set()
 
 
 log = logging.getLogger(__name__)
 
 SYNC_SECONDS = 0.5
-_CHECK_MILLISECONDS = 10  # how often, at most, `append` looks whether its files are still there
+_CHECK_MILLISECONDS = 10  # `append` checks at most this often that its files still exist
 _MAX_CAUSES = 8
 _CARRIED_BYTES = 400  # about the size of a `carried` event
 
@@ -103,8 +104,8 @@ class Journal:
         clock: Callable[[], int] = time.time_ns,
         key: Ed25519PrivateKey | None = None,
     ) -> None:
-        self.faults = 0  # outages so far
-        self.lost = 0  # events, in all of them
+        self.faults = 0  # the number of outages so far
+        self.lost = 0  # events lost in all outages
         self.space = Space(segment_bytes // 2)
         self.public_key = key.public_key() if key else None
         self._directory, self._key = directory, key
@@ -116,13 +117,14 @@ class Journal:
         self._mutex = threading.Lock()
         self._syncing = threading.Lock()
         self._outage: _Outage | None = None
-        self._barred: str | None = None  # why nothing may be written; the segments are then the syncer's
+        # why nothing may be written; while set, only the sync thread touches the segments
+        self._blocked: str | None = None
         try:
             self._open()
         except OSError as error:
             raise OutgateError(
                 f"The journal in {directory} cannot be written ({error.strerror}); "
-                "make room there, or choose another place with --state-dir."
+                "free space there, or choose another directory with --state-dir."
             ) from error
         self._closing = threading.Event()
         self._syncer = essential_thread("Syncing the journal", self._keep_synced)
@@ -130,7 +132,7 @@ class Journal:
 
     @property
     def available(self) -> bool:
-        return self._outage is None and self._barred is None and self.space.full is None
+        return self._outage is None and self._blocked is None and self.space.full is None
 
     def append(
         self, kind: Kind, session: str | None, fields: dict[str, object], id: str | None = None
@@ -141,7 +143,7 @@ class Journal:
     def write(
         self, kind: Kind, session: str | None, fields: dict[str, object], id: str | None = None
     ) -> Written:
-        """The same, for a caller that also needs the size."""
+        """Like `append`, but return the size of the line as well as the id."""
         with self._mutex:
             try:
                 if (cause := self._obstacle(kind)) is None:
@@ -154,14 +156,17 @@ class Journal:
             if kind not in DECISION_KINDS:
                 outage.lost += 1
                 self.lost += 1
-            elif "summary" not in fields:  # a summary is kept, and written later
+            elif "summary" not in fields:  # a summary is kept and written later
                 outage.refused += 1
             if kind is Kind.END and id:
                 self._writer.chain.unended.pop(id, None)
         raise AuditUnavailable(cause)
 
     def write_queries(self, endings: Sequence[str]) -> list[Written]:
-        """A few `dns` events, each given as its `line_ending`. After AuditUnavailable none was written."""
+        """Write several `dns` events, each given as its `line_ending`.
+
+        AuditUnavailable means none was written.
+        """
         with self._mutex:
             try:
                 if (cause := self._obstacle(Kind.DNS)) is None:
@@ -176,7 +181,7 @@ class Journal:
     def sync(self) -> None:
         """Wait until all events so far are on the disk. Raises AuditUnavailable."""
         self._sync()
-        if cause := self._barred:
+        if cause := self._blocked:
             raise AuditUnavailable(cause)
 
     def rotate(self) -> None:
@@ -186,10 +191,11 @@ class Journal:
             self._writer.begin_segment(self._now, Action.CONTINUED, {})
 
     def release(self, through: int, budget: float) -> bool:
-        """Have neither this writer nor recovery need the lines up to the seq `through`.
+        """Make the lines up to the seq `through` unnecessary for this writer and for recovery.
 
-        Traffic that is still open is noted anew, or else one long connection would keep all later segments.
-        Returns False instead if that takes more than `budget` bytes. Raises as `rotate` does.
+        Open traffic is recorded again as `carried` events, or one long connection would pin all later
+        segments. Returns False, and does nothing, if that needs more than `budget` bytes. Raises as `rotate`
+        does.
         """
         unended = self._writer.chain.unended
         with self._mutex:
@@ -213,17 +219,17 @@ class Journal:
         recover_dead_streams(self._directory, self._now, self._key)
 
     def close(self) -> None:
-        """Close the stream, or if that cannot be written, leave it for the next process to recover."""
+        """Close the stream. If that cannot be written, leave the stream for the next process to recover."""
         if self._closing.is_set():
             return
         self._closing.set()
         self._syncer.join()
         self._sync()
         with self._mutex:
-            fault = self._barred or self._finish()
-            self._barred = "The journal is closed."
+            fault = self._blocked or self._finish()
+            self._blocked = "The journal is closed."
             self._writer.close()
-            with suppress(OSError):  # a lock file that stays costs the next process one look
+            with suppress(OSError):  # a leftover lock file only costs the next process one check
                 self._lock.release(closed=fault is None)
             outage = self._outage = self._outage or _Outage(self._now)
         if fault:
@@ -244,26 +250,26 @@ class Journal:
             raise
 
     def _obstacle(self, kind: Kind) -> str | None:
-        """Get ready to write such an event, or say why it may not be. Raises OSError."""
+        """Prepare to write an event of this kind, or return why that is refused. Raises OSError."""
         self._read_clock()
-        cause = self._barred or self.space.refuses(kind)
+        cause = self._blocked or self.space.refuses(kind)
         if cause is None and (
             self._outage or not 0 <= self._milliseconds - self._checked < _CHECK_MILLISECONDS
         ):
-            self._mend()
+            self._repair()
         return cause
 
     def _begin_writing(self) -> None:
-        if self._barred:
-            raise AuditUnavailable(self._barred)
+        if self._blocked:
+            raise AuditUnavailable(self._blocked)
         self._read_clock()
-        self._mend()
+        self._repair()
 
     def _finish(self) -> str | None:
         self._read_clock()
-        self.space.bound = None  # so that what was refused is noted
+        self.space.bound = None  # so that the outage can be recorded
         try:
-            self._mend()
+            self._repair()
             self._writer.finish(self._now)
         except OSError as error:
             return _unwritable(error)
@@ -274,22 +280,22 @@ class Journal:
         if milliseconds != self._milliseconds:
             self._milliseconds, self._now = milliseconds, time_text(milliseconds)
 
-    def _mend(self) -> None:
-        """Put back files that went missing, and end an outage by writing its account."""
+    def _repair(self) -> None:
+        """Restore files that went missing, and end an outage by writing a `resumed` event."""
         self._checked = self._milliseconds
         self._lock.keep()
-        if failure := self._writer.mend():
+        if failure := self._writer.repair():
             self._note_fault(failure.detail).lost += failure.lost
             self.lost += failure.lost
         if (outage := self._outage) and not self.space.full:
-            account: dict[str, object] = {
+            resumed: dict[str, object] = {
                 "action": Action.RESUMED,
                 "detail": " ".join(outage.causes),
                 "since": outage.since,
                 "refused": outage.refused,
                 "lost": outage.lost,
             }
-            self._writer.write(self._now, Kind.JOURNAL, None, account)
+            self._writer.write(self._now, Kind.JOURNAL, None, resumed)
             self._outage = None
             log.warning("The journal works again: %d refused, %d lost.", outage.refused, outage.lost)
 
@@ -308,8 +314,8 @@ class Journal:
             with self._mutex:
                 self._read_clock()
                 try:
-                    if self._barred is None:
-                        self._mend()
+                    if self._blocked is None:
+                        self._repair()
                         self._writer.sign_if_due(self._now, self._milliseconds)
                 except OSError as error:
                     self._note_fault(_unwritable(error))
@@ -319,25 +325,25 @@ class Journal:
             self._sync_segments()
 
     def _sync_segments(self) -> None:
-        """Waits for the disk without the mutex, so that `append` does not."""
+        """Sync the open segments without holding the mutex, so that `append` never waits for the disk."""
         with self._mutex:
             segments = list(self._writer.segments)
         try:
-            if self._barred:
+            if self._blocked:
                 self._lock.keep()
             for segment in segments:
-                if self._barred:
-                    # After a failed sync the kernel calls the pages clean, so another would prove nothing.
+                if self._blocked:
+                    # After a failed fsync the kernel marks the pages clean, so another would prove nothing.
                     segment.rewrite()
                 segment.sync()
         except OSError as error:
             with self._mutex:
-                self._barred = f"The journal could not be synced ({error.strerror})."
+                self._blocked = f"The journal could not be synced ({error.strerror})."
                 self._read_clock()
-                self._note_fault(self._barred)
+                self._note_fault(self._blocked)
             return
         with self._mutex:
-            self._barred = None
+            self._blocked = None
             del self._writer.segments[: len(segments) - 1]
         for segment in segments[:-1]:
             segment.close()

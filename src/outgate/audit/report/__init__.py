@@ -1,1 +1,1 @@
-"""A report on a session or a period: `building` gathers the data, and `page` shows it."""
+"""Reports on a session or a period: `builder` gathers the data, and `page` renders it."""

@@ -1,6 +1,6 @@
-"""A report's data, gathered in one pass over the journal and in bounded memory. The verifier reads it again.
+"""Gathers a report's data in one pass over the journal, in bounded memory. Verification is a second pass.
 
-Version 1 may gain fields. Any other change raises `version`.
+Version 1 may gain fields. Any other change must increase `version`.
 """
 
 import time
@@ -27,7 +27,7 @@ from outgate.policy.model import Reason
 VERSION = 1
 
 _SEVERITIES = {"low": 1, "medium": 2, "high": 3}
-_NOTABLE = {  # by kind and action, with the priority in a full list
+_NOTABLE = {  # maps kind and action to the priority for keeping the row in a full list
     ("policy", "rejected"): 2,
     ("policy", "reloaded"): 1,
     ("policy", "baseline_rejected"): 2,
@@ -44,21 +44,21 @@ _NOTABLE = {  # by kind and action, with the priority in a full list
 
 
 def build_report(state: StateDir, scope: Scope) -> Data:
-    gathering = _Gathering(scope)
-    for event in Reader(state.audit, gathering.chain.damage).read():
-        gathering.add(event)
+    builder = _Builder(scope)
+    for event in Reader(state.audit, builder.chain.damage).read():
+        builder.add(event)
     return {
         "version": VERSION,
         "outgate": __version__,
         "generated": time_text(time.time_ns() // 10**6),
         "scope": scope.data(),
-        "chain": gathering.chain.verify(state),
-        **gathering.finish(),
+        "chain": builder.chain.verify(state),
+        **builder.finish(),
         "controls": controls(),
     }
 
 
-class _Gathering:
+class _Builder:
     def __init__(self, scope: Scope) -> None:
         self.chain = Chain(scope)
         self._scope = scope
@@ -118,7 +118,8 @@ class _Gathering:
         elif kind == "finding":
             self._finding(event)
         elif kind == "approval":
-            self._approvals.add(entry(event), priority="by" in event)  # a cell can ask without end
+            # a cell can request approvals without end
+            self._approvals.add(entry(event), priority="by" in event)
         elif kind == Kind.SECRET:
             self._secrets.action(event)
         else:

@@ -1,4 +1,4 @@
-"""Which controls each part of a report can be evidence for."""
+"""Maps each part of a report to the compliance controls that it can be evidence for."""
 
 from outgate.audit.report.tables import Data
 

@@ -1,9 +1,8 @@
-"""A report as one HTML page that runs nothing and fetches nothing.
+"""Renders a report as one HTML page that runs no script and fetches nothing.
 
-Every value is escaped, and passes through `printable`, so that a cell's text can neither become markup nor
-reorder what is beside it. No value goes into a link or a style. The page's policy allows its one style sheet.
-
-Where the timeline's bars and labels go, in the units of the page's SVG.
+Every value is escaped and passes through `printable`, so a cell's text can neither inject markup (XSS) nor
+reorder the text beside it. No value goes into a link or a style. The page's Content Security Policy allows
+only its one style sheet.
 """
 
 import base64
@@ -24,6 +23,7 @@ _MOST_LABELS = 6
 
 
 def chart(intervals: list[Data]) -> Data:
+    """Lay out the timeline's bars and labels, in the units of the page's SVG."""
     peak = max((sum(interval[verdict] for verdict in VERDICTS) for interval in intervals), default=0)
     top, slot = _round_up(peak), (_RIGHT - _LEFT) / max(len(intervals), _FEWEST_SLOTS)
     label_every = math.ceil(max(len(intervals), _FEWEST_SLOTS) / _MOST_LABELS)
@@ -32,7 +32,7 @@ def chart(intervals: list[Data]) -> Data:
         x, y, bars = _LEFT + index * slot, float(_BOTTOM), []
         for verdict in VERDICTS:
             if interval[verdict]:
-                height = max((_BOTTOM - _TOP) * interval[verdict] / top, 2)  # one refusal must still show
+                height = max((_BOTTOM - _TOP) * interval[verdict] / top, 2)  # one denial must be visible
                 y -= height
                 bars.append({"verdict": verdict, "y": round(y, 1), "height": round(height, 1)})
         labelled = index % label_every == 0 and x < _RIGHT - 80
@@ -44,7 +44,7 @@ def chart(intervals: list[Data]) -> Data:
 
 
 def _round_up(peak: int) -> int:
-    """A round number with a whole half."""
+    """Round up to an even round number, so that the middle grid line has a whole value."""
     unit: int = 10 ** (len(str(peak)) - 1)
     return next(top for step in (1, 2, 4, 6, 8, 10) if (top := step * unit) >= peak and top % 2 == 0)
 

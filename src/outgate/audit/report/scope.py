@@ -1,4 +1,4 @@
-"""What a report is about: a period, and perhaps one session with its descendants."""
+"""The scope of a report: a period and, optionally, one session with its descendants."""
 
 from outgate.audit.events import Event, Kind
 from outgate.audit.filters import Filter
@@ -9,7 +9,10 @@ MAX_FAMILY = 100_000
 
 
 class Scope:
-    """Takes what the user typed. Give it every event, oldest first, so that it learns the descendants."""
+    """A scope built from command-line values.
+
+    Pass it every event, oldest first, so that it finds descendants.
+    """
 
     def __init__(
         self, session: str | None = None, since: str | None = None, until: str | None = None
@@ -19,19 +22,19 @@ class Scope:
         period = Filter(since=since, until=until)
         self.session, self.since, self.until = session, period.since, period.until
         self._family = {session}
-        self._unfollowed = 0
+        self._left_out = 0
 
     def admits(self, event: Event) -> bool:
-        """Whether the event is of the session or a descendant, at whatever time."""
+        """Return whether the event belongs to the session or a descendant, whatever its time."""
         if self.session is None:
             return True
         session = text(event, "session")
-        is_birth = event["kind"] == Kind.SESSION and event.get("action") == "created"
-        if is_birth and session and text(event, "parent") in self._family:
+        is_creation = event["kind"] == Kind.SESSION and event.get("action") == "created"
+        if is_creation and session and text(event, "parent") in self._family:
             if len(self._family) <= MAX_FAMILY:
                 self._family.add(session)
             else:
-                self._unfollowed += 1
+                self._left_out += 1
         return session in self._family
 
     def is_early(self, time: str) -> bool:
@@ -44,7 +47,7 @@ class Scope:
         return {
             "session": self.session,
             "descendants": len(self._family) - 1,
-            "descendants_left_out": self._unfollowed,
+            "descendants_left_out": self._left_out,
             "since": self.since,
             "until": self.until,
         }

@@ -1,25 +1,7 @@
-"""Decisions and bytes: in all, by destination, by reason and by policy.
+"""The sections of a report. Each class accumulates one section from events, in bounded memory.
 
-A summary counts as its `count`. The `end` of an inspected connection repeats the bytes of its requests, so
-only the requests' are added.
-
-Decisions over time, in intervals that widen as the span grows, so that there are never many.
-
-The sessions and cells that were alive in the period, with who began and ended each.
-
-It takes the events before the period too, and forgets whatever ended before it. A row is held open until its
-end; when too many are, the oldest is listed as it stands.
-
-Which policy was in force for which session, and when.
-
-It takes the events before the period too, since what was set then may still hold. Each gateway has its own
-`default` session, whose policy ends with the gateway's stream.
-
-Which secret went to which host, and how often one was echoed, unavailable or misused.
-
-The state of the whole journal, whatever the report's scope: an edit anywhere could hide an event of it.
-
-The chain is `intact` only if it was verified and neither the verifier nor the reader found a fault.
+A summary event counts as its `count`. `Policies` and `Sessions` also take the events before the period, since
+what began then may still be in force.
 """
 
 from collections import Counter, defaultdict
@@ -43,16 +25,18 @@ _WIDTHS = (1, 2, 10, 30, 60, 300, 900, 1800, 3600, 7200, 21600, 43200, 86400)  #
 
 
 class Timeline:
+    """Counts decisions over time, in intervals that widen as the span grows so that they stay few."""
+
     def __init__(self) -> None:
         self._width = _WIDTHS[0]
         self._intervals: defaultdict[int, Counter[str]] = defaultdict(Counter)
 
     def add(self, time: str, what: str, count: int = 1, first: str | None = None) -> None:
-        """`what` is a verdict, or `notable`. With `first`, the count is spread evenly from then to `time`."""
+        """Count a verdict or `notable`. With `first`, spread the count evenly from that time to `time`."""
         try:
             end = int(datetime.fromisoformat(time).timestamp())
             start = int(datetime.fromisoformat(first).timestamp()) if first else end
-        except (ValueError, OverflowError):  # an edited line, which the chain's state reports
+        except (ValueError, OverflowError):  # the line was edited, which the chain section reports
             return
         steps = min(max(end - start + 1, 1), count, MAX_INTERVALS)
         for step in range(steps):
@@ -91,6 +75,11 @@ _AHEAD_OF_ALL = 2**53
 
 
 class Traffic:
+    """Counts decisions and bytes: in total, by destination and by reason.
+
+    The `end` of an inspected connection repeats the bytes of its requests, so only the requests are counted.
+    """
+
     def __init__(self) -> None:
         self._decisions: Counter[tuple[str, str]] = Counter()
         self._bytes: Counter[str] = Counter()
@@ -113,7 +102,7 @@ class Traffic:
             self._reasons[why]["count"] += count
 
     def end(self, event: Event) -> dict[str, int]:
-        """Returns the bytes that it counted."""
+        """Count an `end` event, and return the bytes that were counted for it."""
         if event.get("interrupted"):
             self._bytes["interrupted"] += 1
             return {}
@@ -143,7 +132,7 @@ class Traffic:
 
 
 def is_own_lookup(event: Event) -> bool:
-    """The dialer's lookup serves a connection or request that has a decision of its own."""
+    """Return whether the event is the dialer's lookup for traffic that has a decision of its own."""
     return bool(event["kind"] == Kind.DNS and event.get("by") == "dialer")
 
 
@@ -153,7 +142,7 @@ def _by_volume(_: Key, counts: Counter[str]) -> float:
 
 
 def _by_count(key: Key, counts: Counter[str]) -> float:
-    # The reason comes last but one, so a host that is named like it gains nothing.
+    # The reason is the key's second-last item, so a host that is named like a reason gains no rank.
     is_metadata = key[-2:-1] == (Reason.METADATA_ADDRESS,)
     return counts["count"] + is_metadata * _AHEAD_OF_ALL
 
@@ -161,10 +150,15 @@ def _by_count(key: Key, counts: Counter[str]) -> float:
 ENDINGS = ("revoked", "expired", "parent_ended")
 _CHANGES = ("loaded", "reloaded", "created", "updated", "granted", "grant_lapsed")
 
-type _Holder = tuple[Kind, str | None]  # a stream for a policy file, or else a session
+type _Holder = tuple[Kind, str | None]  # a stream (for a policy file) or a session
 
 
 class Policies:
+    """Lists which policy was in force for which session, and when.
+
+    Each gateway has its own `default` session, whose policy ends with the gateway's stream.
+    """
+
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self._open: dict[_Holder, Data] = {}
@@ -172,7 +166,7 @@ class Policies:
         self._versions = Groups(("policy",), VERDICTS, lambda _, counts: counts.total())
 
     def change(self, event: Event) -> None:
-        """Takes a `policy` or a `session` event."""
+        """Take a `policy` or a `session` event."""
         kind, action = Kind(event["kind"]), event.get("action")
         holder = kind, text(event, "stream" if kind is Kind.POLICY else "session")
         if action in ENDINGS or action in _CHANGES:
@@ -187,7 +181,7 @@ class Policies:
             self._open[holder]["grant_seconds"] = text(event, "ttl") if action == "granted" else None
 
     def gateway_stopped(self, event: Event) -> None:
-        """Takes a `closed` event, or a `recovered` one, whose `since` is the last sign of life."""
+        """Take a `closed` event, or a `recovered` one, whose `since` is when the gateway last wrote."""
         self._close((Kind.POLICY, text(event, "stream")), text(event, "since") or text(event, "time"))
 
     def decision(self, event: Event, verdict: str) -> None:
@@ -211,7 +205,9 @@ _CELL_TEXTS = ("run_id", "session", "stream", "runtime", "user", "executable", "
 _DIED = "Its gateway died, and wrote its last event at this time."
 
 
-class _Lives:
+class _Lifetimes:
+    """Holds a row open for each session or cell. When too many are open, the oldest is listed as it is."""
+
     def __init__(self, scope: Scope, priority: Callable[[Data], float]) -> None:
         self._scope, self._priority = scope, priority
         self._open: dict[str | None, Data] = {}
@@ -225,7 +221,7 @@ class _Lives:
         return self._open[id]
 
     def end(self, id: str | None, time: str) -> None:
-        """The row stays open, since the ends of its connections and its summaries may follow."""
+        """Mark a row as ended. It stays open, since its `end` events and summaries may still follow."""
         self._open[id]["ended"] = time
         if self._scope.is_early(time):
             del self._open[id]
@@ -243,9 +239,11 @@ class _Lives:
 
 
 class Sessions:
+    """Lists the sessions and cells that were alive in the period, with who began and ended each."""
+
     def __init__(self, scope: Scope) -> None:
-        self._sessions = _Lives(scope, lambda row: sum(row[verdict] for verdict in VERDICTS))
-        self._cells = _Lives(scope, lambda row: row["exit_status"] != 0)
+        self._sessions = _Lifetimes(scope, lambda row: sum(row[verdict] for verdict in VERDICTS))
+        self._cells = _Lifetimes(scope, lambda row: row["exit_status"] != 0)
 
     def change(self, event: Event) -> None:
         row, action = self._row(event), text(event, "action")
@@ -273,7 +271,7 @@ class Sessions:
             row["started"] = time
 
     def gateway_died(self, event: Event) -> None:
-        """Takes a `recovered` event. The cells of its stream will never get an `ended`."""
+        """Take a `recovered` event. The cells of its stream will never get an `ended` event."""
         for row in self._cells.unended():
             if row["stream"] == text(event, "stream"):
                 row["detail"] = _DIED
@@ -293,6 +291,8 @@ class Sessions:
 
 
 class Secrets:
+    """Counts which secret went to which host, and how often one was echoed, unavailable or misused."""
+
     def __init__(self) -> None:
         self._groups = Groups(("secret", "host"), (*map(str, SecretAction), "misused"), _rank)
 
@@ -311,7 +311,7 @@ class Secrets:
 
 
 def _rank(_: Key, counts: Counter[str]) -> float:
-    """A cell can invent hosts to misuse a placeholder at, and those must not hide where a secret went."""
+    """Rank real uses first, so that misuse at invented hosts cannot hide where a secret went."""
     return counts.total() + _AHEAD_OF_ALL * bool(counts["used"])
 
 
@@ -319,6 +319,11 @@ _CHAIN_COUNTS = ("events", "streams", "unsigned_tail", "signed_by_recovery")
 
 
 class Chain:
+    """Reports the integrity of the whole journal, since an edit anywhere could hide an event in scope.
+
+    The chain is `intact` only if it was verified and neither the verifier nor the reader found a fault.
+    """
+
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self._damage, self._outages, self._pruned = Listing(), Listing(), Listing()
@@ -327,7 +332,7 @@ class Chain:
         self._damage.add(_fault("unreadable", None, None, damage.path, damage.line, damage.problem))
 
     def note(self, event: Event) -> None:
-        """Takes every `journal` event, since an outage or a pruning is recorded after the time it affects."""
+        """Take a `journal` event from any time, since outages and pruning are recorded after the fact."""
         action, time = event.get("action"), text(event, "time")
         if action == Action.PRUNED:
             row: Data = {"time": time, "stream": text(event, "pruned_stream")}

@@ -1,9 +1,7 @@
-"""Tables of bounded size, each of which says how much it leaves out.
+"""Bounded tables for reports, and accessors for event fields that tolerate a damaged journal.
 
-A cell can invent names without end. So a full table drops what matters least, never what came last: noise
-sent first must not hide what follows it.
-
-Reading the fields of an event. In a damaged journal any field can hold any value.
+A cell can invent names without end. So a full table drops its least important rows, never the latest: noise
+sent first must not hide what follows. Each table says how much it leaves out.
 """
 
 import heapq
@@ -16,12 +14,12 @@ from outgate.audit.events import Event
 SHOWN = 200
 TRACKED = 5000
 
-type Data = dict[str, Any]  # a part of the report, as it is in JSON
+type Data = dict[str, Any]  # a part of the report, in its JSON form
 type Key = tuple[object, ...]
 
 
 class Groups:
-    """Counts by key. The rows and `left_out_totals` always add up to all that was counted."""
+    """Counts grouped by key. The rows and `left_out_totals` always add up to the full count."""
 
     def __init__(
         self, keys: Sequence[str], counts: Sequence[str], rank: Callable[[Key, Counter[str]], float]
@@ -51,7 +49,7 @@ class Groups:
             ],
             "left_out": self._dropped + len(ranked[SHOWN:]),
             "left_out_totals": self._named(rest),
-            "exact": not self._dropped,  # a dropped key that comes back is counted from nothing
+            "exact": not self._dropped,  # a dropped key that returns restarts from zero
         }
 
     def _ranked(self) -> list[Key]:
@@ -62,7 +60,7 @@ class Groups:
 
 
 class Listing:
-    """The rows of highest priority, and of equal ones the earliest, in the order in which they came."""
+    """Keeps the rows of highest priority, the earliest among equals, and lists them in arrival order."""
 
     def __init__(self) -> None:
         self.total = 0
@@ -94,12 +92,12 @@ def number(event: Event, name: str) -> int | None:
 
 
 def weight(event: Event) -> int:
-    """How many decisions or attempts the event stands for."""
+    """Return how many decisions or attempts the event stands for."""
     return number(event, "count") or 1
 
 
 def flat(value: object) -> dict[str, object]:
-    """An object of bounded size, whose values are numbers, texts and lists of them."""
+    """Return a copy of bounded size, whose values are numbers, strings and lists of them."""
     if not isinstance(value, dict):
         return {}
     return {
@@ -109,7 +107,7 @@ def flat(value: object) -> dict[str, object]:
 
 
 def entry(event: Event) -> dict[str, object]:
-    """An event as a row of a list, with what is needed to find it in the journal."""
+    """Return an event as a row of a list, with the fields needed to find it in the journal."""
     return {
         **{name: text(event, name) for name in ("time", "id", "session", "kind", "action")},
         "fields": flat({name: event[name] for name in event if name not in _ENVELOPE and name != "labels"}),

@@ -1,1 +1,1 @@
-"""Keeping the journal within its age and size."""
+"""Keeps the journal within its maximum age and size."""

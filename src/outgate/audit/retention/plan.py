@@ -1,6 +1,7 @@
-"""Which segments should go: the oldest first, and of each stream only its first ones. No I/O.
+"""Lists the journal's segments, and chooses which to remove.
 
-What is in the journal's folder. A segment that can no longer grow is looked at only once.
+The oldest go first, and a stream is only ever shortened from its start. `choose` does no I/O. A segment that
+can no longer grow is examined only once.
 """
 
 import heapq
@@ -14,39 +15,40 @@ from pathlib import Path
 from outgate.audit.events import time_text
 from outgate.audit.journal import files
 from outgate.audit.journal.encoding import decode, line_hash
-from outgate.audit.journal.files import Account
+from outgate.audit.journal.files import PruneRecord
 from outgate.audit.journal.reader import Position
 from outgate.audit.journal.recovery import first_needed_seq
 
 
 @dataclass(frozen=True)
-class Stored:
-    """A segment."""
+class SegmentInfo:
+    """What retention knows about one segment file."""
 
     stream: str
     first_seq: int
     path: Path
     size: int
-    time: str  # of its last event
-    end: Account
-    held: bool = False  # it is open, or recovery would read it
+    time: str  # the time of its last event
+    end: PruneRecord
+    held: bool = False  # it is open, or recovery would need it
 
     def events_after(self, seq: int) -> int:
         return max(self.end.through - max(seq, self.first_seq - 1), 0)
 
 
-type Inventory = dict[str, list[Stored]]  # each stream's segments, in order
+type Inventory = dict[str, list[SegmentInfo]]  # each stream's segments, in order
 
 
 class InventoryTaker:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
-        self._settled: dict[tuple[str, int], Stored] = {}
+        self._settled: dict[tuple[str, int], SegmentInfo] = {}
 
     def take(self) -> Inventory:
-        """Raises OSError."""
+        """List all segments. Raises OSError."""
         listing = files.list_segments(self._directory).segments
-        # Asked second: a lock file is there before a stream's first segment, and until after its last line.
+        # Locks are listed second, since a lock file exists from before a stream's first segment until after
+        # its last line.
         unclosed = set(files.unclosed_streams(self._directory))
         inventory: Inventory = {}
         known, self._settled = self._settled, {}
@@ -54,10 +56,10 @@ class InventoryTaker:
             free = self._count_free(stream, first_seqs) if stream in unclosed else len(first_seqs)
             for index, first_seq in enumerate(first_seqs):
                 with suppress(FileNotFoundError):  # another gateway has just removed it
-                    segment = known.get((stream, first_seq)) or look_at(self._directory, stream, first_seq)
+                    segment = known.get((stream, first_seq)) or examine(self._directory, stream, first_seq)
                     if index + 1 < len(first_seqs) and segment.end.through >= first_seqs[index + 1]:
-                        # A forged seq must not win an account that covers later segments.
-                        segment = replace(segment, end=Account(first_seq - 1, ""))
+                        # A forged seq must not earn a prune record that covers later segments.
+                        segment = replace(segment, end=PruneRecord(first_seq - 1, ""))
                     if index < free:
                         self._settled[stream, first_seq] = segment
                     else:
@@ -73,14 +75,14 @@ class InventoryTaker:
         return max(bisect_right(first_seqs, needed) - 1, 0)
 
 
-def look_at(directory: Path, stream: str, first_seq: int) -> Stored:
+def examine(directory: Path, stream: str, first_seq: int) -> SegmentInfo:
     path = files.segment_path(directory, stream, first_seq)
     status, line = path.stat(), files.last_line(path)
     if line and (event := decode(line)):
-        time, end = event["time"], Account(event["seq"], line_hash(line))
-    else:  # none of its events is accounted for, so readers go on missing them
-        time, end = time_text(status.st_mtime_ns // 1_000_000), Account(first_seq - 1, "")
-    return Stored(stream, first_seq, path, status.st_size, time, end)
+        time, end = event["time"], PruneRecord(event["seq"], line_hash(line))
+    else:  # the prune record covers none of its events, so readers still report them as missing
+        time, end = time_text(status.st_mtime_ns // 1_000_000), PruneRecord(first_seq - 1, "")
+    return SegmentInfo(stream, first_seq, path, status.st_size, time, end)
 
 
 def size_of(inventory: Inventory) -> int:
@@ -92,13 +94,13 @@ type Positions = Mapping[str, Position]  # by sink
 
 @dataclass
 class Plan:
-    size: int  # of what stays
-    removals: list[Stored] = field(default_factory=list)
-    held: list[Stored] = field(default_factory=list)  # would go too, once their writers let go of them
+    size: int  # the size of what remains
+    removals: list[SegmentInfo] = field(default_factory=list)
+    held: list[SegmentInfo] = field(default_factory=list)  # removable once their writers release them
 
 
-def choose(inventory: Inventory, expiry: str, most: float, may_go: Callable[[Stored], bool]) -> Plan:
-    """Picks what ended before the time `expiry`, and more while over `most` bytes would stay."""
+def choose(inventory: Inventory, expiry: str, most: float, may_go: Callable[[SegmentInfo], bool]) -> Plan:
+    """Choose the segments that ended before `expiry`, and more while over `most` bytes would remain."""
     plan = Plan(size_of(inventory))
     heap = [(segments[0].time, stream, 0) for stream, segments in inventory.items()]
     heapq.heapify(heap)
@@ -117,8 +119,8 @@ def choose(inventory: Inventory, expiry: str, most: float, may_go: Callable[[Sto
     return plan
 
 
-def unreceived(segments: list[Stored], positions: Positions) -> Counter[str]:
-    """For each sink that lacks some of their events, how many."""
+def unreceived(segments: list[SegmentInfo], positions: Positions) -> Counter[str]:
+    """Return, for each sink, how many events of these segments it has not received."""
     counts = Counter[str]()
     for sink, position in positions.items():
         if count := sum(segment.events_after(position.get(segment.stream, 0)) for segment in segments):

@@ -1,8 +1,8 @@
 """The thread that keeps the journal within `max_age` and `max_size`.
 
-It removes only what every sink has received, unless the space is used up and the operator chose `drop`.
-If it cannot tell what a sink has received, it removes nothing. When it cannot make room, it tells the journal
-how much is left, and the journal refuses traffic from there on.
+It removes only what every sink has received, unless the space is used up and the operator chose `drop`. If it
+cannot tell what a sink has received, it removes nothing. When it cannot free enough, it tells the journal how
+much space is left, and the journal refuses traffic beyond that.
 """
 
 import logging
@@ -19,12 +19,12 @@ from outgate.audit.retention.plan import (
     InventoryTaker,
     Plan,
     Positions,
-    Stored,
+    SegmentInfo,
     choose,
     size_of,
     unreceived,
 )
-from outgate.audit.retention.removal import remove, turn
+from outgate.audit.retention.removal import removal_lock, remove
 from outgate.audit.retention.settings import JournalSettings, WhenFull
 from outgate.audit.sinks.cursor import SinkDirectory, sink_names
 from outgate.base.errors import OutgateError
@@ -35,11 +35,11 @@ log = logging.getLogger(__name__)
 
 PASS_SECONDS = 0.5
 _PRUNE_ABOVE = 0.8  # of `max_size`
-_FULL_AT = 0.9  # the rest is for ends, revocations and the journal's own accounts
+_FULL_AT = 0.9  # the rest is reserved for `end` events, revocations and `pruned` events
 _OPEN_FOR = 0.1  # of `max_age`: how long a segment takes new events
-_BATCH = 64  # segments in a turn
-_ROUNDS = 16  # of removals in a pass
-_REST = 20  # times as long as a pass took, so that a folder of very many files costs little
+_BATCH = 64  # the most segments removed under one lock
+_ROUNDS = 16  # the most batches in one pass
+_SLEEP_FACTOR = 20  # sleep this many times as long as a pass took, so that a huge directory costs little CPU
 
 
 class Pruner:
@@ -51,7 +51,7 @@ class Pruner:
         sinks: Collection[str] = (),
         clock: Callable[[], float] = time.time,
     ) -> None:
-        """`sinks` are those of this gateway's config, which may have no state yet."""
+        """`sinks` names the sinks in this gateway's config, which may have no cursor yet."""
         self._journal = journal
         self._state = state
         self._settings = settings
@@ -59,17 +59,17 @@ class Pruner:
         self._clock = clock
         self._max_size = settings.max_size or math.inf
         self._inventory_taker = InventoryTaker(state.audit)
-        self._size = 0  # of the journal, when last measured
-        self._measured_at = 0  # how much this gateway had written by then
-        self._rotated = clock(), 0  # when age last began a segment, and how much was written by then
-        self._trouble: str | None = None
+        self._size = 0  # the journal's size when last measured
+        self._measured_at = 0  # the bytes that this gateway had written by then
+        self._rotated = clock(), 0  # the time of the last rotation for age, and the bytes written by then
+        self._last_error: str | None = None
         self._closing = False
         self._thread = essential_thread("Pruning the journal", self._keep_pruned)
         journal.space.max_size = settings.max_size
         journal.space.dropped.update(dict.fromkeys(sinks, 0))
 
     def start(self) -> None:
-        """Blocks for the first pass, so that a full journal is known before any traffic."""
+        """Run one pass and then start the thread, so that a full journal is known before any traffic."""
         self.prune()
         self._thread.start()
 
@@ -80,15 +80,15 @@ class Pruner:
             self._thread.join()
 
     def prune(self) -> None:
-        """One pass."""
+        """Run one pass, and tell the journal whether to stop writing."""
         try:
-            obstacle, self._trouble = self._make_room(), None
+            obstacle, self._last_error = self._free_space(), None
         except (OSError, OutgateError, AuditUnavailable) as error:
             cause = f"{error.strerror}." if isinstance(error, OSError) else str(error)
-            if cause != self._trouble:
+            if cause != self._last_error:
                 log.warning("Nothing can be removed from the journal: %s", cause)
-            # Anyone may ask /readyz, so it is not told the cause, which can name a path.
-            obstacle, self._trouble = "nothing can be removed; the gateway's log says why", cause
+            # /readyz needs no authentication, so it must not show the cause, which can name a path.
+            obstacle, self._last_error = "nothing can be removed; the gateway's log says why", cause
         space = self._journal.space
         space.size = self._size
         if obstacle is None or self._settings.max_size is None:
@@ -105,10 +105,10 @@ class Pruner:
             grown.clear()
             began = time.thread_time()
             self.prune()
-            rest = max(PASS_SECONDS, (time.thread_time() - began) * _REST)
+            rest = max(PASS_SECONDS, (time.thread_time() - began) * _SLEEP_FACTOR)
 
-    def _make_room(self) -> str | None:
-        """Returns what stands in the way, if too much stays."""
+    def _free_space(self) -> str | None:
+        """Remove what can be removed. If too much remains, return the reason."""
         self._rotate_if_due()
         for _ in range(_ROUNDS):
             inventory = self._take_inventory()
@@ -117,19 +117,19 @@ class Pruner:
                 return None
             positions = self._positions()
             plan = self._plan(inventory, positions)
-            if self._free(plan.held):
+            if self._release(plan.held):
                 continue
             if not plan.removals:
                 return self._obstacle(wanted, positions)
-            with turn(self._state.audit):
+            with removal_lock(self._state.audit):
                 inventory, positions = self._take_inventory(), self._positions()
                 if segments := self._plan(inventory, positions).removals[:_BATCH]:
                     remove(self._journal, inventory, segments, positions)
-        self._journal.space.grown.set()  # there is more to do, and nothing in the way
+        self._journal.space.grown.set()  # more can be removed, so run again at once
         return None
 
     def _rotate_if_due(self) -> None:
-        """Or a trickle of new events would keep the old ones of their segment."""
+        """Begin a new segment periodically, or a trickle of new events would keep old ones from expiring."""
         max_age, written, now = self._settings.max_age, self._journal.space.written, self._clock()
         last, written_then = self._rotated
         if max_age and written > written_then and not 0 <= now - last < max_age * _OPEN_FOR:
@@ -143,7 +143,7 @@ class Pruner:
         return inventory
 
     def _positions(self) -> Positions:
-        """Raises if a cursor cannot be read, where `sink_states` would give an empty position."""
+        """Return each sink's position. Unlike `sink_states`, this raises if a cursor cannot be read."""
         positions: dict[str, dict[str, int]] = {name: {} for name in self._sinks}
         for name in sink_names(self._state):
             cursor, finished = SinkDirectory(self._state, name).load()
@@ -158,12 +158,12 @@ class Pruner:
             return choose(inventory, "", most, lambda _: True)
         return plan
 
-    def _free(self, held: list[Stored]) -> bool:
-        """Let go of this gateway's segments, and close dead streams. Other gateways see to their own."""
+    def _release(self, held: list[SegmentInfo]) -> bool:
+        """Release this gateway's segments and close dead streams. Other gateways release their own."""
         freed = False
         if own := [segment for segment in held if segment.stream == self._journal.stream]:
             size = sum(segment.size for segment in own)
-            # Freeing writes a little, which must not itself be reason to free again.
+            # Releasing writes a few events, which must not by themselves cause another release.
             if own[0].time < self._expiry():
                 freed = self._journal.release(own[-1].end.through, math.inf)
             elif size >= self._settings.segment_bytes // 2:

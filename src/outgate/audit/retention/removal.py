@@ -1,7 +1,7 @@
-"""Removing segments so that a crash at any point leaves no gap without its account.
+"""Removes segments so that a crash at any point leaves no gap without a `pruned` event.
 
-The order is: write the `pruned` events, sync them, then remove each stream's files from its first on.
-Gateways take turns, by an flock on the folder.
+The `pruned` events are written and synced first. Then each stream's files are removed, oldest first. An flock
+on the directory lets only one gateway do this at a time.
 """
 
 import fcntl
@@ -18,36 +18,39 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from outgate.audit.events import Action, Kind
 from outgate.audit.journal.checkpoints import Checkpoint
 from outgate.audit.journal.encoding import decode, line_hash
-from outgate.audit.journal.files import Account, account_in, accounts_in, read_lines
+from outgate.audit.journal.files import PruneRecord, prune_record_in, prune_records_in, read_lines
 from outgate.audit.journal.writer import Journal
-from outgate.audit.retention.plan import Inventory, Positions, Stored, unreceived
+from outgate.audit.retention.plan import Inventory, Positions, SegmentInfo, unreceived
 from outgate.base.errors import OutgateError
 
-_TURN_SECONDS = 3
-_TURN_POLL_SECONDS = 0.01
+_LOCK_SECONDS = 3
+_LOCK_POLL_SECONDS = 0.01
 
 
 @contextmanager
-def turn(directory: Path) -> Iterator[None]:
+def removal_lock(directory: Path) -> Iterator[None]:
     descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        deadline = time.monotonic() + _TURN_SECONDS
-        while not _locks(descriptor):
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while not _try_lock(descriptor):
             if time.monotonic() > deadline:
-                raise OutgateError("Another process holds the lock on the journal's folder.")
-            time.sleep(_TURN_POLL_SECONDS)
+                raise OutgateError("Another process holds the lock on the journal's directory.")
+            time.sleep(_LOCK_POLL_SECONDS)
         yield
     finally:
         os.close(descriptor)
 
 
-def remove(journal: Journal, inventory: Inventory, segments: list[Stored], positions: Positions) -> None:
-    """Call it in a `turn`, with the stock taken in it. Raises OSError or AuditUnavailable."""
+def remove(journal: Journal, inventory: Inventory, segments: list[SegmentInfo], positions: Positions) -> None:
+    """Remove the segments. Raises OSError or AuditUnavailable.
+
+    Hold `removal_lock`, and take the inventory under that same lock.
+    """
     going: Inventory = {}
     for segment in segments:
         going.setdefault(segment.stream, []).append(segment)
-    for stream, account in _still_needed(inventory, going, journal.public_key).items():
-        _write(journal, stream, account, {"restated": True})
+    for stream, record in _still_needed(inventory, going, journal.public_key).items():
+        _write(journal, stream, record, {"restated": True})
     dropped = Counter[str]()
     for stream, gone in going.items():
         fields: dict[str, object] = {"segments": len(gone), "bytes": sum(segment.size for segment in gone)}
@@ -63,39 +66,44 @@ def remove(journal: Journal, inventory: Inventory, segments: list[Stored], posit
         journal.space.dropped[sink] += count
 
 
-def _still_needed(inventory: Inventory, going: Inventory, key: Ed25519PublicKey | None) -> dict[str, Account]:
-    """The accounts in these segments that say where a stream starts, and that no new one replaces."""
-    needed: dict[str, Account] = {}
+def _still_needed(
+    inventory: Inventory, going: Inventory, key: Ed25519PublicKey | None
+) -> dict[str, PruneRecord]:
+    """Return the prune records in these segments that still mark a stream's start and are not superseded."""
+    needed: dict[str, PruneRecord] = {}
     for segments in going.values():
         for segment in segments:
-            for stream, account in (
-                accounts_in(segment.path) if key is None else _signed_accounts(segment.path, key)
+            for stream, record in (
+                prune_records_in(segment.path) if key is None else _signed_records(segment.path, key)
             ):
-                replaced = stream in going and going[stream][-1].end.through >= account.through
+                replaced = stream in going and going[stream][-1].end.through >= record.through
                 if (
                     stream in inventory
-                    and account.through >= inventory[stream][0].first_seq - 1
+                    and record.through >= inventory[stream][0].first_seq - 1
                     and not replaced
                 ):
-                    needed[stream] = max(account, needed.get(stream, account))
+                    needed[stream] = max(record, needed.get(stream, record))
     return needed
 
 
-def _signed_accounts(segment: Path, key: Ed25519PublicKey) -> Iterator[tuple[str, Account]]:
-    """Else an account planted in an old segment, to cover a deletion, would be restated and signed."""
+def _signed_records(segment: Path, key: Ed25519PublicKey) -> Iterator[tuple[str, PruneRecord]]:
+    """Yield only signed prune records.
+
+    Otherwise a record planted in an old segment, to cover up a deletion, would be restated and signed.
+    """
     for line, following in pairwise(read_lines(segment)):
-        if (found := account_in(line)) and (event := decode(following)):
+        if (found := prune_record_in(line)) and (event := decode(following)):
             checkpoint = Checkpoint.signed_in(event, key)
             if checkpoint and checkpoint.hash == line_hash(line):
                 yield found
 
 
-def _write(journal: Journal, stream: str, account: Account, fields: dict[str, object]) -> None:
-    head = {"action": Action.PRUNED, "pruned_stream": stream, **account._asdict()}
+def _write(journal: Journal, stream: str, record: PruneRecord, fields: dict[str, object]) -> None:
+    head = {"action": Action.PRUNED, "pruned_stream": stream, **record._asdict()}
     journal.append(Kind.JOURNAL, None, head | fields)
 
 
-def _locks(descriptor: int) -> bool:
+def _try_lock(descriptor: int) -> bool:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

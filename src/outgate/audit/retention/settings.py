@@ -8,7 +8,7 @@ from outgate.audit.journal.files import SEGMENT_BYTES
 from outgate.base.units import parse_duration, parse_size
 from outgate.base.yaml import Node, shown
 
-_SEGMENTS = 16  # in `max_size`, at least
+_SEGMENTS = 16  # `max_size` holds at least this many segments
 
 
 class WhenFull(StrEnum):

@@ -1,1 +1,1 @@
-"""Sinks: where the journal is delivered to, and how."""
+"""Sinks: the destinations that the journal is exported to, and the delivery to them."""

@@ -1,4 +1,4 @@
-"""How far a position is behind the journal, found from the ends of segments without reading them through."""
+"""Measures how far a sink is behind the journal, without reading whole segments."""
 
 import time
 from bisect import bisect_left, bisect_right
@@ -14,7 +14,7 @@ from outgate.base.errors import OutgateError
 
 
 def last_of_stream(directory: Path, stream: str, first_seqs: Sequence[int]) -> Event | None:
-    """The last event that can be read."""
+    """Return the stream's last readable event."""
     for first_seq in reversed(first_seqs):
         event = files.last_event(files.segment_path(directory, stream, first_seq))
         if event and event["stream"] == stream:
@@ -23,7 +23,7 @@ def last_of_stream(directory: Path, stream: str, first_seqs: Sequence[int]) -> E
 
 
 class Backlog:
-    """The journal as it stood when this was made."""
+    """A snapshot of the journal's segments, to measure positions against."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
@@ -31,7 +31,7 @@ class Backlog:
         self._ends: dict[str, int] = {}
 
     def behind(self, position: Mapping[str, int], finished: Collection[str]) -> dict[str, int]:
-        """How many events follow the position, for each stream that has any."""
+        """Return how many events follow the position, for each stream that has any."""
         counts = {stream: self.after(stream, position) for stream in self._segments if stream not in finished}
         return {stream: count for stream, count in counts.items() if count}
 
@@ -41,7 +41,7 @@ class Backlog:
         return max(self._end(stream) - max(position.get(stream, 0), first_seqs[0] - 1), 0)
 
     def age(self, position: Mapping[str, int], streams: Collection[str]) -> float:
-        """Seconds since the oldest event that follows the position in these streams."""
+        """Return the age in seconds of the oldest event that follows the position in these streams."""
         now = oldest = time.time()
         for stream in sorted(streams):
             with suppress(OSError, ValueError, OverflowError, OutgateError):
@@ -54,7 +54,7 @@ class Backlog:
     def _end(self, stream: str) -> int:
         if stream not in self._ends:
             first_seqs, last = self._segments[stream], None
-            with suppress(OSError, OutgateError):  # the sink's courier reports it
+            with suppress(OSError, OutgateError):  # the exporter reports it
                 last = last_of_stream(self._directory, stream, first_seqs)
             self._ends[stream] = last["seq"] if last else first_seqs[-1]
         return self._ends[stream]

@@ -1,4 +1,4 @@
-"""A connection to a sink. TLS is always verified, and no proxy variable is read."""
+"""Opens connections to sinks. TLS is always verified, and proxy variables are ignored."""
 
 import contextlib
 import socket
@@ -21,12 +21,12 @@ def tls_context(tls: Tls) -> ssl.SSLContext:
     if not tls.ca:
         context.load_default_certs()
     if tls.certificate:
-        context.load_cert_chain(tls.certificate, tls.key, password="")  # never prompt
+        context.load_cert_chain(tls.certificate, tls.key, password="")  # never prompt for a passphrase
     return context
 
 
 def connect(settings: SinkSettings) -> socket.socket:
-    """The TLS files are read each time, so a renewed certificate needs no restart."""
+    """Connect to the sink. The TLS files are read each time, so a renewed certificate needs no restart."""
     url = urlsplit(settings.url)
     context = None
     if url.scheme in TLS_SCHEMES:
@@ -41,13 +41,14 @@ def connect(settings: SinkSettings) -> socket.socket:
 
 @contextlib.contextmanager
 def deadline(sock: socket.socket, seconds: float) -> Iterator[None]:
-    """Bounds a whole exchange. A socket's own time-out never ends one with a peer that drips bytes."""
+    """Bound the time of a whole exchange. A socket timeout alone never fires if the peer drips bytes."""
     late = threading.Event()
 
     def cut() -> None:
         late.set()
         with contextlib.suppress(OSError):
-            socket.socket.shutdown(sock, socket.SHUT_RDWR)  # beneath TLS, which another thread is using
+            # bypass the TLS layer, which another thread is using
+            socket.socket.shutdown(sock, socket.SHUT_RDWR)
 
     timer = threading.Timer(seconds, cut)
     timer.daemon = True
@@ -62,7 +63,7 @@ def deadline(sock: socket.socket, seconds: float) -> Iterator[None]:
 
 
 def failure(settings: SinkSettings, error: OSError) -> TryLater:
-    """Names only the host and port, since the rest of a URL can be a secret."""
+    """Describe a connection error by host and port only, since the rest of a URL can be a secret."""
     peer = urlsplit(settings.url).netloc
     if isinstance(error, ssl.SSLCertVerificationError):
         why = error.verify_message.rstrip(".")

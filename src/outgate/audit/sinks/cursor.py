@@ -1,21 +1,12 @@
-"""What a sink has received, on disk in `sinks/<name>/`.
+"""Tracks what a sink has received, in memory (`Progress`) and in `sinks/<name>/` (`SinkDirectory`).
 
-cursor.json   its counts, and its place in each stream that is still open to it; replaced whole
-finished      a line for each stream that it has received to the end; appended to, so a save stays small
-lock          whoever holds its flock delivers, and is the only one to change the others
+- `cursor.json` holds the sink's counts and its position in each unfinished stream. It is replaced whole.
+- `finished` has a line for each fully delivered stream. It is appended to, so each save stays small.
+- `lock` is held, by flock, by the one process that may deliver and change the other files.
+- `dead-letters.jsonl` holds the events that the sink rejected for good, each with the cause.
 
-Streams are named one by one, since a clock that steps back would put a new stream below any "all before".
-Whatever is lost or unreadable here means that events are sent again, never that some are left out.
-
-A held sink's cursor in memory, and its way to the disk.
-
-A batch moves the cursor once it is known to have arrived. A transport without acknowledgements leaves its
-last batches in doubt, and the next courier would send those again. A cursor that cannot be saved stops
-nothing, since a full disk is freed by delivering.
-
-Events that a sink has rejected for good, a line each, with the cause.
-
-A full file takes the place of the one before it, so a sink that rejects everything cannot fill the disk.
+Streams are listed one by one, since a clock that steps back would put a new stream below any high-water mark.
+If a file is lost or unreadable, events are sent again; they are never skipped.
 """
 
 import fcntl
@@ -31,6 +22,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from outgate.audit.events import Event
+from outgate.audit.journal.files import fsync_path
 from outgate.base.errors import OutgateError
 from outgate.base.state_dir import StateDir, write_atomically
 
@@ -40,14 +32,14 @@ _FINISHED_LINE = re.compile(rb"^([0-9TZ]{16}-[0-9a-f]{8}) ([0-9]{1,19})\n", re.M
 
 
 class DamagedCursor(OutgateError):
-    """The file is no cursor, so it may be replaced."""
+    """The file is not a valid cursor, so it may be replaced."""
 
 
 @dataclass
 class Cursor:
     type: str
     streams: dict[str, int] = field(default_factory=dict)
-    sent: dict[str, int] = field(default_factory=dict)  # beyond `streams`, but not known to have arrived
+    sent: dict[str, int] = field(default_factory=dict)  # sent beyond `streams`, but not confirmed
     delivered: int = 0
     dead_letters: int = 0
     failures: int = 0
@@ -59,7 +51,7 @@ class Cursor:
     def encode(self) -> bytes:
         return json.dumps({"v": VERSION, **asdict(self)}).encode() + b"\n"
 
-    def is_sound(self) -> bool:
+    def is_valid(self) -> bool:
         counts = (
             self.delivered,
             self.dead_letters,
@@ -76,7 +68,10 @@ class Cursor:
 
 
 def sink_names(state: StateDir) -> list[str]:
-    """Raises OSError if they cannot be told, since "none" would let retention remove anything."""
+    """Return the names of the known sinks.
+
+    Raises OSError if they cannot be listed, since an empty list would let retention remove anything.
+    """
     try:
         directories = [one for one in (state.path / "sinks").iterdir() if one.is_dir()]
     except FileNotFoundError:
@@ -91,7 +86,7 @@ class SinkDirectory:
         self._finished = self.path / "finished"
 
     def register(self, type: str) -> None:
-        """Make the sink known, unless it is."""
+        """Create the sink's cursor, unless it exists."""
         if self._cursor.exists():
             return
         self.make()
@@ -111,13 +106,13 @@ class SinkDirectory:
         self.path.mkdir(mode=0o700, exist_ok=True)
 
     def hold(self) -> int | None:
-        """A descriptor that holds the sink until it is closed, or None if another process has it."""
+        """Lock the sink and return the lock's descriptor, or None if another process holds it."""
         self.make()
         descriptor = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             for scratch in (*self.path.glob(".cursor.json.*"), *self.path.glob(".finished.*")):
-                scratch.unlink()  # of a holder that was killed
+                scratch.unlink()  # left by a holder that was killed
         except OSError as error:
             os.close(descriptor)
             if isinstance(error, BlockingIOError):
@@ -134,7 +129,10 @@ class SinkDirectory:
         return False
 
     def load(self) -> tuple[Cursor, dict[str, int]]:
-        """The cursor and the finished streams: read in this order, as they are written in the other."""
+        """Return the cursor and the finished streams.
+
+        They are read in the reverse of the order of writing.
+        """
         try:
             fields = json.loads(self._cursor.read_bytes())
             if (version := fields.pop("v")) > VERSION:
@@ -143,10 +141,10 @@ class SinkDirectory:
                     "upgrade Outgate."
                 )
             cursor = Cursor(**fields)
-            sound = cursor.is_sound()
+            valid = cursor.is_valid()
         except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            sound = False
-        if not sound:
+            valid = False
+        if not valid:
             raise DamagedCursor(f"{self._cursor} is damaged, so events are sent again.")
         try:
             lines = _FINISHED_LINE.findall(self._finished.read_bytes())
@@ -184,7 +182,7 @@ _SAVE_SECONDS = 0.25
 
 @dataclass
 class Batch:
-    events: list[Event] = field(default_factory=list)  # those that passed the filter
+    events: list[Event] = field(default_factory=list)  # the events that passed the sink's filter
     reached: dict[str, int] = field(default_factory=dict)
     closed: list[str] = field(default_factory=list)
     size: int = 0
@@ -192,49 +190,56 @@ class Batch:
 
 
 class Progress:
-    def __init__(self, directory: SinkDirectory, type: str, say: Callable[[str], None]) -> None:
-        self.in_doubt: deque[Batch] = deque()
+    """The cursor of a locked sink, in memory.
+
+    A batch advances the cursor once it is known to have arrived. A transport without acknowledgements leaves
+    its last batches unconfirmed, and the next exporter would send those again. A failure to save does not
+    stop delivery, since delivering is what frees a full disk.
+    """
+
+    def __init__(self, directory: SinkDirectory, type: str, log: Callable[[str], None]) -> None:
+        self.unconfirmed: deque[Batch] = deque()
         self._directory = directory
-        self._say = say
+        self._log = log
         try:
             self.cursor, self.finished = directory.load()
         except DamagedCursor as error:
-            say(str(error))
+            log(str(error))
             self.cursor, self.finished = Cursor(type, last_damage=str(error)), {}
             directory.replace_finished({})
         cursor = self.cursor
         cursor.type, cursor.sent = type, {}
         cursor.streams = {name: seq for name, seq in cursor.streams.items() if name not in self.finished}
-        self._unsaved: dict[str, int] = {}  # finished streams
+        self._unsaved: dict[str, int] = {}  # finished streams that are not on disk yet
         self._shrunk = False
         self._saved: bytes | None = None
         self._saved_at = 0.0
         self._fault: str | None = None
 
     def sent(self, batch: Batch, overlap: int) -> None:
-        self.in_doubt.append(batch)
-        self.doubt(batch)
-        count = sum(len(one.events) for one in self.in_doubt)
-        while self.in_doubt and (
-            (count := count - len(self.in_doubt[0].events)) >= overlap or self._is_empty()
+        self.unconfirmed.append(batch)
+        self.mark_sent(batch)
+        count = sum(len(one.events) for one in self.unconfirmed)
+        while self.unconfirmed and (
+            (count := count - len(self.unconfirmed[0].events)) >= overlap or self._is_empty()
         ):
-            self._confirm(self.in_doubt.popleft())
+            self._confirm(self.unconfirmed.popleft())
 
-    def doubt(self, batch: Batch) -> None:
-        """It has just been sent, for the first time or again."""
+    def mark_sent(self, batch: Batch) -> None:
+        """Note that a batch has just been sent, for the first time or again, and is not confirmed yet."""
         batch.sent_at = time.monotonic()
         self.cursor.sent |= batch.reached
 
     def confirm(self, sent_before: float) -> None:
-        while self.in_doubt and (self.in_doubt[0].sent_at <= sent_before or self._is_empty()):
-            self._confirm(self.in_doubt.popleft())
+        while self.unconfirmed and (self.unconfirmed[0].sent_at <= sent_before or self._is_empty()):
+            self._confirm(self.unconfirmed.popleft())
 
     def keep_only(self, streams: Collection[str]) -> None:
         """Forget the streams that have left the journal."""
-        for places in (self.cursor.streams, self.cursor.sent, self.finished, self._unsaved):
-            for stream in [name for name in places if name not in streams]:
-                del places[stream]
-                self._shrunk |= places is self.finished
+        for positions in (self.cursor.streams, self.cursor.sent, self.finished, self._unsaved):
+            for stream in [name for name in positions if name not in streams]:
+                del positions[stream]
+                self._shrunk |= positions is self.finished
 
     def save_if_due(self) -> None:
         if time.monotonic() - self._saved_at >= _SAVE_SECONDS:
@@ -253,12 +258,12 @@ class Progress:
             self._fault = None
         except OSError as error:
             if error.strerror != self._fault:
-                self._say(f"Its cursor cannot be saved ({error.strerror}), so a restart will repeat events.")
+                self._log(f"Its cursor cannot be saved ({error.strerror}), so a restart will repeat events.")
             self._fault = error.strerror
         self._saved_at = time.monotonic()
 
     def _is_empty(self) -> bool:
-        return not self.in_doubt[0].events
+        return not self.unconfirmed[0].events
 
     def _confirm(self, batch: Batch) -> None:
         cursor = self.cursor
@@ -276,21 +281,20 @@ _OLDER_NAME = "dead-letters.1.jsonl"
 
 
 def keep_dead_letters(directory: Path, now: str, letters: Iterable[tuple[Event, str]]) -> None:
-    """They are on the disk when this returns."""
+    """Append rejected events to the dead-letter file, and sync it.
+
+    A full file replaces the previous one, so a sink that rejects everything cannot fill the disk.
+    """
     path = directory / FILE_NAME
     if path.exists() and path.stat().st_size >= FILE_BYTES:
         path.replace(directory / _OLDER_NAME)
     descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     with open(descriptor, "a") as file:
         if (size := os.fstat(descriptor).st_size) and os.pread(descriptor, 1, size - 1) != b"\n":
-            file.write("\n")  # a torn line must not take the next with it
+            file.write("\n")  # a torn line must not corrupt the next one
         for event, cause in letters:
             letter = {"v": VERSION, "time": now, "cause": cause, "event": event}
             file.write(json.dumps(letter, separators=(",", ":")) + "\n")
         file.flush()
         os.fsync(descriptor)
-    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    fsync_path(directory)

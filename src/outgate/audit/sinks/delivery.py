@@ -1,8 +1,8 @@
-"""One sink's thread: take the sink when it is free, then read, send, and move the cursor.
+"""One sink's delivery thread: it locks the sink, then reads the journal, sends, and advances the cursor.
 
-A batch is sent until it has arrived, and after a failure so are those in doubt before it. Once the gateway is
-stopping, the rest of the journal is read one more time, and a sink that keeps failing is left to the next
-process.
+A batch is retried until it has arrived. After a failure, the unconfirmed batches before it are sent again
+too. Once the gateway is stopping, the journal is read one more time, and a sink that keeps failing is left to
+the next process.
 """
 
 import os
@@ -24,22 +24,22 @@ from outgate.base.errors import OutgateError
 from outgate.base.state_dir import StateDir
 
 POLL_SECONDS = 0.25
-QUIET_SECONDS = 5  # after which what is in doubt has arrived, if the connection still stands
+QUIET_SECONDS = 5  # a batch counts as confirmed if the connection is still open after this long
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 30
 _LONGEST_RETRY_AFTER = 3600
 _LAST_TRIES = 3
 _LAST_PAUSE = 0.1
-_STEPS = 10_000  # in a batch at most, so that the cursor also moves past what a filter leaves out
+_STEPS = 10_000  # the most events read per batch, so that the cursor also moves past filtered events
 _CAUSE_CHARACTERS = 500
 
 
 class _GaveUp(Exception):
-    """The gateway is stopping, and the sink takes nothing."""
+    """The gateway is stopping, and the sink still accepts nothing."""
 
 
 def pause_after(failures: int, retry_after: float | None) -> float:
-    """Seconds to wait. The jitter keeps a fleet from coming back at the same moment."""
+    """Return the seconds to back off. The jitter keeps a fleet from retrying at the same moment."""
     longest = min(_FIRST_PAUSE * (1 << min(failures - 1, 16)), _LONGEST_PAUSE)
     return min(retry_after or 0, _LONGEST_RETRY_AFTER) + random.uniform(longest / 2, longest)
 
@@ -62,24 +62,24 @@ class Delivery:
         sink: SinkSettings,
         stream: str,
         stop: threading.Event,
-        say: Callable[[str], None],
+        log: Callable[[str], None],
     ) -> None:
-        """`stream` is the gateway's own, whose end is waited for even if another process has the sink."""
+        """`stream` is the gateway's own. Its end is awaited even if another process holds the sink."""
         self._state = state
         self._sink = sink
         self._stream = stream
         self._stop = stop
-        self._say: Callable[[str], None] = lambda text: say(f"Sink {sink.name}: {text}")
+        self._log: Callable[[str], None] = lambda text: log(f"Sink {sink.name}: {text}")
         self._directory = SinkDirectory(state, sink.name)
-        self._failures = 0  # in a row
+        self._failures = 0  # consecutive failures
         self._last_tries = _LAST_TRIES
-        self._said: str | None = None
+        self._last_logged: str | None = None
 
     def run(self) -> None:
-        """Returns only once `stop` is set."""
+        """Deliver events until `stop` is set."""
         while True:
             try:
-                if (lock := self._take()) is not None:
+                if (lock := self._acquire()) is not None:
                     try:
                         self._deliver()
                     finally:
@@ -87,12 +87,12 @@ class Delivery:
                 return
             except _GaveUp:
                 return
-            except Exception as error:  # of this sink alone; it starts again from its cursor
+            except Exception as error:  # only this sink is affected, and it restarts from its cursor
                 self._note_failure(error)
                 if self._stop.wait(pause_after(self._failures, None)):
                     return
 
-    def _take(self) -> int | None:
+    def _acquire(self) -> int | None:
         while (lock := self._directory.hold()) is None:
             if self._stop.wait(POLL_SECONDS):
                 if not unsent_events(self._state, self._sink.name, self._stream):
@@ -103,13 +103,11 @@ class Delivery:
         return lock
 
     def _deliver(self) -> None:
-        progress = self._progress = Progress(self._directory, self._sink.type, self._say)
+        progress = self._progress = Progress(self._directory, self._sink.type, self._log)
         try:
             self._transport = open_transport(self._sink)
             with closing(self._transport):
-                self._follow(
-                    Feed(self._state.audit, progress.cursor.streams, progress.finished, self._damaged)
-                )
+                self._tail(Feed(self._state.audit, progress.cursor.streams, progress.finished, self._damaged))
         except _GaveUp:
             raise
         except Exception as error:
@@ -118,7 +116,7 @@ class Delivery:
         finally:
             progress.save()
 
-    def _follow(self, feed: Feed) -> None:
+    def _tail(self, feed: Feed) -> None:
         progress, listed = self._progress, None
         while True:
             stopping = self._stop.is_set()
@@ -128,9 +126,9 @@ class Delivery:
             if feed.blocked:
                 self._damaged(feed.blocked)
             if stopping:
-                self._settle(0)
+                self._confirm_quiet(0)
                 return
-            self._settle(QUIET_SECONDS)
+            self._confirm_quiet(QUIET_SECONDS)
             progress.save()
             self._stop.wait(POLL_SECONDS)
 
@@ -152,25 +150,25 @@ class Delivery:
             self._send(batch)
 
     def _send(self, batch: Batch) -> Batch:
-        """Returns the next batch to fill."""
+        """Send a batch, and return an empty one to fill next."""
         if batch.events:
-            self._insist(batch.events)
+            self._send_with_retries(batch.events)
         self._progress.sent(batch, self._transport.overlap)
         self._progress.save_if_due()
         return Batch()
 
-    def _settle(self, quiet_seconds: float) -> None:
-        in_doubt, moment = self._progress.in_doubt, time.monotonic() - quiet_seconds
-        if in_doubt and in_doubt[0].sent_at <= moment:
-            self._insist([])  # fails if the connection is lost, and they are sent again
+    def _confirm_quiet(self, quiet_seconds: float) -> None:
+        unconfirmed, moment = self._progress.unconfirmed, time.monotonic() - quiet_seconds
+        if unconfirmed and unconfirmed[0].sent_at <= moment:
+            self._send_with_retries([])  # resends the unconfirmed batches if the connection was lost
             self._progress.confirm(moment)
 
-    def _insist(self, events: Sequence[Event]) -> None:
+    def _send_with_retries(self, events: Sequence[Event]) -> None:
         cursor, failed = self._progress.cursor, False
         while True:
             try:
                 if failed:
-                    self._repeat_in_doubt()
+                    self._resend_unconfirmed()
                 rejected = self._transport.send(events)
                 now = time_text(time.time_ns() // 1_000_000)
                 if rejected:
@@ -184,21 +182,24 @@ class Delivery:
                 self._back_off(error.retry_after if isinstance(error, TryLater) else None)
         if rejected:
             cursor.last_error = f"An event was rejected: {rejected[0].cause[:_CAUSE_CHARACTERS].rstrip('.')}."
-            self._say_once(f"It rejects events, which are kept in {self._directory.path}.")
+            self._log_once(f"It rejects events, which are kept in {self._directory.path}.")
         elif self._failures:
-            self._say_once("It takes events again.")
+            self._log_once("It takes events again.")
         if len(events) > len(rejected):
             cursor.last_success = now
         cursor.delivered += len(events) - len(rejected)
         cursor.dead_letters += len(rejected)
         cursor.failing, self._failures = False, 0
 
-    def _repeat_in_doubt(self) -> None:
-        """The peer may have died with them unread. Their rejected events are dead letters already."""
-        for batch in self._progress.in_doubt:
+    def _resend_unconfirmed(self) -> None:
+        """Resend the unconfirmed batches, which the peer may have died without reading.
+
+        Their rejected events are already dead letters.
+        """
+        for batch in self._progress.unconfirmed:
             if batch.events:
                 self._transport.send(batch.events)
-            self._progress.doubt(batch)
+            self._progress.mark_sent(batch)
 
     def _back_off(self, retry_after: float | None) -> None:
         allowed = time.monotonic() + (retry_after or 0)
@@ -210,7 +211,7 @@ class Delivery:
 
     def _note_failure(self, error: Exception) -> None:
         self._failures += 1
-        self._say_once(f"{cause_of(error)} Its events wait in the journal.")
+        self._log_once(f"{cause_of(error)} Its events wait in the journal.")
 
     def _count_failure(self, error: Exception) -> None:
         cursor = self._progress.cursor
@@ -220,9 +221,9 @@ class Delivery:
     def _damaged(self, text: str) -> None:
         if text != self._progress.cursor.last_damage:
             self._progress.cursor.last_damage = text
-            self._say(text)
+            self._log(text)
 
-    def _say_once(self, text: str) -> None:
-        if text != self._said:
-            self._said = text
-            self._say(text)
+    def _log_once(self, text: str) -> None:
+        if text != self._last_logged:
+            self._last_logged = text
+            self._log(text)

@@ -1,7 +1,7 @@
-"""The `_bulk` API of Elasticsearch and OpenSearch.
+"""Sends events to the `_bulk` API of Elasticsearch and OpenSearch.
 
-- Each event is a `create` under an id made of its stream and seq, so one sent twice is a 409, not a copy.
-- A 200 can hold failures, item by item. Only a fault of the document itself rejects it.
+- Each event is a `create` whose id is its stream and seq, so sending it twice gives a 409, not a duplicate.
+- A 200 response can hold failed items. An event is rejected only for a fault in the document itself.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from outgate.audit.sinks.http import PostingTransport, Refused, Reply
 from outgate.audit.sinks.transport import Rejected
 
 _STORED = (200, 201, 409)
-# A closed index, a bad index name and a cluster out of shards are 400 as well.
+# The status is not enough, since a closed index, a bad index name and a lack of shards also give 400.
 _DOCUMENT_FAULTS = (
     "document_parsing_exception",
     "illegal_argument_exception",
@@ -52,13 +52,13 @@ class BulkTransport(PostingTransport):
     def _action(self, event: Event) -> bytes:
         action = {"create": {"_index": self._settings.index, "_id": f"{event['stream']}-{event['seq']}"}}
         line = render(event, self._settings.format)
-        if self._settings.format != Format.ECS:  # a data stream takes nothing without it
+        if self._settings.format != Format.ECS:  # a data stream requires `@timestamp`
             line = b'{"@timestamp":%b,%b' % (orjson.dumps(event["time"]), line[1:])
         return b"%b\n%b\n" % (orjson.dumps(action), line)
 
 
 def _results(answer: dict[str, Any]) -> list[dict[str, Any]]:
-    """Empty if the answer has another shape."""
+    """Return the result of each item, or an empty list if the response has another shape."""
     try:
         results = [item["create"] for item in answer["items"]]
         return results if all(isinstance(result["status"], int) for result in results) else []

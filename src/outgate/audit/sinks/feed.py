@@ -1,11 +1,10 @@
-"""The journal as one sink reads it: stream after stream, oldest first, and only what is on the disk.
+"""Reads the journal for one sink: stream after stream, oldest first, and only what is synced to disk.
 
 After a power cut, recovery gives the seqs of lost lines to other events. So a stream's end is found first,
 then its files are synced, and only then is it read up to that end. A stream that cannot be read waits for the
-next round, and holds up no other.
+next round, and does not block the others.
 """
 
-import os
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,13 +17,13 @@ from outgate.audit.journal.reader import StreamReader
 from outgate.audit.sinks.backlog import last_of_stream
 from outgate.base.errors import OutgateError
 
-_SETTLED_SECONDS = 2  # a folder's time is coarse: a change just after another may not show in it
+_SETTLED_SECONDS = 2  # a directory's mtime is coarse, so a change just after another may not show
 
 
 class Step(NamedTuple):
     stream: str
-    seq: int  # the stream has been given up to here
-    event: Event | None  # None: the stream is closed, and nothing follows
+    seq: int  # the stream has been yielded up to this seq
+    event: Event | None  # None means that the stream is closed
 
 
 class Feed:
@@ -35,8 +34,8 @@ class Feed:
         finished: Iterable[str],
         report: Callable[[str], None],
     ) -> None:
-        self.streams: dict[str, list[int]] = {}  # as last listed; a new object whenever it is listed again
-        self.blocked: str | None = None  # why the last round had to leave a stream out
+        self.streams: dict[str, list[int]] = {}  # the last listing; each listing is a new object
+        self.blocked: str | None = None  # why the last round had to skip a stream
         self._directory = directory
         self._position = dict(position)
         self._finished = set(finished)
@@ -45,7 +44,7 @@ class Feed:
         self._listed: int | None = None
 
     def round(self) -> Iterator[Step]:
-        """What is there now and was not given before."""
+        """Yield the events that exist now and were not yielded before."""
         self._list()
         self.blocked = None
         for stream in sorted(self.streams.keys() - self._finished):
@@ -81,14 +80,14 @@ class Feed:
         end, seq = last["seq"], self._start(stream, first_seqs, last["seq"])
         if seq != end:
             for first_seq in first_seqs[max(bisect_right(first_seqs, seq + 1) - 1, 0) :]:
-                _sync(files.segment_path(self._directory, stream, first_seq))
-            _sync(self._directory)
+                files.fsync_path(files.segment_path(self._directory, stream, first_seq))
+            files.fsync_path(self._directory)
             if stream not in self._readers:
                 self._readers[stream] = StreamReader(
-                    self._directory, stream, self._damaged, seq, patient=True
+                    self._directory, stream, self._damaged, seq, raise_errors=True
                 )
             for event in self._readers[stream].read(first_seqs):
-                if seq < event["seq"] <= end:  # a damaged number must not carry the cursor past the rest
+                if seq < event["seq"] <= end:  # a damaged seq must not move the cursor past the rest
                     seq = self._position[stream] = event["seq"]
                 yield Step(stream, seq, event)
                 if event["seq"] == end:
@@ -100,7 +99,7 @@ class Feed:
             yield Step(stream, seq, None)
 
     def _start(self, stream: str, first_seqs: Sequence[int], end: int) -> int:
-        """The position, moved if the files have changed under it."""
+        """Return the position to read from, adjusted if the files have changed under it."""
         seq = self._position.get(stream, 0)
         if seq > end:
             self._report(f"Stream {stream} was cut back from event {seq} to {end}, so it is sent again.")
@@ -115,11 +114,3 @@ class Feed:
 
     def _damaged(self, damage: object) -> None:
         self._report(f"The journal is damaged: {damage}")
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -1,20 +1,20 @@
-"""Events as lines appended to a file, and synced before they count as delivered.
+"""Appends events to a file as lines, and syncs them before they count as delivered.
 
-- The file is opened anew for each batch, which follows any kind of rotation.
-- A line that a crash tore is removed before the next is written. Its batch was never confirmed, so it
-  comes again.
+- The file is reopened for each batch, so any kind of log rotation works.
+- A line that a crash tore is removed before the next is written. Its batch was never confirmed, so it is sent
+  again.
 """
 
 import fcntl
 import os
 import stat
 from collections.abc import Sequence
-from pathlib import Path
 
 import orjson
 
 from outgate.audit.events import Event
 from outgate.audit.formats import render
+from outgate.audit.journal.files import fsync_path
 from outgate.audit.sinks.settings import SinkSettings
 from outgate.audit.sinks.transport import Rejected, TryLater
 from outgate.base.text import printable
@@ -53,8 +53,9 @@ class FileTransport:
     def _append(self, file: int, lines: bytes) -> None:
         if not stat.S_ISREG(os.fstat(file).st_mode):
             raise self._failure("it is not a regular file")
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # another gateway's line under way is not torn
-        _mend_last_line(file)
+        # so that another gateway's write is not taken for a torn line
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        _repair_last_line(file)
         start = os.fstat(file).st_size
         rest = memoryview(lines)
         try:
@@ -65,7 +66,7 @@ class FileTransport:
             raise
         os.fsync(file)
         if not start:
-            _sync_directory(self._path.parent)
+            fsync_path(self._path.parent)
         if not os.fstat(file).st_nlink:
             raise self._failure("it was deleted during the write")
 
@@ -73,7 +74,7 @@ class FileTransport:
         return TryLater(f"{printable(str(self._path))} cannot be written ({why})")
 
 
-def _mend_last_line(file: int) -> None:
+def _repair_last_line(file: int) -> None:
     size = os.fstat(file).st_size
     if not size or os.pread(file, 1, size - 1) == b"\n":
         return
@@ -81,7 +82,7 @@ def _mend_last_line(file: int) -> None:
     if _is_torn_event(last):
         os.ftruncate(file, size - len(last))
     else:
-        os.write(file, b"\n")  # somebody else's text is not ours to remove
+        os.write(file, b"\n")  # another program's text must not be removed
 
 
 def _is_torn_event(line: bytes) -> bool:
@@ -92,11 +93,3 @@ def _is_torn_event(line: bytes) -> bool:
     except orjson.JSONDecodeError:
         return True
     return False
-
-
-def _sync_directory(path: Path) -> None:
-    directory = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(directory)
-    finally:
-        os.close(directory)

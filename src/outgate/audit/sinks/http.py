@@ -1,12 +1,11 @@
-"""POST to a sink. No redirect is followed, since it would take events and credentials elsewhere.
+"""The client and the retry logic that the HTTP sinks share.
 
-A reply is bounded in size and time, and its text is shown only with our credentials struck out.
+`WebClient` follows no redirect, since that would send events and credentials elsewhere. A reply is bounded in
+size and time, and its text is shown only with the sink's credentials redacted.
 
-What the sinks that speak HTTP share: finding the event that a receiver will not take.
-
-A refused batch is split until the refusal is down to one event. A wrong setting can look the same, and must
-not send the whole journal to the dead letters. So an event is rejected for good only if the receiver then
-takes another one, and refuses this one again.
+`PostingTransport` bisects a refused batch down to one event. A wrong setting can look the same, and must not
+send the whole journal to the dead letters. So an event is rejected for good only if the receiver then accepts
+another event and refuses this one again.
 """
 
 import base64
@@ -57,7 +56,7 @@ class Reply:
         return 200 <= self.status < 300
 
     def json(self) -> dict[str, Any]:
-        """Empty unless the body is a JSON object."""
+        """Return the body as a JSON object, or an empty one if it is anything else."""
         try:
             value = orjson.loads(self.body)
         except orjson.JSONDecodeError:
@@ -98,7 +97,7 @@ class WebClient:
             self._connection = None
 
     def cause(self, reply: Reply, said: object = None) -> str:
-        """The reply in a line. `said` is the part of the body that matters, where that is known."""
+        """Describe the reply in one line. `said` is the relevant part of the body, if that is known."""
         cause = f"{self._url.netloc} answered {reply.status}"
         if 300 <= reply.status < 400:
             return f"{cause}, a redirect; set `url` to where it leads"
@@ -139,7 +138,7 @@ class WebClient:
         return line if len(line) <= _QUOTED_LENGTH else line[:_QUOTED_LENGTH] + "..."
 
     def _find_secrets(self) -> list[str]:
-        """Whatever a server could echo, as it is and as JSON or a URL would spell it."""
+        """Return every credential that a server could echo, in its plain, JSON and URL encodings."""
         settings, url = self._settings, self._url
         values = [*self._headers.values(), *(value for _, value in parse_qsl(url.query)), url.query]
         words = [word for value in values for word in (value, *value.split()[1:]) if len(word) >= 6]
@@ -160,7 +159,10 @@ class WebClient:
 
 
 def retry_after(header: str | None) -> float | None:
-    """Seconds to wait. Bounded, so that one odd reply cannot stop the feed for days."""
+    """Parse Retry-After as seconds.
+
+    The result is bounded, so that one reply cannot stop delivery for days.
+    """
     if header is None:
         return None
     try:
@@ -187,7 +189,7 @@ _CONTROLS = 8
 
 
 class Refused(Exception):
-    """The receiver objects to what the request held. `at` is the event that it blames, if it names one."""
+    """The receiver refused the request's content. `at` is the index of the event that it blames, if any."""
 
     def __init__(self, cause: str, at: int | None = None) -> None:
         super().__init__(cause)
@@ -202,7 +204,7 @@ class PostingTransport(ABC):
     def __init__(self, settings: SinkSettings) -> None:
         self._settings = settings
         self._client = WebClient(settings)
-        self._last_taken: list[Event] = []
+        self._last_accepted: list[Event] = []
 
     def send(self, events: Sequence[Event]) -> list[Rejected]:
         rejected: list[Rejected] = []
@@ -214,7 +216,7 @@ class PostingTransport(ABC):
                 rejected += self._offer(part)
             except Refused as refusal:
                 if len(part) == 1:
-                    rejected += self._judge(part[0], events, refusal)
+                    rejected += self._confirm_rejection(part[0], events, refusal)
                 else:
                     parts += reversed(_split(part, refusal.at))
         return rejected
@@ -224,7 +226,7 @@ class PostingTransport(ABC):
 
     @abstractmethod
     def _post(self, events: Sequence[Event]) -> list[Rejected]:
-        """One request. Returns only if the receiver took at least one of the events."""
+        """Send one request. Return only if the receiver accepted at least one of the events."""
 
     def _failure(self, reply: Reply, refusing: Sequence[int], said: object = None) -> Exception:
         cause = self._client.cause(reply, said)
@@ -233,20 +235,20 @@ class PostingTransport(ABC):
     def _offer(self, events: Sequence[Event]) -> list[Rejected]:
         rejected = self._post(events)
         if not rejected:
-            self._last_taken = [events[-1]]
+            self._last_accepted = [events[-1]]
         return rejected
 
-    def _judge(self, event: Event, batch: Sequence[Event], refusal: Refused) -> list[Rejected]:
+    def _confirm_rejection(self, event: Event, batch: Sequence[Event], refusal: Refused) -> list[Rejected]:
         others = [other for other in batch if other is not event]
-        controls = [*self._last_taken, *random.sample(others, min(len(others), _CONTROLS)), _probe()]
-        if not any(map(self._takes, controls)):
+        controls = [*self._last_accepted, *random.sample(others, min(len(others), _CONTROLS)), _probe()]
+        if not any(map(self._accepts, controls)):
             raise TryLater(f"{refusal}; it takes no event, so check the sink's settings")
         try:
             return self._offer([event])
         except Refused as again:
             return [Rejected(event, str(again))]
 
-    def _takes(self, event: Event) -> bool:
+    def _accepts(self, event: Event) -> bool:
         try:
             return not self._offer([event])
         except Refused:
@@ -254,12 +256,12 @@ class PostingTransport(ABC):
 
 
 def _probe() -> Event:
-    """The last control. Without it a cell could block a sink for good with a bad first event."""
+    """Return a harmless control event. Without it, a cell could block a sink with a bad first event."""
     return trial_event() | {"detail": "This is a test event, sent because another was refused."}
 
 
 def _split(events: Sequence[Event], at: int | None) -> list[Sequence[Event]]:
-    """What precedes a blamed event is sent again too: not every receiver keeps it."""
+    """Split a refused batch. Events before the blamed one are resent, since not every receiver keeps them."""
     if at is not None and 0 <= at < len(events):
         return [events[:at], events[at : at + 1], events[at + 1 :]]
     half = len(events) // 2

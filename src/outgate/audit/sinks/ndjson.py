@@ -1,4 +1,4 @@
-"""Events POSTed as lines. The signature covers a timestamp too, so that a receiver can refuse a replay."""
+"""POSTs events as lines. The signature also covers a timestamp, so that a receiver can refuse replays."""
 
 import hmac
 import time

@@ -1,7 +1,7 @@
-"""OTLP/HTTP logs, in the JSON encoding, where a 64-bit integer is a string.
+"""Sends events as OTLP/HTTP logs, in the JSON encoding, where a 64-bit integer is a string.
 
-A partial success is never sent again. It counts the rejected records without naming them, so all of that
-request's events go to the dead letters, lest the rejected ones vanish.
+A partial success is never retried. It counts the rejected records without naming them, so all of that
+request's events go to the dead letters; otherwise the rejected ones would be lost.
 """
 
 import itertools
@@ -17,7 +17,7 @@ from outgate.audit.formats import render, severity
 from outgate.audit.sinks.http import PostingTransport, Refused
 from outgate.audit.sinks.transport import Rejected
 
-# By syslog's severity, from 0 to 7.
+# This is indexed by syslog severity, from 0 to 7.
 _SEVERITIES = (
     (21, "FATAL"),
     (19, "ERROR3"),
@@ -36,7 +36,7 @@ _ATTRIBUTES = {
     "http.response.status_code": "status",
     **{f"outgate.{name}": name for name in ("stream", "seq", "kind", "session", "verdict", "reason")},
 }
-# OTLP forbids repeating a request after any of these. Collectors answer 500 to data that they cannot pass on.
+# OTLP forbids retrying after these statuses. Collectors answer 500 to data that they cannot pass on.
 _REFUSING = (400, 413, 422, 500)
 
 
@@ -88,7 +88,7 @@ def _value(value: object) -> dict[str, str]:
 
 
 def _nanoseconds(text: str) -> int:
-    """0 is OTLP's word for an unknown time."""
+    """Convert a time to nanoseconds since 1970, or to 0, which in OTLP means unknown."""
     try:
         return max(0, round(datetime.fromisoformat(text).timestamp() * 1000)) * 1_000_000
     except ValueError:

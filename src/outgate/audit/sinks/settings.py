@@ -1,4 +1,4 @@
-"""What the config says about one sink. What may hold a secret, the URL included, stays out of a repr."""
+"""The settings of one sink. Fields that may hold a secret, including the URL, are left out of its repr."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -21,9 +21,10 @@ class SinkType(StrEnum):
 
 @dataclass(frozen=True)
 class SinkFilter:
-    """Checkpoints pass whatever else is chosen, since they are the sink's proof against the journal.
+    """Selects the events that a sink receives.
 
-    Findings pass a choice of verdicts: they have none, and whoever asks for denials wants them most.
+    Checkpoints ignore the other filters, since they are the evidence that the journal is verified against.
+    Findings pass a verdict filter: they have no verdict, and whoever asks for denials wants them most.
     """
 
     chosen: Filter | None = None
@@ -37,14 +38,14 @@ class SinkFilter:
 
 @dataclass(frozen=True)
 class Tls:
-    ca: tuple[Path, ...] = ()  # in place of the system's roots
+    ca: tuple[Path, ...] = ()  # replaces the system's roots
     certificate: Path | None = None
     key: Path | None = None
 
 
 @dataclass(frozen=True)
 class SinkSettings:
-    name: str  # safe as a file's name and as a metric's label
+    name: str  # safe to use as a file name and as a metric label
     type: SinkType
     format: Format = Format.JSON
     filter: SinkFilter = field(default_factory=SinkFilter)

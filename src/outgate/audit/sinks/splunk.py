@@ -1,4 +1,4 @@
-"""Splunk's HTTP Event Collector.
+"""Sends events to Splunk's HTTP Event Collector.
 
 It answers 400 both to a bad event and to a wrong index, token or channel. Only `code` tells them apart.
 """
@@ -15,7 +15,7 @@ from outgate.audit.sinks.http import PostingTransport, Refused
 from outgate.audit.sinks.settings import SinkSettings
 from outgate.audit.sinks.transport import Rejected
 
-_BAD_EVENT_CODES = (6, 12, 13, 15)  # its format, no event, a blank one, its indexed fields
+_BAD_EVENT_CODES = (6, 12, 13, 15)  # invalid format, no event, blank event, bad indexed fields
 _MAX_BODY_BYTES = 1_000_000
 
 
@@ -38,7 +38,7 @@ class SplunkTransport(PostingTransport):
         answer = reply.json()
         if reply.ok and "code" in answer:
             return []
-        if reply.ok:  # a login page, say
+        if reply.ok:  # a login page, for example
             raise self._failure(reply, (), "but not as an event collector does; check `url`")
         if reply.status == 400 and answer.get("code") in _BAD_EVENT_CODES:
             at = answer.get("invalid-event-number")

@@ -1,4 +1,4 @@
-"""Each sink's state, read from the state directory alone: no config and no gateway is needed."""
+"""Reads each sink's state from the state directory alone, without a config or a running gateway."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -13,17 +13,17 @@ from outgate.base.state_dir import StateDir
 class SinkState:
     name: str
     type: str
-    position: Mapping[str, int]  # for each stream, the seq up to which the sink needs nothing more
+    position: Mapping[str, int]  # the seq up to which each stream is delivered
     delivered: int = 0
     dead_letters: int = 0
-    lag_events: int = 0  # beyond `position`, before the sink's filter
-    lag_seconds: float = 0  # the age of the oldest of those
+    lag_events: int = 0  # events beyond `position`, before filtering
+    lag_seconds: float = 0  # the age of the oldest of those events
     last_error: str | None = None
     last_success: str | None = None
     last_damage: str | None = None
     failures: int = 0
     failing: bool = False  # the last attempt failed
-    held: bool = False  # a courier has it
+    held: bool = False  # an exporter holds the sink's lock
 
     @property
     def up(self) -> bool:
@@ -31,7 +31,7 @@ class SinkState:
 
 
 def sink_states(state: StateDir, names: Collection[str] | None = None) -> list[SinkState]:
-    """Of all sinks that the directory knows, or of `names`. An unreadable cursor has an empty position."""
+    """Return the state of the sinks in `names`, or of all. An unreadable cursor gives an empty position."""
     try:
         if not (names := sink_names(state) if names is None else names):
             return []
@@ -68,7 +68,7 @@ def _state(directory: SinkDirectory, name: str, backlog: Backlog) -> SinkState:
 
 
 def unsent_events(state: StateDir, name: str, stream: str) -> int:
-    """How many events of this stream no courier has sent to the sink yet."""
+    """Return how many events of this stream no exporter has sent to the sink yet."""
     try:
         cursor, finished = SinkDirectory(state, name).load()
     except (OSError, OutgateError):

@@ -1,7 +1,7 @@
-"""Events as lines on standard output.
+"""Writes events to standard output as lines.
 
-Writes hold whole lines and, where a line allows, are short enough for a pipe to take in one piece. So they
-do not mix with another writer's, and a reader that has stopped gives a time-out instead of a hang.
+Each write holds whole lines and, where a line allows, is small enough to be atomic on a pipe. So the lines do
+not interleave with another writer's, and a stalled reader causes a timeout instead of a hang.
 """
 
 import os

@@ -1,13 +1,11 @@
-"""Syslog over UDP (RFC 5426), and with octet counting over TCP (RFC 6587) and TLS (RFC 5425).
+"""Sends events as RFC 5424 syslog messages, over UDP (RFC 5426), TCP (RFC 6587) or TLS (RFC 5425).
 
 Syslog has no acknowledgement, and a write to a peer that has gone still succeeds. So a write is trusted only
 if the connection was open before it, the peer's kernel took every byte, and it is still open afterwards. Even
-then the peer may die before it reads, so the next `send`, even of nothing, fails to say so.
+then the peer may die before it reads, in which case the next `send` fails, even an empty one.
 
-An event as an RFC 5424 message of bounded size.
-
-A receiver cuts, splits or drops a message that is too long. A cell could use a long path to hide its event
-that way, or to begin a message of its own, so long texts are shortened here and listed in `cut`.
+A receiver truncates, splits or drops a message that is too long. A cell could use a long path to hide its
+event that way, or to inject a message, so long values are shortened here and listed in `cut`.
 """
 
 import fcntl
@@ -30,12 +28,12 @@ from outgate.audit.sinks.settings import SinkSettings
 from outgate.audit.sinks.transport import Rejected, Transport
 
 _NOT_IN_HEADER = re.compile(r"[^\x21-\x7e]")
-_TEXT_LENGTHS = (1024, 256, 128)  # the last leaves hashes and signatures whole
+_TEXT_LENGTHS = (1024, 256, 128)  # the last still leaves hashes and signatures whole
 _MAX_DEPTH = 16
 
 
 def message(event: Event, settings: SinkSettings) -> bytes | None:
-    """None if the event cannot be made to fit."""
+    """Return the event as a syslog message, or None if it cannot be made to fit."""
     priority = settings.facility * 8 + severity(event)
     time, machine = _header_field(event["time"], 32), _header_field(event.get("machine"), 255)
     header = f"<{priority}>1 {time} {machine} outgate - {_header_field(event['kind'], 32)} - ".encode()
@@ -69,8 +67,9 @@ def _shortened(value: Any, length: int, depth: int = 0) -> Any:
     return value
 
 
-READ_SECONDS = 3  # a peer that is still there this long after a message is taken to have read it
-_REFUSAL_SECONDS = 0.2  # a balancer with no server, or TLS 1.3 refusing our certificate, first accepts
+READ_SECONDS = 3  # a peer that is still connected this long after a message is assumed to have read it
+# a balancer with no backend, or a TLS 1.3 server that rejects our certificate, accepts first and closes later
+_REFUSAL_SECONDS = 0.2
 _DATAGRAMS_A_MILLISECOND = 5  # a backlog sent at full speed would overflow the receiver's buffer
 
 
@@ -125,13 +124,13 @@ class _Datagrams(_Syslog):
                 sock.send(text)
                 if number % _DATAGRAMS_A_MILLISECOND == 0:
                     time.sleep(0.001)
-            time.sleep(0.01)  # for that report to come back
+            time.sleep(0.01)  # allow time for that report to arrive
             if code := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
                 raise OSError(code, os.strerror(code))
 
 
 class _Stream(_Syslog):
-    overlap = 10_000  # about what the largest receive buffer holds by Linux's defaults
+    overlap = 10_000  # about the number of events in Linux's largest default receive buffer
 
     def __init__(self, settings: SinkSettings) -> None:
         super().__init__(settings)
@@ -164,7 +163,11 @@ class _Stream(_Syslog):
         self._unread_since = time.monotonic()
 
     def _check_old_connection(self) -> None:
-        """Losing one is a failure only if messages may have gone with it. Servers close idle ones."""
+        """Check the existing connection.
+
+        Servers close idle connections, so losing one is a failure only if messages may have been lost with
+        it.
+        """
         if self._sock is None:
             return
         try:
@@ -178,7 +181,7 @@ class _Stream(_Syslog):
 
 
 def _require_open(sock: socket.socket, seconds: float) -> None:
-    """Raises if the peer has closed, or does within `seconds`. A syslog server never speaks."""
+    """Raise if the peer has closed the connection, or does within `seconds`. A syslog server never sends."""
     sock.settimeout(seconds)
     try:
         spoken = sock.recv(1)

@@ -1,7 +1,7 @@
-"""What delivery asks of every kind of sink.
+"""The interface that every kind of sink implements.
 
 - Opening a transport does no I/O, and `send` blocks for a bounded time.
-- An event is `Rejected` only if the fault is its own. Any other fault is `TryLater`, and keeps the batch.
+- An event is `Rejected` only for a fault of its own. Any other fault is `TryLater`, and the batch is kept.
 - A cause is one printable line without a credential.
 """
 
@@ -21,7 +21,7 @@ class Rejected:
 
 
 class TryLater(Exception):
-    """The batch, or a part of it, has not arrived. All of it is to be sent again."""
+    """All or part of the batch has not arrived, so all of it must be sent again."""
 
     def __init__(self, cause: str, retry_after: float | None = None) -> None:
         super().__init__(cause)
@@ -35,12 +35,12 @@ class Transport(Protocol):
     overlap: int  # how many of the last events may not have arrived although `send` returned
 
     def send(self, events: Sequence[Event]) -> list[Rejected]:
-        """Returns once every event is delivered or rejected for good."""
+        """Return once every event is delivered or rejected for good."""
 
     def close(self) -> None: ...
 
 
-# Named, not imported: they import this module, and a sink should load only its own.
+# These are imported lazily: they import this module, and a sink should load only its own transport.
 _TRANSPORTS = {
     SinkType.STDOUT: ("stdout", "StdoutTransport"),
     SinkType.FILE: ("file", "FileTransport"),

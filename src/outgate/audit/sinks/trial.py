@@ -1,4 +1,4 @@
-"""Sending a sink one test event. It is in a stream of its own, and touches neither journal nor cursor."""
+"""Sends a sink one test event, in a stream of its own, without touching the journal or the cursor."""
 
 import secrets
 import socket
@@ -32,7 +32,7 @@ def trial_event() -> Event:
 
 
 def try_sink(sink: SinkSettings, event: Event) -> str | None:
-    """Why the sink did not take the event, or None if it did. Its filter is not asked."""
+    """Send the event, ignoring the sink's filter. Return the cause if that fails, or else None."""
     try:
         with closing(open_transport(sink)) as transport:
             rejected = transport.send([event])

@@ -1,4 +1,4 @@
-"""Proving, with only the public key, that a journal is as it was written."""
+"""Verifies, with only the public key, that a journal has not been tampered with."""
 
 from outgate.audit.journal.checkpoints import load_public_key
 from outgate.audit.verify.journal import verify_journal

@@ -1,7 +1,7 @@
-"""Telling an edit, a removal, a reordering and an insertion apart, where a chain breaks.
+"""Diagnoses a break in a hash chain as an edit, a removal, a reordering or an insertion.
 
-The evidence is the lines since the last checkpoint, the line that does not fit, and one pass over the rest
-of the stream. What is decided here is only the name and the place of the damage, never whether there is any.
+The evidence is the lines since the last checkpoint, the line that does not fit, and one pass over the rest of
+the stream. This module only names and locates the damage; it never decides whether there is any.
 """
 
 from collections.abc import Iterable, Sequence
@@ -16,11 +16,11 @@ from outgate.audit.verify.stored_lines import Line
 @dataclass(frozen=True)
 class Break:
     stream: str
-    seq: int  # what the line should have
-    prev: str | None  # likewise; not known at the start of a pruned stream
+    seq: int  # the seq that the line should have
+    prev: str | None  # the `prev` that it should have; unknown at the start of a pruned stream
     line: Line
-    unsigned: Sequence[Line]  # those that fitted since the last checkpoint
-    objection: Fault | None  # why the line is wrong, if it fits the chain
+    unsigned: Sequence[Line]  # the valid lines since the last checkpoint
+    violation: Fault | None  # set if the line fits the chain but breaks another rule
 
     def fault(self, kind: FaultKind, detail: str) -> Fault:
         return self.line.fault(kind, self.stream, self.seq, detail)
@@ -29,39 +29,39 @@ class Break:
 @dataclass
 class _Ahead:
     following: Line | None = None
-    rightful: Line | None = None  # belongs where the odd line is
-    rival: int | None = None  # the index of an unsigned line whose place a later one claims
-    twin: bool = False  # has the odd line's seq
-    parent: bool = False  # the odd line is chained to it
+    displaced: Line | None = None  # the line that belongs in the broken line's place
+    rival: int | None = None  # the index of an unsigned line whose place a later line claims
+    duplicate: bool = False  # a later line has the broken line's seq
+    parent: bool = False  # the broken line is chained to a later line
 
 
 def diagnose(at: Break, rest: Iterable[Line]) -> Fault:
     line, ahead = at.line, _look_ahead(at, rest)
-    following, rightful = ahead.following, ahead.rightful
+    following, displaced = ahead.following, ahead.displaced
     linked = following is not None and following.get("prev") == line.hash
     named = line.get("stream") == at.stream and line.get("seq") == line.named_seq
-    if line.is_header and linked and not named and (rightful is None or rightful.file != line.file):
+    if line.is_header and linked and not named and (displaced is None or displaced.file != line.file):
         return at.fault(
             FaultKind.SWAPPED_SEGMENT, "This file holds a segment that was written under another name."
         )
-    if rightful:
-        if ahead.parent and not ahead.twin:
+    if displaced:
+        if ahead.parent and not ahead.duplicate:
             return at.fault(
                 FaultKind.REORDERED,
                 f"Event {line.get('seq')} stands here; "
-                f"event {at.seq} is in {rightful.file}, line {rightful.number}.",
+                f"event {at.seq} is in {displaced.file}, line {displaced.number}.",
             )
         return at.fault(FaultKind.INSERTED, _INSERTED)
     if line.event is None:
         return at.fault(FaultKind.EDITED, f"This line is no event of format version {FORMAT_VERSION}.")
-    mended = line.event | {"stream": at.stream, "seq": at.seq, "prev": at.prev or line.get("prev")}
-    if following and not linked and following.get("prev") == line_hash(dump(mended)):
+    repaired = line.event | {"stream": at.stream, "seq": at.seq, "prev": at.prev or line.get("prev")}
+    if following and not linked and following.get("prev") == line_hash(dump(repaired)):
         return at.fault(FaultKind.EDITED, _EDITED)
     if ahead.rival is not None:
         seq = at.seq - len(at.unsigned) + ahead.rival
         return at.unsigned[ahead.rival].fault(FaultKind.INSERTED, at.stream, seq, _INSERTED)
-    if at.objection:
-        return at.fault(FaultKind.EDITED, _EDITED) if following and not linked else at.objection
+    if at.violation:
+        return at.fault(FaultKind.EDITED, _EDITED) if following and not linked else at.violation
     return _by_seq(at, line.event["seq"], following)
 
 
@@ -82,10 +82,10 @@ def _by_seq(at: Break, seq: int, following: Line | None) -> Fault:
         return at.fault(FaultKind.INSERTED, _INSERTED)
     if not at.unsigned or (line.get("kind") == Kind.CHECKPOINT and line.get("hash") == at.prev):
         return at.fault(FaultKind.EDITED, _EDITED)
-    # A forger who mends a few links moves the break to a later line than the first that was changed.
+    # A forger who recomputes a few links moves the break past the first line that was changed.
     first = at.seq - len(at.unsigned)
-    doubt = f" No signature holds for the events from {first} on." if len(at.unsigned) > 1 else ""
-    return at.unsigned[-1].fault(FaultKind.EDITED, at.stream, at.seq - 1, _EDITED + doubt)
+    caveat = f" No signature holds for the events from {first} on." if len(at.unsigned) > 1 else ""
+    return at.unsigned[-1].fault(FaultKind.EDITED, at.stream, at.seq - 1, _EDITED + caveat)
 
 
 def _look_ahead(at: Break, rest: Iterable[Line]) -> _Ahead:
@@ -100,9 +100,9 @@ def _look_ahead(at: Break, rest: Iterable[Line]) -> _Ahead:
     note_rival(at.line)
     for line in rest:
         ahead.following = ahead.following or line
-        if ahead.rightful is None and line.get("seq") == at.seq and at.prev in (None, line.get("prev")):
-            ahead.rightful = line
-        ahead.twin |= line.get("seq") == seq
+        if ahead.displaced is None and line.get("seq") == at.seq and at.prev in (None, line.get("prev")):
+            ahead.displaced = line
+        ahead.duplicate |= line.get("seq") == seq
         ahead.parent |= line.hash == prev
         note_rival(line)
     return ahead

@@ -1,7 +1,7 @@
-"""Finding checkpoints in whatever a SIEM exports.
+"""Finds checkpoints in whatever a SIEM exports.
 
-No format or wrapper is parsed. Around each text that looks like a signature, whatever looks like a stream, a
-seq, a hash and a time is tried, nearest first. Only a combination that the key signed is believed.
+No format or wrapper is parsed. Around each string that looks like a signature, everything that looks like a
+stream, a seq, a hash and a time is tried, nearest first. Only a combination that the key signed is accepted.
 """
 
 import re
@@ -19,7 +19,7 @@ from outgate.base.errors import OutgateError
 
 _REACH = 4096  # characters on either side of a signature
 _BLOCK = 1 << 20
-_BLIND_TRIES = 64  # signatures checked for a record that has lost its event's id
+_BLIND_TRIES = 64  # the most signature checks for a record that has lost its event id
 
 _SIGNATURE = re.compile(r"(?<![0-9a-f])[0-9a-f]{128}(?![0-9a-f])")
 _HASH = re.compile(r"(?<![0-9a-f])([0-9a-f]{64})(?![0-9a-f])")
@@ -34,7 +34,7 @@ _TIME = re.compile(
 
 class ExternalCheckpoints(NamedTuple):
     checkpoints: set[Checkpoint]
-    ignored: int  # texts like a signature that the key did not make
+    ignored: int  # strings that look like a signature but do not verify
 
 
 def read_external_checkpoints(path: Path, key: Ed25519PublicKey) -> ExternalCheckpoints:
@@ -47,7 +47,7 @@ def read_external_checkpoints(path: Path, key: Ed25519PublicKey) -> ExternalChec
                 ignored += 1
     except OSError as error:
         raise OutgateError(f"{path} cannot be read ({error.strerror}); check --checkpoint.") from None
-    if not found:  # or an empty export would pass for proof
+    if not found:  # an empty export must not pass for proof
         raise OutgateError(
             f"{path} holds no checkpoint signed by the key {key_id(key)}; "
             "export this gateway's `checkpoint` events with all their fields, and check --key."
@@ -56,7 +56,7 @@ def read_external_checkpoints(path: Path, key: Ed25519PublicKey) -> ExternalChec
 
 
 def _signatures(path: Path) -> Iterator[tuple[str, str, int]]:
-    """Each with the text around it, and its place in that."""
+    """Yield each possible signature, the text around it, and its offset in that text."""
     text, done = "", 0
     with path.open(encoding="latin-1") as file:
         while True:
@@ -75,7 +75,7 @@ def _signatures(path: Path) -> Iterator[tuple[str, str, int]]:
 def _checkpoint(signature: str, text: str, at: int, key: Ed25519PublicKey) -> Checkpoint | None:
     start = text.rfind("\n", 0, at) + 1
     line = text[start:].partition("\n")[0]
-    if _STREAM.search(line):  # else the record is spread over lines
+    if _STREAM.search(line):  # otherwise the record spans several lines
         text, at = line, at - start
     for checkpoint in _candidates(text, at):
         if checkpoint.id in text and checkpoint.is_signed(signature, key):  # the id is far cheaper to test

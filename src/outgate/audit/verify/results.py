@@ -1,4 +1,4 @@
-"""What a verification finds."""
+"""The results of verifying a journal."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -24,11 +24,11 @@ class FaultKind(StrEnum):
 
 @dataclass(frozen=True)
 class Fault:
-    """The first place at which a stream is not as it was written."""
+    """The first place at which a stream differs from what was written."""
 
     kind: FaultKind
     stream: str | None
-    seq: int | None  # of the event that belongs there
+    seq: int | None  # the seq of the event that belongs there
     file: str | None
     line: int | None
     detail: str
@@ -38,10 +38,10 @@ class Fault:
 class Verification:
     events: int
     streams: int
-    unsigned_tail: int  # events after the last checkpoints of streams that are not closed
+    unsigned_tail: int  # events after the last checkpoint of each unclosed stream
     signed_by_recovery: int  # events that lay unsigned on disk between a crash and the next start
-    endless: tuple[str, ...]  # streams with neither an end nor a lock file: copied while open, or cut
-    faults: tuple[Fault, ...]  # one a stream at most, oldest stream first
+    endless: tuple[str, ...]  # streams with neither an end nor a lock file: copied while open, or truncated
+    faults: tuple[Fault, ...]  # at most one per stream, oldest stream first
 
     @property
     def intact(self) -> bool:

@@ -1,4 +1,4 @@
-"""A stream's lines as they are stored, each with its place. Nothing in them is believed yet."""
+"""Reads a stream's raw lines with their locations. Nothing in them is trusted yet."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,7 +36,7 @@ class Line(NamedTuple):
 
 
 def stored_lines(directory: Path, stream: str, first_seqs: list[int]) -> Iterator[Line]:
-    """Leaves out a torn line that a recovery quotes. Raises OSError."""
+    """Yield the stream's lines, except a torn line that a recovery quotes. Raises OSError."""
     torn: Line | None = None
     for first_seq in first_seqs:
         path = files.segment_path(directory, stream, first_seq)
@@ -58,5 +58,5 @@ def stored_lines(directory: Path, stream: str, first_seqs: list[int]) -> Iterato
 def _event(content: bytes) -> Event | None:
     try:
         return decode(content)
-    except OutgateError:  # raising one line's version must not end the search for damage
+    except OutgateError:  # a forged version number must not end the search for damage
         return None

@@ -1,7 +1,9 @@
-"""Checking one stream, line by line. Only the lines since the last checkpoint are held.
+"""Verifies one stream line by line, holding only the lines since the last checkpoint.
 
-Each line must fit the chain. A checkpoint must be signed and be, to the byte, what its signature implies. One
-must follow the first line of each segment and every MAX_UNSIGNED lines, and only a final one closes a stream.
+- Each line must fit the hash chain.
+- A checkpoint must be signed, and must be byte for byte what its signature implies.
+- A checkpoint must follow the first line of each segment, and every MAX_UNSIGNED lines.
+- Only a final checkpoint closes a stream.
 """
 
 from collections.abc import Iterator, Mapping
@@ -12,37 +14,41 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from outgate.audit.events import Action, Kind
 from outgate.audit.journal.checkpoints import MAX_UNSIGNED, Checkpoint, key_id
 from outgate.audit.journal.encoding import NO_PREVIOUS_LINE
-from outgate.audit.journal.files import Account, is_partial
+from outgate.audit.journal.files import PruneRecord, is_partial
 from outgate.audit.verify.diagnosis import Break, diagnose
 from outgate.audit.verify.results import Fault, FaultKind
 from outgate.audit.verify.stored_lines import Line
 
 
-class Walk:
+class StreamVerifier:
     def __init__(
         self,
         stream: str,
         first_seq: int,
         key: Ed25519PublicKey,
-        witnessed: Mapping[int, str],
-        accounts: dict[str, Account],
+        external: Mapping[int, str],
+        prune_records: dict[str, PruneRecord],
     ) -> None:
-        """`witnessed` has the hashes that the SIEM knows, by seq. Signed `pruned` events go to `accounts`."""
+        """`external` holds the hashes that the SIEM has, by seq.
+
+        Signed `pruned` events go to `prune_records`.
+        """
         self.fault: Fault | None = None
         self.events = self.signed_by_recovery = 0
-        self.signed = self.closed = False  # by the key, anywhere; and to its end
+        self.signed = self.closed = False  # whether the key signed any line, and whether it signed the end
         self.first: Line | None = None
         self.unsigned: list[Line] = []
-        self._stream, self._key, self._witnessed, self._accounts = stream, key, witnessed, accounts
-        self._seq = first_seq  # of the next line
+        self._stream, self._key, self._external, self._prune_records = stream, key, external, prune_records
+        self._seq = first_seq  # the seq that the next line must have
         self._prev = NO_PREVIOUS_LINE if first_seq == 1 else None
         self._due = first_seq  # from this seq on, only a checkpoint or a new segment may come
-        self._closing: bytes | None = None  # the line that a final checkpoint calls for
+        self._closing: bytes | None = None  # the line that must follow a final checkpoint
         self._last: Line | None = None
-        self._recovery: Line | None = None  # the first since the last checkpoint that the SIEM confirms
+        # the first recovery since the last checkpoint that the SIEM confirms
+        self._recovery: Line | None = None
         self._confirmed = first_seq - 1
         self._has_checkpoints = False
-        self._checkpoint: Checkpoint | None = None  # what the line in hand states, if the key signed that
+        self._checkpoint: Checkpoint | None = None  # the current line's checkpoint, if its signature is valid
         self._after: Line | None = None
 
     def run(self, lines: Iterator[Line], *, locked: bool) -> None:
@@ -50,23 +56,23 @@ class Walk:
         for line in lines:
             event = line.event
             if event is None and is_partial(line.content) and not self.closed and self._after is None:
-                self.events -= 1  # being written, or torn by a crash
+                self.events -= 1  # the line is being written, or a crash tore it
                 break
-            objection = None
+            violation = None
             if (
                 event
                 and event["seq"] == self._seq
                 and self._prev in (event["prev"], None)
                 and event["stream"] == self._stream
             ):
-                objection = self._objection(line)
-                if objection is None:
+                violation = self._violation(line)
+                if violation is None:
                     if fault := self._accept(line):
                         self.fault = fault
                         break
                     continue
             self.fault = diagnose(
-                Break(self._stream, self._seq, self._prev, line, self.unsigned, objection), lines
+                Break(self._stream, self._seq, self._prev, line, self.unsigned, violation), lines
             )
             if self.closed:
                 self.fault = self._here(line, FaultKind.INSERTED, "This line comes after the stream's end.")
@@ -75,7 +81,7 @@ class Walk:
         self.fault = self._blame_stream(self.fault) if self.fault else self._cut(locked)
 
     def _noting(self, lines: Iterator[Line]) -> Iterator[Line]:
-        """Counts lines and checks signatures, also past a fault: other streams need this one's accounts."""
+        """Count lines and check signatures, even past a fault, since other streams need the prune records."""
         before, line = None, next(lines, None)
         self.first = line
         while line:
@@ -87,20 +93,21 @@ class Walk:
                 self._checkpoint = Checkpoint.signed_in(line.event, self._key)
             if self._checkpoint and self._checkpoint.stream == self._stream:
                 self.signed = True
-                # Only the very next line will do: a recovery would sign an account planted in a tail.
+                # Only a checkpoint on the very next line counts, since a recovery would sign a prune record
+                # planted in an unsigned tail.
                 if before and before.hash == self._checkpoint.hash and before.reports(Action.PRUNED):
-                    self._note_account(before)
+                    self._note_prune_record(before)
             yield line
             before, line = line, self._after
 
-    def _note_account(self, line: Line) -> None:
+    def _note_prune_record(self, line: Line) -> None:
         stream, through, hash = (line.get(name) for name in ("pruned_stream", "through", "hash"))
         if isinstance(stream, str) and isinstance(through, int) and isinstance(hash, str):
-            account = Account(through, hash)
-            self._accounts[stream] = max(account, self._accounts.get(stream, account))
+            record = PruneRecord(through, hash)
+            self._prune_records[stream] = max(record, self._prune_records.get(stream, record))
 
-    def _objection(self, line: Line) -> Fault | None:
-        """What is wrong with a line that fits the chain."""
+    def _violation(self, line: Line) -> Fault | None:
+        """Return the rule that a line breaks although it fits the chain, if any."""
         assert line.event is not None
         kind = line.event["kind"]
         if line.number == 1 and line.named_seq != self._seq:
@@ -113,7 +120,7 @@ class Walk:
                 None if fits else self._here(line, FaultKind.EDITED, "This is not the end that was signed.")
             )
         if kind == Kind.CHECKPOINT:
-            return self._checkpoint_objection(line)
+            return self._checkpoint_violation(line)
         if (self._seq >= self._due and not line.is_header) or (
             kind == Kind.JOURNAL and line.reports(Action.CLOSED)
         ):
@@ -124,7 +131,7 @@ class Walk:
             return self._since_checkpoint(line, FaultKind.STRIPPED, "have no checkpoint")
         return None
 
-    def _checkpoint_objection(self, line: Line) -> Fault | None:
+    def _checkpoint_violation(self, line: Line) -> Fault | None:
         checkpoint = self._checkpoint
         if checkpoint is None and not self.signed and line.get("key") != key_id(self._key):
             return self._here(
@@ -145,7 +152,7 @@ class Walk:
             if line.reports(Action.RECOVERED):
                 self._recovery = self._recovery or line
                 self.signed_by_recovery += len(self.unsigned)
-        if (known := self._witnessed.get(seq - 1)) and self._prev:
+        if (known := self._external.get(seq - 1)) and self._prev:
             if checkpoint is None or checkpoint.hash != known:
                 return self._cut_before_recovery() or self._rewritten(line)
             self._confirmed, self._recovery = seq, None
@@ -162,7 +169,7 @@ class Walk:
 
     def _cut(self, locked: bool) -> Fault | None:
         file, number = (self._last.file, self._last.number + 1) if self._last else (None, None)
-        if (reached := max(self._witnessed, default=-1) + 1) >= self._seq:
+        if (reached := max(self._external, default=-1) + 1) >= self._seq:
             detail = f"The stream ends before this event, but the SIEM has its event {reached}."
             return self._cut_before_recovery() or Fault(
                 FaultKind.CUT_TAIL, self._stream, self._seq, file, number, detail
@@ -187,7 +194,7 @@ class Walk:
         return self._here(line, FaultKind.REWRITTEN, detail)
 
     def _blame_stream(self, fault: Fault) -> Fault:
-        """Where the key signed nothing at all, the fault is the whole stream's."""
+        """Attribute the fault to the whole stream if the key signed none of it."""
         if self.signed or fault.kind not in (FaultKind.RECOMPUTED, FaultKind.STRIPPED):
             return fault
         if self._has_checkpoints:
