@@ -28,7 +28,7 @@ def new(gate, token=None, **body):
     return call(gate, "POST", "/v1/sessions", token=token, json={"policy": POLICY, **body})["id"]
 
 
-@tried("live sessions", Caps.sessions, scaled=4, says="^429 The gateway has its most sessions, {}")
+@tried("live sessions", Caps.sessions, scaled=4, says="^429 The gateway has reached its cap of {} sessions")
 def _(count, lab):
     with api_gateway(lab, caps=Caps(sessions=4)) as gate:
         for _ in range(count):
@@ -39,7 +39,7 @@ def _(count, lab):
     "live sessions of one orchestrator",
     Actor("ci", Role.ORCHESTRATOR, b"").most_sessions(Caps.sessions),
     scaled=3,
-    says="^429 This token has its most sessions, {}.*max_sessions",
+    says="^429 This token has reached its cap of {} sessions.*max_sessions",
 )
 def _(count, lab):
     with api_gateway(lab, caps=Caps(sessions=6)) as gate, contextlib.ExitStack() as afterwards:

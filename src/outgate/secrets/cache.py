@@ -22,9 +22,21 @@ from outgate.secrets.redaction import SecretPattern
 from outgate.secrets.sources import SourceFailed, Value
 from outgate.secrets.sources.web import Web
 
+log = logging.getLogger(__name__)
+
+
 KEPT_SECONDS = 3600  # after it was replaced; longer if it lives longer
 KEPT_VALUES = 16
 KEPT_OF_WORKERS = 64
+
+__all__ = ["SecretCache", "SecretUnavailable", "Value"]
+DEFAULT_TTL = 60
+SHORTEST, LONGEST = 8, 16 << 10
+_FETCH_SECONDS = 20
+_RETRY_SECONDS = 1
+_REJECTION_SECONDS = 10
+_RENEW_EARLY = 300  # or a quarter of its life, if that is less
+_LAST_SECONDS = 30  # or a tenth of its life: a request must still arrive
 
 
 class Told(NamedTuple):
@@ -97,19 +109,6 @@ class Recent:
             if len(self._patterns) <= KEPT_VALUES and self._clock() < until:
                 return
             del self._replaced[texts], self._patterns[texts], self._expiries[texts]
-
-
-__all__ = ["SecretCache", "SecretUnavailable", "Value"]
-
-log = logging.getLogger(__name__)
-
-DEFAULT_TTL = 60
-SHORTEST, LONGEST = 8, 16 << 10
-_FETCH_SECONDS = 20
-_RETRY_SECONDS = 1
-_REJECTION_SECONDS = 10
-_RENEW_EARLY = 300  # or a quarter of its life, if that is less
-_LAST_SECONDS = 30  # or a tenth of its life: a request must still arrive
 
 
 class SecretUnavailable(Exception):

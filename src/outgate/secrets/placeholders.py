@@ -17,31 +17,9 @@ MARKER = "outgate-placeholder-"
 _PLACEHOLDER = re.compile(f"{MARKER}({NAME.pattern})".encode())
 _AWS_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
 
-
-def placeholder(name: str) -> str:
-    return MARKER + name
-
-
-def placeholder_in(data: bytes) -> str | None:
-    """Return the name in the first placeholder. The client wrote it, so it may name no secret."""
-    found = _PLACEHOLDER.search(data)
-    return found[1].decode() if found else None
-
-
-def placeholder_env(names: Iterable[str], definitions: Mapping[str, Definition]) -> dict[str, str]:
-    """Return the placeholder variables.
-
-    The first AWS secret by name also sets those that AWS clients read.
-    """
-    env = {name: placeholder(name) for name in sorted(names) if name in definitions}
-    signer = next((name for name in env if isinstance(definitions[name].form, SigV4)), None)
-    return env | dict.fromkeys(_AWS_VARIABLES, placeholder(signer)) if signer else env
-
-
 _MARKER = MARKER.encode()
 _BASIC = re.compile(rb"basic[ \t]+([A-Za-z0-9+/]+)", re.IGNORECASE)
 _ESCAPE_DEPTH = 2  # a URL inside a URL
-
 # Names are compared without case and punctuation, as some servers take x_api_key or xApiKey for X-Api-Key.
 _PUNCTUATION = bytes(byte for byte in range(256) if not bytes((byte,)).isalnum())
 _ENDINGS = tuple(
@@ -63,6 +41,26 @@ _PARAMETERS = frozenset(
 _PARAMETER = re.compile(rb"[?&;]([^?&;=]+)=(?=[^&;])")
 _PLACEHOLDER_VALUE = re.compile(re.escape(_MARKER) + rb"\w+(?:/\d{8}/[\w-]+/[\w-]+/aws4_request)?")
 _SUBPROTOCOL_KEY = re.compile(rb"api-?key|bearer|token|authorization", re.IGNORECASE)
+
+
+def placeholder(name: str) -> str:
+    return MARKER + name
+
+
+def placeholder_in(data: bytes) -> str | None:
+    """Return the name in the first placeholder. The client wrote it, so it may name no secret."""
+    found = _PLACEHOLDER.search(data)
+    return found[1].decode() if found else None
+
+
+def placeholder_env(names: Iterable[str], definitions: Mapping[str, Definition]) -> dict[str, str]:
+    """Return the placeholder variables.
+
+    The first AWS secret by name also sets those that AWS clients read.
+    """
+    env = {name: placeholder(name) for name in sorted(names) if name in definitions}
+    signer = next((name for name in env if isinstance(definitions[name].form, SigV4)), None)
+    return env | dict.fromkeys(_AWS_VARIABLES, placeholder(signer)) if signer else env
 
 
 def placeholder_names(texts: Iterable[bytes]) -> Iterator[str]:

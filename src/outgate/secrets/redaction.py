@@ -39,6 +39,11 @@ _NAMED = {
 _URL_SAFE = {"+": "-", "/": "_"}
 _BYTE_ESCAPES = ("{:02x}", "{:02X}", "%{:02x}", "%{:02X}", "\\x{:02x}", "\\u{:04x}", "\\u{:04X}")
 
+_MASK = b"*"
+_RANGE = re.compile(r"bytes\s*=\s*([0-9]{0,19})\s*-\s*([0-9]{0,19})", re.IGNORECASE)
+_CONTENT_RANGE = re.compile(r"bytes ([0-9]{1,20})-([0-9]{1,20})/([0-9]{1,20}|\*)", re.IGNORECASE)
+_COMPRESSED = 1
+
 
 class _Form:
     def __init__(self, text: str, *, literal: bool = False, base64: bool = False) -> None:
@@ -133,9 +138,6 @@ def _bytes(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
-_MASK = b"*"
-
-
 class Scrubber:
     def __init__(self, echoes: Callable[[], Iterable[SecretPattern]], found: Callable[[str], None]) -> None:
         """`echoes` is called for each piece, since a secret may rotate during a stream.
@@ -172,10 +174,6 @@ class Scrubber:
                 masked[start:end] = _MASK * (end - start)
                 self._found(echo.name)
         return so_far if masked is None else bytes(masked)
-
-
-_RANGE = re.compile(r"bytes\s*=\s*([0-9]{0,19})\s*-\s*([0-9]{0,19})", re.IGNORECASE)
-_CONTENT_RANGE = re.compile(r"bytes ([0-9]{1,20})-([0-9]{1,20})/([0-9]{1,20}|\*)", re.IGNORECASE)
 
 
 class Trim:
@@ -227,9 +225,6 @@ class Range:
         if safe_start <= first <= last:
             return Trim(first - start, last - first + 1, f"bytes {first}-{last}/{total}")
         return Trim(0, 0, f"bytes */{total}") if total != "*" and first >= int(total) else None
-
-
-_COMPRESSED = 1
 
 
 class CompressedMessage(Exception):

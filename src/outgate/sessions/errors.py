@@ -1,4 +1,4 @@
-"""Why a change to a session was not made. Each text is a sentence for whoever asked."""
+"""Errors from reading or changing sessions. Each message is a sentence that can be shown to the caller."""
 
 
 class StoreUnavailable(Exception):
@@ -6,7 +6,10 @@ class StoreUnavailable(Exception):
 
 
 class LostPlace(StoreUnavailable):
-    """A cursor is of no more use, so read everything. With `rewound`, the store has lost what it had told."""
+    """A change cursor is no longer valid, so the reader must reload everything.
+
+    `rewound` says that the store has lost writes that it had already reported, as after a restore.
+    """
 
     def __init__(self, *, rewound: bool) -> None:
         super().__init__("The session store has changed under a read; try again.")
@@ -14,7 +17,7 @@ class LostPlace(StoreUnavailable):
 
 
 class SessionError(Exception):
-    """`field` names the part of the request at fault, if one is."""
+    """A request was refused. `field` names the part of it that is at fault, if there is one."""
 
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)

@@ -1,6 +1,7 @@
-"""Which session a client belongs to, by its token or its address. Their number does not change the cost.
+"""Finds a client's session by its token or source address, at a cost that does not grow with their number.
 
-The sources of a session that has ended are blocked until they are released: a client there is not `default`.
+The sources of an ended session stay blocked until they are released, so that revocation never widens access.
+A client there does not become `default`, and can use only a token that was issued after the session ended.
 """
 
 import ipaddress
@@ -15,17 +16,20 @@ from outgate.sessions.session import Session
 class Sessions:
     def __init__(self, default: Session | None, allow_from: Sequence[IPNetwork] = ()) -> None:
         self.default = default
-        self.catch_up: Callable[[], Awaitable[None]] | None = None  # with the store; the roster sets it
+        self.catch_up: Callable[[], Awaitable[None]] | None = None  # the registry sets this
         self._allow_from = tuple(allow_from)
         self._by_token: dict[str, Session] = {}
         self._by_source: dict[tuple[int, int], dict[int, Session]] = {}  # by version and spare bits
         self.blocking: dict[str, SessionRecord] = {}  # the ended sessions that block a source
         self._blocked: dict[tuple[int, int], dict[int, set[str]]] = {}  # their ids, laid out as `_by_source`
-        self._at = lru_cache(maxsize=65536)(self._find)
+        self._look_up = lru_cache(maxsize=65536)(self._find)
 
     def identify(self, source: str, token: str | None = None) -> Session | None:
-        """The session of a client at address `source`, or None. Wrong credentials never mean `default`."""
-        owner, may_be_default = self._at(source)
+        """Return the session of a client at `source`, or None.
+
+        A wrong token never falls back to `default`.
+        """
+        owner, may_be_default = self._look_up(source)
         if token is None:
             return self.default if may_be_default else owner
         session = self._by_token.get(fingerprint(token))
@@ -33,7 +37,7 @@ class Sessions:
         return session if session and (owner is None or session.descends_from(owner)) else None
 
     async def identify_anew(self, source: str, token: str | None) -> Session | None:
-        """After `identify` found none: another gateway may only just have made it."""
+        """Sync with the store and identify again, since another gateway may just have created the session."""
         if self.catch_up is not None:
             await self.catch_up()
         return self.identify(source, token)
@@ -41,34 +45,34 @@ class Sessions:
     def add(self, record: SessionRecord, session: Session) -> None:
         self._by_token[record.token_hash] = session
         for source in record.sources:
-            size, prefix = _place(source)
+            size, prefix = _table_key(source)
             self._by_source.setdefault(size, {})[prefix] = session
-            self._at.cache_clear()
+            self._look_up.cache_clear()
 
     def remove(self, record: SessionRecord) -> None:
         session = self._by_token.pop(record.token_hash)
         for source in record.sources:
-            size, prefix = _place(source)
+            size, prefix = _table_key(source)
             if self._by_source[size].get(prefix) is session:  # else a newer session has taken it over
                 del self._by_source[size][prefix]
-            self._at.cache_clear()
+            self._look_up.cache_clear()
 
     def block(self, record: SessionRecord) -> None:
-        """Block the sources that an ended session has now, and release those that it has no longer."""
+        """Block an ended session's current sources, and release those that it no longer has."""
         before = self.blocking.pop(record.id, None)
-        for size, prefix in map(_place, before.sources if before else ()):
+        for size, prefix in map(_table_key, before.sources if before else ()):
             self._blocked[size][prefix].discard(record.id)
             if not self._blocked[size][prefix]:
                 del self._blocked[size][prefix]
-        for size, prefix in map(_place, record.sources):
+        for size, prefix in map(_table_key, record.sources):
             self._blocked.setdefault(size, {}).setdefault(prefix, set()).add(record.id)
             self.blocking[record.id] = record
         if before or record.sources:
-            self._at.cache_clear()
+            self._look_up.cache_clear()
 
     def blockers(self, source: IPNetwork) -> list[SessionRecord]:
-        """The ended sessions that block exactly this source."""
-        size, prefix = _place(source)
+        """Return the ended sessions that block exactly this source."""
+        size, prefix = _table_key(source)
         return [self.blocking[id] for id in self._blocked.get(size, {}).get(prefix, ())]
 
     def _find(self, source: str) -> tuple[Session | None, bool]:
@@ -87,6 +91,6 @@ class Sessions:
         return None, allowed
 
 
-def _place(source: IPNetwork) -> tuple[tuple[int, int], int]:
+def _table_key(source: IPNetwork) -> tuple[tuple[int, int], int]:
     spare = source.max_prefixlen - source.prefixlen
     return (source.version, spare), int(source.network_address) >> spare

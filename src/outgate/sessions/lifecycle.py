@@ -1,4 +1,4 @@
-"""Making, changing and ending sessions. When a call returns, its change binds this gateway's traffic."""
+"""Creates, changes and revokes sessions. When a call returns, its change binds this gateway's traffic."""
 
 import asyncio
 import dataclasses
@@ -37,25 +37,28 @@ class NewSession:
 
 
 class Lifecycle:
-    """`actor` is who asked, for the journal. Raises SessionError and StoreUnavailable."""
+    """Each method may raise SessionError or StoreUnavailable. `actor` names the caller in the journal."""
 
     def __init__(self, registry: SessionRegistry, max_sessions: int) -> None:
         self._registry = registry
         self._store = registry.store
         self.max_sessions = max_sessions
         self._creating: dict[str, str] = {}  # the actor of each id that is not yet handed out
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def create(self, new: NewSession, actor: str, most: int | None = None) -> tuple[Live, str]:
-        """The session and its token, which is stored nowhere. `most` bounds the actor's live sessions."""
+        """Return the new session and its token, which is never stored.
+
+        `most` caps the actor's live sessions.
+        """
         registry = self._registry
         registry.run_out()
-        coming = Counter(maker for id, maker in self._creating.items() if id not in registry.live)
-        if len(registry.live) + coming.total() >= self.max_sessions:
-            raise TooMany(f"The gateway has its most sessions, {self.max_sessions}; revoke some.")
-        if most is not None and registry.creators[actor] + coming[actor] >= most:
+        in_progress = Counter(creator for id, creator in self._creating.items() if id not in registry.live)
+        if len(registry.live) + in_progress.total() >= self.max_sessions:
+            raise TooMany(f"The gateway has reached its cap of {self.max_sessions} sessions; revoke some.")
+        if most is not None and registry.creators[actor] + in_progress[actor] >= most:
             raise TooMany(
-                f"This token has its most sessions, {most}; revoke some, or have its `max_sessions` raised."
+                f"This token has reached its cap of {most} sessions; revoke some or raise `max_sessions`."
             )
         id = f"s-{secrets.token_hex(8)}"
         self._creating[id] = actor
@@ -69,7 +72,7 @@ class Lifecycle:
         for source in new.sources:
             if isinstance(source, IPv6Network) and source.subnet_of(_MAPPED):  # no client would match it
                 raise SessionError(f"The source {source} is IPv4 in IPv6 form; write it as IPv4.", "sources")
-        if new.sources:  # a session that has run out holds its sources until the store hears of it
+        if new.sources:  # an expired session holds its sources until its expiry is stored
             await registry.sync()
             await registry.store_expiries()
         parent = None if new.parent is None else (await self.find(new.parent, "parent")).record
@@ -96,11 +99,11 @@ class Lifecycle:
         registry.announce(
             record, {"action": "created", "actor": actor, "ttl": record.expires_at - now, **fields}
         )
-        if new.sources:  # so that a store which loses the session does not hand them to `default`
+        if new.sources:  # if the store loses the session, its sources must not fall to `default`
             await registry.note([record])
         await registry.sync()
-        with suppress(StoreUnavailable, StaleRevision):  # the new session has the source all the same
-            for source in new.sources:  # it will block them in turn, so a reused address keeps one record
+        with suppress(StoreUnavailable, StaleRevision):  # the new session owns the source either way
+            for source in new.sources:  # take over older blocks, so that a reused address keeps one record
                 for blocker in registry.sessions.blockers(source):
                     if blocker.id != id:
                         await self._release(blocker.id, [source])
@@ -117,7 +120,7 @@ class Lifecycle:
     async def replace_policy(
         self, id: str, policy: Policy, actor: str, if_revision: int | None = None
     ) -> tuple[Live, Changes]:
-        """Replace the policy whole, grants and all."""
+        """Replace the whole policy. This also drops the session's grants."""
         snapshots: dict[str, str] = {}
         key = await self._snapshot(policy, snapshots)
         before = policy
@@ -152,7 +155,10 @@ class Lifecycle:
         return await self._change(id, change, {}, event)
 
     async def revoke(self, id: str, actor: str) -> None:
-        """If this gateway knows the session, its traffic is cut even if StoreUnavailable is raised."""
+        """Revoke a session.
+
+        If this gateway knows it, its traffic is cut even if StoreUnavailable is raised.
+        """
         if not (id in self._registry.pending and self._registry.backlogged):
             await self.find(id)
         await self._registry.revoke(id, actor)
@@ -186,7 +192,7 @@ class Lifecycle:
         snapshots: Mapping[str, str],
         event: Mapping[str, object],
     ) -> Live:
-        async with self._turns.setdefault(id, asyncio.Lock()):  # so only other gateways cause a retry
+        async with self._locks.setdefault(id, asyncio.Lock()):  # so only other gateways cause a retry
             for _ in range(_TRIES):
                 await self._registry.sync()
                 record = change(await self.find(id))

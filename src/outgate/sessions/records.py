@@ -1,4 +1,4 @@
-"""A session as it is stored. Times are seconds since the epoch, which hold across restarts and hosts."""
+"""The stored form of a session. Times are seconds since the epoch, so they hold across restarts and hosts."""
 
 import hashlib
 import ipaddress
@@ -46,7 +46,7 @@ class SessionRecord:
 
 
 def ended(family: Iterable[SessionRecord], id: str, ending: Ending, now: float) -> list[SessionRecord]:
-    """The records of a session and its descendants, once it has ended."""
+    """Return the records of a session and its descendants, marked as ended."""
     return [
         replace(
             record,
@@ -59,7 +59,7 @@ def ended(family: Iterable[SessionRecord], id: str, ending: Ending, now: float) 
 
 
 def span(source: IPNetwork) -> tuple[bytes, bytes]:
-    """Its first and last address, in a form that sorts."""
+    """Return a range's first and last address as bytes that sort in address order."""
     version = bytes([source.version])
     return version + source.network_address.packed, version + source.broadcast_address.packed
 
@@ -69,7 +69,7 @@ def dump(record: SessionRecord) -> str:
 
 
 def load(text: str) -> SessionRecord:
-    """Raises ValueError, TypeError or KeyError if it is damaged."""
+    """Parse a stored record. Raises ValueError, TypeError or KeyError if it is damaged."""
     fields = orjson.loads(text)
     for name in ("policy", "created_by"):  # many sessions have the same
         fields[name] = sys.intern(fields[name])
@@ -81,5 +81,5 @@ def load(text: str) -> SessionRecord:
 
 
 def fingerprint(text: str) -> str:
-    """Stands for a token or a snapshot in the store. A token is 256 random bits, so it needs no slow hash."""
+    """Hash a token or a snapshot for the store. A token is 256 random bits, so it needs no slow hash."""
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()

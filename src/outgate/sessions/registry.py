@@ -1,15 +1,11 @@
-"""The live sessions of this process, kept in step with the store and with the clock.
+"""Keeps this process's live sessions in step with the store and the clock.
 
-Every gateway holds every live session in memory, so the store is never asked about a client. While the store
-cannot be read a revocation could be missed, so its sessions are refused, unless there is a grace period.
-A revocation does not wait for the store: it binds at once, and is pending until the store has taken it.
-
-Stored snapshots as compiled policies. Sessions with the same snapshot share one, while any is alive.
-
-When sessions and grants run out.
-
-A stored time is wall-clock time, and that clock can be stepped. So each is also pinned to the steady clock
-when first seen, and has passed once either clock says so: a step can shorten a life, but never lengthen one.
+- Every gateway holds every live session in memory, so identifying a client never queries the store.
+- While the store cannot be read, a revocation could be missed. Its sessions are then refused, unless there is
+  a grace period.
+- A revocation does not wait for the store. It binds at once, and is pending until the store has taken it.
+- A store that has lost writes, such as a restored backup, must not revive a session or undo a narrowing. The
+  revocation log shows what was lost, and those sessions end.
 """
 
 import asyncio
@@ -38,14 +34,33 @@ from outgate.sessions.sqlite.revocations import RevocationLog
 from outgate.sessions.store import SessionStore
 from outgate.sessions.store_health import StoreHealth
 
+log = logging.getLogger(__name__)
+
+
+_STEP_SECONDS = 0.1
+POLL_SECONDS = 0.2
+_TIMEOUT_SECONDS = 5
+_KEEP_ENDED_SECONDS = 24 * 3600
+_PURGE_SECONDS = 600
+_NO_STORE = refusal(Reason.STORE_UNAVAILABLE, "The gateway cannot read its session store.")
+_HALTED = refusal(Reason.INTERNAL_ERROR, "The gateway has failed and is stopping.")
+_LOST = "The session store had lost a change to it."
+_ENDED = {
+    Ending.REVOKED: refusal(Reason.NO_SESSION, "The session was revoked."),
+    Ending.EXPIRED: refusal(Reason.NO_SESSION, "The session has expired."),
+    Ending.PARENT_ENDED: refusal(Reason.NO_SESSION, "The session's parent has ended."),
+}
+
 
 class Compiled:
+    """Compiles stored snapshots. Sessions with the same snapshot share one policy while any of them lives."""
+
     def __init__(self, store: SessionStore) -> None:
         self._store = store
         self._policies: WeakValueDictionary[str, Policy] = WeakValueDictionary()
 
     def remember(self, key: str, policy: Policy) -> Policy:
-        """The one to share. It is kept for as long as someone holds it."""
+        """Cache a policy and return the shared instance. It stays cached while something refers to it."""
         return self._policies.setdefault(key, policy)
 
     async def fetch(self, keys: Iterable[str]) -> dict[str, Policy]:
@@ -61,10 +76,14 @@ class Compiled:
             raise StoreUnavailable(f"The session store is damaged: {error}") from error
 
 
-_STEP_SECONDS = 0.1
-
-
 class Deadlines:
+    """Tracks when sessions and grants expire.
+
+    Stored times are wall-clock times, and that clock can be stepped. So each is also pinned to the monotonic
+    clock when first seen, and has passed once either clock says so. A step can shorten a life, but never
+    lengthen one.
+    """
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._skew = clock() - time.monotonic()
@@ -90,7 +109,7 @@ class Deadlines:
         return self._pinned[id][when] <= time.monotonic()
 
     def due(self) -> list[str]:
-        """The sessions with a time that may have passed since the last call."""
+        """Return the sessions with a time that may have passed since the last call."""
         self._read_skew()
         now, ids = time.monotonic(), []
         while self._queue and self._queue[0][0] <= now:
@@ -107,21 +126,6 @@ class Deadlines:
         self._skew = min(self._skew, skew)
         return skew
 
-
-log = logging.getLogger(__name__)
-
-POLL_SECONDS = 0.2
-_TIMEOUT_SECONDS = 5
-_KEEP_ENDED_SECONDS = 24 * 3600
-_PURGE_SECONDS = 600
-_NO_STORE = refusal(Reason.STORE_UNAVAILABLE, "The gateway cannot read its session store.")
-_HALTED = refusal(Reason.INTERNAL_ERROR, "The gateway has failed and is stopping.")
-_LOST = "The session store had lost a change to it."
-_ENDED = {
-    Ending.REVOKED: refusal(Reason.NO_SESSION, "The session was revoked."),
-    Ending.EXPIRED: refusal(Reason.NO_SESSION, "The session has expired."),
-    Ending.PARENT_ENDED: refusal(Reason.NO_SESSION, "The session's parent has ended."),
-}
 
 type Announce = Callable[[SessionRecord, Mapping[str, object]], None]  # writes a `session` event
 
@@ -147,10 +151,10 @@ class SessionRegistry:
         grace: float | None = None,
         revocations: RevocationLog | None = None,
     ) -> None:
-        """`grace` is given in a fleet, where `default` too needs the store."""
+        """`grace` is given only in a fleet, where the `default` session also depends on the store."""
         self.live: dict[str, Live] = {}
         self.creators: Counter[str] = Counter()  # of the live sessions
-        self.store_health = StoreHealth(self.sync, self._bar_all, grace or 0)
+        self.store_health = StoreHealth(self.sync, self._apply_refusal, grace or 0)
         sessions.catch_up = self.store_health.catch_up
         self._in_fleet = grace is not None
         self.store = store
@@ -167,49 +171,47 @@ class SessionRegistry:
         self._compiled = Compiled(store)
         self._synced_at = clock()
         self._deadlines = Deadlines(clock)
-        # Ended here, until `sync` meets that ending. An older record must not bring one back meanwhile.
+        # Sessions that ended here, until `sync` reads that ending. An older record must not revive them.
         self._ended: dict[str, Ending] = {}
         self._revocations = revocations
-        self.pending: dict[
-            str, SessionRecord
-        ] = {}  # ended and journalled, but perhaps still live in the store
-        self.backlogged = False  # whether the store has refused one of those
+        # Sessions that are ended and journalled, but may still be live in the store.
+        self.pending: dict[str, SessionRecord] = {}
+        self.backlogged = False  # the store has failed to take one of the pending endings
 
     @property
     def available(self) -> bool:
         return self.store_health.available
 
     def session(self, id: str) -> Session | None:
-        """A live one, or `default`."""
-        return (
-            live.session
-            if (live := self.live.get(id))
-            else self.sessions.default
-            if id == "default"
-            else None
-        )
+        """Return the live session with this id, which may be `default`."""
+        if live := self.live.get(id):
+            return live.session
+        return self.sessions.default if id == "default" else None
 
     def remember(self, key: str, policy: Policy) -> None:
-        """Spare `sync` the compiling of a snapshot that is about to be stored."""
+        """Cache a policy whose snapshot is about to be stored, so that `sync` need not compile it."""
         self._compiled.remember(key, policy)
 
     async def sync(self) -> None:
-        """Take in what has changed in the store. Traffic meets all of it at once, endings aside."""
+        """Apply the store's changes.
+
+        Endings take effect as soon as they are read, and the rest all at once.
+        """
         async with self._syncing:
             began = self.clock()
             try:
-                records, cursor = await self._changes(self._cursor)  # first, as it tells of a restored store
+                records, cursor = await self._changes(self._cursor)  # first, since it detects a restore
                 if self._cursor and began - self._synced_at > _KEEP_ENDED_SECONDS / 2:
                     # An ending may have been purged unseen, and a fleet's log may no longer show a loss.
                     raise LostPlace(rewound=self._in_fleet)
-            except LostPlace as lost:
-                self._rewound |= lost.rewound and bool(self._cursor)
+            except LostPlace as stale:
+                self._rewound |= stale.rewound and bool(self._cursor)
                 self._cursor = 0
                 records, cursor = await self._changes(0)
             current = {record.id: record for record in records if record.ending is None}
             self.retire(records)
             if self._cursor == 0:
-                await self._start_over(current, {record.id for record in records})
+                await self._reconcile(current, {record.id for record in records})
             policies = await self._policies(current, cursor)
             for record in sorted(current.values(), key=lambda record: record.depth):
                 self._apply(record, policies)
@@ -219,7 +221,7 @@ class SessionRegistry:
                     self._ended.pop(record.id, None)
                     if self.sessions.blocking.get(record.id, record).sources != record.sources:
                         released.append(record)
-                    self.sessions.block(record)  # only now, when a session that takes a source over is live
+                    self.sessions.block(record)  # only now, once any new owner of the source is live
             if self._cursor == 0:
                 self._ended = {id: ending for id, ending in self._ended.items() if id in current}
             self._cursor, self._synced_at, self._rewound = cursor, began, False
@@ -228,11 +230,14 @@ class SessionRegistry:
             await self.note(released)
 
     async def follow(self) -> None:
-        """Until cancelled. The clock has a loop of its own, so a slow store delays no expiry."""
+        """Run the background loops until cancelled.
+
+        Expiry has its own loop, so a slow store never delays it.
+        """
         loops = (
-            essential_task("Following the session store", self._follow_store()),
-            essential_task("Tidying the session store", self._tidy_store()),
-            essential_task("Following the revocation log", self._follow_revocations()),
+            essential_task("Following the session store", self._poll_store()),
+            essential_task("Tidying the session store", self._maintain_store()),
+            essential_task("Following the revocation log", self._poll_revocations()),
         )
         try:
             while True:
@@ -244,12 +249,12 @@ class SessionRegistry:
                 loop.cancel()
 
     def halt(self) -> None:
-        """Refuse every session and `default` for good, and cut what is open."""
+        """Refuse every session, including `default`, for good, and cut all open traffic."""
         self._halted = True
-        self._bar_all()
+        self._apply_refusal()
 
     def run_out(self) -> None:
-        """End the sessions and grants whose time has come."""
+        """End the sessions and grants that have expired."""
         with essential("Expiring sessions"):  # each deadline is reported only once
             self._run_out()
 
@@ -265,9 +270,9 @@ class SessionRegistry:
                 self.announce(live.record, {"action": "grant_lapsed", "policy": policy.digest})
 
     async def revoke(self, id: str, actor: str) -> None:
-        """End a live session and its descendants, or try again to store a revocation that is pending.
+        """End a live session and its descendants, or retry storing a pending revocation.
 
-        Raises StoreUnavailable if a gateway may have missed it. It binds this one all the same.
+        Raises StoreUnavailable if another gateway may have missed it. It binds this gateway either way.
         """
         if live := self.live.get(id):
             members = [self.live[session.id].record for session in live.session.family()]
@@ -277,8 +282,8 @@ class SessionRegistry:
         else:
             family = [self.pending[id]]
         logged = await self.note(family, pending=True)
-        enough = logged and not self._in_fleet  # all who share the store then read the log
-        if enough and self.backlogged:  # or each of many revocations would wait for the same lock
+        enough = logged and not self._in_fleet  # outside a fleet, every process reads the same log
+        if enough and self.backlogged:  # otherwise each revocation would wait for the same lock
             return
         try:
             await self._store_pending(family, actor)
@@ -292,7 +297,7 @@ class SessionRegistry:
                 ) from error
 
     async def note(self, records: Collection[SessionRecord], *, pending: bool = False) -> bool:
-        """Write changes to the revocation log, and tell whether that worked."""
+        """Write changes to the revocation log, and return whether that worked."""
         if self._revocations is None:
             return False
         try:
@@ -305,7 +310,7 @@ class SessionRegistry:
     async def store_expiries(self) -> None:
         """Store the pending revocations, the expiries, and the endings that the store has lost.
 
-        Every gateway tries. For the last two, the one that succeeds writes the event.
+        Every gateway tries. For the last two kinds, the gateway that succeeds writes the event.
         """
         if self.pending:
             await self._store_pending(list(self.pending.values()), "gateway")
@@ -315,7 +320,7 @@ class SessionRegistry:
                 self.announce_ended(await self.store.end(id, ending, self.clock()), fields)
 
     def retire(self, records: Iterable[SessionRecord]) -> None:
-        """Cut off those that the store has ended, without waiting for a `sync`."""
+        """Cut off the sessions that these records show as ended, without waiting for a `sync`."""
         for record in sorted(records, key=lambda record: record.depth):
             if record.ending is not None and record.id in self.live:
                 self._drop(record.id, record.ending)
@@ -341,7 +346,7 @@ class SessionRegistry:
                     family = await self.store.end(record.id, ending, now)
                     done |= {one.id for one in family}
                     self.announce_ended((one for one in family if one.id not in announced), {"actor": actor})
-            await self.sync()  # after which no read that is older than the ending can bring a session back
+            await self.sync()  # after this, no read that is older than the ending can revive a session
             stored = [await self._store_sources(one) if one.sources else one for one in records]
         except StoreUnavailable:
             self.backlogged = True
@@ -352,7 +357,7 @@ class SessionRegistry:
         self.backlogged = False
 
     async def _store_sources(self, record: SessionRecord) -> SessionRecord:
-        """Give the stored record of an ended session. If the store has lost it, put it back."""
+        """Return the stored record of an ended session, and put it back if the store has lost it."""
         async with self._syncing:
             if (stored := await self.store.get(record.id)) is None:
                 with suppress(StaleRevision):  # another gateway was first
@@ -365,7 +370,7 @@ class SessionRegistry:
         if record.ending is not None and record.id not in self.sessions.blocking:
             self.sessions.block(record)
 
-    async def _follow_revocations(self) -> None:
+    async def _poll_revocations(self) -> None:
         readable = True
         while self._revocations is not None:
             await asyncio.sleep(POLL_SECONDS)
@@ -378,12 +383,12 @@ class SessionRegistry:
             else:
                 readable = True
 
-    async def _follow_store(self) -> None:
+    async def _poll_store(self) -> None:
         while True:
             await asyncio.sleep(POLL_SECONDS)
             await self.store_health.poll()
 
-    async def _tidy_store(self) -> None:
+    async def _maintain_store(self) -> None:
         next_purge = time.monotonic()
         while True:
             await asyncio.sleep(POLL_SECONDS)
@@ -397,7 +402,7 @@ class SessionRegistry:
             except StoreUnavailable:
                 continue
 
-    def _bar_all(self) -> None:
+    def _apply_refusal(self) -> None:
         roots = [live.session for live in self.live.values() if live.record.parent is None]
         default = self.sessions.default if self._in_fleet or self._halted else None
         for session in filter(None, (*roots, default)):
@@ -406,8 +411,8 @@ class SessionRegistry:
     def _refusal(self) -> Decision | None:
         return _HALTED if self._halted else _NO_STORE if self.store_health.refusing else None
 
-    async def _start_over(self, current: Mapping[str, SessionRecord], stored: Collection[str]) -> None:
-        """Meet the whole of the store. One that has lost writes must not undo an ending or a narrowing."""
+    async def _reconcile(self, current: Mapping[str, SessionRecord], stored: Collection[str]) -> None:
+        """Reconcile with a full read of the store. Lost writes must not undo an ending or a narrowing."""
         for id, record in current.items() if self._rewound else ():
             # Every session that was made before the last sync is known here, unless it has ended.
             known = self.live.get(id)
@@ -460,9 +465,10 @@ class SessionRegistry:
             raise StoreUnavailable("The session store does not answer.") from None
 
     async def _policies(self, current: dict[str, SessionRecord], cursor: int) -> dict[str, Policy]:
-        """Their snapshots, compiled. A large one takes seconds, which a revocation must not wait for.
+        """Compile the sessions' snapshots.
 
-        So sessions that end meanwhile are cut off, and taken out of `current`.
+        A large one takes seconds, and a revocation must not wait for that. So sessions that end meanwhile are
+        cut off and removed from `current`.
         """
         keys = {key for record in current.values() for key in (record.policy, record.ceiling) if key}
         if not keys:
@@ -470,9 +476,9 @@ class SessionRegistry:
         compiling = asyncio.create_task(self._compiled.fetch(keys))
         try:
             while not (await asyncio.wait([compiling], timeout=POLL_SECONDS))[0]:
-                over = [record for record in (await self._changes(cursor))[0] if record.ending]
-                self.retire(over)
-                for record in over:
+                finished = [record for record in (await self._changes(cursor))[0] if record.ending]
+                self.retire(finished)
+                for record in finished:
                     current.pop(record.id, None)
             return await compiling
         finally:
@@ -510,14 +516,14 @@ class SessionRegistry:
     def _granted(self, record: SessionRecord, snapshot: Policy) -> Policy:
         passed = self._deadlines.passed
         if hosts := [grant.host for grant in record.grants if not passed(record.id, grant.expires_at)]:
-            with suppress(OutgateError):  # what another release accepted and this one does not opens nothing
+            with suppress(OutgateError):  # a grant that only another release accepts opens nothing
                 return with_grants(snapshot, hosts)
         return snapshot
 
     def _drop(self, id: str, ending: Ending) -> None:
         if (live := self.live.get(id)) is None:
             return
-        with essential("Ending a session"):  # one that is half ended would not be met again
+        with essential("Ending a session"):  # nothing would retry a session that is half ended
             members = [self.live.pop(session.id).record for session in live.session.family()]
             for record in ended(members, id, ending, self.clock()):
                 self._block(record)

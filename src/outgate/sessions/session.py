@@ -1,11 +1,7 @@
-"""A live session: the policies that its traffic must pass, and the traffic that depends on them.
+"""A live session: the policy layers that its traffic must pass, and the open traffic that depends on them.
 
-The baselines in force in one gateway, and the sessions that must meet a new one.
-
-The names that a rule's `loopback` gives to a service of the gateway's host.
-
-Such a name is never looked up, on any port. Its address is vetted like any other, so each policy over the
-session must open it, and the gateway's own listeners stay closed.
+It fails closed. An exception in a decision is a denial, and open traffic that cannot be checked again after a
+change is cut.
 """
 
 import logging
@@ -25,32 +21,34 @@ from outgate.policy.rules import Policy
 if TYPE_CHECKING:
     from outgate.policy.baselines import Baseline
 
+log = logging.getLogger(__name__)
+
+
+_UNDECIDED = refusal(Reason.INTERNAL_ERROR, "The gateway failed while deciding.")
+
 
 class Baselines:
+    """The baselines in force in one gateway, and the root sessions that a change must be applied to."""
+
     def __init__(self, baselines: "Sequence[Baseline]") -> None:
         self.by_origin = {baseline.origin: baseline for baseline in baselines}
         self.roots: weakref.WeakSet[Session] = weakref.WeakSet()  # children get them through their root
 
     def replace(self, baseline: "Baseline") -> None:
-        """All traffic meets it at once, and what it refuses is cut."""
+        """Apply a changed baseline to every session at once, and cut the traffic that it refuses."""
         self.by_origin[baseline.origin] = baseline
         for session in list(self.roots):
             session.replace_policy(session.policy)
 
 
-log = logging.getLogger(__name__)
-
-_UNDECIDED = refusal(Reason.INTERNAL_ERROR, "The gateway failed while deciding.")
-
-
 class Traffic(Protocol):
-    """Something open that an earlier decision let through."""
+    """An open connection or request that an earlier decision allowed."""
 
     def recheck(self) -> None:
-        """Decide again, and cut it if it no longer passes."""
+        """Decide again, and cut the traffic if it no longer passes."""
 
     def abort(self, why: Decision) -> None:
-        """Cut it without deciding."""
+        """Cut the traffic without deciding again."""
 
 
 class Session:
@@ -73,7 +71,7 @@ class Session:
         self.children: set[Session] = set()
         self.traffic: set[Traffic] = set()
         self.idle: set[Traffic] = set()  # connections that are kept between requests
-        self.barred: Decision | None = parent.barred if parent else None  # the answer to everything, if set
+        self.barred: Decision | None = parent.barred if parent else None  # if set, it refuses everything
         self.layers: tuple[Layer, ...] = ()  # its own first; replaced, never changed
         self.leaks = DEFAULT_LEAKS  # the strictest of its layers
         self._baselines = baselines
@@ -92,14 +90,17 @@ class Session:
 
     @property
     def terms(self) -> object:
-        """While this is equal, so are its decisions and vettings. It keeps no policy alive."""
+        """Return a cache key that changes whenever a decision or an address check could.
+
+        It keeps no policy alive.
+        """
         return self._stacking, self._guard.edition, self.barred
 
     def descends_from(self, other: "Session") -> bool:
         return self is other or (self.parent is not None and self.parent.descends_from(other))
 
     def decide(self, destination: Destination) -> Decision:
-        """With several layers, `parts` holds the decision of each. A fault on the way is a denial."""
+        """Decide under all of the session's layers. An exception is logged and becomes a denial."""
         if self.barred is not None:
             return self.barred
         try:
@@ -110,29 +111,32 @@ class Session:
             return _UNDECIDED
 
     def check_address(self, decision: Decision, address: IPAddress, port: int | None) -> Decision | None:
-        """The refusal of an address that a name resolved to, or None if `decision` may use it."""
+        """Check a resolved address (SSRF, DNS rebinding). Return the refusal, or None if it may be used."""
         try:
             return check_address(self.layers, decision, address, port, self._guard)
         except Exception:
-            log.exception("An address could not be vetted, so it was refused.")
+            log.exception("An address could not be checked, so it was refused.")
             return _UNDECIDED
 
     def replace_policy(self, policy: Policy) -> None:
         self.policy = policy
-        with essential("Applying a policy"):  # or the old one would go on deciding
+        with essential("Applying a policy"):  # after a failure the old policy would go on deciding
             for session in self.family():
                 session._stack_layers()
                 session._recheck()
 
     def bar(self, why: Decision | None) -> None:
-        """Refuse everything of this session and its descendants, and cut what is open. None lifts that."""
+        """Refuse all traffic of this session and its descendants, and cut what is open.
+
+        None lifts the refusal.
+        """
         for session in self.family():
             if session.barred is None or session.barred.reason is not Reason.NO_SESSION:  # an ending is final
                 session.barred = why
             session._recheck()
 
     def family(self) -> "list[Session]":
-        """This session and its descendants, parents first."""
+        """Return this session and its descendants, parents first."""
         family = [self]
         for session in family:
             family += session.children
@@ -162,6 +166,11 @@ class Session:
 
 
 def names_loopback(session: Session, host: Host) -> bool:
+    """Return whether a rule's `loopback` gives this name to a service on the gateway's host.
+
+    Such a name is never looked up, on any port. Its address is checked like any other, so every layer must
+    open it, and the gateway's own listeners stay closed.
+    """
     for layer in session.layers:  # noqa: SIM110 - a generator would cost every request more
         if host.text in layer.policy.loopback_names:
             return True

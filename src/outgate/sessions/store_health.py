@@ -1,4 +1,4 @@
-"""Whether this process is in step with its store, and what follows for traffic when it is not."""
+"""Tracks whether this process can read its store, and refuses traffic when it cannot."""
 
 import asyncio
 import logging
@@ -22,16 +22,16 @@ class StoreHealth:
         self._sync = sync
         self._refuse = refuse
         self._grace = grace
-        self._heard_at = time.monotonic()
+        self._synced_at = time.monotonic()
         self._next: asyncio.Task[None] | None = None
         self._caught_up_at = 0.0
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def poll(self) -> None:
         try:
             try:
                 await self._sync()
-            except StoreUnavailable:  # such as a snapshot purged under the read: no cause to cut everyone
+            except StoreUnavailable:  # retry once, since a snapshot may have been purged during the read
                 await self._sync()
         except Exception as error:
             if self.available:
@@ -43,12 +43,15 @@ class StoreHealth:
         else:
             if not self.available:
                 log.warning("The session store works again.")
-            self.available, self._heard_at = True, time.monotonic()
+            self.available, self._synced_at = True, time.monotonic()
         self.review()
 
     def review(self) -> None:
-        """Call it often, so that the grace period ends on time even while a poll hangs."""
-        refusing = not self.available and time.monotonic() - self._heard_at >= self._grace
+        """Start or stop refusing traffic.
+
+        Call it often, so that the grace period ends even while a poll hangs.
+        """
+        refusing = not self.available and time.monotonic() - self._synced_at >= self._grace
         if refusing != self.refusing:
             if refusing and self._grace:
                 log.error("The grace period is over, so traffic is refused until the session store works.")
@@ -56,14 +59,17 @@ class StoreHealth:
             self._refuse()
 
     async def catch_up(self) -> None:
-        """Wait for a sync that begins after this call. Callers share one, so bad tokens flood no store."""
+        """Wait for a sync that begins after this call.
+
+        Callers share it, so bad tokens cannot flood the store.
+        """
         if self.available:
             self._next = self._next or asyncio.Task(self._sync_soon(), loop=asyncio.get_running_loop())
             await asyncio.wait([self._next], timeout=_CATCH_UP_SECONDS)
 
     async def _sync_soon(self) -> None:
-        async with self._turn:
+        async with self._lock:
             await asyncio.sleep(max(self._caught_up_at + _CATCH_UP_GAP_SECONDS - time.monotonic(), 0))
             self._next, self._caught_up_at = None, time.monotonic()
-            with suppress(Exception):  # the next poll meets it too, and reports it
+            with suppress(Exception):  # the next poll hits the same error and reports it
                 await self._sync()

@@ -1,7 +1,8 @@
-"""Requests that wait for a person.
+"""Requests that wait for a person's approval.
 
-The gateway that holds a request stores it. Approvers, in any process, add votes to that record. The holder
-reads them, journals them and only then closes the record, so nothing passes on a vote that is not on record.
+The gateway that holds a request stores a record of it. Approvers, in any process, add votes to that record.
+The holder journals the votes before it closes the record, so no request passes on a vote that is not
+journalled.
 """
 
 from outgate.sessions.approvals.records import Answer, NotApproved, Question

@@ -1,6 +1,6 @@
-"""A request for approval as it is stored. Times are seconds since the epoch.
+"""The stored form of a request for approval, and the proxy's question and answer.
 
-What the proxy asks, and what it is told.
+Times are seconds since the epoch.
 """
 
 from collections.abc import Mapping

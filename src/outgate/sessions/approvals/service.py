@@ -1,10 +1,7 @@
-"""The requests that wait in this gateway. The store is polled for votes only while there is one.
+"""Holds the requests that wait for approval in this gateway.
 
-One request that waits in this process, from its record's making to its closing.
-
-Every way out but one is a refusal: votes that suffice, journalled, and then stored as closed.
-
-The names that standing approvals cover, in memory, so that the resolver never waits for the store.
+A request passes only when its votes suffice, are journalled, and its record is then stored as closed. Every
+other outcome is a refusal. The store is polled for votes only while a request waits.
 """
 
 import asyncio
@@ -42,8 +39,19 @@ _DENIED = refusal(Reason.APPROVAL_DENIED, "An approver denied the request.")
 _GIVEN_UP = refusal(Reason.APPROVAL_DENIED, "The request was withdrawn before it was approved.")
 _TRIES = 5
 
+_OVERLAP_SECONDS = 30  # an approval stands only once its holder has closed it, a little after its vote
+POLL_SECONDS = 0.2
+_NAMES_SECONDS = 0.5
+_SWEEP_SECONDS = 30
+_FLEET = "fleet"
+_LEFT = refusal(Reason.APPROVAL_DENIED, "The client left before the request was approved.")
+_STOPPED = refusal(Reason.APPROVAL_DENIED, "The gateway stopped before the request was approved.")
+_UNNEEDED = refusal(Reason.APPROVAL_DENIED, "The policy changed, and now lets the request pass unasked.")
+
 
 class PendingApproval:
+    """One request that waits in this process, from the creation of its record until that is closed."""
+
     def __init__(self, approval: Approval, session: Session, store: ApprovalStore, record: voting.Record):
         self.approval = approval  # the latest that is known
         self.session = session
@@ -54,19 +62,19 @@ class PendingApproval:
         self._recorded_votes = 0
         self._standing: Approval | None = None
         self._ending: tuple[State, Decision] | None = None
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
     def learn(self, approval: Approval, standing: Approval | None) -> None:
         if approval.revision > self.approval.revision or standing is not None:
             self.approval = max(self.approval, approval, key=lambda one: one.revision)
             self._standing = standing
-            self._news.set()
+            self._changed.set()
 
     def end(self, why: Decision, state: State = State.WITHDRAWN) -> None:
         self._ending = self._ending or (state, why)
-        self._news.set()
+        self._changed.set()
 
-    async def see_through(self, caps: PendingCaps, announce: Callable[[Approval], None]) -> None:
+    async def run(self, caps: PendingCaps, announce: Callable[[Approval], None]) -> None:
         seconds = round(self.approval.expires_at - self.approval.asked_at, 3)
         late = refusal(Reason.APPROVAL_TIMEOUT, f"The request was not approved within {seconds:g} s.")
         timer = asyncio.get_running_loop().call_later(seconds, self.end, late, State.EXPIRED)
@@ -78,9 +86,9 @@ class PendingApproval:
             self._write(voting.requested(self.approval))
             announce(self.approval)
             while not self.result.done():
-                await self._news.wait()
-                self._news.clear()
-                await self._consider()
+                await self._changed.wait()
+                self._changed.clear()
+                await self._advance()
         except NotApproved as error:
             await self._refuse(State.WITHDRAWN, error.decision)
         except StoreUnavailable:
@@ -93,9 +101,9 @@ class PendingApproval:
             if not self.result.done():
                 self.result.set_result(_FAILED)
 
-    async def _consider(self) -> None:
+    async def _advance(self) -> None:
         approval = self.approval
-        if approval.state is not State.PENDING:  # another gateway took this one for dead, and journalled that
+        if approval.state is not State.PENDING:  # another gateway swept it, and journalled that
             self.result.set_result(_GIVEN_UP)
         elif self._ending is not None:
             await self._refuse(*self._ending)
@@ -122,7 +130,7 @@ class PendingApproval:
             self.result.set_result(_GIVEN_UP)
 
     async def _refuse(self, state: State, why: Decision) -> None:
-        """The client is told without waiting for the store."""
+        """Refuse the request, and then close its record. The client does not wait for the store."""
         detail = None if state is State.DENIED else why.detail
         if detail is None:
             with suppress(NotApproved):
@@ -149,10 +157,9 @@ class PendingApproval:
             raise NotApproved(_NO_JOURNAL)
 
 
-_OVERLAP_SECONDS = 30  # an approval stands only once its holder has closed it, a little after its vote
-
-
 class StandingNames:
+    """Caches the names that standing approvals cover, so that the resolver never waits for the store."""
+
     def __init__(self, store: ApprovalStore, clock: Callable[[], float]) -> None:
         self._store = store
         self._clock = clock
@@ -173,7 +180,7 @@ class StandingNames:
                 names[approval.host] = approval.stands_until, approval.policies
 
     async def catch_up(self, find: Callable[[str], Session | None], default_owners: Collection[str]) -> None:
-        """Learn those that were granted through other processes."""
+        """Load the standing approvals that were granted through other processes."""
         now = self._clock()
         for approval in await self._store.granted(self._since, now):
             ours = approval.session != "default" or approval.owner in default_owners
@@ -181,14 +188,6 @@ class StandingNames:
                 self.learn(session, approval)
         self._since = now - _OVERLAP_SECONDS
 
-
-POLL_SECONDS = 0.2
-_NAMES_SECONDS = 0.5
-_SWEEP_SECONDS = 30
-_FLEET = "fleet"
-_LEFT = refusal(Reason.APPROVAL_DENIED, "The client left before the request was approved.")
-_STOPPED = refusal(Reason.APPROVAL_DENIED, "The gateway stopped before the request was approved.")
-_UNNEEDED = refusal(Reason.APPROVAL_DENIED, "The policy changed, and now lets the request pass unasked.")
 
 type Listener = Callable[[Approval], None]
 
@@ -207,9 +206,12 @@ class Approvals:
         fleet: bool = False,
         redact: Callable[[str], str] = str,
     ) -> None:
-        """Processes with the same `shared` name have one `default`. So has a `fleet`, but for loopback."""
+        """Processes with the same `shared` name share one `default`.
+
+        So does a `fleet`, except on loopback.
+        """
         self.voting = Voting(store, is_running, registry.clock)
-        self.listeners: list[Listener] = []  # told of each new request; none may block
+        self.listeners: list[Listener] = []  # called for each new request; none may block
         self._store = store
         self._registry = registry
         self._record = record
@@ -224,7 +226,7 @@ class Approvals:
         self._names = StandingNames(store, registry.clock)
 
     async def ask(self, question: Question) -> Answer:
-        """Raises NotApproved. Cancelling it withdraws the request."""
+        """Wait for approval, or raise NotApproved. Cancelling the call withdraws the request."""
         session, now = question.session, self._registry.clock()
         owner = voting.owner_of(
             session, self._here if voting.is_from_loopback(question) else self._everywhere
@@ -249,26 +251,29 @@ class Approvals:
         return result
 
     def excuse(self, id: str) -> None:
-        """Withdraw a request that needs no approval any more."""
+        """Withdraw a request that no longer needs approval."""
         for held in self._held:
             if held.approval.id == id:
                 held.end(_UNNEEDED)
 
     def waits(self, id: str) -> bool:
-        """Safe to call from any thread."""
+        """Return whether this request is still waiting. Any thread may call it."""
         return any(held.approval.id == id and not held.result.done() for held in list(self._held))
 
     def waited(self) -> list[float]:
-        """For how many seconds each request has waited."""
+        """Return how many seconds each waiting request has waited."""
         now = self._registry.clock()
         return [max(0, now - held.approval.asked_at) for held in self._held if not held.result.done()]
 
     def covers_name(self, session: Session, host: Host | str) -> bool:
-        """Whether a standing approval is known for that name."""
+        """Return whether a standing approval is known for that name."""
         return self._names.cover(session, host)
 
     async def remember(self, session: Session, key: str) -> None:
-        """What cannot be stored is forgotten, and so is asked about again."""
+        """Record `key` for the rest of the session.
+
+        If the store fails, the approver is simply asked again.
+        """
         now, lineage = self._registry.clock(), self._lineage(session)
         until = lineage[0].expires_at if lineage else now + voting.DEFAULT_SECONDS
         with suppress(StoreUnavailable):
@@ -282,7 +287,7 @@ class Approvals:
             return False
 
     async def sweep(self) -> None:
-        with suppress(StoreUnavailable, OutgateError):  # or the register: nobody is known to be dead
+        with suppress(StoreUnavailable, OutgateError):  # the gateway registry may fail too
             await self.voting.sweep(self._record)
 
     async def follow(self) -> None:
@@ -297,7 +302,7 @@ class Approvals:
                 await self.sweep()
 
     def stop(self) -> None:
-        """Deny what waits, and whatever would."""
+        """Deny the waiting requests, and all later ones."""
         self._stopped = True
         for held in self._held:
             held.end(_STOPPED)
@@ -311,12 +316,12 @@ class Approvals:
     def _hold(self, approval: Approval, session: Session) -> PendingApproval:
         if why := _STOPPED if self._stopped else session.barred:
             raise NotApproved(why)
-        # The store has the last word on the caps. This keeps a flood from queueing for its writer.
+        # The store enforces the caps exactly. This keeps a flood from queueing for its writer.
         own = sum(held.session is session for held in self._held)
         if own >= self._caps.session or len(self._held) >= self._caps.total:
             raise NotApproved(TOO_MANY)
         held = PendingApproval(approval, session, self._store, self._record)
-        self._held[held] = task = asyncio.create_task(held.see_through(self._caps, self._announce))
+        self._held[held] = task = asyncio.create_task(held.run(self._caps, self._announce))
         task.add_done_callback(partial(self._held.pop, held))
         if self._polling is None or self._polling.done():
             self._polling = asyncio.create_task(self._poll())
@@ -334,14 +339,14 @@ class Approvals:
             await asyncio.sleep(POLL_SECONDS)
             waiting = [held for held in self._held if held.stored]
             try:
-                await self._look(waiting)
+                await self._read_votes(waiting)
             except Exception as error:
                 if not isinstance(error, StoreUnavailable):
                     log.exception("The approvals could not be read, so their requests were refused.")
                 for held in waiting:
                     held.end(NO_STORE)
 
-    async def _look(self, waiting: list[PendingApproval]) -> None:
+    async def _read_votes(self, waiting: list[PendingApproval]) -> None:
         stored = {one.id: one for one in await self._store.get([held.approval.id for held in waiting])}
         covers = {held.approval.covers for held in waiting}
         standing = {one.covers: one for one in await self._store.standing(covers, self._registry.clock())}

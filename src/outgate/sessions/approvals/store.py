@@ -1,4 +1,7 @@
-"""What gateways and approvers share. Each method is atomic, and may raise StoreUnavailable."""
+"""The store interface that gateways and approvers share.
+
+Each method is atomic, and may raise StoreUnavailable.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -19,26 +22,27 @@ class PendingCaps:
 
 class ApprovalStore(Protocol):
     async def add(self, approval: Approval, caps: PendingCaps) -> bool:
-        """False if its owner, or everyone, has as many pending and unexpired as `caps` allows.
+        """Store a new request.
 
-        Closed records that do not stand may be dropped beyond KEEP_SECONDS or KEEP_CLOSED.
+        Return False if its owner's or the total unexpired requests have reached `caps`. Closed records that
+        do not stand may be dropped beyond KEEP_SECONDS or KEEP_CLOSED.
         """
 
     async def replace(self, approval: Approval) -> bool:
-        """False unless the stored one is one revision behind."""
+        """Update a record. Return False unless the stored one is exactly one revision behind."""
 
     async def get(self, ids: Collection[str]) -> Sequence[Approval]: ...
 
     async def pending(self) -> Sequence[Approval]:
-        """Oldest first."""
+        """Return the pending requests, oldest first."""
 
     async def standing(self, covers: Collection[str], now: float) -> Sequence[Approval]:
-        """Those with one of these `covers` whose `stands_until` is still to come."""
+        """Return the approvals that have one of these `covers` and whose `stands_until` is in the future."""
 
     async def granted(self, since: float, now: float) -> Sequence[Approval]:
-        """Those that stand, and got their vote at `since` or later."""
+        """Return the standing approvals whose vote was cast at `since` or later."""
 
     async def mark(self, owner: str, key: str, now: float, until: float) -> None:
-        """Does nothing once the owner has MAX_MARKS."""
+        """Remember `key` for the owner until `until`. It does nothing once the owner has MAX_MARKS."""
 
     async def marked(self, owner: str, key: str, now: float) -> bool: ...

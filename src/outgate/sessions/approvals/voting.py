@@ -1,14 +1,11 @@
-"""The approvers' side: reading and voting. It needs only the store, so any process can have one.
-
-The rules of deciding, free of I/O.
+"""Drafts approval records, counts their votes and builds their events.
 
 - One denial is enough. Approval takes as many different approvers as the request needs.
-- Whoever made a session does not approve its requests, unless they are an admin.
-- An irreversible action is approved once, never for longer.
+- Whoever created a session cannot approve its requests, unless they are an admin.
+- An irreversible action is approved once, never for a period or for the session.
+- The agent's stated reason is a header's value, so no event includes it.
 
-From a question to its record: what a standing approval of it would cover, and how much of it is kept.
-
-The fields of `approval` events. The agent's stated reason is a header's value, so it is in none.
+Only `Voting` does I/O. It needs nothing but the store, so any process can vote.
 """
 
 import asyncio
@@ -28,6 +25,16 @@ from outgate.sessions.session import Session
 LOCAL = "user:"  # starts the name of an OS user; no token's name has a colon
 BUILT_IN_TOKEN = "admin"
 LONGEST_REASON = 500
+
+_ABANDONED = "The gateway that held the request ended without closing it."
+_OVERDUE_SECONDS = 60
+_HOLDER_SECONDS = 5
+_POLL_SECONDS = 0.05
+DEFAULT_SECONDS = 24 * 3600  # `default` never ends, and nothing that it is granted may last for ever
+_NAMES = 50
+_NAME = 100
+_PATH = 2000
+_TEXT = 500
 
 
 class NoSuchApproval(SessionError):
@@ -50,7 +57,7 @@ class Approver:
 
 
 def outcome(approval: Approval) -> State:
-    """What the votes come to. It binds nothing until the holder has closed the record."""
+    """Return what the votes add up to. It has no effect until the holder has closed the record."""
     if any(not vote.approve for vote in approval.votes):
         return State.DENIED
     enough = len(set(approval.approved_by)) >= max(approval.approvers, 1)
@@ -63,11 +70,11 @@ def takes_votes(approval: Approval, now: float) -> bool:
 
 def cast(approval: Approval, vote: Vote, *, admin: bool) -> Approval:
     if not takes_votes(approval, vote.at):
-        raise NotOpen(f"That request no longer waits: {_what_became(approval)}.")
+        raise NotOpen(f"That request no longer waits: {_describe_outcome(approval)}.")
     if vote.approve:
         if vote.by in approval.creators and not admin:
             raise NotEntitled("This token made the session, so it cannot approve its requests; ask another.")
-        if same := next((name for name in approval.approved_by if _one_person(name, vote.by)), None):
+        if same := next((name for name in approval.approved_by if _same_person(name, vote.by)), None):
             also = "" if same == vote.by else f", which counts as {vote.by}"
             raise NotOpen(f"It was already approved by {same}{also}; it needs a different approver.")
         if approval.approvers > 1 and vote.scope is not Scope.ONCE:
@@ -93,13 +100,13 @@ def stands_until(approval: Approval) -> float | None:
     return approval.session_ends if vote.scope is Scope.SESSION else None
 
 
-def _one_person(one: str, other: str) -> bool:
+def _same_person(one: str, other: str) -> bool:
     # Whoever can run local commands can also read the built-in token, and would be two approvers.
     names = {one, other}
     return one == other or (BUILT_IN_TOKEN in names and any(name.startswith(LOCAL) for name in names))
 
 
-def _what_became(approval: Approval) -> str:
+def _describe_outcome(approval: Approval) -> str:
     state = outcome(approval) if approval.state is State.PENDING else approval.state
     if state in (State.PENDING, State.EXPIRED):
         return "its time ran out"
@@ -110,7 +117,7 @@ def _what_became(approval: Approval) -> str:
 
 
 type Fields = dict[str, object]
-# Writes an event of the session with this id, which pays for it if given. Returns whether it was written.
+# Writes an event for a session id, and returns whether it did. A given session's journal quota is charged.
 type Record = Callable[[str, Session | None, Fields], bool]
 
 
@@ -154,13 +161,9 @@ def _event(approval: Approval, action: str, **more: object) -> Fields:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-_ABANDONED = "The gateway that held the request ended without closing it."
-_OVERDUE_SECONDS = 60
-_HOLDER_SECONDS = 5
-_LOOK_SECONDS = 0.05
-
-
 class Voting:
+    """The approvers' side, which lists requests and casts votes."""
+
     def __init__(
         self, store: ApprovalStore, is_running: Callable[[str], bool], clock: Callable[[], float] = time.time
     ) -> None:
@@ -169,14 +172,14 @@ class Voting:
         self._clock = clock
 
     async def waiting(self) -> list[Approval]:
-        """Those that a vote could still decide, oldest first."""
+        """Return the requests that a vote could still decide, oldest first."""
         now = self._clock()
         open_ones = [one for one in await self._store.pending() if takes_votes(one, now)]
         running = {holder for holder in {one.holder for one in open_ones} if self._is_running(holder)}
         return [one for one in open_ones if one.holder in running]
 
     async def get(self, id: str) -> Approval:
-        """One whose gateway is gone reads as withdrawn, though no sweep may have closed it yet."""
+        """Return one request. If its gateway is gone it reads as withdrawn, even before a sweep closes it."""
         if not (found := await self._store.get([id]) if id.isascii() else ()):
             raise NoSuchApproval
         return close(found[0], State.WITHDRAWN, _ABANDONED) if self._abandoned(found[0]) else found[0]
@@ -191,7 +194,7 @@ class Voting:
         scope: Scope = Scope.ONCE,
         seconds: float | None = None,
     ) -> Approval:
-        """If the vote decides it, waits a little for the holder, so as to tell what really became of it."""
+        """Cast a vote. If it is decisive, wait briefly for the holder, so as to return the real outcome."""
         while True:  # a record changes a few times at most, and then takes no vote
             vote = Vote(approver.name, approve, self._clock(), why, scope, seconds)
             approval = cast(await self.get(id), vote, admin=approver.admin)
@@ -201,12 +204,15 @@ class Voting:
         while approval.state is State.PENDING and outcome(approval) is not State.PENDING:
             if time.monotonic() > deadline:
                 break
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
             approval = await self.get(id)
         return approval
 
     async def sweep(self, record: Record) -> None:
-        """Close what killed gateways left. Of several that try, the one that succeeds writes the event."""
+        """Close the requests that killed gateways left.
+
+        If several try, the one that succeeds writes the event.
+        """
         for approval in filter(self._abandoned, await self._store.pending()):
             if await self._store.replace(close(approval, State.WITHDRAWN, _ABANDONED)):
                 record(approval.session, None, ended(approval, State.WITHDRAWN, _ABANDONED))
@@ -216,21 +222,13 @@ class Voting:
         return approval.state is State.PENDING and (overdue or not self._is_running(approval.holder))
 
 
-DEFAULT_SECONDS = 24 * 3600  # `default` never ends, and nothing that it is granted may last for ever
-
-_NAMES = 50
-_NAME = 100
-_PATH = 2000
-_TEXT = 500
-
-
 def owner_of(session: Session, place: str) -> str:
-    """`place` names the processes whose `default` is one and the same."""
+    """Return who owns a session's approvals. `place` names the processes that share one `default`."""
     return f"default@{place}" if session.id == "default" else session.id
 
 
 def is_from_loopback(question: Question) -> bool:
-    """Such an address is another client on every host."""
+    """Return whether the client is on loopback, where one address means a different client on each host."""
     address = (_address(question.source) or "::1").strip("[]").removeprefix("::ffff:")
     return address == "::1" or address.startswith("127.")
 
@@ -251,7 +249,7 @@ def draft(
     now: float,
     redact: Callable[[str], str] = str,
 ) -> Approval:
-    """`lineage` is the session's record and its ancestors'. `default` has none.
+    """Build the record of a question. `lineage` holds the records of the session and its ancestors.
 
     The record is stored, shown and sent to webhooks, so its text is redacted. What it covers stays exact.
     """
@@ -273,25 +271,26 @@ def draft(
         approvers=need.approvers,
         host=redact(str(question.host)),
         port=question.port,
-        method=question.method and _kept(redact(question.method), _NAME),
-        path=question.path and _kept(redact(question.path), _PATH),
+        method=question.method and _truncated(redact(question.method), _NAME),
+        path=question.path and _truncated(redact(question.path), _PATH),
         query_fields=_names(_parameters(redact(question.query or ""))),
-        facts={name: _kept(redact(value), _PATH) for name, value in question.facts.items()},
+        facts={name: _truncated(redact(value), _PATH) for name, value in question.facts.items()},
         secret=question.secret,
         body_size=question.body_size,
         body_sha256=question.body_sha256,
         body_fields=_names([redact(name) for name in question.body_fields]),
-        intent=question.intent and _kept(redact(question.intent), _TEXT),
+        intent=question.intent and _truncated(redact(question.intent), _TEXT),
         policies=policies_of(session),
     )
 
 
 def _covers(question: Question, owner: str, *, shared: bool) -> str:
+    """Return a hash that is equal for all the requests that one standing approval covers."""
     need = question.need
     # Clients with no credentials are all `default`, so there an approval is for one address.
     who = owner, _address(question.source) if shared else None, policies_of(question.session)
     where = str(question.host), question.port, question.method
-    # For an unlisted host it is the host that was in doubt, and not the page.
+    # For an unlisted host the approval is of the host, so it covers every path.
     what = None if only_unlisted(need.causes) else (question.path, question.query or None)
     why = sorted(need.causes), need.score, need.approvers, question.secret, sorted(question.facts.items())
     return fingerprint(json.dumps([who, where, what, why]))
@@ -304,17 +303,17 @@ def _address(source: str | None) -> str | None:
 
 
 def _parameters(query: str) -> list[str]:
-    """A parameter without `=` may be a bare credential, so it has no name."""
+    """Return the query's parameter names. One without `=` may be a bare credential, so it is not shown."""
     pairs = (part.partition("=") for part in query.split("&") if part)
     return list(dict.fromkeys(unquote_plus(name) if equals else "(unnamed)" for name, equals, _ in pairs))
 
 
 def _names(names: Sequence[str]) -> tuple[str, ...]:
     more = [f"[{len(names) - _NAMES} more]"] if len(names) > _NAMES else []
-    return (*(_kept(name, _NAME) for name in names[:_NAMES]), *more)
+    return (*(_truncated(name, _NAME) for name in names[:_NAMES]), *more)
 
 
-def _kept(text: str, limit: int) -> str:
-    """A cut is always shown, or padding could hide a request's real end from the approver."""
+def _truncated(text: str, limit: int) -> str:
+    """Truncate text and mark the cut. Otherwise padding could hide a request's real end from the approver."""
     cut = f"[{len(text) - limit} more characters]" if len(text) > limit else ""
     return text[:limit].encode(errors="backslashreplace").decode() + cut

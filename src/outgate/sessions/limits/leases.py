@@ -1,12 +1,7 @@
-"""Meters that spend only what they have leased from the ledger, and the teller that fetches it for them.
+"""Meters that share a limit between processes, by spending only what they have leased from the ledger.
 
-A lease is a few percent of its limit and is renewed early, so traffic seldom waits for the store.
-All that meters ask for meanwhile goes in one trip. A killed process loses its leases; it never gains by them.
-
-A process's part of a stated `connections` limit, which all that share the ledger hold together.
-
-A place that a connection leaves is kept for the next, up to a few; the rest go back at once. The ledger lets
-a share lapse unless it is renewed, so a killed process blocks its places only for a while.
+A lease is a few percent of its limit and is renewed early, so traffic seldom waits for the store. A killed
+process loses its leases, and so never gains by them.
 """
 
 import asyncio
@@ -24,16 +19,20 @@ from outgate.sessions.limits.meters import Meter, OverLimit, Wait, Warn
 log = logging.getLogger(__name__)
 
 NO_LEASE = refusal(Reason.STORE_UNAVAILABLE, "The gateway cannot reach the store that holds the budgets.")
-_BATCHES = 50  # in a limit; a process holds up to two
+_BATCHES = 50  # the batches in one limit; a process holds up to two
 _MAX_BATCH = 32 * 1024 * 1024
 _IDLE_SECONDS = 1
-# How long a refusal stands before the ledger is asked again, which may have had a reset or a lease back.
-_SHORTEST_REST, _LONGEST_REST = 0.01, 0.5
+# How long a refusal stands before the ledger is asked again. It may have been reset, or got a lease back.
+_MIN_BACKOFF, _MAX_BACKOFF = 0.01, 0.5
 _NEVER = float("inf")
+
+_KEEPS_ONE_FROM = 10  # a smaller limit has no slot to spare
+_BACKOFF_SECONDS = 0.05
 
 
 class Leased(Meter):
     __slots__ = (
+        "_backoff_until",
         "_ends",
         "_epoch",
         "_failed",
@@ -42,7 +41,6 @@ class Leased(Meter):
         "_needed",
         "_new_names",
         "_refills",
-        "_rests_until",
         "_unused",
         "active",
         "batch",
@@ -68,7 +66,7 @@ class Leased(Meter):
         self._new_names: list[bytes] = []
         self._epoch = -1
         self._ends = _NEVER
-        self._rests_until = -_NEVER
+        self._backoff_until = -_NEVER
         self._refills: float | None = None
         self._failed = False
 
@@ -81,7 +79,7 @@ class Leased(Meter):
         self.held -= amount
         self.active = True
         self._fetcher.open.add(self)
-        if self.held < self.batch and self._fetcher.ticks() >= self._rests_until:
+        if self.held < self.batch and self._fetcher.ticks() >= self._backoff_until:
             self._fetcher.ask(self)
 
     def take_name(self, name: bytes) -> None:
@@ -89,7 +87,7 @@ class Leased(Meter):
         super().take_name(name)
 
     def lack(self, now: float) -> OverLimit | None:
-        if now >= self._rests_until:
+        if now >= self._backoff_until:
             return None
         if self._failed:
             return OverLimit(NO_LEASE)
@@ -107,13 +105,13 @@ class Leased(Meter):
         self.release()
 
     def release(self) -> None:
-        """Stop spending the lease. It goes back with the next draw."""
+        """Stop spending the lease. The rest is returned with the next draw."""
         if self.held > 0:
             self._unused, self.held, self.drained = self._unused + self.held, 0, False
-        self._rests_until = -_NEVER
+        self._backoff_until = -_NEVER
 
     def is_due(self, now: float) -> bool:
-        """Whether to settle with the ledger, though no traffic asks for it."""
+        """Return whether to settle with the ledger, though no traffic asks for it."""
         return not self.active
 
     def draw(self) -> Draw:
@@ -142,18 +140,22 @@ class Leased(Meter):
         self._refills = None if lease.wait is None else now + lease.wait
         if self._refills is not None and self.key.measure not in RATES:
             self._ends = self._refills
-        rest = _LONGEST_REST if lease.wait is None else min(max(lease.wait, _SHORTEST_REST), _LONGEST_REST)
-        self._rests_until = now + rest if short else -_NEVER
+        backoff = _MAX_BACKOFF if lease.wait is None else min(max(lease.wait, _MIN_BACKOFF), _MAX_BACKOFF)
+        self._backoff_until = now + backoff if short else -_NEVER
 
     def fail(self, draw: Draw, now: float) -> None:
-        """What was to go back is given up, since the store may have taken it after all."""
+        """Handle a failed draw.
+
+        The amount that it was returning is forfeited, as the store may have taken it.
+        """
         self.held -= draw.owed
-        self._failed, self._rests_until = True, now + _LONGEST_REST
+        self._failed, self._backoff_until = True, now + _MAX_BACKOFF
 
-    def improvise(self, draw: Draw, now: float) -> None:
-        """In a grace period, a limit that the process also counts alone is left to that count.
+    def fail_in_grace(self, draw: Draw, now: float) -> None:
+        """Handle a failed draw in a grace period.
 
-        A total has no such count, so it stops with its lease.
+        Rates and connections fall back to this process's own count. A budget has no such count, so it stops
+        when its lease is spent.
         """
         if self.key.measure in RATES or self.key.measure is Measure.CONNECTIONS:
             self.receive(draw, Lease(draw.want, -1, None), now)  # of no epoch, so none of it goes back
@@ -162,6 +164,8 @@ class Leased(Meter):
 
 
 class LeaseFetcher:
+    """Draws leases from the ledger. Everything that meters ask for meanwhile goes in one round trip."""
+
     def __init__(self, ledger: Ledger, clock: Callable[[], float], ticks: Callable[[], float]) -> None:
         self.open: set[Leased] = set()  # those with something to settle
         self.name = secrets.token_hex(8)
@@ -185,7 +189,7 @@ class LeaseFetcher:
         return self._answered.wait
 
     async def follow(self) -> None:
-        """Until cancelled, give back the leases that lie idle, for other processes to use."""
+        """Return idle leases to the ledger, so that other processes can use them. It runs until cancelled."""
         while True:
             await asyncio.sleep(_IDLE_SECONDS)
             now = self.ticks()
@@ -195,7 +199,7 @@ class LeaseFetcher:
             await self.settle(idle)
 
     async def settle(self, meters: list[Leased]) -> None:
-        """Give their leases back, and return when the ledger has answered."""
+        """Return these meters' leases, and wait for the ledger's answer."""
         waits = set()
         for meter in meters:
             meter.active = False
@@ -224,7 +228,7 @@ class LeaseFetcher:
                 if not isinstance(error, StoreUnavailable):
                     log.exception("The ledger failed, so what needs a lease is refused.")
                 for meter, draw in zip(meters, draws, strict=True):
-                    (meter.improvise if self.store_is_away else meter.fail)(draw, self.ticks())
+                    (meter.fail_in_grace if self.store_is_away else meter.fail)(draw, self.ticks())
             else:
                 for meter, draw, lease in zip(meters, draws, leases, strict=True):
                     meter.receive(draw, lease, self.ticks())
@@ -236,12 +240,12 @@ class LeaseFetcher:
                 answered.set()
 
 
-_KEEPS_ONE_FROM = 10  # a smaller limit has no place to spare
-_REST_SECONDS = 0.05
-
-
 class LeasedConnections(Leased):
-    """`spent` counts what is open, and `held` the places beyond that."""
+    """This process's share of a `connections` limit. `spent` counts open connections, and `held` spare slots.
+
+    A few freed slots are kept for the next connections, and the rest are returned at once. The ledger drops a
+    share that is not renewed, so a killed process blocks its slots only for a while.
+    """
 
     __slots__ = ("_renewal",)
 
@@ -251,14 +255,14 @@ class LeasedConnections(Leased):
         self._renewal = 0.0
 
     def reset(self) -> None:
-        """What is open stays open, and the ledger hears of it again."""
+        """Report the open connections to the ledger again, since a reset closes none."""
         self._renewal = 0
 
     def take(self, amount: int) -> None:
         self.spent += amount
         super().take(amount)
         if self.held > self._most_spare():
-            self._rests_until = 0
+            self._backoff_until = 0
             self._fetcher.ask(self)
 
     def lack(self, now: float) -> OverLimit | None:
@@ -278,7 +282,7 @@ class LeasedConnections(Leased):
     def receive(self, draw: Draw, lease: Lease, now: float) -> None:
         self.held += lease.amount
         self._failed, self._renewal = False, now + SHARE_SECONDS / 3
-        self._rests_until = now + _REST_SECONDS if lease.amount < draw.want else 0
+        self._backoff_until = now + _BACKOFF_SECONDS if lease.amount < draw.want else 0
         if draw.limit != self.limit:
             self.release()
 

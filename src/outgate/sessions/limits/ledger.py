@@ -1,7 +1,8 @@
-"""What has been spent of the limits that policies state. Gateways share it, and it outlives them.
+"""The ledger records what has been spent of the policies' limits. Gateways share it, and it outlives them.
 
-The arithmetic here is pure, so every store does the same. A rate is a bucket that leaks; a total's period
-starts with its first use. An account is not keyed by its limit, so a new policy finds what the old one spent.
+The arithmetic here is pure, so every store behaves alike. A rate is a leaky bucket, and a budget's period
+starts with its first use. An account is not keyed by its limit, so a new policy inherits what the old one
+spent.
 """
 
 from collections.abc import Mapping, Sequence
@@ -24,7 +25,10 @@ class Key(NamedTuple):
 
     @property
     def baseline(self) -> str | None:
-        """The origin of the baseline whose limit it is; see `Layer.account`. No rule's label reads so."""
+        """Return the origin of the baseline that sets this limit, if one does.
+
+        `Layer.account` writes the prefix, which no rule's label can have.
+        """
         origin, _, rest = self.rule.partition(" ")
         return origin if rest.startswith("baseline") else None
 
@@ -38,12 +42,12 @@ class Account:
     spent: float = 0  # with the leases that are out
     epoch: int = 0  # counts periods and resets
     warned: int = -1  # the amount that this epoch's warning was about
-    shares: Mapping[str, Sequence[float]] = field(default_factory=dict)  # by holder: places, and since when
+    shares: Mapping[str, Sequence[float]] = field(default_factory=dict)  # by holder: slots, and when renewed
 
 
 @dataclass(frozen=True, slots=True)
 class Draw:
-    """A process settles with an account, and asks for more."""
+    """One process's report of what it has spent from an account, and its request for more."""
 
     key: Key
     limit: Limit
@@ -78,7 +82,7 @@ class Ledger(Protocol):
 
 
 def aged(account: Account, limit: Limit, now: float) -> Account:
-    """The account as it stands at `now`. A clock that steps back neither refills it nor holds it up."""
+    """Return the account as of `now`. A clock that steps back neither refills nor freezes it."""
     elapsed = now - account.since
     if elapsed < -_SKEW_SECONDS:
         account, elapsed = replace(account, since=now), 0
@@ -98,7 +102,10 @@ def renewed(account: Account, now: float) -> Account:
 
 
 def settle(account: Account, draw: Draw, now: float, repeats: int = 0) -> tuple[Account, Lease]:
-    """`account` is `aged`. `repeats` is how many of the draw's names another process had paid for already."""
+    """Apply a draw to an `aged` account.
+
+    `repeats` counts the draw's names that another process had paid for.
+    """
     limit, current = draw.limit, draw.epoch == account.epoch
     if limit.measure is Measure.CONNECTIONS:
         shares = {name: share for name, share in account.shares.items() if name != draw.holder}
@@ -119,11 +126,11 @@ def settle(account: Account, draw: Draw, now: float, repeats: int = 0) -> tuple[
 
 
 def _shared(account: Account, shares: Mapping[str, Sequence[float]]) -> Account:
-    return replace(account, shares=shares, spent=sum(places for places, _ in shares.values()))
+    return replace(account, shares=shares, spent=sum(slots for slots, _ in shares.values()))
 
 
 def refill_seconds(rate: Limit, spent: float) -> float | None:
-    """How long until `spent` has leaked down to what the rate allows. None is never."""
+    """Return the seconds until `spent` has drained to what the rate allows, or None for never."""
     if not (rate.amount and rate.period):
         return None
     return max(spent - rate.amount, 0) * rate.period / rate.amount

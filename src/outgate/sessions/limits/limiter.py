@@ -1,7 +1,7 @@
-"""Sessions' limits, as the rest of the gateway sees them.
+"""The gateway's entry point to the sessions' limits.
 
-Traffic meets all its limits in one step that never waits, so what one refuses takes nothing from the rest.
-If a lease must be fetched first, the caller waits, decides again and comes back.
+Traffic is charged to all its limits in one step that never waits, so a refusal by one takes nothing from the
+others. If a lease must be fetched first, the caller waits, decides again and retries.
 """
 
 import hashlib
@@ -39,7 +39,7 @@ class Usage:
 
 
 class NeedsLease(Exception):
-    """Nothing was taken. Await `wait()`, then try again, up to LEASE_TRIES times."""
+    """Nothing was charged. Await `wait()` and try again, up to LEASE_TRIES times."""
 
     def __init__(self, wait: Wait) -> None:
         self.wait = wait
@@ -62,7 +62,7 @@ class Limiter:
         self._selector = MeterSelector(self._fetcher, caps, self._warn)
 
     def share_connections(self, capacity: int) -> None:
-        """Say how many connections the door can hold, before any arrives. A session gets at most half."""
+        """Set the listeners' capacity, before any connection arrives. One session gets at most half of it."""
         self._selector.connections = capacity
 
     def count_with(self, pool: Pool) -> None:
@@ -80,22 +80,33 @@ class Limiter:
         await self._fetcher.close()
 
     def spend(self, session: Session, use: Use, decision: Decision, host: Host) -> Decision | None:
-        """For a query or a lookup. Returns what dry-run let pass; raises OverLimit or NeedsLease."""
-        return self._meet(self._selector.meter_set(session, use, decision), decision, host, 1)
+        """Charge a query or a lookup.
+
+        Return the refusal that dry-run excused; raise OverLimit or NeedsLease.
+        """
+        return self._charge_all(self._selector.meter_set(session, use, decision), decision, host, 1)
 
     def spender(self, session: Session, use: Use, decision: Decision, host: Host) -> Callable[[], object]:
-        """Does `spend` at each call, for as long as the session's layers stay as they are."""
-        return partial(self._meet, self._selector.meter_set(session, use, decision), decision, host, 1)
+        """Return a function that repeats `spend`. It is valid while the session's layers stay the same."""
+        return partial(self._charge_all, self._selector.meter_set(session, use, decision), decision, host, 1)
 
     def admit(self, session: Session, use: Use, decision: Decision, host: Host, head: int = 1) -> Permit:
-        """For traffic that lasts. `head` bytes must be left to upload. Raises OverLimit or NeedsLease."""
+        """Charge traffic that stays open, and return its permit.
+
+        At least `head` bytes of the upload budget must be left. Raises OverLimit or NeedsLease.
+        """
         meter_set = self._selector.meter_set(session, use, decision)
         return Permit(
-            self._selector, session, use, meter_set, self._ticks, self._meet(meter_set, decision, host, head)
+            self._selector,
+            session,
+            use,
+            meter_set,
+            self._ticks,
+            self._charge_all(meter_set, decision, host, head),
         )
 
     def take_place(self, session: Session) -> Meter | None:
-        """One connection of its share of the door, if one is left. It goes back to the meter returned."""
+        """Take a slot from the session's share of connections. Return the meter to refund it to, or None."""
         share = self._selector.listener_share(session)
         if share.room(self._ticks()) < 1:
             return None
@@ -103,14 +114,14 @@ class Limiter:
         return share
 
     def charge(self, session: Session, measure: Measure, amount: int) -> None:
-        """Spend after the fact."""
+        """Charge an amount that has already been used."""
         now = self._ticks()
         for meter, _, _ in self._selector.charges(session, measure):
             meter.room(now)
             meter.take(amount)
 
     def exhausted(self, session: Session, measure: Measure) -> Decision | None:
-        """The refusal, if the limit is known to be used up. It never waits for the store."""
+        """Return the refusal if the limit is known to be used up. It never waits for the store."""
         now = self._ticks()
         for meter, dry_run, _ in self._selector.charges(session, measure):
             if meter.room(now) < 1 and not dry_run:
@@ -121,7 +132,9 @@ class Limiter:
         return None
 
     async def usage(self, session: Session) -> list[Usage]:
-        """Of the limits that its policy and its ceiling state, and of default totals nearly spent."""
+        """Report the use of the limits in the session's policy and ceiling, and of nearly spent default
+        budgets.
+        """
         meters = self._selector.meters(session)
         await self._fetcher.settle(list(self._fetcher.open.intersection(meters)))
         stated = self._stated(session)
@@ -137,15 +150,18 @@ class Limiter:
     async def reset(
         self, session: Session, measure: Measure | None, actor: str, *, ceiling: bool = False
     ) -> None:
-        """Start its own accounts afresh, and its `ceiling`'s if asked. Its ancestors' stay spent."""
+        """Reset the session's own accounts, and its ceiling's if asked.
+
+        Its ancestors' accounts stay spent.
+        """
         async with self._fetcher.turn:
             await self._ledger.reset(session.id, measure, self._clock(), ceiling=ceiling)
             for meter in self._selector.meters(session):
                 if meter.key.is_reset_by(measure, ceiling):
                     meter.forgive()
-        self._tell(session, {"action": "budget_reset", "actor": actor, "measure": measure})
+        self._announce_event(session, {"action": "budget_reset", "actor": actor, "measure": measure})
 
-    def _meet(self, meter_set: MeterSet, decision: Decision, host: Host, head: int) -> Decision | None:
+    def _charge_all(self, meter_set: MeterSet, decision: Decision, host: Host, head: int) -> Decision | None:
         now = self._ticks()
         name, names = _new_name(meter_set, decision, host, now)
         excused = wait = None
@@ -190,14 +206,14 @@ class Limiter:
     def _warn(self, session: Session, meter: Meter, used: int) -> None:
         key, limit = meter.key, meter.limit
         fields = {"measure": key.measure, "limit": str(limit), "rule": key.rule or None, "spent": used}
-        self._tell(session, {"action": "budget_warning", **fields})
+        self._announce_event(session, {"action": "budget_warning", **fields})
 
-    def _tell(self, session: Session, fields: dict[str, object]) -> None:
+    def _announce_event(self, session: Session, fields: dict[str, object]) -> None:
         self._announce(session, fields | {"labels": dict(session.labels) or None})
 
 
 def _new_name(meter_set: MeterSet, decision: Decision, host: Host, now: float) -> tuple[bytes, list[Charge]]:
-    """The digest of a name that only wildcards allow, and the meters that have not yet seen it."""
+    """Return the digest of a name that only wildcards allow, and the meters that have not yet seen it."""
     name, charges = b"", []
     for charge in meter_set.names:
         rules = (decision.parts[charge.layer] if decision.parts else decision).rules

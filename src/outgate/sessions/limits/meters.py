@@ -1,7 +1,7 @@
-"""Meters: what a process may still spend of one limit. Those here count in the process alone.
+"""A meter tracks how much of one limit a process may still spend. The meters here count in one process.
 
-Their clock is monotonic. Asking and taking are separate steps, so that several limits are met together or
-not at all.
+They use the monotonic clock. Checking and taking are separate steps, so that traffic takes from all of its
+limits or from none.
 """
 
 from collections.abc import Awaitable, Callable
@@ -12,12 +12,12 @@ from outgate.policy.limits import Limit, Measure
 from outgate.policy.model import Reason, Verdict
 from outgate.sessions.limits.ledger import RATES, WARNING_SHARE, Key, refill_seconds
 
-type Warn = Callable[[Meter, int], None]  # with what has been used
+type Warn = Callable[[Meter, int], None]  # gets the amount used
 type Wait = Callable[[], Awaitable[object]]
 
 
 class OverLimit(Exception):
-    """`wait` is the seconds after which it is worth trying again, if it ever is."""
+    """A limit refuses the traffic. `wait` is the seconds until a retry may succeed, or None for never."""
 
     def __init__(self, decision: Decision, wait: float | None = None) -> None:
         super().__init__(decision.detail)
@@ -32,13 +32,13 @@ class Meter:
         self.key = key
         self.limit = limit
         self.spent: float = 0
-        self.names: set[bytes] | None = set() if key.measure is Measure.NAMES else None  # paid for
+        self.names: set[bytes] | None = set() if key.measure is Measure.NAMES else None  # already counted
 
     def room(self, now: float) -> int:
         return int(self.limit.amount - self.spent)
 
     def take(self, amount: int) -> None:
-        """Spend it, even beyond `room`. A negative amount is given back."""
+        """Spend the amount, even if that is more than is left. A negative amount is a refund."""
         self.spent += amount
 
     def take_name(self, name: bytes) -> None:
@@ -47,11 +47,11 @@ class Meter:
         self.take(1)
 
     def lack(self, now: float) -> OverLimit | None:
-        """Why there is too little room, or None if the ledger may have more."""
+        """Return the refusal for an exhausted meter, or None if the ledger may still have more."""
         raise NotImplementedError
 
     def fetch(self, amount: int) -> Wait:
-        """After `lack` gave None: ask the ledger, and return how to wait for its answer."""
+        """Ask the ledger for more, and return a function that waits for its answer."""
         raise NotImplementedError
 
     def set_limit(self, limit: Limit, now: float) -> None:
@@ -63,7 +63,7 @@ class Meter:
             self.names.clear()
 
     def forgive(self) -> None:
-        """The reset that an operator asks for."""
+        """Reset the meter at an operator's request."""
         self.reset()
 
     def over(self, wait: float | None) -> OverLimit:
@@ -87,7 +87,7 @@ class Charge(NamedTuple):
 
 
 class Gauge(Meter):
-    """What is open at once."""
+    """Counts what is open at once."""
 
     __slots__ = ()
 
@@ -95,11 +95,11 @@ class Gauge(Meter):
         return self.over(1)
 
     def reset(self) -> None:
-        """What is open stays open."""
+        """Do nothing, since a reset closes no connection."""
 
 
 class Cap(Gauge):
-    """What the gateway, or one session of it, may have open at once."""
+    """Caps what the gateway, or one of its sessions, may have open at once."""
 
     __slots__ = ("_detail",)
 
@@ -112,7 +112,7 @@ class Cap(Gauge):
 
 
 class Bucket(Meter):
-    """A rate, whose burst is one period's worth."""
+    """A token bucket for a rate. Its burst is one period's worth."""
 
     __slots__ = ("_at", "per_second")
 
@@ -136,7 +136,7 @@ class Bucket(Meter):
 
 
 class Tally(Meter):
-    """A total for each period."""
+    """Counts a budget, which is a total for each period."""
 
     __slots__ = ("ends", "warn", "warned")
 

@@ -1,4 +1,4 @@
-"""What admitted traffic holds of its limits while it lasts."""
+"""A permit holds what admitted traffic has taken from its limits, until the traffic ends."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,26 +15,26 @@ class Permit:
 
     def __init__(
         self,
-        meter_sets: MeterSelector,
+        selector: MeterSelector,
         session: Session,
         use: Use,
         meter_set: MeterSet,
         ticks: Clock,
         excused: Decision | None,
     ) -> None:
-        """The bill's `held` have been taken already."""
+        """The caller has already taken one from each meter in `meter_set.held`."""
         self.excused = excused  # the first refusal that dry-run let pass
-        self.on_excuse: Callable[[Decision], None] | None = None  # told of one in mid-stream
+        self.on_excuse: Callable[[Decision], None] | None = None  # called if one comes mid-stream
         self.up = Throttle(meter_set.upload, meter_set.line, ticks, self._excuse)
         self.down = Throttle(meter_set.download, meter_set.line, ticks, self._excuse)
-        self._selector = meter_sets
+        self._selector = selector
         self._session = session
         self._use = use
         self._ticks = ticks
         self._held: Charges = meter_set.held
 
     def rebind(self, decision: Decision) -> None:
-        """Meet the limits of a new policy. Raises OverLimit if it has no place under them."""
+        """Switch to the limits of a new policy. Raises OverLimit if they leave no slot for this traffic."""
         meter_set, now = self._selector.meter_set(self._session, self._use, decision), self._ticks()
         self._release()
         for meter, dry_run, _ in meter_set.held:
@@ -47,7 +47,7 @@ class Permit:
         self.down.rebind(meter_set.download, meter_set.line)
 
     def become_tunnel(self, decision: Decision) -> None:
-        """For a connection that was to be inspected. It cannot wait for a lease, so it may owe one."""
+        """Charge a connection that was to be inspected as a tunnel. It cannot wait, so it may owe a lease."""
         if self._use is not Use.TUNNEL:
             self._use, now = Use.TUNNEL, self._ticks()
             counted = self._selector.meter_set(self._session, self._use, decision).counted
@@ -77,7 +77,7 @@ class Permit:
 
 
 def excusing(decision: Decision, refused: Decision | None) -> Decision:
-    """The decision to record for traffic that passes, although a dry-run limit `refused` it."""
+    """Return the decision to record for traffic that passes although a dry-run limit `refused` it."""
     if refused is None or decision.reason is not Reason.ALLOWED:
         return decision
     rule = refused.rule or decision.rule

@@ -1,7 +1,8 @@
-"""Which meters a piece of traffic meets: those of every layer, and of every rule that matched in it.
+"""Selects the meters that apply to some traffic: those of every layer, and of every rule that matched in it.
 
-A meter is made on first use, and belongs to the owner of its layer. So children share their ancestors'.
-A stated limit replaces the default of its measure. Defaults are counted in the process, or its `Pool`.
+A meter is created on first use and belongs to the session that owns its layer, so children share their
+ancestors' meters. A limit in a policy replaces the default for its measure. Defaults are counted in the
+process, or in its `Pool`.
 """
 
 import weakref
@@ -32,14 +33,14 @@ DEFAULTS = {
         Limit(Measure.JOURNAL, 1 << 30, 24 * 3600),
     )
 }
-MOST_REQUESTS = "The gateway has its most requests under way, {}."
+MOST_REQUESTS = "The gateway has reached its cap of {} concurrent requests; retry shortly."
 
 type Charges = tuple[Charge, ...]
 type RuleLimits = dict[Rule, list[tuple[str, Limit]]]  # with the name of each one's account
 
 
 class Pool(Protocol):
-    """The meters that the workers of one gateway have in common."""
+    """The meters that the workers of one gateway share."""
 
     requests: Meter
     bandwidth: tuple[Bucket, ...]
@@ -52,6 +53,8 @@ class Pool(Protocol):
 
 
 class Use(Enum):
+    """The kinds of traffic, each of which is charged to different meters."""
+
     QUERY = auto()  # to the resolver
     LOOKUP = auto()  # of where a redirect leads
     HANDSHAKE = auto()  # the CONNECT of an inspected connection
@@ -78,8 +81,8 @@ class MeterSet:
 
 
 @dataclass(slots=True)
-class _Holdings:
-    """A session's own meters, and what has been worked out for its present layers."""
+class _SessionMeters:
+    """A session's own meters, and the selections that are cached for its current layers."""
 
     warn: Warn
     meters: dict[tuple[Key, type[Meter]], Meter] = field(default_factory=dict)
@@ -94,11 +97,11 @@ class MeterSelector:
     def __init__(
         self, fetcher: LeaseFetcher, caps: Caps, warn: Callable[[Session, Meter, int], None]
     ) -> None:
-        self.connections = caps.connections  # what the door can hold
+        self.connections = caps.connections  # the listeners' capacity
         self._fetcher = fetcher
         self._caps = caps
         self._warn = warn
-        self._holdings: weakref.WeakKeyDictionary[Session, _Holdings] = weakref.WeakKeyDictionary()
+        self._by_session: weakref.WeakKeyDictionary[Session, _SessionMeters] = weakref.WeakKeyDictionary()
         self._rule_limits: weakref.WeakKeyDictionary[Policy, RuleLimits] = weakref.WeakKeyDictionary()
         self._lines: weakref.WeakValueDictionary[object, Line] = weakref.WeakValueDictionary()
         self._requests = Charge(Cap("", caps.requests, MOST_REQUESTS.format(caps.requests)))
@@ -110,23 +113,23 @@ class MeterSelector:
         self._pool, self._requests, self._bandwidth = pool, Charge(pool.requests), pool.bandwidth
 
     def meter_set(self, session: Session, use: Use, decision: Decision) -> MeterSet:
-        """`decision` was made under the session's present layers."""
-        holdings = self._current(session)
-        if holdings.rule_limits is not None:
+        """Return the meters for this traffic. `decision` must come from the session's current layers."""
+        own = self._current(session)
+        if own.rule_limits is not None:
             matched = [
                 (layer, *named)
                 for layer, part in enumerate(decision.parts or (decision,))
                 for rule in dict.fromkeys(part.rules)
-                for named in holdings.rule_limits[layer].get(rule, ())
+                for named in own.rule_limits[layer].get(rule, ())
             ]
             if matched:
                 return self._make(session, use, matched)
-        if (meter_set := holdings.meter_sets.get(use)) is None:
-            meter_set = holdings.meter_sets[use] = self._make(session, use, ())
+        if (meter_set := own.meter_sets.get(use)) is None:
+            meter_set = own.meter_sets[use] = self._make(session, use, ())
         return meter_set
 
     def charges(self, session: Session, measure: Measure) -> Charges:
-        """Those of whole policies, without any rule's."""
+        """Return the meters for the limits of whole policies, leaving out those of single rules."""
         known = self._current(session).charges
         if (charges := known.get(measure)) is None:
             charges = ()
@@ -141,9 +144,9 @@ class MeterSelector:
         return self._shares(_root(session))[0].meter
 
     def meters(self, session: Session) -> list[Meter]:
-        holdings = self._holdings.get(session)
+        own = self._by_session.get(session)
         pooled = self._pool.meters(session.id) if self._pool else ()
-        return [*(holdings.meters.values() if holdings else ()), *pooled]
+        return [*(own.meters.values() if own else ()), *pooled]
 
     def rule_limits(self, policy: Policy) -> RuleLimits:
         if (found := self._rule_limits.get(policy)) is None:
@@ -157,14 +160,14 @@ class MeterSelector:
                     found.setdefault(rule, []).append((name, limit))
         return found
 
-    def _current(self, session: Session) -> _Holdings:
-        if (holdings := self._holdings.get(session)) is None:
-            holdings = self._holdings[session] = _Holdings(self._warner(weakref.ref(session)))
-        if holdings.layers is not session.layers:
+    def _current(self, session: Session) -> _SessionMeters:
+        if (own := self._by_session.get(session)) is None:
+            own = self._by_session[session] = _SessionMeters(self._warner(weakref.ref(session)))
+        if own.layers is not session.layers:
             limits = [self.rule_limits(layer.policy) for layer in session.layers]
-            holdings.layers, holdings.rule_limits = session.layers, limits if any(limits) else None
-            holdings.meter_sets, holdings.charges = {}, {}
-        return holdings
+            own.layers, own.rule_limits = session.layers, limits if any(limits) else None
+            own.meter_sets, own.charges = {}, {}
+        return own
 
     def _warner(self, owner: "weakref.ref[Session]") -> Warn:
         def warn(meter: Meter, used: int) -> None:
@@ -198,20 +201,23 @@ class MeterSelector:
         if use in _CARRYING:
             meter_set.counted = of(Measure.REQUESTS)
             meter_set.upload, meter_set.download = of(Measure.UPLOAD), of(Measure.DOWNLOAD)
-            paces = (*(one.meter for one in of(Measure.BANDWIDTH) if not one.dry_run), *self._bandwidth)
-            if paces:
-                meter_set.line = self._lines.setdefault((root.id, paces), Line(paces))
+            rates = (*(one.meter for one in of(Measure.BANDWIDTH) if not one.dry_run), *self._bandwidth)
+            if rates:
+                meter_set.line = self._lines.setdefault((root.id, rates), Line(rates))
         return meter_set
 
     def _shares(self, root: Session) -> tuple[Charge, Charge]:
-        """Descendants count with their root, or a session could take the other half through a child."""
-        holdings = self._current(root)
-        if holdings.shares is None:
-            holdings.shares = (
+        """Return a root session's half of the gateway's connections and requests.
+
+        Descendants count with their root, or a session could take the other half through a child.
+        """
+        own = self._current(root)
+        if own.shares is None:
+            own.shares = (
                 self._half(root, "connections", self.connections),
                 self._half(root, "requests", self._caps.requests),
             )
-        return holdings.shares
+        return own.shares
 
     def _half(self, root: Session, what: str, whole: int) -> Charge:
         half = max(whole // 2, 1)
@@ -221,22 +227,22 @@ class MeterSelector:
 
     def _charges(self, session: Session, index: int, rule: str, limit: Limit, stated: bool) -> Charges:
         layer, measure = session.layers[index], limit.measure
-        holdings = self._current(_owner(session, layer))
+        own = self._current(_owner(session, layer))
         key = Key(layer.session, layer.ceiling, layer.account(rule), measure)
         kinds: tuple[type[Meter], ...] = (Leased if stated else Tally,)
         if measure is Measure.CONNECTIONS:
             kinds = (Gauge, LeasedConnections) if stated else (Gauge,)
-        elif measure in RATES:  # the bucket keeps a lease in hand from adding to the burst
+        elif measure in RATES:  # the bucket stops an unspent lease from adding to the burst
             kinds = (Bucket, Leased) if stated else (Bucket,)
         charges = []
         for kind in kinds:
-            # The ledger counts stated `connections` exactly; a pool would hear too late of one that closed.
+            # The ledger counts stated `connections` exactly; a pool would learn too late that one had closed.
             if self._pool and (kind is Bucket or not stated):
-                meter = self._pool.meter(kind, key, limit, holdings.warn)
-            elif (key, kind) in holdings.meters:
-                meter = holdings.meters[key, kind]
+                meter = self._pool.meter(kind, key, limit, own.warn)
+            elif (key, kind) in own.meters:
+                meter = own.meters[key, kind]
             else:
-                meter = holdings.meters[key, kind] = self._new(kind, key, limit, holdings.warn)
+                meter = own.meters[key, kind] = self._new(kind, key, limit, own.warn)
             if meter.limit != limit:
                 meter.set_limit(limit, self._fetcher.ticks())
             # The journal's quota guards the gateway's disk, so dry-run does not relax it.

@@ -1,8 +1,8 @@
-"""One direction of a transfer, against its totals and its bandwidth. Bytes are debited before they are sent.
+"""Throttles one direction of a transfer by its budgets and bandwidth. Bytes are debited before they are sent.
 
-Whoever carries them asks for `room`, `take`s what it then sends, and holds its source while the answer is 0.
-Flows that wait for bandwidth stand in one line for each session, and only the first has a reservation. So a
-session gets no more of a shared rate by opening more connections.
+The sender asks how much is allowed, debits what it then sends, and pauses its source while the answer is 0. A
+session's transfers wait for bandwidth in one queue, and only the first has a reservation. So a session gets
+no more of a shared rate by opening more connections.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ type Clock = Callable[[], float]
 
 
 class Line:
-    """The flows of one session that meet the same bandwidth limits."""
+    """The queue of one session's transfers that share the same bandwidth limits."""
 
     def __init__(self, meters: tuple[Meter, ...]) -> None:
         self.meters = meters
@@ -28,7 +28,7 @@ class Line:
         self.waiting = 0
 
     def portion(self) -> int:
-        """What a flow gets for one wait."""
+        """Return how many bytes a transfer gets for one wait."""
         slowest = min(meter.per_second for meter in self.meters if isinstance(meter, Bucket))
         turn = max(int(slowest * _TURN_SECONDS), 1)
         return max(turn // max(self.waiting, 1), min(turn, _PACKET))
@@ -40,7 +40,7 @@ class Throttle:
     def __init__(
         self, totals: tuple[Charge, ...], line: Line | None, ticks: Clock, note: Callable[[Decision], None]
     ) -> None:
-        """`note` is told what a dry-run limit would have refused."""
+        """`note` is called with each refusal that a dry-run limit would have made."""
         self._totals = totals
         self._line = line
         self._ticks = ticks
@@ -52,7 +52,10 @@ class Throttle:
         self._failure: OverLimit | None = None
 
     def room(self, want: int, wake: Callable[[], None]) -> int:
-        """How much of `want` may be sent now. After 0, `wake` says when to ask again. Raises OverLimit."""
+        """Return how much of `want` may be sent now, or raise OverLimit.
+
+        After 0, `wake` is called to retry.
+        """
         if self._task is not None:
             self._wake = wake
             return 0
@@ -88,7 +91,7 @@ class Throttle:
                 meter.take(size)
 
     async def pay(self, size: int) -> None:
-        """Debit what can only be sent whole."""
+        """Debit data that can only be sent whole, waiting if necessary."""
         while size:
             if room := self.room(size, _nothing):
                 self.take(room)
@@ -99,7 +102,7 @@ class Throttle:
                 await woken.wait()
 
     def pay_now(self, size: int) -> bool:
-        """The same, if that takes no waiting."""
+        """Debit the whole size if that needs no waiting, and return whether it did."""
         now = self._ticks()
         meters = [meter for meter, dry_run, _ in self._totals if not dry_run]
         meters += self._line.meters if self._line else ()
@@ -118,7 +121,7 @@ class Throttle:
     def close(self) -> None:
         if self._task or self._wake or self._paid:
             self._stop_waiting()
-        self._note = _nothing  # frees its owner
+        self._note = _nothing  # breaks the reference cycle with its permit
 
     def _stop_waiting(self) -> None:
         if self._task is not None:
@@ -143,7 +146,7 @@ class Throttle:
             self._failure = failure
         wake, self._wake, self._task = self._wake or _nothing, None, None
         wake()
-        if self._task is None:  # or idle flows could save up for a burst
+        if self._task is None:  # otherwise idle transfers could save up for a burst
             self._give_back()
 
     async def _reserve(self, line: Line, want: int) -> None:
@@ -153,7 +156,7 @@ class Throttle:
             async with line.turn:
                 size = self._credit = min(want, line.portion())
                 buckets = self._paid = tuple(meter for meter in line.meters if isinstance(meter, Bucket))
-                for bucket in buckets:  # into debt, which those who come later must wait out too
+                for bucket in buckets:  # this goes into debt, which later transfers must also wait out
                     bucket.room(self._ticks())
                     bucket.take(size)
                 await asyncio.sleep(max(refill_seconds(one.limit, one.spent) or 0 for one in buckets))

@@ -1,1 +1,1 @@
-"""The default store: one SQLite file in the state directory, shared by the gateways that use it."""
+"""The default store, which is one SQLite file in the state directory. All gateways there share it."""

@@ -1,4 +1,4 @@
-"""Approvals in SQLite."""
+"""Stores approvals in SQLite."""
 
 from collections.abc import Collection, Sequence
 from sqlite3 import Connection, DatabaseError

@@ -1,9 +1,10 @@
-"""The SQLite file, used from threads so that a slow disk or a lock never stalls the event loop.
+"""Runs SQLite transactions on threads, so that a slow disk or a lock never stalls the event loop.
 
-Reads have a thread of their own: a revocation must arrive even while writes wait for a lock.
-SQLite carries on with a file that was deleted or replaced, and would never see what other gateways write to
-the new one. So every transaction first checks that the files are still those it opened, and a new file is
-opened only once all of the old ones are gone: a log that met the wrong file would damage it.
+Reads have their own thread, because a revocation must arrive even while writes wait for a lock.
+
+SQLite goes on using a file that was deleted or replaced, and would never see what other gateways write to the
+new one. So every transaction first checks that the files are still those that it opened. A new file is opened
+only once all the old ones are gone, since a stale write-ahead log would corrupt it.
 """
 
 import asyncio
@@ -29,9 +30,9 @@ type Work[T] = Callable[[sqlite3.Connection], T]
 
 class Database:
     def __init__(self, path: Path, migrations: Migrations = MIGRATIONS, name: str = "session store") -> None:
-        """`name` is what messages call it."""
+        """Open or create the file. Messages call it `name`."""
         self._migrations, self._name = migrations, name
-        self.generation = 0  # how often another file has taken its place
+        self.generation = 0  # counts the times that the file was replaced
         self._path = path
         self._writing = threading.Lock()
         try:
@@ -48,13 +49,13 @@ class Database:
 
     async def read[T](self, work: Work[T]) -> T:
         def read() -> T:
-            self._follow_replacement()
+            self._reopen_if_replaced()
             return self._checked(self._reader, "BEGIN", work)
 
         return await _run(self._reads, read, self._name)
 
     async def write[T](self, work: Work[T], *, durable: bool = True) -> T:
-        """One transaction. Without `durable` it survives a crash of the process, but not a power cut."""
+        """Run one transaction. Without `durable` it survives a crash of the process, but not a power cut."""
 
         def write() -> T:
             with self._writing:
@@ -69,8 +70,8 @@ class Database:
             await asyncio.wrap_future(threads.submit(close))
             threads.shutdown()
 
-    def _follow_replacement(self) -> None:
-        """It makes no file itself, since whoever removed the old one may be about to put one there."""
+    def _reopen_if_replaced(self) -> None:
+        """Reopen the file if it was replaced. Never create it, as a backup may be about to be moved in."""
         found = _identities(self._path)
         if found[0] is None or set(found) & set(self._files):
             return
@@ -99,7 +100,7 @@ class Database:
 def _open(
     path: Path, migrations: Migrations, name: str
 ) -> tuple[sqlite3.Connection, sqlite3.Connection, list[int | None]]:
-    """A writer, a reader, and the files that they have."""
+    """Return a writing connection, a reading connection, and the inodes of their files."""
     with ExitStack() as opened:
         writer = opened.enter_context(closing(_connect(path)))
         _migrate(writer, migrations, f"The {name} {path}")

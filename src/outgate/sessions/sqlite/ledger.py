@@ -1,4 +1,4 @@
-"""The ledger in SQLite. Draws are not synced to disk: they survive a killed process, but not a power cut."""
+"""Stores the ledger in SQLite. Draws are not synced, so they survive a killed process but not a power cut."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -57,8 +57,8 @@ def _draw(db: Connection, draw: Draw, now: float) -> Lease:
     if key.measure is not Measure.NAMES:
         return lease
     query = f"SELECT name FROM names WHERE {_NAMES_KEY} AND number > ?"
-    news = db.execute(query, (*key[:3], draw.known if current else 0))
-    return replace(lease, names=tuple(name for (name,) in news))
+    unseen = db.execute(query, (*key[:3], draw.known if current else 0))
+    return replace(lease, names=tuple(name for (name,) in unseen))
 
 
 def _put(db: Connection, key: Key, account: Account) -> None:

@@ -1,8 +1,10 @@
-"""The revocations and changes that the gateways of one state directory have made, kept apart from the store.
+"""The revocation log, which records revocations and changes of sessions separately from the store.
 
-A revocation is written here first. So it reaches the other workers, and outlives a restart, while the store
-cannot take it. The file lies with the journal, whose `session` events it indexes, but retention leaves it
-alone: a row outlasts its session and its sources. That is how a restored store is told from a true one.
+A revocation is written here first, so it reaches the other workers and survives a restart even while the
+store is locked. The log also reveals a restored backup: the store then has an older revision than the log.
+
+The file is kept with the journal, whose `session` events it indexes, but retention leaves it alone. A row
+outlasts its session and that session's blocked sources.
 """
 
 import asyncio
@@ -48,7 +50,7 @@ _CHANGES = ("updated", "granted")  # each adds one to the revision
 
 
 class RevocationLog:
-    """Each method may raise StoreUnavailable."""
+    """The log that the gateways of one state directory share. Each method may raise StoreUnavailable."""
 
     def __init__(self, path: Path, history: History | None, clock: Callable[[], float] = time.time) -> None:
         """`history` reads the journal, and is None if that has no earlier events."""
@@ -72,7 +74,7 @@ class RevocationLog:
             )
             for record in changed
         ]
-        # An ending that is no longer pending was synced when it was, and the store has it too.
+        # An ending that is no longer pending needs no sync: it was synced while pending, and is stored.
         durable = pending or not all(ended for _, _, ended, *_ in rows)
         await self._database.write(lambda db: db.executemany(_NOTE, rows).close(), durable=durable)
 
@@ -80,11 +82,14 @@ class RevocationLog:
         return await self._with_record(pending=True)
 
     async def with_sources(self) -> list[SessionRecord]:
-        """The sessions, live or ended, whose sources have not been released."""
+        """Return the sessions, live or ended, whose sources have not been released."""
         return await self._with_record(pending=False)
 
     async def ahead_of(self, live: Mapping[str, SessionRecord]) -> dict[str, int | None]:
-        """Give the later revision of each session that has one, and None for each that has ended."""
+        """Find the sessions that the log is ahead on.
+
+        Map each to its later revision, or to None if it ended.
+        """
         begun, known = await self._begun(), await self._look_up(live)
         older = [one for one in live.values() if one.created_at < begun and one.id not in known]
         if older and self._history is not None:
@@ -117,7 +122,7 @@ class RevocationLog:
 
 
 def _replayed(sessions: list[SessionRecord], history: History) -> list[SessionRecord]:
-    """Give the sessions with the revisions and endings that the journal shows."""
+    """Return the sessions with the revisions and endings that the journal shows."""
     revisions = {one.id: 1 for one in sessions}
     endings: dict[str, Ending] = {}
     try:

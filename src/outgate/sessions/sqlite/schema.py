@@ -1,4 +1,4 @@
-"""The tables. `PRAGMA user_version` counts the migrations a file has had; a released one never changes."""
+"""The SQLite schema. `PRAGMA user_version` counts the applied migrations; a released one never changes."""
 
 MIGRATIONS: tuple[tuple[str, ...], ...] = (
     (

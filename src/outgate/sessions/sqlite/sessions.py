@@ -1,4 +1,4 @@
-"""Sessions in SQLite. Every write takes the next change number, which is how other gateways find it."""
+"""Stores sessions in SQLite. Every write takes the next change number, by which other gateways find it."""
 
 from collections.abc import Mapping, Sequence
 from sqlite3 import Connection, DatabaseError
@@ -21,7 +21,7 @@ _HAS_SOURCES = "json_array_length(record, '$.sources') > 0"
 class SqliteSessions:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._generation: int | None = database.generation  # that cursors are of; None if of no use
+        self._generation: int | None = database.generation  # the file that cursors refer to, if any
 
     async def create(self, record: SessionRecord, snapshots: Mapping[str, str]) -> None:
         def create(db: Connection) -> None:
@@ -136,7 +136,7 @@ def _put(db: Connection, record: SessionRecord, snapshots: Mapping[str, str]) ->
 
 
 def select_records(db: Connection, query: str, argument: object) -> list[SessionRecord]:
-    if isinstance(argument, str) and not argument.isascii():  # no id, and perhaps not even text to SQLite
+    if isinstance(argument, str) and not argument.isascii():  # no id looks so, and SQLite may reject it
         return []
     try:
         return [records.load(text) for (text,) in db.execute(query, (argument,))]

@@ -1,4 +1,4 @@
-"""The store interface, on SQLite."""
+"""Implements the store interface on SQLite."""
 
 import time
 

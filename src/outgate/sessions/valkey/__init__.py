@@ -1,1 +1,1 @@
-"""The store that a fleet shares, on Valkey or Redis. Only `settings` loads without the client library."""
+"""The store that a fleet shares, on Valkey or Redis. Only `settings` imports without the client library."""

@@ -1,4 +1,4 @@
-"""Approvals in Valkey."""
+"""Stores approvals in Valkey."""
 
 import asyncio
 import math
@@ -23,7 +23,7 @@ _PURGE_PAGE = 20
 class ValkeyApprovals:
     def __init__(self, server: Server) -> None:
         self._server = server
-        self._adding = asyncio.Lock()  # all additions collide, so only other gateways' should
+        self._adding = asyncio.Lock()  # avoids conflicts between this process's own additions
 
     async def add(self, approval: Approval, caps: PendingCaps) -> bool:
         async def add(transaction: Transaction) -> bool:

@@ -1,4 +1,4 @@
-"""The log of changes to sessions: a stream of ids, which every gateway polls. There is nothing to miss.
+"""The change log, a stream of session ids that every gateway polls. Unlike pub/sub, it cannot miss a message.
 
 A cursor is the id of an entry, and ids come from the server's clock. So a store that has lost writes no
 longer has the entry at a reader's cursor, however much was written since.
@@ -44,7 +44,7 @@ def note_change(transaction: Transaction, id: str) -> None:
 
 
 async def read_changes(server: Server, cursor: int) -> tuple[list[str], int]:
-    """The records written after `cursor`, and the next cursor. From 0, only the cursor."""
+    """Return the records written after `cursor`, and the next cursor. Cursor 0 returns no records."""
     entry = "{}-{}".format(*divmod(cursor, 1 << 64))
     command = ("EVAL", _READ, 4, VERSION_KEY, _LOG, LIVE, ENDED, VERSION, entry, MOST_AT_ONCE)
     outcome, *rest = await server.ask_urgently(command)

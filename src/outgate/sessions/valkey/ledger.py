@@ -1,4 +1,4 @@
-"""The ledger in Valkey. Each draw is atomic alone, so an account that many want holds up no other."""
+"""Stores the ledger in Valkey. Each draw is atomic by itself, so a contended account delays no other."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -79,24 +79,24 @@ def _settle(transaction: Transaction, draw: Draw, now: float, replies: list[Any]
     transaction.expect(("HGET", _ACCOUNTS + key.owner, _field(key)), text)
     stored = Account(now) if text is None else _account(text)
     account = aged(stored, draw.limit, now)
-    repeats, news = 0, []
+    repeats, unseen = 0, []
     if key.measure is Measure.NAMES:
-        count, news, *ranks = replies[1:]
+        count, unseen, *ranks = replies[1:]
         transaction.expect(("ZCARD", _names(key)), count)
         if account.epoch != stored.epoch:
             transaction.write("UNLINK", _names(key))
-            news = []
+            unseen = []
         elif draw.epoch == account.epoch:
             unpaid = (name.hex() for name, rank in zip(draw.names, ranks, strict=True) if rank is None)
             added = list(dict.fromkeys(unpaid))
             for number, name in enumerate(added, count):
                 transaction.write("ZADD", _names(key), number, name)
-            repeats, news = len(draw.names) - len(added), news + added
-        elif draw.known:  # what it knows is of another period; it is told the names with its next draw
-            news = []
+            repeats, unseen = len(draw.names) - len(added), unseen + added
+        elif draw.known:  # its names are from another period, so it gets these with its next draw
+            unseen = []
     account, lease = settle(account, draw, now, repeats)
     _put(transaction, key, account)
-    return replace(lease, names=tuple(map(bytes.fromhex, news)))
+    return replace(lease, names=tuple(map(bytes.fromhex, unseen)))
 
 
 def _put(transaction: Transaction, key: Key, account: Account) -> None:

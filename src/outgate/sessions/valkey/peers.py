@@ -1,7 +1,8 @@
-"""The other gateways of the fleet: whether they run, and where they listen.
+"""Tracks the other gateways of a fleet: whether they are running, and where they listen.
 
-Each writes a new beat twice a second. One is taken for dead when its beat has stood still for so many of the
-reader's own in a row. So no clocks are compared, and an outage of the store kills nobody.
+Each gateway writes a heartbeat twice a second. A peer counts as dead once its heartbeat has not changed over
+enough consecutive heartbeats of the reader. So no clocks are compared, and an outage of the store marks no
+peer as dead.
 """
 
 import ipaddress
@@ -40,7 +41,10 @@ class Peers:
         self._announced, self._edition = "", ""
 
     def is_running(self, id: str, spare_seconds: float = 0) -> bool:
-        """One never heard of may just have started, so it gets the same time as any other."""
+        """Return whether a gateway is running.
+
+        An unknown one may just have started, so it gets the same time.
+        """
         if id == self._id:
             return True
         peer = self._peers.setdefault(id, _Peer())
@@ -50,10 +54,13 @@ class Peers:
         return [one for peer in self._peers.values() if peer.beat != _LEFT for one in peer.listeners]
 
     async def beat(self, listeners: Iterable[Listener]) -> bool:
-        """Call it every BEAT_SECONDS. Returns whether another gateway has just been found dead."""
+        """Write a heartbeat and return whether a peer has just been found dead.
+
+        Call it every BEAT_SECONDS.
+        """
         running = list(filter(self.is_running, self._peers))
         try:
-            await self._hear(await self._announce(listeners))
+            await self._read_peers(await self._announce(listeners))
         except StoreUnavailable:
             for id in running:
                 self._peers[id].silent = 0
@@ -74,7 +81,7 @@ class Peers:
         )
         return {id: beat for id, beat in zip(flat[::2], flat[1::2], strict=True) if id != self._id}
 
-    async def _hear(self, beats: dict[str, str]) -> None:
+    async def _read_peers(self, beats: dict[str, str]) -> None:
         peers = self._peers
         peers |= {id: _Peer() for id in beats.keys() - peers.keys()}
         if moved := [id for id, beat in beats.items() if _edition(beat) != _edition(peers[id].beat)]:
@@ -96,5 +103,5 @@ class Peers:
 
 
 def _edition(beat: str | None) -> str:
-    """It changes with the gateway's listeners, which are read only then."""
+    """Return the part of a heartbeat that changes with the gateway's listeners, which are read only then."""
     return (beat or "").partition(" ")[0]

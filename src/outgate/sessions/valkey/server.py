@@ -1,8 +1,8 @@
-"""Connections to the server, and its clock.
+"""Manages the connections to the Valkey server, and tracks its clock.
 
-Every trip has a deadline, and none is repeated, since a write may have landed. A connection that failed is
-closed, so the next one looks the name up again and finds a new primary. No error repeats the server's own
-words, which can quote a command and so the password.
+Every round trip has a deadline, and none is retried, since a write may have been applied. A failed connection
+is closed, so the next one looks the name up again and finds a new primary. No error repeats the server's own
+message, which can quote a command and so the password.
 """
 
 import asyncio
@@ -46,28 +46,31 @@ class Server:
         for number, connection in enumerate(self._connections):
             (self._idle if number else self._urgent).put_nowait(connection)
         self._failures = 0
-        self._opened_after: dict[Connection, int] = {}  # so many failures
+        self._opened_after: dict[Connection, int] = {}  # the count of failures when each was opened
 
     def clock(self) -> float:
-        """The server's time. Every gateway goes by it, so their own clocks need not agree."""
+        """Return the server's time. Every gateway uses it, so their own clocks need not agree."""
         return time.time() if self._offset is None else time.monotonic() + self._offset
 
     async def ask(self, *commands: Command) -> list[Any]:
-        """Their replies, from one trip."""
+        """Send the commands in one round trip, and return their replies."""
         return await self._trip(self._idle, commands)
 
     async def ask_urgently(self, command: Command) -> Any:
-        """On a connection of its own, so that no revocation queues behind other work. It sets the clock."""
+        """Send a command on a reserved connection, so that no revocation queues.
+
+        It also updates the clock.
+        """
         sent = time.monotonic()
         (seconds, micros), reply = await self._trip(self._urgent, (("TIME",), command))
-        told = int(seconds) + int(micros) / 1e6
-        least, most = told - time.monotonic(), told - sent
+        server_time = int(seconds) + int(micros) / 1e6
+        least, most = server_time - time.monotonic(), server_time - sent
         # It moves only as far as this answer proves it wrong, so a slow answer does not shake it.
         self._offset = min(max(least if self._offset is None else self._offset, least), most)
         return reply
 
     def reconnect(self) -> None:
-        """Make every connection anew before its next use."""
+        """Make every connection reconnect before its next use."""
         self._failures += 1
 
     def unavailable(self, cause: str) -> StoreUnavailable:

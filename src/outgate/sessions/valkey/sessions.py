@@ -1,4 +1,4 @@
-"""Sessions in Valkey. No command here takes longer with more sessions: what is large is read in pages."""
+"""Stores sessions in Valkey. Large sets are read in pages, so no command slows down with more sessions."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ _PURGE_PAGE = 100
 class ValkeySessions:
     def __init__(self, server: Server) -> None:
         self._server = server
-        self._claiming = asyncio.Lock()  # neighbouring sources collide, so only other gateways' should
+        self._claiming = asyncio.Lock()  # avoids conflicts between this process's own claims
 
     async def create(self, record: SessionRecord, snapshots: Mapping[str, str]) -> None:
         async def create(transaction: Transaction) -> None:
@@ -99,12 +99,14 @@ class ValkeySessions:
                 return list(map(records.load, texts)), following
             found: dict[str, SessionRecord] = {}
             for key in (LIVE, ENDED):
-                place = None
-                while place != "0":
-                    ((place, page),) = await self._server.ask(("HSCAN", key, place or 0, "COUNT", _PAGE))
+                scan_cursor = None
+                while scan_cursor != "0":
+                    ((scan_cursor, page),) = await self._server.ask(
+                        ("HSCAN", key, scan_cursor or 0, "COUNT", _PAGE)
+                    )
                     wanted = (text for text in page[1::2] if key == LIVE or _NO_SOURCES not in text)
                     found |= {record.id: record for record in map(records.load, wanted)}
-        since, following = await self.changes(following)  # the pages were not of one moment
+        since, following = await self.changes(following)  # the scan was not atomic
         found |= {record.id: record for record in since}
         return [record for record in found.values() if record.ending is None or record.sources], following
 
@@ -119,7 +121,9 @@ class ValkeySessions:
         (ids,) = await self._server.ask(oldest)
         for id, text in zip(ids, await transaction.read(*(("HGET", ENDED, id) for id in ids)), strict=True):
             transaction.write("ZREM", _ENDED_AT, id)
-            if text is not None and not (record := records.load(text)).sources:  # else once they are released
+            if (
+                text is not None and not (record := records.load(text)).sources
+            ):  # a blocker stays until released
                 transaction.write("HDEL", ENDED, id)
                 _release_snapshots(transaction, record)
         await forget_accounts(transaction, ids)

@@ -1,4 +1,4 @@
-"""Where a fleet's store is."""
+"""The address and credentials of a fleet's store."""
 
 from dataclasses import dataclass, field
 from pathlib import Path

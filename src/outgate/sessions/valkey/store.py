@@ -1,4 +1,4 @@
-"""The store interface, on Valkey or Redis."""
+"""Implements the store interface on Valkey or Redis."""
 
 import logging
 from contextlib import suppress
@@ -26,7 +26,7 @@ class ValkeyStore:
         return self.server.clock()
 
     async def check(self) -> None:
-        """Meet the server and its clock. Raises OutgateError if it is not fit to be the store."""
+        """Connect and read the server's clock. Raises OutgateError if the server is not safe as a store."""
         try:
             await read_changes(self.server, 0)
         except StoreUnavailable as error:

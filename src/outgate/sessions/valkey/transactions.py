@@ -1,8 +1,8 @@
-"""Atomic changes, with their rules in Python.
+"""Optimistic transactions on Valkey, with their logic in Python.
 
-A transaction reads, decides, and then sends what it read along with what it wants written. One script
-repeats the reads, and writes only if none has changed; otherwise the work starts again. Unlike WATCH this
-compares single fields, so work on different sessions never collides.
+A transaction reads, decides, and then sends what it read along with what it wants written. One script repeats
+the reads, and writes only if none has changed; otherwise the work starts again. Unlike WATCH this compares
+single fields, so work on different sessions never collides.
 """
 
 import asyncio
@@ -51,7 +51,7 @@ class Transaction:
         self.writes: list[list[str]] = []
 
     async def read(self, *commands: Command) -> list[Any]:
-        """Their replies, which must still be the same for anything to be written."""
+        """Run these reads and return the replies. The commit succeeds only if they are still the same."""
         replies = await self._server.ask(*commands) if commands else []
         for command, reply in zip(commands, replies, strict=True):
             self.expect(command, reply)
@@ -77,7 +77,7 @@ async def transact[T](server: Server, work: Callable[[Transaction], Awaitable[T]
 
 
 async def commit(server: Server, transactions: Sequence[Transaction]) -> list[bool]:
-    """Which of them were written. Each stands alone."""
+    """Commit each transaction independently, and return which of them were written."""
     plan = orjson.dumps([(each.checks, each.writes) for each in transactions]).decode()
     (done,) = await server.ask(("EVAL", _COMMIT, 1, VERSION_KEY, VERSION, plan))
     if done is None:
@@ -86,7 +86,10 @@ async def commit(server: Server, transactions: Sequence[Transaction]) -> list[bo
 
 
 class Tries:
-    """Spreads out those that collided. One of them always gets through, so the rest need only wait."""
+    """Backs off with jitter after a conflict.
+
+    One of the rivals always commits, so the others need only wait.
+    """
 
     def __init__(self, server: Server) -> None:
         self._server = server
