@@ -144,6 +144,24 @@ def test_api_binds_under_any_reading_and_in_every_layer():
     assert both.obligations.apis == (searching, ModelApiRule("openai"))
 
 
+@pytest.mark.parametrize("preset", ["anthropic", "cohere", "gemini", "groq", "mistral", "openai"])
+def test_every_rule_of_a_stored_model_preset_gets_its_api(preset):
+    today = policy(f"include: [{preset}]")
+    stored = json.loads(dump_policy(today))
+    for rule in stored["allow"]:
+        del rule["api"]
+    assert parse_stored_policy(json.dumps(stored)).digest == today.digest
+
+
+def test_a_stored_rule_for_uploads_beside_a_model_preset_gets_no_api():
+    rules = [
+        {"host": "api.anthropic.com", "methods": ["POST"], "paths": [path]}
+        for path in ("/v1/files", "/v1/messages")
+    ]
+    stored = parse_stored_policy(json.dumps({"version": 1, "allow": rules}))
+    assert [rule.api for rule in stored.rules] == [None, ModelApiRule("anthropic")]
+
+
 def test_a_model_preset_that_was_stored_without_api_gets_it():
     rule = {"host": "api.anthropic.com", "methods": ["POST"], "paths": ["/v1/messages"]}
     old = json.dumps({"version": 1, "allow": [rule]})

@@ -344,6 +344,21 @@ async def test_the_sources_of_an_ended_session_are_blocked_everywhere_until_rele
     assert await here.store.get(session.id) is None
 
 
+async def test_revoking_a_sandbox_does_not_let_it_use_a_stolen_token(here, there):
+    victim, stolen = await here.create("a.test")
+    thief, _ = await here.create(sources=["127.0.0.5"])
+    assert here.identify("127.0.0.5", stolen) is None
+    await here.lifecycle.revoke(thief.id, "admin")
+    successor, token = await here.create()  # a new sandbox may be given the same address
+    await there.registry.sync()
+    for node in (here, there):
+        assert node.identify("127.0.0.5", stolen) is None
+        assert node.identify("127.0.0.6", stolen).id == victim.id
+        assert node.identify("127.0.0.5", token).id == successor.id
+    await here.lifecycle.release(thief.id, "admin")
+    assert here.identify("127.0.0.5", stolen) is victim
+
+
 async def test_a_blocked_source_can_be_bound_again_and_keeps_one_record(here, there):
     await there.registry.sync()
     for _ in range(3):

@@ -53,17 +53,28 @@ def dump_policy(policy: Policy) -> str:
 
 
 def upgraded(policy: Policy, snapshot: str) -> Policy:
-    """Gives `api` to the rules that a model preset or an agent profile wrote before that key existed."""
-    if not any(map(_missing_api, policy.rules)) or "leaks" in json.loads(snapshot):
+    """Give `api` to the rules that a model preset or an agent profile wrote before that key existed."""
+    missing = _missing_apis(policy)
+    if not missing or "leaks" in json.loads(snapshot):
         return policy
-    return policy.changed(rules=(replace(rule, api=rule.api or _missing_api(rule)) for rule in policy.rules))
+    return policy.changed(rules=(replace(rule, api=rule.api or missing.get(rule)) for rule in policy.rules))
 
 
-def _missing_api(rule: Rule) -> ModelApiRule | None:
-    api, path = _MODEL_RULES.get(rule.host.text, (None, None))
-    if api is None or rule.denies or rule.api is not None or path not in rule.paths:
-        return None
-    return ModelApiRule(api)
+def _missing_apis(policy: Policy) -> dict[Rule, ModelApiRule]:
+    """Find the rules that look like a model preset's but have no `api`, and return the `api` of each.
+
+    A preset's main rule is known by its path. The read-only rules for the same host count with it. Any other
+    rule there is the user's own, such as one for file uploads, whose body is no call to a model.
+    """
+    missing = {}
+    for host, (api, path) in _MODEL_RULES.items():
+        entry = policy.allow.by_pattern.get(host)
+        rules = [rule for rule in entry.rules if rule.api is None] if entry else []
+        if any(path in rule.paths for rule in rules):
+            for rule in rules:
+                if path in rule.paths or (rule.methods and rule.methods <= {"GET", "HEAD"}):
+                    missing[rule] = ModelApiRule(api)
+    return missing
 
 
 def _leaks(policy: Policy) -> dict[str, object]:
@@ -72,7 +83,7 @@ def _leaks(policy: Policy) -> dict[str, object]:
     Older snapshots lack the key, so `upgraded` takes it to mean that a missing `api` is deliberate.
     """
     leaks = policy.leaks.spelled()
-    return {"leaks": leaks} if leaks or any(map(_missing_api, policy.rules)) else {}
+    return {"leaks": leaks} if leaks or _missing_apis(policy) else {}
 
 
 def _asking(policy: Policy) -> dict[str, object]:

@@ -5,6 +5,7 @@ A client there does not become `default`, and can use only a token that was issu
 """
 
 import ipaddress
+import math
 from collections.abc import Awaitable, Callable, Sequence
 from functools import lru_cache
 
@@ -12,13 +13,15 @@ from outgate.policy.hosts import IPNetwork
 from outgate.sessions.records import SessionRecord, fingerprint
 from outgate.sessions.session import Session
 
+_NOT_BLOCKED = -math.inf
+
 
 class Sessions:
     def __init__(self, default: Session | None, allow_from: Sequence[IPNetwork] = ()) -> None:
         self.default = default
         self.catch_up: Callable[[], Awaitable[None]] | None = None  # the registry sets this
         self._allow_from = tuple(allow_from)
-        self._by_token: dict[str, Session] = {}
+        self._by_token: dict[str, tuple[Session, float]] = {}  # with when the token was issued
         self._by_source: dict[tuple[int, int], dict[int, Session]] = {}  # by version and spare bits
         self.blocking: dict[str, SessionRecord] = {}  # the ended sessions that block a source
         self._blocked: dict[tuple[int, int], dict[int, set[str]]] = {}  # their ids, laid out as `_by_source`
@@ -29,10 +32,13 @@ class Sessions:
 
         A wrong token never falls back to `default`.
         """
-        owner, may_be_default = self._look_up(source)
+        owner, may_be_default, blocked_since = self._look_up(source)
         if token is None:
             return self.default if may_be_default else owner
-        session = self._by_token.get(fingerprint(token))
+        session, issued_at = self._by_token.get(fingerprint(token), (None, math.inf))
+        # The sandbox that was revoked here may hold a stolen token, which it could not use while it lived.
+        if issued_at <= blocked_since:
+            return None
         # A sandbox known by its address may act as one of its own sub-agents, but not with a stolen token.
         return session if session and (owner is None or session.descends_from(owner)) else None
 
@@ -43,14 +49,14 @@ class Sessions:
         return self.identify(source, token)
 
     def add(self, record: SessionRecord, session: Session) -> None:
-        self._by_token[record.token_hash] = session
+        self._by_token[record.token_hash] = session, record.created_at
         for source in record.sources:
             size, prefix = _table_key(source)
             self._by_source.setdefault(size, {})[prefix] = session
             self._look_up.cache_clear()
 
     def remove(self, record: SessionRecord) -> None:
-        session = self._by_token.pop(record.token_hash)
+        session, _ = self._by_token.pop(record.token_hash)
         for source in record.sources:
             size, prefix = _table_key(source)
             if self._by_source[size].get(prefix) is session:  # else a newer session has taken it over
@@ -75,20 +81,26 @@ class Sessions:
         size, prefix = _table_key(source)
         return [self.blocking[id] for id in self._blocked.get(size, {}).get(prefix, ())]
 
-    def _find(self, source: str) -> tuple[Session | None, bool]:
-        """The session that owns this address, and if none does, whether a client there is `default`."""
+    def _find(self, source: str) -> tuple[Session | None, bool, float]:
+        """Return the address's live owner, whether a client there is `default`, and when it was blocked."""
         address = ipaddress.ip_address(source)
         if isinstance(address, ipaddress.IPv6Address):  # a dual-stack socket's name for an IPv4 client
             address = address.ipv4_mapped or address
         number = int(address)
         for (version, spare), sessions in self._by_source.items():
             if version == address.version and (owner := sessions.get(number >> spare)):
-                return owner, False
-        for (version, spare), blocked in self._blocked.items():
-            if version == address.version and number >> spare in blocked:
-                return None, False  # or a revoked sandbox would gain the default policy
+                return owner, False, _NOT_BLOCKED
+        blockers = [
+            self.blocking[id]
+            for (version, spare), blocked in self._blocked.items()
+            if version == address.version
+            for id in blocked.get(number >> spare, ())
+        ]
+        if blockers:  # otherwise a revoked sandbox would gain the default policy
+            # An expiry may be stored long after it happened.
+            return None, False, max(min(one.ended_at or math.inf, one.expires_at) for one in blockers)
         allowed = any(address in net for net in self._allow_from) if self._allow_from else address.is_loopback
-        return None, allowed
+        return None, allowed, _NOT_BLOCKED
 
 
 def _table_key(source: IPNetwork) -> tuple[tuple[int, int], int]:
