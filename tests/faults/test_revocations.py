@@ -159,7 +159,7 @@ def test_the_address_of_a_revoked_session_is_blocked_until_it_is_released(start,
         assert status(gate, None) == 403
         assert gate.api("DELETE", f"/v1/sessions/{child['id']}/sources").status_code == 400
         revoke(gate, parent)
-        assert (status(gate, None), status(gate, other)) == (407, 200)
+        assert [status(gate, one) for one in (None, other, create(gate))] == [407, 407, 200]
     with start() as gate:
         assert status(gate, None) == 407
     restore(state)  # which has never heard of the session

@@ -22,6 +22,6 @@ def open_store(request, tmp_path, monkeypatch):
         return lambda: SqliteStore(StateDir(tmp_path))
     server = request.getfixturevalue("shared_valkey")
     for module in ("server", "transactions"):  # a stall of this machine is no outage
-        monkeypatch.setattr(f"outgate.sessions.valkey.{module}.PATIENCE_SECONDS", DEADLINE)
+        monkeypatch.setattr(f"outgate.sessions.valkey.{module}.TIMEOUT_SECONDS", DEADLINE)
     server.command("FLUSHALL")
     return lambda: ValkeyStore(server.settings)

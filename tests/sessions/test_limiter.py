@@ -230,7 +230,7 @@ async def test_the_cap_on_requests_binds_all_sessions(world):
     limiter = world.process(requests=2)
     for id in "ab":
         await admit(limiter, session(id=id), use=Use.REQUEST)
-    with pytest.raises(OverLimit, match="most requests"):
+    with pytest.raises(OverLimit, match="cap of 2 concurrent requests"):
         await admit(limiter, session(id="c"), use=Use.REQUEST)
 
 
