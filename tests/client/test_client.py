@@ -197,9 +197,9 @@ def test_where_the_gateway_and_the_token_come_from(gate, monkeypatch, tmp_path):
         Client()
     monkeypatch.setenv("OUTGATE_URL", gate.admin_url)
     monkeypatch.setenv("OUTGATE_TOKEN", gate.admin_token)
-    with Client() as client, Client(token="wrong") as stranger, pytest.raises(ApiError) as raised:
+    with Client() as client, Client(token="wrong") as unrelated, pytest.raises(ApiError) as raised:
         client.list()
-        stranger.list()
+        unrelated.list()
     assert raised.value.status == 401
 
 

@@ -64,7 +64,7 @@ def test_following_starts_now_shows_only_ones_own_and_resumes(gate):
         assert next_event(reply.iter_lines())[1]["session"] == second["id"]
 
 
-def test_followers_are_bounded_and_give_their_places_back(gate, monkeypatch):
+def test_followers_are_bounded_and_release_their_slots(gate, monkeypatch):
     monkeypatch.setattr(events, "MAX_FOLLOWERS", 2)
     monkeypatch.setattr(events, "MAX_FOLLOWERS_EACH", 1)
 

@@ -141,7 +141,7 @@ def test_no_session_reaches_an_admin_listener(gate, lab):
             return until_closed(sock).decode()
 
     with (
-        embedded_gateway(lab, None, **everywhere) as stranger,
+        embedded_gateway(lab, None, **everywhere) as unrelated,
         embedded_gateway(lab, None, state=StateDir(gate.state_dir), **everywhere) as second,
     ):
         second.state_dir = gate.state_dir
@@ -152,7 +152,7 @@ def test_no_session_reaches_an_admin_listener(gate, lab):
             create(second, policy=policy),
         )
         for host in hosts:
-            assert "alive" in through(first_session, host, stranger.inner.admin.port), host
+            assert "alive" in through(first_session, host, unrelated.inner.admin.port), host
             for session in (first_session, second_session):
                 assert "own listener" in through(session, host, port)
         for port in (gate.inner.admin.port, gate.proxy.port):

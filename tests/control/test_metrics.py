@@ -118,7 +118,7 @@ def test_a_journal_fault_shows_while_it_lasts(gate):
     assert health() == [1, 0, 0]
     directory = gate.state_dir / "audit"
     with connected(gate, "origin.test:80"):
-        with gate.inner.journal._mutex:  # or it would put its folder back between these two steps
+        with gate.inner.journal._mutex:  # or it would put its directory back between these steps
             shutil.rmtree(directory)
             directory.touch()
         wait_for(lambda: health() == [0, 1, 0], "the fault")

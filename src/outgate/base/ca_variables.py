@@ -1,4 +1,6 @@
-"""The variables in which tools look for a bundle of trusted roots, and which of a bundle's are ours."""
+"""The environment variables in which tools look for trusted roots, and the mark before our own in a
+bundle.
+"""
 
 OWN_CA_MARK = b"# Above: the system's roots. Below: the CA of an Outgate gateway.\n"
 _BEGIN = b"-----BEGIN CERTIFICATE-----"
@@ -19,5 +21,5 @@ BUNDLE_VARIABLES = (
 
 
 def own_certificates(bundle: bytes) -> list[bytes]:
-    """The gateway's, each in PEM. There are several while a CA is rotated."""
+    """Return the gateway's own certificates in PEM. There are several while a CA is being rotated."""
     return [_BEGIN + rest for rest in bundle.partition(OWN_CA_MARK)[2].split(_BEGIN)[1:]]

@@ -1,9 +1,9 @@
-"""What one gateway takes on in all, whatever its sessions' own limits. Dry-run relaxes none."""
+"""The caps on one gateway as a whole, whatever its sessions' own limits are. Dry-run relaxes none of them."""
 
 from dataclasses import dataclass
 
 MOST_WORKERS = 64
-HELD_SHARES = 4  # a session with its descendants gets one of them
+HELD_SHARES = 4  # A session and its descendants may use one of these shares of `held_bodies`.
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What a supervisor and a gateway say to each other over a Unix stream socket.
+"""The protocol between a cell's supervisor and a gateway, over a Unix stream socket.
 
 A link carries one cell: `open` with its three sockets, answered by `opened`; then `close`, answered by
 `report`. An `error` may take the place of either answer, and ends the link. A message is four bytes of length
@@ -19,8 +19,8 @@ from outgate.base.errors import OutgateError
 VERSION = 1
 HEADER = struct.Struct("!I")
 SOCKETS = 3
-ATTACHED = "attached"  # the `runtime` of a sandbox that another started
-API_SOCKET = "api.sock"  # in a run's folder: the control API of its own gateway
+ATTACHED = "attached"  # the `runtime` of a sandbox that Outgate did not start
+API_SOCKET = "api.sock"  # in a run's directory: the control API of its own gateway
 _LARGEST = 64 << 20
 
 
@@ -52,7 +52,7 @@ class OpenCell:
 
 @dataclass(frozen=True)
 class Denial:
-    """Refusals that are alike. `host` is the cell's own text: make it printable before showing it."""
+    """A group of like denials. `host` is the cell's own text, so make it printable before showing it."""
 
     kind: str
     host: str | None
@@ -60,7 +60,7 @@ class Denial:
     reason: str
     verdict: str  # deny or would_deny
     count: int
-    protocol: str | None = None  # of packets that the porch refused; `tcp` there is over IPv6
+    protocol: str | None = None  # of packets that the cell's firewall refused; `tcp` means IPv6
     baseline: str | None = None  # the origin of the baseline that refused it
 
 
@@ -80,7 +80,7 @@ def body_size(header: bytes) -> int:
 
 
 def decode(body: bytes, name: str) -> dict[str, Any]:
-    """The content of the message `name`. An `error` in its place is raised."""
+    """Return the content of the message `name`. If an `error` came in its place, raise that."""
     try:
         message = json.loads(body)
         if message["version"] != VERSION:

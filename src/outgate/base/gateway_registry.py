@@ -1,10 +1,10 @@
-"""The register of running gateways: one JSON file each, so that client commands need no address.
+"""The registry of running gateways: one JSON file each, so that client commands need no address.
 
 A gateway holds a lock on its file for as long as it runs. The kernel drops the lock however the process ends,
 so an unlocked file is stale and whoever finds it removes it. A pid would not do: pids are reused, and mean
 nothing across containers. A file gets its name only once it is locked and whole.
 
-A run's own gateway, like a worker, is listed without a proxy, and no client command is told of it.
+A run's own gateway, like a worker, is listed without a proxy, and client commands do not see it.
 """
 
 from __future__ import annotations
@@ -80,10 +80,10 @@ class Registration:
         self.tls_proxy_url: str | None = None
         self.id = os.urandom(8).hex()
         self._path = state.path / _DIRECTORY / f"{self.id}.json"
-        self.secrets_file = self._path.with_suffix(".secrets")  # the gateway's to write, if it has any
-        self.baselines_file = self._path.with_suffix(".baselines")  # the same
+        self.secrets_file = self._path.with_suffix(".secrets")  # The gateway writes these two
+        self.baselines_file = self._path.with_suffix(".baselines")  # if it has secrets or baselines.
         self.attach_socket = self._path.with_suffix(".sock") if takes_cells else None
-        self.attach_listener: socket.socket | None = None  # listens before anyone can read of it
+        self.attach_listener: socket.socket | None = None  # It listens before the entry is published.
         self._held = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -144,22 +144,22 @@ class Registration:
 
 
 def running_gateways(state: StateDir) -> list[RunningGateway]:
-    """Each live `serve` of this state directory, newest first."""
+    """List each live `serve` of this state directory, newest first."""
     return list(filter(None, map(_parse, _live_entries(state))))
 
 
 def attach_sockets(state: StateDir) -> list[Path]:
-    """Where they take cells, newest first."""
+    """List the sockets on which running gateways accept cells, newest first."""
     return _side_files(state, "attach")
 
 
 def secrets_files(state: StateDir) -> list[Path]:
-    """Where they describe their secrets, newest first."""
+    """List the files in which running gateways describe their secrets, newest first."""
     return _side_files(state, "secrets")
 
 
 def baseline_files(state: StateDir) -> list[list[Path]]:
-    """For each that takes cells, the files that its baselines are made of."""
+    """List the baselines' files of each running gateway that accepts cells."""
     found = []
     for attach in attach_sockets(state):
         try:
@@ -205,7 +205,7 @@ def _read_if_live(path: Path) -> bytes | None:
     # The file is gone if its gateway has just stopped, or another reader has swept it.
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         try:
-            # Shared, so that two readers never take each other for the gateway.
+            # The lock is shared, so that two readers never mistake each other for the gateway.
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             return file.read()
@@ -233,12 +233,12 @@ def _parse(entry: dict[str, Any]) -> RunningGateway | None:
 
 
 def _remove(path: Path) -> None:
-    with contextlib.suppress(OSError):  # left behind it is unlocked, so nobody believes it
+    with contextlib.suppress(OSError):  # A leftover file is unlocked, so it counts as stale.
         path.unlink()
 
 
 def _unusable(directory: Path, error: OSError) -> OutgateError:
     return OutgateError(
-        f"The register of gateways in {directory} cannot be used ({error.strerror}); "
+        f"The registry of gateways in {directory} cannot be used ({error.strerror}); "
         "fix that, or choose another --state-dir."
     )

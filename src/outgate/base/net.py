@@ -1,4 +1,4 @@
-"""Sockets: listening, waiting on them, and an accept loop that outlives a shortage of descriptors."""
+"""Socket helpers: listening, waiting, and an accept loop that survives a shortage of descriptors."""
 
 import asyncio
 import errno
@@ -65,7 +65,7 @@ class Endpoint:
 
 
 def parse_endpoint(text: str, flag: str, default_port: int | None = None) -> Endpoint:
-    """With a default port it names a server to ask, for which port 0 means nothing."""
+    """Parse a flag's address. With a default port it names a server to contact, so port 0 is refused."""
     try:
         endpoint = Endpoint.parse(text, default_port)
     except ValueError as error:
@@ -76,7 +76,7 @@ def parse_endpoint(text: str, flag: str, default_port: int | None = None) -> End
 
 
 def bind(endpoint: Endpoint, flag: str, kind: socket.SocketKind = socket.SOCK_STREAM) -> socket.socket:
-    """A non-blocking socket on `endpoint`. `flag` is the option that the error tells the user to change."""
+    """Bind a non-blocking socket. `flag` is the option that an error tells the user to change."""
     sock = None
     try:
         sock = socket.socket(endpoint.family, kind)  # fails on a host without IPv6
@@ -97,7 +97,7 @@ def bind(endpoint: Endpoint, flag: str, kind: socket.SocketKind = socket.SOCK_ST
 
 
 def bind_udp_and_tcp(endpoint: Endpoint, flag: str) -> tuple[socket.socket, socket.socket]:
-    """Both on one port. A port that the system picked for TCP may be taken for UDP; then it picks again."""
+    """Bind UDP and TCP on one port, and pick again if the port that the system chose is taken for UDP."""
     tries_left = 1 if endpoint.port else 10
     while True:
         tcp = bind(endpoint, flag)
@@ -110,19 +110,19 @@ def bind_udp_and_tcp(endpoint: Endpoint, flag: str) -> tuple[socket.socket, sock
 
 
 def source_text(peer: tuple[str, int]) -> str:
-    """A peer's address, the same whether it came to an IPv4 listener or a dual-stack one."""
+    """Return a peer's address, spelled the same on an IPv4 listener and a dual-stack one."""
     address = peer[0]
     return address[7:] if address.startswith("::ffff:") and "." in address else address
 
 
 def probe_when_idle(sock: socket.socket) -> None:
-    """Have the kernel find out that a silent peer is gone, or its connection would be held for an hour."""
+    """Turn on TCP keepalive. Without it, the connection of a vanished peer would be held for an hour."""
     for option in _PROBES:
         sock.setsockopt(*option)
 
 
 def reset_on_close(sock: socket.socket) -> None:
-    """Make `close` drop what is still queued and tell the peer, so that a cut never looks like an end."""
+    """Make `close` send a reset, so that the peer never takes a cut connection for a finished one."""
     with suppress(OSError):
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
@@ -130,7 +130,7 @@ def reset_on_close(sock: socket.socket) -> None:
 async def first_ready(
     socks: Collection[socket.socket], seconds: float, *, to_write: bool = False
 ) -> socket.socket | None:
-    """The first socket that can be read, or written; None once the time is up.
+    """Return the first socket that can be read, or written, or None once the time is up.
 
     It reads nothing itself, so no byte is lost when the time runs out just as one arrives.
     """

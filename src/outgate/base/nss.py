@@ -17,12 +17,12 @@ FIX = "sudo apt-get install libnss3-tools"
 
 _FILES = ("cert9.db", "key4.db")  # not pkcs11.txt, which names libraries to load
 _SECONDS = 30
-# Not PATH, which may lead into a workspace: a cell could leave its own "certutil" there for the next run.
+# PATH is not used. It may lead into a workspace, where a cell could plant a "certutil" for the next run.
 _SYSTEM_DIRECTORIES = "/usr/local/bin:/usr/bin:/bin"
 
 
 def copy_store(bundle: Path, directory: Path) -> bool:
-    """Put the store's files in `directory`. False if there is no working `certutil` to make them."""
+    """Copy the store's files to `directory`. Return False if no working `certutil` can make them."""
     kept = bundle.with_name("nssdb")
     if not kept.is_dir():
         with suppress(OSError, subprocess.SubprocessError):

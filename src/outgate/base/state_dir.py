@@ -17,7 +17,7 @@ class StateDir:
 
     @classmethod
     def locate(cls, given: Path | None) -> Self:
-        """The given directory, or else the XDG state folder. Creates nothing."""
+        """Return the given directory, or else the XDG state directory. Nothing is created."""
         if given is None:
             given = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "outgate"
         try:
@@ -61,13 +61,16 @@ class StateDir:
         if self.path.stat().st_mode & 0o1000:  # sticky, like /tmp: closing it would lock others out
             raise OutgateError(
                 f"The state directory {self.path} is shared with other users; "
-                f"give --state-dir a folder of its own, such as {self.path / 'outgate'}."
+                f"give --state-dir a directory of its own, such as {self.path / 'outgate'}."
             )
         self.path.chmod(0o700)
 
 
 def has_system_directory() -> bool:
-    """True also if that cannot be told, so that the caller goes on to find the fault."""
+    """Whether the system config's directory exists.
+
+    If that is unknown it is True, so the caller meets the fault.
+    """
     try:
         SYSTEM_DIRECTORY.lstat()
     except OSError as error:

@@ -1,7 +1,7 @@
-"""What one gateway counts about itself, as plain numbers. Only its event loop touches them.
+"""A gateway's counters, as plain numbers that only its event loop touches.
 
-Nothing is keyed by a host, a session or anything else that a client can invent.
-Bytes are not counted twice over: a scrape reads them from the transfers that are still open.
+Nothing is keyed by a host, a session or anything else that a client can invent. Open transfers keep their own
+byte counts, which a scrape reads.
 """
 
 from bisect import bisect_left
@@ -46,7 +46,7 @@ class Telemetry:
         self.policy_loads: Counter[str] = Counter()  # by the action of their event
         self.findings: Counter[str] = Counter()  # by type
         self.secrets: Counter[str] = Counter()  # by the action of their event
-        self.approvals: Counter[str] = Counter()  # likewise
+        self.approvals: Counter[str] = Counter()  # by the action of their event
         self.shadow: Counter[str] = Counter()  # by the `shadow` field of a decision's event
         self.known_secret_leaks = 0  # the `secret_leak` findings that are about a known value
         self.detector_faults = 0
@@ -66,7 +66,7 @@ class Telemetry:
         _add_bytes(self._ended_bytes, transfer)
 
     def bytes_carried(self) -> Counter[tuple[str, str]]:
-        """By direction and handling, with what open transfers have carried so far."""
+        """Return the bytes by direction and handling, including what open transfers have carried so far."""
         totals = self._ended_bytes.copy()
         for transfer in self._transfers:
             _add_bytes(totals, transfer)

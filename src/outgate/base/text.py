@@ -1,8 +1,10 @@
-"""Text from a client, made safe to show."""
+"""Makes text from a client safe to show in a terminal or a log."""
 
 
 def printable(text: str) -> str:
-    """Spell out whatever could move the cursor, start an escape sequence, reorder the line or hide."""
+    """Escape every character that could move the cursor, start an escape sequence, reorder the line or
+    hide.
+    """
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

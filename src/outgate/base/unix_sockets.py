@@ -35,7 +35,7 @@ def connect(path: Path, seconds: float) -> socket.socket:
 
 
 def peer_uid(link: socket.socket) -> int:
-    """Who is at the other end, by the kernel's word."""
+    """Return the user id of the process at the other end, as the kernel reports it."""
     credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return int(_CREDENTIALS.unpack(credentials)[1])
 

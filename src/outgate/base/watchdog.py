@@ -1,4 +1,4 @@
-"""Ends a gateway when work that it cannot do without has failed.
+"""Stops a gateway when one of its essential tasks fails.
 
 A gateway without one of its background loops may no longer expire, revoke or record, and one that cannot cut
 a connection goes on carrying it. So such work runs as `essential`. Its failure is logged, all traffic is
@@ -59,7 +59,10 @@ class Watchdog:
             raise GatewayFailed(f"{self.fault} The gateway has stopped; start it again, and report the log.")
 
     def fail(self, fault: str) -> None:
-        """Any thread may call this. Only the first call counts."""
+        """Refuse all traffic and stop the gateway.
+
+        Any thread may call this, and only the first call counts.
+        """
         if self._first.acquire(blocking=False):
             self.fault = fault
             self._task.get_loop().call_soon_threadsafe(self._stop)

@@ -1,14 +1,9 @@
-"""The nodes of a user's YAML file, which know their file and line.
+"""Reads a user's YAML file into nodes that know their file and line.
 
-A scalar stays text until its reader says what it should be, so `no`, `010` and `1:30` are never guessed at.
-An unknown key is an error.
-
-Reads a user's YAML file into nodes.
-
-- Keys ignore letter case. A duplicate key is an error, as are tags and a second document.
-- Size, nesting and what aliases expand to are bounded.
-
-The text of a user's YAML file: reading it, its encoding, and plain words for what the parser rejects.
+- A scalar stays text until its reader says what it should be, so `no`, `010` and `1:30` are never guessed at.
+- Keys ignore letter case. An unknown or duplicate key is an error, as are tags and a second document.
+- Size, nesting and the expansion of aliases are bounded.
+- A parser error is reported as the mistake that most likely caused it.
 """
 
 import codecs
@@ -55,12 +50,12 @@ _MISTAKES = (
 
 
 def shown(text: str) -> str:
-    """A user's text, short and safe to print."""
+    """Shorten a user's text and make it safe to print."""
     return repr(text if len(text) <= 80 else text[:77] + "...")
 
 
 def read_file(path: Path) -> bytes:
-    """The file's bytes, or just enough of them for `decode` to say that it is too large."""
+    """Return the file's bytes, or just enough of them for `decode` to find that it is too large."""
     try:
         with path.open("rb") as file:
             return file.read(MAX_BYTES + 1)
@@ -69,7 +64,7 @@ def read_file(path: Path) -> bytes:
 
 
 def decode(content: str | bytes, file: str) -> str:
-    """The text as its author saw it, with plain line ends."""
+    """Return the text as its author saw it, with plain line ends."""
     if len(content) > MAX_BYTES:
         raise OutgateError(f"{file} is larger than {MAX_BYTES // 2**20} MiB; make it smaller.")
     text = content if isinstance(content, str) else _characters(content, file)
@@ -86,7 +81,7 @@ def decode(content: str | bytes, file: str) -> str:
 
 
 def explain(error: "yaml.MarkedYAMLError", text: str, file: str) -> OutgateError:
-    """The parser's complaint, as the mistake that most likely caused it."""
+    """Turn the parser's error into the mistake that most likely caused it."""
     lines = text.split("\n")
     numbers = [min(mark.line, len(lines) - 1) for mark in (error.problem_mark, error.context_mark) if mark]
     for number in (*numbers, max(numbers[0] - 1, 0)):
@@ -139,7 +134,7 @@ class Node:
         return OutgateError(f"{self.place}: {problem}.")
 
     def text(self, what: str) -> str:
-        """The scalar, without spaces around it."""
+        """Return the scalar, without the spaces around it."""
         if isinstance(self.value, str) and (text := self.value.strip()):
             return text
         if isinstance(self.value, list | dict):
@@ -148,7 +143,7 @@ class Node:
         raise self.error(f"{what} is empty; give it a value or remove it")
 
     def items(self) -> "list[Node]":
-        """The list's entries. One value stands for a list of one."""
+        """Return the list's entries. A single value counts as a list of one."""
         if isinstance(self.value, list):
             return self.value
         return [] if self.value is None else [self]
@@ -167,7 +162,7 @@ class Node:
             raise self.error(f"{what} cannot be {shown(text)}; {suggest(text.lower(), choices)}") from None
 
     def fields(self, what: str, known: Collection[str]) -> "dict[str, Node]":
-        """The mapping, which may hold only `known` keys."""
+        """Return the mapping, which may hold only `known` keys."""
         if not isinstance(self.value, dict):
             raise self.error(f"{what} needs lines of the form `key: value`, with the keys {', '.join(known)}")
         for key, node in self.value.items():
@@ -177,7 +172,7 @@ class Node:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The fix for a word that is not one of `known`."""
+    """Return the fix to suggest for a word that is not one of `known`."""
     words = [str(entry) for entry in known]
     close = difflib.get_close_matches(word[:100], words, n=1, cutoff=0.7)
     return f"use {close[0]} if that is what you meant" if close else f"use one of {', '.join(words)}"
@@ -193,7 +188,7 @@ _CHARACTERS_PER_VALUE = 64  # a long scalar weighs as several, so that aliases c
 
 
 def parse_yaml(content: str | bytes, file: str) -> Node:
-    """The one document in `content`. `file` is what errors call it."""
+    """Parse the one document in `content`. `file` is its name in errors."""
     text = decode(content, file)
     parser = _Parser(text)
     try:

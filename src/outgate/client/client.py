@@ -1,4 +1,4 @@
-"""The control API's client, blocking and for asyncio. Both run the operations in `client_calls`."""
+"""The control API's blocking and asyncio clients. Both run the operations in `operations`."""
 
 import asyncio
 import functools
@@ -47,7 +47,10 @@ def _reaching(target: Target) -> Iterator[None]:
 
 @contextmanager
 def _ending(session: Session, leaving_with: BaseException | None) -> Iterator[None]:
-    """Around the revocation at a block's end. Its failure is told, but never hides the block's own."""
+    """Guard the revocation at a block's end.
+
+    Its failure is reported, but never hides the block's own error.
+    """
     try:
         yield
     except ApiError as error:

@@ -1,10 +1,7 @@
-"""The client's operations, free of network I/O: each yields its requests, and is sent their responses.
+"""The client's operations, which do no network I/O: each yields its requests and is sent the responses.
 
-Which gateway a client talks to, and as whom.
-
-The state directory's admin token goes only to a gateway that is in that directory's register.
-
-A session's variables name CA files on the gateway's machine. Elsewhere they are written again, here.
+This module also finds the gateway and the token. The state directory's admin token goes only to a gateway
+that is registered in that directory.
 """
 
 import contextlib
@@ -127,6 +124,7 @@ def _tls(url: str, ca: PathName | None) -> ssl.SSLContext:
 
 
 def local_environment(env: Mapping[str, str], ca_pem: str, state: StateDir) -> dict[str, str]:
+    """Adapt a session's variables to this machine. If their CA files are not here, write them again."""
     theirs = env.get("SSL_CERT_FILE", "")
     with contextlib.suppress(OSError, ValueError):
         # The same path may be here too, with another gateway's CA in it.
@@ -222,7 +220,7 @@ def create(
 def list_live(
     _: Target, /, *, labels: Mapping[str, str] | None = None, parent: str | None = None
 ) -> Steps[list[SessionInfo]]:
-    """Every live session, or those that have all these labels and this parent."""
+    """List every live session, or those that have all these labels and this parent."""
     query: dict[str, Any] = {"label": [f"{key}={value}" for key, value in (labels or {}).items()]}
     if parent is not None:
         query["parent"] = parent
@@ -236,7 +234,7 @@ def list_live(
 
 
 def show(_: Target, /, id: str) -> Steps[SessionWithUsage]:
-    """One session, live or lately ended, with what it has spent of its limits."""
+    """Get one session, live or recently ended, with what it has spent of its limits."""
     return _read(SessionWithUsage, (yield {"method": "GET", "url": _path(id)}))
 
 
@@ -288,26 +286,29 @@ def _delete(url: str) -> Steps[None]:
 
 
 def approvals(_: Target, /, *, session: str | None = None) -> Steps[list[Approval]]:
-    """The requests that wait for approval, oldest first."""
+    """List the requests that wait for approval, oldest first."""
     query = {} if session is None else {"session": session}
     return _read(_Waiting, (yield {"method": "GET", "url": _APPROVALS, "params": query})).approvals
 
 
 def approval(_: Target, /, id: str) -> Steps[Approval]:
-    """One request for approval, waiting or lately decided."""
+    """Get one request for approval, waiting or recently decided."""
     return _read(Approval, (yield {"method": "GET", "url": _approval_path(id)}))
 
 
 def approve(
     _: Target, /, id: str, *, reason: str | None = None, ttl: Duration | None = None, scope: str | None = None
 ) -> Steps[Approval]:
-    """Approve it once, or like requests too: for `ttl`, or with `scope="session"`. Check its `state`."""
+    """Approve a request once, or also like requests for `ttl` or with `scope="session"`.
+
+    Check the result's `state`: it stays pending if it needs another approver.
+    """
     body = {"reason": reason, "ttl": _seconds(ttl), "scope": scope}
     return _read(Approval, (yield _request("POST", f"{_approval_path(id)}/approve", body)))
 
 
 def deny(_: Target, /, id: str, *, reason: str | None = None) -> Steps[Approval]:
-    """Deny it. The reason is for the journal, and the client is not told it."""
+    """Deny a request. The reason goes to the journal, and the sandbox never sees it."""
     return _read(Approval, (yield _request("POST", f"{_approval_path(id)}/deny", {"reason": reason})))
 
 
@@ -343,7 +344,10 @@ def _policy(source: PolicySource) -> str | Mapping[str, Any]:
 
 
 def console_link(target: Target, /) -> Steps[str]:
-    """The ticket is in the fragment, which a browser sends to no server."""
+    """Make a link that signs in to the console.
+
+    Its ticket is in the fragment, which a browser sends to no server.
+    """
     ticket = _read(_Ticket, (yield {"method": "POST", "url": "/v1/console/tickets"}))
     return f"{target.url}/#ticket={quote(ticket.secret, safe='')}"
 

@@ -1,4 +1,4 @@
-"""A client of a run's own gateway. See `run_api`."""
+"""A client for the Unix socket of a run's own gateway, which `control.run_api` serves."""
 
 import ssl
 from collections.abc import Iterable, Iterator
@@ -31,7 +31,7 @@ class _RunClient(Client):
 
 @contextmanager
 def run_client(state: StateDir, run_directories: Iterable[Path]) -> Iterator[Client | None]:
-    """Of the first of these runs that answers."""
+    """Yield a client of the first of these runs that answers, or None."""
     for directory in run_directories:
         with ExitStack() as held:
             try:

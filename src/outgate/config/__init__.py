@@ -1,4 +1,4 @@
-"""The operator's file, `--config`: what a gateway is told besides its policies."""
+"""Reads the operator's config file, `--config`, which holds a gateway's settings apart from its policies."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -10,7 +10,7 @@ __all__ = ["Config", "gateway_config", "load_config"]
 
 
 def gateway_config(path: Path | None, only: Collection[str] | None = None) -> Config:
-    """What is in force with `--config path`, the system config included. With `only`, just those keys."""
+    """Load `--config path` combined with the system config. With `only`, just those keys are read."""
     if path is None and not has_system_directory():
         return Config()
     from outgate.config.system import joined_config

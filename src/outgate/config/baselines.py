@@ -1,4 +1,7 @@
-"""Reads the baselines that the configs name. Every file of the system's must be root's, at each reading."""
+"""Reads the baselines that the configs name.
+
+Each read checks that only root can change the system's files.
+"""
 
 from pathlib import Path
 
@@ -18,6 +21,6 @@ def load_baseline(origin: Origin, path: Path) -> Baseline:
 
 
 def load_baselines(config: Config) -> tuple[Baseline, ...]:
-    """The system's comes last."""
+    """Load the user's baseline and then the system's, where they are set."""
     paths = {Origin.USER: config.baseline, Origin.SYSTEM: config.system_baseline}
     return tuple(load_baseline(origin, path) for origin, path in paths.items() if path)

@@ -1,4 +1,4 @@
-"""The `caps` section."""
+"""The `caps` section, which bounds what one gateway takes on in all."""
 
 from outgate.base.capacity import HELD_SHARES, Caps
 from outgate.base.units import parse_size, size_text

@@ -1,4 +1,4 @@
-"""From the config file to a `Config`, or one error with a file, a line and a fix.
+"""Reads the config file into a `Config`. An error names the file, the line and the fix.
 
 Each key has a reader in `_SECTIONS` and a field of the same name in `Config`, which holds its default.
 """
@@ -72,14 +72,14 @@ class Config:
     store: "StoreSettings | None" = None
     ca: "CaFiles | None" = None
     baseline: Path | None = None
-    publish: bool | None = None  # unsaid, it is allowed unless there is a baseline
-    # No file's keys: `gateway_config` fills these in.
+    publish: bool | None = None  # If unset, publishing is allowed unless there is a baseline.
+    # The fields below are not keys of the file; `gateway_config` fills them in.
     system_baseline: Path | None = None
     system_credentials: tuple[Path, ...] = ()
     locks: Mapping[str, Path | None] = field(default_factory=dict)  # by key, the file that locks it
 
     def refuse_publishing(self) -> None:
-        """For a cell that is to have published ports."""
+        """Raise OutgateError if this config forbids a cell to publish ports."""
         if "publish" in self.locks:
             raise OutgateError(
                 f"{self.locks['publish']} forbids --publish, as no policy or baseline judges a published "
@@ -92,17 +92,17 @@ class Config:
         passwords = [one.password_file for one in (self.store, self.parent_proxy) if one]
         keys = [one.key for one in (self.ca, self.admin_tls, self.listen_tls) if one]
         files = [*self.system_credentials, *filter(None, passwords), *keys]
-        # Kubernetes puts each new version of a secret in a new folder beside the last, so all must go.
+        # Kubernetes puts each new version of a secret in a new directory beside the last, so hide all.
         return tuple(one.parent if os.path.islink(one.parent / "..data") else one for one in files)
 
     @property
     def followed_files(self) -> tuple[Path, ...]:
-        """The CA's, which no cell may change, since a running gateway takes them up."""
+        """The CA's files, which no cell may change, since a running gateway reloads them."""
         return self.ca.paths if self.ca else ()
 
 
 def load_config(path: Path) -> Config:
-    """The file alone. A gateway runs with `gateway_config`, which adds the system's."""
+    """Load this file alone. A gateway uses `gateway_config`, which adds the system config."""
     return read_sections(config_fields(path))
 
 
@@ -166,7 +166,7 @@ def _tls_files(node: Node, what: str) -> TlsFiles:
 
 
 def _later(module: str, reader: str) -> Callable[[Node, str], Any]:
-    """A section's reader, which a start without that section does not load."""
+    """Return a reader that imports its module when called, so that a start without the section is faster."""
     return lambda node, _: getattr(import_module(f"outgate.config.{module}"), reader)(node)
 
 

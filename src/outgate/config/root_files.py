@@ -1,4 +1,4 @@
-"""Whether only root can change a file: the file itself, and every folder and link on the way to it."""
+"""Checks that only root can change a file, and every directory and link on the way to it."""
 
 import errno
 import os
@@ -18,14 +18,14 @@ def require_root_file(path: Path) -> None:
 
 
 def require_root_path(path: Path) -> int:
-    """Returns the mode of what it ends at."""
+    """Raise OutgateError unless only root can change the path. Return the mode of what it leads to."""
     here, ahead, links, roots = Path("/"), list(reversed(path.absolute().parts)), 0, _roots()
     try:
         while ahead:
             name = ahead.pop()
             here = here.parent if name == ".." else here / name
             status = here.lstat()
-            if stat.S_ISLNK(status.st_mode):  # it cannot be changed, only replaced, and its folder has passed
+            if stat.S_ISLNK(status.st_mode):  # A link can only be replaced, and its directory has passed.
                 if (links := links + 1) > _MOST_LINKS:
                     raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
                 ahead += reversed(here.readlink().parts)
@@ -53,7 +53,7 @@ def _changeable(path: Path, why: str, command: str) -> OutgateError:
 
 
 def _roots() -> set[int]:
-    """In a user namespace, such as a rootless container's, the host's root appears as the overflow id."""
+    """Return the ids that mean root. In a user namespace, the host's root appears as the overflow id."""
     with suppress(OSError, ValueError):
         if Path("/proc/self/uid_map").read_text().split() != _ALL_USERS:
             return {0, int(Path("/proc/sys/kernel/overflowuid").read_text())}

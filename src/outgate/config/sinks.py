@@ -1,9 +1,7 @@
 """The `sinks` section. No error quotes a token, a password, a header's value or a URL.
 
-A sink's name is the key to its cursor. The default depends only on where its events go, so that reordering
+A sink's name is the key to its cursor. The default name depends only on where the events go, so reordering
 the list, or changing a token, a format or a filter, moves no cursor.
-
-A sink's `url`, completed with its port and its API's path. No error quotes it, as it may hold a secret.
 """
 
 import dataclasses
@@ -35,6 +33,7 @@ _URL_MARKS = "%/?:@!$&'()*+,;=[]"
 
 
 def read_url(node: Node, type: SinkType) -> str:
+    """Return a sink's `url`, completed with its default port and its API's path."""
     syslog = type is SinkType.SYSLOG
     ports = _SYSLOG_PORTS if syslog else _WEB_PORTS
     example = "tls://logs.example.com:6514" if syslog else "https://logs.example.com:8088"
@@ -208,7 +207,7 @@ def _secret(node: Node, what: str) -> str:
 
 
 def _header_value(node: Node, what: str, text: str) -> str:
-    if not _HEADER_VALUE.fullmatch(text):  # a line break would begin a header of its own
+    if not _HEADER_VALUE.fullmatch(text):  # A line break would inject a header.
         raise node.error(f"{what} must be one line of ASCII; check its value")
     return text
 

@@ -49,13 +49,13 @@ def read_store(node: Node) -> StoreSettings:
 
 
 def with_store_variable(config: "Config") -> "Config":
-    """The variable also holds where the config has no `store`."""
+    """Apply OUTGATE_STORE, which takes effect even if the config has no `store`."""
     text = os.environ.get(VARIABLE)
     return dataclasses.replace(config, store=_from_variable(text)) if text and not config.store else config
 
 
 def _fields(node: Node, what: str, known: tuple[str, ...]) -> dict[str, Node]:
-    """An unknown key is not repeated: `{hunter2}` is a key to YAML."""
+    """Work like `Node.fields`, but never quote an unknown key, since `{hunter2}` is a key to YAML."""
     fields = node.value if isinstance(node.value, dict) else {}
     for key, entry in fields.items():
         if key not in known:

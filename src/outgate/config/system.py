@@ -1,14 +1,13 @@
-"""The system config, which only root can change and every gateway on the host obeys.
+"""The system config, which only root can change and which every gateway on the host obeys.
 
-Its place is fixed, and nothing in it may depend on the environment, which is the user's. If it is there and
-cannot be trusted, read or understood, nothing starts.
+Its path is fixed, and nothing in it may depend on the environment, which the user controls. If it exists and
+cannot be trusted, read or understood, nothing starts. This module combines it with the user's config, and
+works out which settings no flag or variable may then change.
 
-Joins a user's config with the system's, and says which settings a flag or variable may then not change.
-
-- A config with a baseline locks the routing settings, also those that it leaves out.
+- A config with a baseline locks the routing settings, including those that it leaves out.
 - The system config also locks every setting that it states.
 - A config that says `publish: false`, or has a baseline and leaves `publish` out, locks that.
-- What departs from a lock is refused, never ignored. A list may be repeated, in whole or in part.
+- A value that departs from a lock is refused, never ignored. A list may be repeated, in whole or in part.
 """
 
 import os
@@ -46,7 +45,10 @@ class System:
 
 
 def load_system(only: Collection[str] | None = None) -> System | None:
-    """None if this host has none. With `only`, other keys are not read, so their credentials need not be."""
+    """Load the system config, or return None if this host has none.
+
+    With `only`, other keys are skipped, so their credentials need not be readable.
+    """
     if not _exists(SYSTEM_DIRECTORY):
         return None
     require_root_path(SYSTEM_DIRECTORY)  # or somebody else could have removed the file
@@ -82,7 +84,7 @@ def _exists(path: Path) -> bool:
 
 
 def _checked(key: str, node: Node) -> Iterator[Path]:
-    """Checks each file that is named under `key`, and yields those that hold credentials."""
+    """Check each file that is named under `key`, and yield those that hold credentials."""
     if isinstance(node.value, list):
         for entry in node.value:
             yield from _checked(key, entry)
@@ -106,7 +108,7 @@ def _checked(key: str, node: Node) -> Iterator[Path]:
 
 
 def _state_dir(node: Node) -> Path:
-    """~ is the user's home by the account database, not by $HOME."""
+    """~ is the user's home according to the account database, not by $HOME."""
     first, _, rest = node.text("`state_dir`").partition("/")
     if first != "~":
         return values.path(node, "`state_dir`")
@@ -136,7 +138,7 @@ def joined_config(path: Path | None, only: Collection[str] | None = None) -> Con
 
 
 def refuse_departures(config: Config, chosen: Mapping[str, object]) -> None:
-    """`chosen` has, by the config's keys, what flags and variables have made of the settings."""
+    """Raise OutgateError if a flag or variable changed a locked setting. `chosen` uses the config's keys."""
     for key, file in config.locks.items():
         if key in chosen and _departs(chosen[key], getattr(config, key)):
             flag = key.replace("_", "-")
@@ -147,7 +149,10 @@ def refuse_departures(config: Config, chosen: Mapping[str, object]) -> None:
 
 
 def withdraw_root_variables(config: Config) -> None:
-    """They would add roots as --upstream-ca does, or take away those by which a sink is reached."""
+    """Unset the variables that name trusted roots.
+
+    They would add roots as --upstream-ca does, or remove those that a sink's certificate needs.
+    """
     if "upstream_ca" in config.locks or "sinks" in config.locks:
         for name in _ROOT_VARIABLES:
             os.environ.pop(name, None)

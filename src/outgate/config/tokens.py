@@ -1,4 +1,7 @@
-"""Who may use the control API. Only a token's hash is kept, and no error quotes a token."""
+"""The `tokens` section, which says who may use the control API.
+
+Only hashes are kept, and no error quotes a token.
+"""
 
 import hashlib
 import re
@@ -41,11 +44,14 @@ class Actor:
     max_sessions: int | None = None
 
     def most_sessions(self, cap: int) -> int:
-        """How many live sessions it may have made, so that one orchestrator cannot lock the others out."""
+        """Return how many live sessions it may have, so that one orchestrator cannot lock the others out."""
         return self.max_sessions or (cap if self.role is Role.ADMIN else max(cap // 2, 1))
 
     def may_claim(self, source: IPNetwork) -> bool:
-        """Whoever holds a source takes over its clients, and locks other sessions' credentials out there."""
+        """Whether it may give a session this source.
+
+        A session with a source takes over the clients there, and locks out other sessions' credentials.
+        """
         ends = source.network_address, source.broadcast_address
         return self.role is Role.ADMIN or any(all(end in own for end in ends) for own in self.sources)
 

@@ -17,7 +17,7 @@ _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
 def path(node: Node, what: str) -> Path:
-    """Relative to the config file, wherever the gateway is started."""
+    """Read a path. It is relative to the config file, wherever the gateway is started."""
     text = node.text(what)
     if not text.isprintable():
         raise node.error(f"{what} cannot be {shown(text)}; write a file's path")
@@ -67,7 +67,7 @@ def size(node: Node, what: str) -> int:
 
 
 def secret(node: Node, what: str) -> str:
-    """The value that `{env: NAME}` or `{file: PATH}` points at; other keys are the caller's to check.
+    """Read the value that `{env: NAME}` or `{file: PATH}` points at. The caller checks other keys.
 
     No error quotes what is there, since a secret is easily pasted where its source belongs.
     """

@@ -1,1 +1,1 @@
-"""The admin listener: the control API, health and metrics, and the client of that API."""
+"""Internal. The admin listener, which serves the control API, the console, health checks and metrics."""

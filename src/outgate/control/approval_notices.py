@@ -1,6 +1,7 @@
-"""Tells the person at a terminal that a request waits: that of `outgate serve`, or of a cell's supervisor.
+"""Prints a notice that a request waits for approval, in the terminal of `serve` or of a cell's supervisor.
 
-A cell can print the same words, so a notice sends them to `watch`, which shows what is really asked.
+A cell can print the same words, so a notice only refers the reader to `outgate approvals watch`, which shows
+what is really asked.
 """
 
 import logging
@@ -32,7 +33,7 @@ def notice(approval: Approval, state: StateDir) -> str:
 
 
 class LogNotices:
-    """At most one in ten seconds, so that no client can fill the log."""
+    """Logs at most one notice in ten seconds, so that no client can fill the log."""
 
     def __init__(self, state: StateDir) -> None:
         self._state = state
@@ -48,7 +49,9 @@ class LogNotices:
 def notifying_supervisor(
     link: socket.socket, approvals: Approvals, session: Session, state: StateDir
 ) -> Iterator[None]:
-    """While the block lasts, nothing else may be in the middle of a message on the non-blocking `link`."""
+    """Send the session's notices over `link`, which must be non-blocking and carry no partial message
+    meanwhile.
+    """
 
     def notify(approval: Approval) -> None:
         if approval.session == session.id:

@@ -1,4 +1,7 @@
-"""The calls under /v1/approvals. A vote is journalled here as an intent, and in full by the holder."""
+"""The calls under /v1/approvals.
+
+A vote is journalled here as an intent, and in full by the gateway that holds the request.
+"""
 
 import dataclasses
 

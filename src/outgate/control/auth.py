@@ -1,4 +1,7 @@
-"""Who is calling, by the Bearer token. There are no cookies, so a web page has no credential to borrow."""
+"""Identifies a caller by its Bearer token.
+
+There are no cookies, so cross-site request forgery has no credential.
+"""
 
 import asyncio
 import hmac
@@ -31,7 +34,7 @@ class TokenAuth:
     def identify(self, authorization: str) -> Actor | None:
         scheme, _, token = authorization.partition(" ")
         hashed = token_hash(token.strip())
-        # Hashes, all of them, in constant time: how long this takes says nothing of any token.
+        # Every hash is compared in constant time, so the timing reveals nothing about any token.
         found = [actor for actor in self._actors if hmac.compare_digest(actor.token_hash, hashed)]
         return found[0] if found and scheme.lower() == "bearer" else None
 
@@ -64,7 +67,7 @@ class RefusalLog:
 
 
 def _admin_token(path: Path) -> str:
-    """Made on first use, and shared by the gateways of one state directory."""
+    """Read the admin token, which is made on first use and shared by the gateways of one state directory."""
     try:
         if not path.exists():
             _create(path)

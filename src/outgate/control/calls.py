@@ -1,4 +1,4 @@
-"""What a handler is given: the gateway's services, the request, and who sent it."""
+"""What an API handler is given: the gateway's services, the request, and who sent it."""
 
 import asyncio
 import functools
@@ -65,7 +65,7 @@ class Call:
         return not self.confined or record.created_by == self.actor.name
 
     async def lookup(self, id: str) -> SessionRecord | None:
-        """A session, live or ended, if the caller may know of it."""
+        """Return a session, live or ended, if the caller may know of it."""
         registry = self.services.registry
         if live := registry.live.get(id):
             return live.record if self.sees(live.record) else None
@@ -73,7 +73,10 @@ class Call:
         return record if record and self.sees(record) else None
 
     async def find(self, id: str | None = None, field: str | None = None) -> SessionRecord:
-        """By default the one in the path. Another's session is as absent as one that never was."""
+        """Return a session, by default the one in the path.
+
+        Another's session is reported as if it did not exist.
+        """
         if record := await self.lookup(id or self.request.match_info["id"]):
             return record
         raise NoSuchSession("There is no session with that id.", field)
@@ -92,7 +95,7 @@ class Call:
         return policy
 
     def journal_intent(self, session: str | None, **fields: object) -> None:
-        """Written ahead of a change, so that none is made unrecorded. Raises AuditUnavailable."""
+        """Journal a change before it is made, so that none goes unrecorded. Raises AuditUnavailable."""
         who = {"actor": self.actor.name, "source": source_of(self.request)}
         self.services.journal.append(Kind.API, session, {"action": self.operation, **who, **fields})
 

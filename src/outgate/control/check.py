@@ -1,4 +1,4 @@
-"""/v1/check: what the gateway would decide, with no lookup, no traffic and no charge to a budget."""
+"""/v1/check says what the gateway would decide, with no lookup, no traffic and no charge to a budget."""
 
 from aiohttp import web
 

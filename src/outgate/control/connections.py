@@ -1,7 +1,7 @@
 """The admin listener's connections, bounded in number and in time.
 
 Every connection has a deadline, renewed only by a whole request head or by a write that its reader took.
-When there are too many, the oldest that has shown no token makes way, so idle sockets lock nobody out.
+When there are too many, the oldest that has shown no token is closed, so idle sockets lock nobody out.
 """
 
 import asyncio
@@ -38,11 +38,11 @@ class Connections:
         if len(self._open) >= MAX_CONNECTIONS:
             self._sweep()
         if len(self._open) >= MAX_CONNECTIONS:
-            stranger = next((handler for handler, held in self._open.items() if not held.known), None)
-            if stranger is None:
+            unauthenticated = next((handler for handler, held in self._open.items() if not held.known), None)
+            if unauthenticated is None:
                 sock.close()
                 return
-            self._cut(stranger)
+            self._cut(unauthenticated)
         handler = self._server()
         opening = self._loop.create_task(self._begin(sock, handler))
         opening.add_done_callback(lambda _: sock.close() if opening.cancelled() else None)
@@ -54,7 +54,7 @@ class Connections:
             held.known, held.deadline = True, self._loop.time() + CALL_SECONDS
 
     def rest(self, request: web.BaseRequest) -> None:
-        """The reply is ready; the client has a while to take it and ask again."""
+        """Give the client the idle time to read its reply and send another request."""
         if held := self._open.get(request.protocol):
             held.deadline = self._loop.time() + IDLE_SECONDS
 

@@ -1,12 +1,7 @@
-"""/v1/events: the journal in pages, or live as server-sent events.
+"""/v1/events serves the journal in pages, or live as server-sent events.
 
-The files are read on one thread of their own, a short turn at a time, so readers delay neither traffic nor
-each other for long. A follower that stops reading is cut, and resumes from its last `id`.
-
-A place in the journal, as text short enough for a URL however many streams have come and gone.
-
-Streams are named by when they began, and are read merged by time. So those that are old and were read to
-their end need no entry: every stream up to `floor` that has none is finished.
+The files are read on one dedicated thread, in short turns, so readers delay neither traffic nor each other
+for long. A client that stops reading a live stream is disconnected, and resumes from its last `id`.
 """
 
 import asyncio
@@ -39,6 +34,12 @@ _SETTLED_SECONDS = 60  # a stream's file appears well within this of the time in
 
 @dataclass
 class Cursor:
+    """A position in the journal, as text short enough for a URL however many streams there have been.
+
+    Streams are named by when they began, and are read merged by time. So old streams that were read to their
+    end need no entry: every stream up to `floor` that has none is finished.
+    """
+
     floor: str = ""
     seqs: dict[str, int] = field(default_factory=dict)
 
@@ -120,7 +121,10 @@ class _EventReader:
         self._reader: Reader | None = None
 
     async def take(self, most: int) -> list[tuple[Event, str]]:
-        """One turn's events that the caller may see, each with the cursor just after it."""
+        """Read for one turn.
+
+        Return the events that the caller may see, each with the cursor just after it.
+        """
         call = self._call
         found = await call.request.app[READERS].run(lambda: self._scan(call.services.journal_directory, most))
         if not call.confined:

@@ -1,6 +1,7 @@
-"""What a supervisor or a scraper asks, without a token. Nothing here names a session, a host or a path.
+"""The health checks, the metrics and /v1/ca.
 
-What clients must trust, and which CA signs now: how an operator follows a rotation.
+The health checks and the metrics need no token, so they name no session, host or path. /v1/ca shows what
+clients must trust and which CA signs, so that an operator can follow a rotation.
 """
 
 from aiohttp import web
@@ -13,7 +14,7 @@ from outgate.control.problems import Problem
 
 
 async def healthz(_: Services) -> web.Response:
-    """It is answered on the loop that carries the traffic, so a stuck gateway does not answer."""
+    """Answer on the loop that carries the traffic, so that a stuck gateway does not answer."""
     return reply(responses.Health(status="alive"))
 
 

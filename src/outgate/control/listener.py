@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 MAX_BODY = 4 << 20
 
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff", "Server": "outgate"}
-# An address, or a name with no dot: nothing that a stranger's DNS server could point here.
+# An address, or a name with no dot. An attacker's DNS server can point neither of them here.
 _UNFORGEABLE_HOST = re.compile(r"(?:[0-9.]+|\[[0-9a-fA-F:.]+\]|[\w-]*)(?::[0-9]+)?")
 # aiohttp logs a traceback, with the client's bytes in it, for every malformed request.
 _SILENT = logging.Logger(__name__, logging.CRITICAL + 1)
@@ -90,7 +90,7 @@ class AdminListener:
             self._connections.rest(request)
 
     def _refuse_rebinding(self, request: web.Request) -> None:
-        """A web page whose own name now leads here could read what needs no token."""
+        """Stop DNS rebinding: a web page whose own name now leads here could read what needs no token."""
         if not (self._tls or _UNFORGEABLE_HOST.fullmatch(request.headers.get("Host", ""))):
             raise Problem(421, "Ask by IP address or by a name without dots, or send a token.", "Host")
 

@@ -1,6 +1,6 @@
-"""A gateway's numbers in the Prometheus text format. Families are made for each scrape, and kept nowhere.
+"""Renders a gateway's metrics in the Prometheus text format. The families are made afresh for each scrape.
 
-Every series that can be foreseen is there from zero, since `increase` misses the first count of a new one.
+Every series that can be foreseen starts at zero, since `increase` misses the first count of a new series.
 """
 
 import platform
@@ -54,7 +54,7 @@ class GatewayState:
 
 
 def render(telemetry: Telemetry, journal: Journal, registry: SessionRegistry, now: GatewayState) -> bytes:
-    """Call it on the gateway's loop."""
+    """Render one scrape. Call this on the gateway's event loop."""
     families = [
         *_traffic(telemetry),
         *_policy(telemetry, now),
@@ -133,8 +133,8 @@ def _findings(telemetry: Telemetry) -> Iterator[Metric]:
     )
     yield CounterMetricFamily("outgate_detector_faults", "Faults in a detector.", telemetry.detector_faults)
     for name, text, value in (
-        ("baseline_policies", "Policies in the baseline in force.", telemetry.baseline_policies),
-        ("baseline_usable", "0 while the baseline file is ignored.", telemetry.baseline_usable),
+        ("baseline_policies", "Policies in the traffic profile.", telemetry.baseline_policies),
+        ("baseline_usable", "0 while the traffic profile's file is ignored.", telemetry.baseline_usable),
     ):
         yield GaugeMetricFamily(f"outgate_{name}", text, value)
 
@@ -177,7 +177,7 @@ def _retention(space: Space) -> Iterator[Metric]:
 
 def _sinks(sinks: Mapping[str, Numbers]) -> Iterator[Metric]:
     for kind, name, field, text in (
-        (GaugeMetricFamily, "up", "up", "1 while a courier has the sink and its last attempt worked."),
+        (GaugeMetricFamily, "up", "up", "1 while an exporter has the sink and its last attempt worked."),
         (GaugeMetricFamily, "lag_events", "lag_events", "Events that the sink has yet to receive."),
         (GaugeMetricFamily, "lag_seconds", "lag_seconds", "The age of the oldest of those."),
         (CounterMetricFamily, "delivered_events", "delivered", "Events that the sink took."),
@@ -186,7 +186,7 @@ def _sinks(sinks: Mapping[str, Numbers]) -> Iterator[Metric]:
     ):
         family = kind(f"outgate_sink_{name}", text, labels=("sink",))
         for sink, numbers in sinks.items():
-            # The counts outlast a restart. A zero before the courier's first word would read as a reset.
+            # The counts outlast a restart. A zero before the exporter's first report would read as a reset.
             if kind is GaugeMetricFamily or numbers != Numbers():
                 family.add_metric([sink], getattr(numbers, field))
         if family.samples:

@@ -1,4 +1,4 @@
-"""A route's description, and the OpenAPI 3.1 document that is made from a table of them."""
+"""Describes a route, and builds the OpenAPI 3.1 document from the table of routes."""
 
 import functools
 from collections.abc import Awaitable, Callable
@@ -106,7 +106,7 @@ def _reference(model: type) -> dict[str, str]:
 
 
 def _never_null(schema: dict[str, Any]) -> dict[str, Any]:
-    """A URL has no null; an optional parameter is left out."""
+    """Drop null from a parameter's type, since a URL leaves an optional parameter out."""
     if "anyOf" not in schema:
         return schema
     return {**schema["anyOf"][0], **{key: schema[key] for key in schema.keys() - {"anyOf", "default"}}}

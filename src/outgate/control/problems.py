@@ -1,4 +1,4 @@
-"""Why a call failed, as an RFC 9457 reply. This is the one place where errors become statuses."""
+"""Turns a failed call into an RFC 9457 reply. This is the one place where errors become statuses."""
 
 import json
 import logging
@@ -28,7 +28,7 @@ _SESSION_STATUSES = {
 
 
 class Problem(Exception):
-    """`field` names the part of the request at fault, if one is."""
+    """A failed call. `field` names the part of the request at fault, if there is one."""
 
     def __init__(
         self, status: int, detail: str, field: str | None = None, headers: Mapping[str, str] | None = None

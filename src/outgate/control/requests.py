@@ -1,4 +1,7 @@
-"""What callers send. Nothing is coerced in a body, nothing unknown is taken, and every size has a bound."""
+"""The API's request bodies and queries.
+
+Nothing in a body is coerced, unknown fields are refused, and sizes are bounded.
+"""
 
 import json
 from collections.abc import Iterable
@@ -162,7 +165,7 @@ def _refuse_repeats(pairs: list[tuple[str, object]]) -> None:
 
 def _first_fault(model: type[BaseModel], error: ValidationError) -> Problem:
     faults = error.errors(include_input=False)
-    # A misspelt key also shows as a missing one, and is the better news.
+    # A misspelt key also shows as a missing one, and its own error is the more useful.
     fault = next((fault for fault in faults if fault["type"] == "extra_forbidden"), faults[0])
     if not fault["loc"]:
         return Problem(400, f"The request cannot be read: {fault['msg']}.", "body")

@@ -1,4 +1,4 @@
-"""Every route, with who may call it and what it takes and gives. Serving and /openapi.json both read this."""
+"""The table of routes, with who may call each and its types. The server and /openapi.json both read it."""
 
 from aiohttp import web
 

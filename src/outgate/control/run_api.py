@@ -1,6 +1,7 @@
-"""The control API of a run's own gateway, on a Unix socket in the run's folder, which no cell sees.
+"""Serves the control API of a run's own gateway on a Unix socket in the run's directory, which no cell
+sees.
 
-Its code is slow to load, so that waits for the first caller.
+The API's code is slow to import, so it is loaded only when the first caller connects.
 """
 
 import asyncio
@@ -22,7 +23,7 @@ type Serve = Callable[[socket.socket], Awaitable[None]]
 
 @contextmanager
 def on_demand(run_directory: Path, serve: Serve) -> Iterator[None]:
-    """`serve` takes the listener over."""
+    """Listen in the run's directory, and hand the listener to `serve` when a caller connects."""
     with ExitStack() as held:
         with suppress(OSError):  # such a file system has no sockets; the cell needs none
             listener = unix_sockets.listen(run_directory / API_SOCKET)

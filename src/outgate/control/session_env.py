@@ -23,7 +23,10 @@ class SessionEnv:
 
 
 class SessionEnvs:
-    """Writing the trust files is slow, so it is done for the first session, and when they go or change."""
+    """Caches a session's environment.
+
+    The trust files are slow to write, so they are rewritten only if lost or changed.
+    """
 
     def __init__(self, state: StateDir, proxy_url: str, authority: Authority, secrets: Catalog) -> None:
         self.secrets = secrets

@@ -1,11 +1,8 @@
-"""Announces each request for approval to a chat's incoming webhook. It has no say in any decision.
+"""Announces each request for approval to a chat's incoming webhook, which has no say in any decision.
 
-A thread does the posting, so a slow receiver delays only other announcements.
-
-A request for approval as a chat message.
-
-Receivers read `text` in different dialects, and most turn a bare name or URL into a link. So whatever a cell
-chose stands in a code span, and is spelled so that it does nothing even outside one.
+A thread does the posting, so a slow receiver delays only other announcements. Receivers read `text` in
+different markup dialects, and most turn a bare name or URL into a link. So any text that a cell chose is put
+in a code span, and is escaped so that it does nothing even outside one.
 """
 
 import logging
@@ -113,10 +110,13 @@ class Webhook:
         self._client.close()
 
     def _deliver(self, approval: Approval) -> str | None:
-        """Empty once it has arrived, else the last fault. None if it was never tried."""
+        """Post one announcement.
+
+        Return "" if it arrived, the last fault if not, or None if it was never tried.
+        """
         fault, body = None, orjson.dumps(message(approval))
         for pause in (*PAUSES, None):
-            # A cell that asks and leaves, over and over, must not hold up the news of those that wait.
+            # A cell that keeps asking and leaving must not delay the announcements of requests that wait.
             if not self._waits(approval.id) and (fault or not self._queue.empty()):
                 break
             try:

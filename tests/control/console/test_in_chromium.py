@@ -19,7 +19,7 @@ from tests.lab.waiting import wait_for
 
 pytestmark = [pytest.mark.needs("chromium"), pytest.mark.timeout(300)]
 
-PATIENCE_MS = 60_000
+TIMEOUT_MS = 60_000
 VIEWS = ("Decisions", "Sessions", "Approvals", "Denials", "Traffic", "Findings", "Sinks")
 ASKING = "version: 1\napproval: {timeout: 10m}\nallow: [{host: origin.test, approval: always}]\n"
 # The views ask every second or two; this makes them ask four times as often.
@@ -42,7 +42,7 @@ def browser(shared_lab):
 def expect(what):
     from playwright.sync_api import expect
 
-    expect.set_options(timeout=PATIENCE_MS)
+    expect.set_options(timeout=TIMEOUT_MS)
     return expect(what)
 
 
@@ -50,7 +50,7 @@ def expect(what):
 def page(browser):
     """An uncaught error in it fails the test."""
     with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
-        context.set_default_timeout(PATIENCE_MS)
+        context.set_default_timeout(TIMEOUT_MS)
         context.add_init_script(HURRY)
         page, errors = context.new_page(), []
         page.on("pageerror", lambda error: errors.append(error))

@@ -68,8 +68,8 @@ def test_signals_reach_all_and_one_exporter_delivers_each_event_once(gateway, or
         ),
         "both to read it again",
     )
-    feed = tmp_path / "feed.jsonl"  # a courier that is still starting at the end gets only seconds
-    wait_for(lambda: feed.exists() and feed.stat().st_size, "the courier to deliver")
+    feed = tmp_path / "feed.jsonl"  # an exporter that is still starting at the end gets only seconds
+    wait_for(lambda: feed.exists() and feed.stat().st_size, "the exporter to deliver")
     assert len(psutil.Process(gate.pid).children(recursive=True)) == 3
 
     with only(gate, 1):

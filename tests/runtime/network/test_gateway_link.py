@@ -22,7 +22,7 @@ import dns.query
 import psutil
 import pytest
 
-from outgate.base import net, unix_sockets
+from outgate.base import unix_sockets
 from outgate.base.errors import OutgateError
 from outgate.base.gateway_registry import attach_sockets, running_gateways
 from outgate.base.state_dir import StateDir
@@ -190,7 +190,7 @@ def test_another_protocol_is_turned_away(gate, sent, words):
 def test_another_user_is_turned_away_at_both_ends(gate, cell_network, monkeypatch):
     state = StateDir(gate.state_dir)
     assert stat.S_IMODE(attach_sockets(state)[0].stat().st_mode) == 0o600
-    monkeypatch.setattr(net, "peer_uid", lambda _: os.geteuid() + 1)
+    monkeypatch.setattr(unix_sockets, "peer_uid", lambda _: os.geteuid() + 1)
     with pytest.raises(CannotStart, match="run by this user"):
         GatewayLink.attach(state)
     with (

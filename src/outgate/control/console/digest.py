@@ -1,4 +1,4 @@
-"""What recent events add up to, in bounded memory: a client can invent names and paths without end."""
+"""Summarises recent events in bounded memory, since a client can invent any number of names and paths."""
 
 import heapq
 from collections import OrderedDict, deque
@@ -15,7 +15,7 @@ from outgate.policy.model import Handling, Verdict
 
 DECISIONS_EACH = 500  # of a verdict, so that allowed traffic pushes out no denial
 FINDINGS_EACH = 100  # of a severity
-MOST_GROUPS = 500  # of hosts, and of causes; the one seen longest ago makes way
+MOST_GROUPS = 500  # of hosts, and of causes; the least recently seen is dropped
 MOST_REQUESTS = 5  # in one cause
 
 _SEARCHED = ("method", "path", "reason", "rule", "session", "source", "id")

@@ -1,7 +1,8 @@
-"""Keeps digests up with the journal, only while somebody asks, on the readers' thread and a turn at a time.
+"""Keeps the digests up to date with the journal. It reads only on demand, in short turns on the readers'
+thread.
 
 Tokens that see everything share one digest, so more consoles cost no more reading. A token that sees only its
-own sessions has one of its own, which no other session's event ever enters.
+own sessions has its own digest, which no other session's event ever enters.
 """
 
 import asyncio
@@ -83,7 +84,7 @@ class Digests:
         ] = {}  # at most one for each token of the config
 
     async def ask[T](self, call: Call, question: Callable[[Digest, Summary], T]) -> T:
-        """`question` is run off the event loop."""
+        """Bring the caller's digest up to date, and run `question` on it off the event loop."""
         scope, now = call.actor.name if call.confined else None, time.monotonic()
         self._readers_by_scope = {
             key: one for key, one in self._readers_by_scope.items() if now - one.asked < _STALE_SECONDS
@@ -104,7 +105,7 @@ DIGESTS = web.AppKey("digests", Digests)
 
 
 def _horizon(directory: Path) -> float:
-    """A day ago, or the later time after which the journal holds no more than is worth reading."""
+    """Return where to start reading: a day ago, or later if the journal is too large to read from there."""
     horizon, segments, size = time.time() - _LOOK_BACK_SECONDS, [], 0
     with suppress(OSError):  # the reader will say so
         for stream, first_seqs in files.list_segments(directory).segments.items():

@@ -1,8 +1,8 @@
-"""What a browser holds in place of a token.
+"""The credentials that a browser holds in place of a token.
 
-A *ticket* travels in a link, so it works once and briefly: what stays in a history is worthless. It buys a
-*pass*, which has its token's name and role, but only on the routes that the console uses. Both live in this
-process alone, by their hashes.
+A ticket travels in a link, so it works once and briefly, and is worthless in a browser's history. It is
+exchanged for a pass, which has its token's name and role, but only on the routes that the console uses. Both
+are kept only in this process, as hashes.
 """
 
 import secrets
@@ -15,7 +15,7 @@ from aiohttp import web
 
 from outgate.config.tokens import Actor, token_hash
 
-MOST_EACH = 32  # of a kind, for one token; the oldest makes way
+MOST_EACH = 32  # of a kind, for one token; the oldest is dropped
 
 
 class Credential(Enum):
@@ -39,7 +39,7 @@ class Passes:
         self._held: dict[bytes, _Issued] = {}
 
     def issue(self, kind: Credential, actor: Actor) -> tuple[str, float]:
-        """The secret, and when it expires."""
+        """Make a credential, and return its secret and when it expires."""
         own = [key for key, held in self._held.items() if held.kind is kind and held.actor is actor]
         if len(own) >= MOST_EACH:
             del self._held[own[0]]
@@ -48,7 +48,7 @@ class Passes:
         return secret, held.expires_at
 
     def identify(self, kind: Credential | None, authorization: str) -> Actor | None:
-        """This spends a ticket."""
+        """Return the holder of a credential. A ticket is used up by this."""
         held = self._held.get(_key(authorization))
         if held is None or held.kind is not kind:
             return None

@@ -28,7 +28,7 @@ class Series:
                 del steps[min(steps)]
 
     def steps(self, period: Period, now: float) -> dict[int, Mapping[str, int]]:
-        """By the second at which each starts. The last is under way."""
+        """Return the counts by the second at which each step starts. The last step is still under way."""
         width, numbers = STEP_SECONDS[period], _numbers(period, now)
         return {number * width: self._steps[width].get(number, {}) for number in numbers}
 

@@ -1,4 +1,4 @@
-"""What the console's routes take and give."""
+"""The queries and responses of the console's routes."""
 
 from datetime import datetime
 from typing import Any, Literal

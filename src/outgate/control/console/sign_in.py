@@ -1,4 +1,4 @@
-"""The calls under /v1/console: a ticket for a link, a pass for a browser, and the pass's end."""
+"""The calls under /v1/console, which issue a ticket for a link, sign a browser in, and sign it out."""
 
 from contextlib import suppress
 

@@ -1,4 +1,4 @@
-"""How things stand now: the caller and the gateway, several sessions' budgets, and the sinks."""
+"""The calls that show the current state of the gateway, the caller, sessions' budgets and the sinks."""
 
 import time
 

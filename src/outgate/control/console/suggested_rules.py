@@ -1,4 +1,4 @@
-"""The allow rule that would let a refused destination through, or why there is none.
+"""Suggests the allow rule that would let a refused destination through, or says why there is none.
 
 A sandbox chose the host and the paths, and an operator will paste the result. So a rule names one exact host
 and literal paths, and is offered only if a policy of that rule alone loads and allows the traffic.
@@ -66,9 +66,9 @@ class SuggestedRule(NamedTuple):
 
 
 def suggest_rule(event: Event, requests: Iterable[tuple[str, str]], guard: Guard) -> SuggestedRule:
-    """`requests` are methods and paths that were refused as `event` was."""
+    """Suggest a rule for a denial. `requests` are the methods and paths that were refused like `event`."""
     reason, detail = str(event.get("reason")), str(event.get("detail"))
-    if "protocol" in event or "no policy can open" in detail:  # a cell's packet; the guard's last word
+    if "protocol" in event or "no policy can open" in detail:  # a cell's packet, or a final refusal
         return SuggestedRule(None, _NEVER)
     if "baseline" in event:
         return SuggestedRule(None, "A baseline refused this, so no rule of the session's own would help.")
@@ -91,7 +91,7 @@ def suggest_rule(event: Event, requests: Iterable[tuple[str, str]], guard: Guard
         exact = sorted(
             one for one in requests if _METHOD.fullmatch(one[0]) and _LITERAL_PATH.fullmatch(one[1])
         )
-        # The other objections, such as a body on a GET, would stand under the new rule too.
+        # Any other mismatch, such as a body on a GET, would remain under the new rule too.
         if not exact or not re.search("has a (path|method) that is not allowed", detail):
             return otherwise
         probes += (Request(host, port or 443, method, path) for method, path in exact)
@@ -119,7 +119,7 @@ def suggest_rule(event: Event, requests: Iterable[tuple[str, str]], guard: Guard
 
 
 def _openable(event: Event, guard: Guard) -> str | None:
-    """The address that a name was refused for. Never loopback, which a sandbox's own name could lead to."""
+    """Return the address that a name was refused for, unless it is loopback, which would invite SSRF."""
     try:
         address = unwrap(ip_address(str(event.get("address"))))
     except ValueError:
@@ -149,7 +149,7 @@ def _allows(text: str, probes: tuple[Destination, ...], guard: Guard) -> bool:
 
 
 def _as_yaml(rule: _Rule) -> str:
-    """One line, so that it can be pasted at any indentation."""
+    """Write the rule on one line, so that it can be pasted at any indentation."""
 
     def scalar(value: str | int) -> str:
         text = str(value)

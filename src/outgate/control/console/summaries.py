@@ -1,4 +1,4 @@
-"""The calls under /v1/recent: answers from a digest, made and encoded off the event loop."""
+"""The calls under /v1/recent. Their answers come from a digest, and are built off the event loop."""
 
 import time
 from collections.abc import Callable
@@ -74,9 +74,9 @@ def _denials(digest: Digest, summary: schemas.Summary, period: Period, guard: Gu
     for host, counts in sorted(by_host.items(), key=lambda item: _rank(item[1]))[:MOST_DENIED_HOSTS]:
         # A name's lookup says nothing that the connection to it does not.
         dialled = {key[2:] for key in counts if key[1] is not None}
-        telling = [key for key in counts if key[1] is not None or key[2:] not in dialled]
-        telling.sort(key=lambda key: _rank({key: counts[key]}))
-        causes = [described(key, counts[key]) for key in telling[:MOST_CAUSES]]
+        informative = [key for key in counts if key[1] is not None or key[2:] not in dialled]
+        informative.sort(key=lambda key: _rank({key: counts[key]}))
+        causes = [described(key, counts[key]) for key in informative[:MOST_CAUSES]]
         hosts.append(schemas.DeniedHost(host=host, count=sum(counts.values()), causes=causes))
     total = digest.all.total(period, now)
     unlisted = total[Verdict.DENY] + total[Verdict.WOULD_DENY] - sum(host.count for host in hosts)
@@ -84,5 +84,5 @@ def _denials(digest: Digest, summary: schemas.Summary, period: Period, guard: Gu
 
 
 def _rank(counts: dict[CauseKey, int]) -> tuple[bool, int]:
-    """An attempt on a metadata address comes first, however rare."""
+    """Rank a host by its denials. An attempt on a metadata address comes first, however rare."""
     return all(key[2] != Reason.METADATA_ADDRESS for key in counts), -sum(counts.values())

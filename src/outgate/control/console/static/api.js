@@ -3,7 +3,7 @@
 const KEY = "outgate.pass";
 const PATIENCE_MS = 20000;
 
-/** Its `status` is 0 if the gateway did not answer. */
+/** A failed call. Its `status` is 0 if the gateway did not answer. */
 export class ApiError extends Error {
   constructor(status, detail) {
     super(detail);
@@ -40,7 +40,7 @@ export async function call(method, path, { query = {}, body, secret } = {}) {
 
 export const get = (path, query) => call("GET", path, { query });
 
-/** With a token or a ticket. */
+/** Exchange a token or a ticket for a pass. */
 export async function signIn(secret) {
   if (!/^[!-~]+$/.test(secret)) throw new ApiError(401, "That is not a token.");
   sessionStorage.setItem(KEY, (await call("POST", "console/pass", { secret })).secret);

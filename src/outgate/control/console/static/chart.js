@@ -10,7 +10,7 @@ function ceiling(value, base) {
   return scale * [2, 4, 6, 8, 10].find((step) => step * scale >= value);
 }
 
-/** `series` are [field, name, tone]. */
+/** Make a chart. Each of `series` is [field, name, tone]. */
 export function chart(title, series, format, base) {
   const [heading, legend, scale, times] = [h("h2"), h("div.legend"), h("div.scale"), h("div.times")];
   const bars = h("div.bars", { tabindex: 0, role: "group", "aria-label": `${title}; the arrow keys read each step` });

@@ -1,4 +1,5 @@
-// Building the page. Every string passes through `visible` into a text node or an attribute, never into markup.
+// Builds the page's elements. To prevent XSS, every string goes through `visible` into a text node or an
+// attribute, and never into markup.
 
 // Controls, bidi and other format characters, odd spaces, and whatever else draws as nothing.
 const HIDDEN = /[\p{C}\p{Zl}\p{Zp}\p{Default_Ignorable_Code_Point}\u2800]|(?! )\p{Zs}/gu;

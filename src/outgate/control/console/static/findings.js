@@ -1,4 +1,4 @@
-// Sessions that behaved oddly.
+// The page that lists findings, which are signs that a session behaved suspiciously.
 
 import { get } from "./api.js";
 import { showEvent } from "./dialogs.js";

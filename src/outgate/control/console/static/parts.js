@@ -14,13 +14,13 @@ export const badge = (word) => h("span.badge", { "data-tone": TONES.get(word) },
 export const state = (title, ...text) => h("div.state", h("h2", title), h("p", ...text));
 export const labels = (given) => Object.entries(given ?? {}).map(([key, value]) => h("span.label", `${key}=${value}`));
 
-/** Rows of [name, value]; those without a value are left out. */
+/** Make a list from rows of [name, value]. Those without a value are left out. */
 export function facts(rows) {
   const given = rows.filter(([, value]) => (Array.isArray(value) ? value.length : (value ?? "") !== ""));
   return h("dl.facts", given.map(([name, value]) => [h("dt", name), h("dd", value)]));
 }
 
-/** Columns are [heading, class]. */
+/** Make a table. Each column is [heading, class]. */
 export function table(name, columns, body) {
   const headings = columns.map(([text, kind]) => h("th", { scope: "col", class: kind }, text));
   return h("div.card", h("table", { "aria-label": name }, h("thead", h("tr", headings)), body));
@@ -37,7 +37,7 @@ export function periodChoice(params, changed) {
   return choice("Period", options, params.period, (value) => changed({ period: value }));
 }
 
-/** What a summary leaves out of the time since `start`, if anything. */
+/** Say what part of the time since `start` a summary leaves out, if any. */
 export function coverage(summary, start) {
   if (!summary.caught_up) return "Still reading the journal, so this is not complete yet.";
   return Date.parse(summary.since) > start + 60000 ? `Only events since ${date(summary.since)} were read.` : "";

@@ -1,6 +1,6 @@
-// Asking again and again, one call at a time, so that a slow gateway is asked less and nothing piles up.
+// Polls with one call at a time, so that a slow gateway is asked less often and no calls pile up.
 
-/** `ask` is awaited, and its answer shown unless it was overtaken. It rests while the tab is hidden. */
+/** `ask` is awaited, and its answer shown unless a newer call overtook it. Polling pauses while the tab is hidden. */
 export function poll({ ask, show, fail, every, whenHidden = false }) {
   let timer, round = 0, stopped = false;
 

@@ -1,4 +1,4 @@
-// The frame around the views: navigation, who is signed in, how the gateway stands, and which view is shown.
+// The frame around the views: navigation, who is signed in, the gateway's state, and which view is shown.
 
 import { get } from "./api.js";
 import { approvals } from "./approvals.js";

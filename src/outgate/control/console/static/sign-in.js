@@ -1,4 +1,4 @@
-// The form for those who came without a link.
+// The sign-in form, for a user who came without a link.
 
 import { signIn } from "./api.js";
 import { fill, h } from "./dom.js";

@@ -1,4 +1,4 @@
-// How delivery to each sink stands.
+// The page that shows the state of delivery to each sink.
 
 import { get } from "./api.js";
 import { fill, h } from "./dom.js";
