@@ -70,7 +70,7 @@ def test_a_stock_mitmproxy_ends_with_its_gateway(lab, tmp_path):
         assert status(gate, None) == 200
         trigger.touch()
         gate.process.wait(2 * DEADLINE)
-        gate.wait_for_stderr("Roster.follow failed")
+        gate.wait_for_stderr("SessionRegistry.run failed")
 
 
 def test_a_worker_whose_loop_dies_is_replaced(lab, tmp_path):

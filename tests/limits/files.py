@@ -108,7 +108,7 @@ def _(count):
         raise Refused("unreadable")
 
 
-@tried("those readings together", normalization.MAX_READING_BYTES, says="unreadable")
+@tried("those readings together", normalization.MAX_INTERPRETATION_BYTES, says="unreadable")
 def _(size):
     if normalization.path_interpretations(b"/".ljust(size, b"a")) is None:
         raise Refused("unreadable")

@@ -42,7 +42,7 @@ def test_an_ask_does_not_pass_until_it_is_approved():
     ],
     ids=lambda value: str(value)[:24],
 )
-def test_a_broad_rule_cancels_no_obligation_under_any_reading(broad, target, method, more):
+def test_a_broad_rule_cancels_no_obligation_under_any_interpretation(broad, target, method, more):
     narrow = NARROW[:-1] + ", tools: [t], push: [refs/heads/a], credentials: injected-only, reversible: no}"
     others = "".join(
         f", {{host: a.test, paths: [/n{n}], impact: high}}" for n in range(9)

@@ -156,6 +156,6 @@ def test_no_model_origin_reads_a_passed_path_as_a_forbidden_one(start, rest):
     path = start + "".join(separator + segment for separator, segment in rest)
     served = [origin(path) + "/" for origin in ORIGINS]
     if request(ONLY_OK, path).passes:
-        assert all(reading.startswith("/ok/") for reading in served)
+        assert all(path.startswith("/ok/") for path in served)
     if request(NO_ADMIN, path).passes:
-        assert not any(reading.startswith("/admin/") for reading in served)
+        assert not any(path.startswith("/admin/") for path in served)

@@ -134,7 +134,7 @@ def test_only_a_rule_that_matches_in_full_forwards_headers():
     assert request(made, "/in/../out").obligations is None
 
 
-def test_api_binds_under_any_reading_and_in_every_layer():
+def test_api_binds_under_any_interpretation_and_in_every_layer():
     own = "allow: [a.test, {host: a.test, paths: /v1/**, api: openai, provider_tools: web_search}]"
     searching = ModelApiRule("openai", ("web_search",))
     assert request(policy(own), "/x/../V1/responses").obligations.apis == (searching,)

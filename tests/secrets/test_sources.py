@@ -1,4 +1,4 @@
-"""Each source, from the config's text to a value, and the keeper's cache."""
+"""Each source, from the config's text to a value, and the cache."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ VALUE = "first-value-0123"
 
 
 class Bench:
-    """A keeper of the one secret K, with a clock that only the test moves."""
+    """A cache of the one secret K, with a clock that only the test moves."""
 
     def __init__(self, directory, runner):
         self.directory, self.run, self.now = directory, runner.run, 1000.0

@@ -181,7 +181,7 @@ async def test_names_are_distinct_across_processes(world):
 async def test_an_idle_lease_goes_back(world):
     limiter, who = world.process(), session("upload: 1MB")
     await (await admit(limiter, who)).up.pay(10)
-    following = asyncio.create_task(limiter.follow())
+    following = asyncio.create_task(limiter.run())
     assert await spent(world.process(), who) != {("upload", None): 10}
     async with asyncio.timeout(30):
         while await spent(world.process(), who) != {("upload", None): 10}:

@@ -61,7 +61,7 @@ class Node:
 
     @asynccontextmanager
     async def following(self):
-        task = asyncio.create_task(self.registry.follow())
+        task = asyncio.create_task(self.registry.run())
         yield
         assert task.cancel()
 
@@ -141,10 +141,10 @@ async def test_ancestors_and_a_ceiling_bind_grants_and_dry_run(here):
 async def test_a_grant_that_lapses_is_announced(here):
     session, _ = await here.create("a.test")
     await here.lifecycle.allow(session.id, "b.test", 10, "admin")
-    here.registry.run_out()
+    here.registry.expire_due()
     assert (session.id, "grant_lapsed") not in here.events
     here.step = 11
-    here.registry.run_out()
+    here.registry.expire_due()
     assert here.events.count((session.id, "grant_lapsed")) == 1
     assert reason(session, "b.test") == "host_not_allowed"
 
@@ -207,7 +207,7 @@ async def test_what_has_run_out_stays_so_when_the_clock_goes_back(here, there):
     lasting, _ = await here.create()
     await here.lifecycle.allow(lasting.id, "a.test", 10, "admin")
     here.step = 11
-    here.registry.run_out()
+    here.registry.expire_due()
     here.step = 0
     for session in (ended, lasting):
         await there.lifecycle.allow(session.id, "b.test", None, "admin")
@@ -327,7 +327,7 @@ async def test_the_sources_of_an_ended_session_are_blocked_everywhere_until_rele
     session, _ = await here.create(parent=parent.id, sources=["127.1.0.0/16", "::1"])
     if how == "expired":
         here.step = 101
-        here.registry.run_out()
+        here.registry.expire_due()
     else:
         await here.lifecycle.revoke((session if how == "revoked" else parent).id, "admin")
     assert here.identify("127.1.2.3") is None

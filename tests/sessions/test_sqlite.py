@@ -9,7 +9,7 @@ import pytest
 
 from outgate.base.errors import OutgateError
 from outgate.base.state_dir import StateDir
-from outgate.sessions.errors import LostPlace, StoreUnavailable
+from outgate.sessions.errors import StaleCursor, StoreUnavailable
 from outgate.sessions.records import Ending, SessionRecord
 from outgate.sessions.sqlite import database
 from outgate.sessions.sqlite.store import SqliteStore
@@ -85,7 +85,7 @@ async def test_a_restored_copy_must_be_read_anew_even_after_it_catches_up(store,
     _, cursor = await store.changes(0)
     for latest in (cursor - 1, cursor + 5):
         run(file, f"UPDATE changes SET latest = {latest}")
-        with pytest.raises(LostPlace) as lost:
+        with pytest.raises(StaleCursor) as lost:
             await store.changes(cursor)
         assert lost.value.rewound
     assert await store.changes(0) == ([RECORD], cursor + 5)
@@ -100,7 +100,7 @@ async def test_every_gateway_takes_up_an_empty_file_once_the_old_ones_are_gone(s
         await store.changes(1)
     file.touch(0o644)
     for each in (store, second.sessions):
-        with pytest.raises(LostPlace):
+        with pytest.raises(StaleCursor):
             await each.changes(1)
         assert await each.changes(0) == ([], 1)
     await store.create(RECORD, {"p": "text"})

@@ -6,7 +6,7 @@ import pytest
 
 from outgate.base.errors import OutgateError
 from outgate.policy.limits import Limit, Measure
-from outgate.sessions.errors import LostPlace, StoreUnavailable
+from outgate.sessions.errors import StaleCursor, StoreUnavailable
 from outgate.sessions.limits.ledger import SHARE_SECONDS, Draw, Key
 from outgate.sessions.records import Ending, SessionRecord
 from outgate.sessions.valkey import changes
@@ -72,7 +72,7 @@ async def test_a_rollback_is_seen_even_after_the_store_has_caught_up(server, sto
     store.server.reconnect()
     for id in "bcd":
         await store.sessions.create(record(id), {})
-    with pytest.raises(LostPlace) as raised:
+    with pytest.raises(StaleCursor) as raised:
         await store.sessions.changes(cursor)
     assert raised.value.rewound
 
@@ -82,7 +82,7 @@ async def test_a_reader_far_behind_starts_again(store, monkeypatch):
     _, cursor = await store.sessions.changes(0)
     for id in "abcd":
         await store.sessions.create(record(id), {"p": "policy"})
-    with pytest.raises(LostPlace) as raised:
+    with pytest.raises(StaleCursor) as raised:
         await store.sessions.changes(cursor)
     assert not raised.value.rewound
 

@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from outgate.policy.hosts import IPNetwork
     from outgate.policy.obligations import Obligations
     from outgate.policy.rules import Policy
-    from outgate.policy.simulation import Outcome, Part
+    from outgate.policy.simulation import Outcome, RuleMatch
 
-type _Above = list[tuple[Baseline, list[Part] | None]]  # each baseline, and its rules under --explain
+type _Above = list[tuple[Baseline, list[RuleMatch] | None]]  # each baseline, and its rules under --explain
 
 EXAMPLE = "Example: outgate check https://api.example.com/v1 --policy policy.yaml --method POST --explain"
 
@@ -102,7 +102,7 @@ def _baselines_lines(above: "_Above") -> Iterator[str]:
             yield from _rules_lines(parts)
 
 
-def _as_data(policy: "Policy", outcome: "Outcome", parts: "list[Part] | None") -> dict[str, object]:
+def _as_data(policy: "Policy", outcome: "Outcome", parts: "list[RuleMatch] | None") -> dict[str, object]:
     decision, destination = outcome.decision, outcome.destination
     data: dict[str, object] = {
         "verdict": decision.verdict,
@@ -123,7 +123,7 @@ def _as_data(policy: "Policy", outcome: "Outcome", parts: "list[Part] | None") -
     return data
 
 
-def _rules_data(parts: "list[Part]") -> list[dict[str, object]]:
+def _rules_data(parts: "list[RuleMatch]") -> list[dict[str, object]]:
     return [
         {
             "list": "deny" if part.rule.denies else "allow",
@@ -172,7 +172,7 @@ def _obligations_lines(obligations: "Obligations") -> Iterator[str]:
         yield f"  forwards  {', '.join(sorted(obligations.forward_headers))}"
 
 
-def _as_lines(outcome: "Outcome", parts: "list[Part] | None") -> list[str]:
+def _as_lines(outcome: "Outcome", parts: "list[RuleMatch] | None") -> list[str]:
     decision = outcome.decision
     lines = [f"{decision.verdict} ({decision.reason}): {decision.detail}"]
     if decision.rule is not None:
@@ -193,7 +193,7 @@ def _as_lines(outcome: "Outcome", parts: "list[Part] | None") -> list[str]:
     return [*lines, *_rules_lines(parts)]
 
 
-def _rules_lines(parts: "list[Part]") -> Iterator[str]:
+def _rules_lines(parts: "list[RuleMatch]") -> Iterator[str]:
     for part in parts:
         rule = part.rule
         yield f"  {rule.place}  {'deny' if rule.denies else 'allow'} {rule.label}: {part.note}"

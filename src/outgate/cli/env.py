@@ -115,9 +115,9 @@ def _placeholders(state: StateDir, proxy: str) -> dict[str, str]:
     """Those of the gateway that `proxy` names. A lone one may be reached under any name."""
     from outgate.base.gateway_registry import running_gateways
     from outgate.ca.client_env import local_proxy_url
-    from outgate.secrets.catalog import notices
+    from outgate.secrets.catalog import published_secrets
 
-    found = list(zip(running_gateways(state), notices(state), strict=False))
+    found = list(zip(running_gateways(state), published_secrets(state), strict=False))
     wanted = proxy.removeprefix("http://").removesuffix("/")
     for gateway, notice in found:
         if (

@@ -15,7 +15,7 @@ from outgate.base.units import parse_duration
 from outgate.base.yaml import Node, suggest
 from outgate.config import values
 from outgate.policy.hosts import parse_authority
-from outgate.secrets.definitions import NAME, Basic, Definition, Form, Header, Place, SigV4
+from outgate.secrets.definitions import NAME, AllowedHost, Basic, Definition, Form, Header, SigV4
 from outgate.secrets.sources import Source
 from outgate.secrets.sources.aws import AwsDocument, AwsKeys
 from outgate.secrets.sources.command import Command
@@ -218,7 +218,9 @@ def _definition(node: Node) -> Definition:
     fields = fields_of(node, what, _KEYS, ("hosts",))
     if sum(form in fields for form in _FORMS) > 1:
         raise node.error(f"{what} can go on a request in one way; keep one of {', '.join(_FORMS)}")
-    places = tuple(_parsed(entry, "an entry of `hosts`", Place.parse) for entry in fields["hosts"].items())
+    places = tuple(
+        _parsed(entry, "an entry of `hosts`", AllowedHost.parse) for entry in fields["hosts"].items()
+    )
     if not places:
         raise fields["hosts"].error(f"{what} may go to no host; list some, like [api.example.com]")
     ttl = _parsed(fields["ttl"], "`ttl`", _seconds) if "ttl" in fields else None

@@ -21,7 +21,7 @@ from outgate.policy.rules import Policy
 from outgate.sessions.errors import StoreUnavailable
 from outgate.sessions.lifecycle import NewSession
 from outgate.sessions.records import Ending, SessionRecord
-from outgate.sessions.registry import Live
+from outgate.sessions.registry import LiveSession
 from outgate.sessions.session import Session
 
 DEFAULT_TTL = 3600
@@ -168,11 +168,13 @@ async def usage_of(call: Call, session: Session) -> list[responses.Usage]:
     ]
 
 
-def _describe_live(call: Call, live: Live) -> responses.Session:
+def _describe_live(call: Call, live: LiveSession) -> responses.Session:
     return _describe(call, live.record, live.session.policy, live)
 
 
-def _describe(call: Call, record: SessionRecord, policy: Policy, live: Live | None) -> responses.Session:
+def _describe(
+    call: Call, record: SessionRecord, policy: Policy, live: LiveSession | None
+) -> responses.Session:
     now = call.services.registry.clock()
     grants = [grant for grant in record.grants if live and grant.expires_at > now]
     return responses.Session(

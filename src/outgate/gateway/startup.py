@@ -146,9 +146,9 @@ class Policies:
         self._read_ns = time.time_ns()
         self.guard = Guard(settings.assume_public)
         if settings.confined_to is not None:
-            from outgate.policy.address_guard import Confinement
+            from outgate.policy.address_guard import DemoGuard
 
-            self.guard = Confinement(settings.confined_to)
+            self.guard = DemoGuard(settings.confined_to)
         if settings.config.baseline or settings.config.system_baseline:
             self.baselines = ReloadableBaselines(settings.config)
         self.reloaders: list[PolicyFileWatcher] = []
@@ -259,7 +259,7 @@ def open_limiter(
     caps = replace(settings.caps, requests=carried(settings.caps.requests))  # Each may dial its origin.
     limiter = Limiter(store.ledger, note, caps, store.clock)
     stack.push_async_callback(limiter.close)
-    stack.background(limiter.follow())
+    stack.background(limiter.run())
     return limiter
 
 
@@ -287,7 +287,7 @@ async def open_registry(
     except StoreUnavailable as error:
         fix = "" if fleet_store else " Restore it, or move it away to start with no sessions."
         raise OutgateError(f"{error}{fix}") from None
-    stack.background(registry.follow())
+    stack.background(registry.run())
     return registry
 
 
@@ -338,5 +338,5 @@ async def open_approvals(
         stack.callback(webhook.close)
         approvals.listeners.append(webhook.announce)
     await approvals.sweep()
-    stack.background(approvals.follow())
+    stack.background(approvals.run())
     return approvals

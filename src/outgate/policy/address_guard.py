@@ -187,7 +187,7 @@ def parse_networks(texts: Iterable[str] | None, flag: str) -> tuple[IPNetwork, .
 _DEMO_ADDRESS = IPv4Address("127.0.0.1")
 
 
-class Confinement(Guard):
+class DemoGuard(Guard):
     """The demo's guard, which allows only the demo's own ports on 127.0.0.1.
 
     The demo's gateway loads no baseline, so it must not be able to dial anything real.

@@ -17,7 +17,7 @@ from urllib.parse import unquote_plus
 from outgate.policy.model import Request
 
 MAX_INTERPRETATIONS = 128
-MAX_READING_BYTES = 64 * 1024  # for all of a request's interpretations together
+MAX_INTERPRETATION_BYTES = 64 * 1024  # for all of a request's interpretations together
 
 _NOT_PLAIN = re.compile(rb"[^!-~]|[%\\;#?]|//|/\.\.?(?:/|\Z)")
 _ESCAPE = re.compile(rb"%([0-9A-Fa-f]{2})")
@@ -105,7 +105,7 @@ _STEPS: tuple[Callable[[bytes], bytes], ...] = (
 def path_interpretations(*paths: bytes) -> list[bytes] | None:
     """Return the interpretations of paths that start with a slash, or None if they are unreadable."""
     size = sum(map(len, paths))
-    if size > MAX_READING_BYTES:
+    if size > MAX_INTERPRETATION_BYTES:
         return None
     if len(paths) == 1 and not _NOT_PLAIN.search(paths[0]):
         return list(paths)
@@ -118,7 +118,7 @@ def path_interpretations(*paths: bytes) -> list[bytes] | None:
                 seen.add(candidate)
                 interpretations.append(candidate)
                 size += len(candidate)
-        if len(interpretations) > MAX_INTERPRETATIONS or size > MAX_READING_BYTES:
+        if len(interpretations) > MAX_INTERPRETATIONS or size > MAX_INTERPRETATION_BYTES:
             return None
     return interpretations
 

@@ -46,7 +46,7 @@ class Outcome:
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class RuleMatch:
     """Says whether one rule matched a probe, and why."""
 
     rule: Rule
@@ -99,7 +99,7 @@ def _goes_on(decision: Decision) -> bool:
     return decision.passes or decision.asks
 
 
-def explain(policy: Policy, outcome: Outcome) -> list[Part]:
+def explain(policy: Policy, outcome: Outcome) -> list[RuleMatch]:
     """Explain every rule for the host or its address: deny rules first, then the most specific host first."""
     destination = outcome.destination
     if destination is None:
@@ -112,20 +112,22 @@ def explain(policy: Policy, outcome: Outcome) -> list[Part]:
     return [_part(rule, destination, interpretations) for entry in entries for rule in entry.rules]
 
 
-def _part(rule: Rule, destination: Connection | Request, interpretations: Interpretations | None) -> Part:
+def _part(
+    rule: Rule, destination: Connection | Request, interpretations: Interpretations | None
+) -> RuleMatch:
     if destination.port not in rule.ports:
-        return Part(rule, False, f"covers port {rule.ports}, not {destination.port}")
+        return RuleMatch(rule, False, f"covers port {rule.ports}, not {destination.port}")
     if rule.host.network is not None and destination.host.address is None:
-        return Part(rule, True, "matches the address")
+        return RuleMatch(rule, True, "matches the address")
     if interpretations is None:
         if rule.judges_requests:
-            return Part(rule, not rule.denies, "covers the host and port, and judges each request")
+            return RuleMatch(rule, not rule.denies, "covers the host and port, and judges each request")
     elif rule.denies:
         if not rule.may_match(interpretations):
-            return Part(rule, False, "covers other methods or paths")
+            return RuleMatch(rule, False, "covers other methods or paths")
     elif mismatch := rule.mismatch(interpretations):
         binds = (rule.binds or rule.injected_only) and rule.may_match(interpretations)
-        return Part(
+        return RuleMatch(
             rule, False, f"the request {mismatch}" + ("; its obligations still apply" if binds else "")
         )
-    return Part(rule, True, "matches")
+    return RuleMatch(rule, True, "matches")

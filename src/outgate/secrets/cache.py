@@ -39,7 +39,7 @@ _RENEW_EARLY = 300  # or a quarter of its life, if that is less
 _LAST_SECONDS = 30  # or a tenth of its life: a request must still arrive
 
 
-class Told(NamedTuple):
+class SharedValue(NamedTuple):
     """A value that some worker has used, which every worker must therefore scrub until `until`."""
 
     texts: tuple[str, ...]
@@ -49,8 +49,8 @@ class Told(NamedTuple):
 class Recent:
     """The values of one secret that an origin may still echo: the current one and those recently replaced."""
 
-    tell: Callable[[Told], None] | None = None  # sends a value to the other workers
-    on_told: Callable[[Told], None] | None = None
+    publish: Callable[[SharedValue], None] | None = None  # sends a value to the other workers
+    on_receive: Callable[[SharedValue], None] | None = None
 
     def __init__(self, name: str, clock: Callable[[], float] = time.monotonic) -> None:
         self.name = name
@@ -59,7 +59,7 @@ class Recent:
         self._patterns: dict[tuple[str, ...], SecretPattern] = {}
         self._replaced: dict[tuple[str, ...], float] = {}  # when each was replaced, oldest first
         self._expiries: dict[tuple[str, ...], float] = {}  # no earlier than the true ones
-        self._told: dict[tuple[str, ...], tuple[SecretPattern, float]] = {}  # and until when; oldest first
+        self._shared: dict[tuple[str, ...], tuple[SecretPattern, float]] = {}  # and until when; oldest first
 
     def learn(self, texts: tuple[str, ...], lifetime: float | None = None) -> SecretPattern:
         """Record the current value and return its pattern.
@@ -73,28 +73,31 @@ class Recent:
                 self._patterns[texts] = SecretPattern(self.name, *texts)
             self._present = texts
             self._expiries[texts] = self._clock() + (lifetime or KEPT_SECONDS)
-            if self.tell is not None:
-                self.hear(told := Told(texts, self._clock() + (lifetime or math.inf) + KEPT_SECONDS))
-                self.tell(told)
+            if self.publish is not None:
+                shared = SharedValue(texts, self._clock() + (lifetime or math.inf) + KEPT_SECONDS)
+                self.receive(shared)
+                self.publish(shared)
             self._forget()
         return self._patterns[texts]
 
     def echoes(self) -> list[SecretPattern]:
         self._forget()
-        others = (self._told[one.texts][0] for one in self.told() if one.texts not in self._patterns)
+        others = (self._shared[one.texts][0] for one in self.shared() if one.texts not in self._patterns)
         return [*self._patterns.values(), *others]
 
-    def hear(self, told: Told) -> None:
-        if self.on_told is not None:
-            self.on_told(told)
-        known = self._told.pop(told.texts, None)
-        pattern, until = known or (SecretPattern(self.name, *told.texts), told.until)
-        self._told[told.texts] = pattern, max(until, told.until)
-        if len(self._told) > KEPT_OF_WORKERS:
-            del self._told[next(iter(self._told))]
+    def receive(self, shared: SharedValue) -> None:
+        if self.on_receive is not None:
+            self.on_receive(shared)
+        known = self._shared.pop(shared.texts, None)
+        pattern, until = known or (SecretPattern(self.name, *shared.texts), shared.until)
+        self._shared[shared.texts] = pattern, max(until, shared.until)
+        if len(self._shared) > KEPT_OF_WORKERS:
+            del self._shared[next(iter(self._shared))]
 
-    def told(self) -> list[Told]:
-        return [Told(texts, until) for texts, (_, until) in self._told.items() if self._clock() < until]
+    def shared(self) -> list[SharedValue]:
+        return [
+            SharedValue(texts, until) for texts, (_, until) in self._shared.items() if self._clock() < until
+        ]
 
     @property
     def crowded(self) -> bool:

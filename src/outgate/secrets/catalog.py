@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 _VERSION = 1
 
 
-class Outline(NamedTuple):
+class SecretSummary(NamedTuple):
     """One secret's name and hosts, and the variables and files that its sources use."""
 
     name: str
@@ -48,10 +48,10 @@ class Outline(NamedTuple):
         )
 
 
-class Notice(NamedTuple):
+class PublishedSecrets(NamedTuple):
     """The contents of the file that `serve` publishes."""
 
-    outlines: tuple[Outline, ...] = ()
+    outlines: tuple[SecretSummary, ...] = ()
     default_env: Mapping[str, str] = {}  # the placeholders of the session `default`
     hidden: tuple[str, ...] = ()  # the gateway's own credentials
     trusted: tuple[str, ...] = ()  # the files that it reloads
@@ -73,7 +73,7 @@ class Notice(NamedTuple):
             content = json.loads(path.read_bytes())
             if content["version"] != _VERSION:
                 raise ValueError
-            outlines = (Outline(name, *map(tuple, lists)) for name, *lists in content["outlines"])
+            outlines = (SecretSummary(name, *map(tuple, lists)) for name, *lists in content["outlines"])
             files = (tuple(content[key]) for key in ("hidden", "trusted"))
             return cls(tuple(outlines), dict(content["default_env"]), *files)
         except FileNotFoundError:
@@ -82,9 +82,9 @@ class Notice(NamedTuple):
             raise OutgateError(f"{path} cannot be read; restart `outgate serve` with this release.") from None
 
 
-def notices(state: StateDir) -> list[Notice]:
+def published_secrets(state: StateDir) -> list[PublishedSecrets]:
     """Return what each running `serve` has published, newest first."""
-    return [Notice.read(path) for path in secrets_files(state)]
+    return [PublishedSecrets.read(path) for path in secrets_files(state)]
 
 
 def require_defined(policy: "Policy", names: Iterable[str]) -> None:
@@ -106,8 +106,8 @@ class Catalog:
         """`hidden` and `trusted` are the gateway's own files, which cells must not read or change."""
         self._files = tuple(map(str, hidden)), tuple(map(str, trusted))
         self._definitions = {each.name: each for each in definitions}
-        self._outlines = tuple(map(Outline.of, self._definitions.values()))
-        self._notice: Path | None = None
+        self._outlines = tuple(map(SecretSummary.of, self._definitions.values()))
+        self._published_path: Path | None = None
 
     def check(self, policy: Policy) -> None:
         """Raise OutgateError if the policy names a secret that is not defined."""
@@ -124,12 +124,12 @@ class Catalog:
     def publish(self, path: Path, default: Policy | None) -> None:
         """Write the file that `outgate env` and `outgate run` read."""
         if self._outlines or any(self._files):
-            self._notice = path
-            Notice(self._outlines, self.env(default) if default else {}, *self._files).write(path)
+            self._published_path = path
+            PublishedSecrets(self._outlines, self.env(default) if default else {}, *self._files).write(path)
 
     def republish(self, default: Policy) -> None:
         try:
-            if self._notice is not None:
-                self.publish(self._notice, default)
+            if self._published_path is not None:
+                self.publish(self._published_path, default)
         except OutgateError as error:
             log.warning("`outgate env` will print the old policy's placeholders. %s", error)

@@ -69,7 +69,7 @@ class SigV4:
 type Form = Header | Basic | SigV4
 
 
-class Place(NamedTuple):
+class AllowedHost(NamedTuple):
     """A host pattern and the ports on it that a secret may be sent to."""
 
     host: HostPattern
@@ -101,7 +101,7 @@ class Place(NamedTuple):
         """Return whether it covers the host on some port."""
         return self.covers(host, self.ports.spans[0][0])
 
-    def holds(self, other: "Place") -> bool:
+    def holds(self, other: "AllowedHost") -> bool:
         """Return whether every host and port of `other` is also covered by this one."""
         if Ports.of((*self.ports.spans, *other.ports.spans)) != self.ports:
             return False
@@ -118,7 +118,7 @@ class Place(NamedTuple):
 @dataclass(frozen=True)
 class Definition:
     name: str
-    places: tuple[Place, ...]
+    places: tuple[AllowedHost, ...]
     source: Source
     form: Form = Header()
     ttl: float | None = None  # None is a minute, or most of a minted credential's life

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 from outgate.base.errors import OutgateError
-from outgate.secrets.definitions import NAME, Basic, Definition, Form, Header, Place
+from outgate.secrets.definitions import NAME, AllowedHost, Basic, Definition, Form, Header
 from outgate.secrets.sources.local import Variable
 
 _OPTIONS = ("header", "basic", "env", "credentials")
@@ -61,7 +61,7 @@ class SecretFlag(NamedTuple):
         if self.basic is not None:
             form = Basic.parse(self.basic)
         return Definition(
-            self.name, tuple(map(Place.parse, self.hosts)), Variable(self.env or self.name), form
+            self.name, tuple(map(AllowedHost.parse, self.hosts)), Variable(self.env or self.name), form
         )
 
 
@@ -83,8 +83,8 @@ def merged(secret_flags: Iterable[SecretFlag]) -> tuple[SecretFlag, ...]:
     return tuple(found.values())
 
 
-def _place(text: str) -> Place:
-    place = Place.parse(text)
+def _place(text: str) -> AllowedHost:
+    place = AllowedHost.parse(text)
     # Many tokens would pass for a name of one label, which would then be printed and journalled.
     if place.host.network is None and "." not in place.host.text and place.host.text != "localhost":
         raise ValueError("after = comes a host's full name, never the value; write NAME=api.example.com")

@@ -5,7 +5,7 @@ class StoreUnavailable(Exception):
     pass
 
 
-class LostPlace(StoreUnavailable):
+class StaleCursor(StoreUnavailable):
     """A change cursor is no longer valid, so the reader must reload everything.
 
     `rewound` says that the store has lost writes that it had already reported, as after a restore.

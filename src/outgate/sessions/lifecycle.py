@@ -17,7 +17,7 @@ from outgate.policy.rules import Policy
 from outgate.policy.snapshots import Changes, compare, dump_policy, with_grants
 from outgate.sessions.errors import NoSuchSession, SessionError, StaleRevision, StoreUnavailable, TooMany
 from outgate.sessions.records import Grant, SessionRecord, fingerprint
-from outgate.sessions.registry import Live, SessionRegistry
+from outgate.sessions.registry import LiveSession, SessionRegistry
 
 MAX_DEPTH = 8
 MAX_GRANTS = 100
@@ -46,13 +46,13 @@ class Lifecycle:
         self._creating: dict[str, str] = {}  # the actor of each id that is not yet handed out
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    async def create(self, new: NewSession, actor: str, most: int | None = None) -> tuple[Live, str]:
+    async def create(self, new: NewSession, actor: str, most: int | None = None) -> tuple[LiveSession, str]:
         """Return the new session and its token, which is never stored.
 
         `most` caps the actor's live sessions.
         """
         registry = self._registry
-        registry.run_out()
+        registry.expire_due()
         in_progress = Counter(creator for id, creator in self._creating.items() if id not in registry.live)
         if len(registry.live) + in_progress.total() >= self.max_sessions:
             raise TooMany(f"The gateway has reached its cap of {self.max_sessions} sessions; revoke some.")
@@ -67,7 +67,7 @@ class Lifecycle:
         finally:
             del self._creating[id]
 
-    async def _create(self, id: str, new: NewSession, actor: str) -> tuple[Live, str]:
+    async def _create(self, id: str, new: NewSession, actor: str) -> tuple[LiveSession, str]:
         registry = self._registry
         for source in new.sources:
             if isinstance(source, IPv6Network) and source.subnet_of(_MAPPED):  # no client would match it
@@ -109,8 +109,8 @@ class Lifecycle:
                         await self._release(blocker.id, [source])
         return await self.find(record.id), token
 
-    async def find(self, id: str, field: str | None = None) -> Live:
-        self._registry.run_out()
+    async def find(self, id: str, field: str | None = None) -> LiveSession:
+        self._registry.expire_due()
         if id not in self._registry.live:
             await self._registry.sync()  # another gateway may just have made it
         if (live := self._registry.live.get(id)) is None:
@@ -119,13 +119,13 @@ class Lifecycle:
 
     async def replace_policy(
         self, id: str, policy: Policy, actor: str, if_revision: int | None = None
-    ) -> tuple[Live, Changes]:
+    ) -> tuple[LiveSession, Changes]:
         """Replace the whole policy. This also drops the session's grants."""
         snapshots: dict[str, str] = {}
         key = await self._snapshot(policy, snapshots)
         before = policy
 
-        def change(live: Live) -> SessionRecord:
+        def change(live: LiveSession) -> SessionRecord:
             nonlocal before
             if if_revision not in (None, live.record.revision):
                 raise StaleRevision(f"The session is now at revision {live.record.revision}; read it again.")
@@ -136,11 +136,11 @@ class Lifecycle:
         live = await self._change(id, change, snapshots, event)
         return live, await asyncio.to_thread(compare, before, policy)
 
-    async def allow(self, id: str, host: str, ttl: float | None, actor: str) -> Live:
+    async def allow(self, id: str, host: str, ttl: float | None, actor: str) -> LiveSession:
         """Add one host, for `ttl` seconds or the rest of the session. Deny rules and ancestors still bind."""
         event: dict[str, object] = {"action": "granted", "actor": actor, "grant": host, "ttl": ttl}
 
-        def change(live: Live) -> SessionRecord:
+        def change(live: LiveSession) -> SessionRecord:
             now, record = self._registry.clock(), live.record
             grant = Grant(host, record.expires_at if ttl is None else min(now + ttl, record.expires_at))
             grants = (*(old for old in record.grants if old.host != host and old.expires_at > now), grant)
@@ -188,10 +188,10 @@ class Lifecycle:
     async def _change(
         self,
         id: str,
-        change: Callable[[Live], SessionRecord],
+        change: Callable[[LiveSession], SessionRecord],
         snapshots: Mapping[str, str],
         event: Mapping[str, object],
-    ) -> Live:
+    ) -> LiveSession:
         async with self._locks.setdefault(id, asyncio.Lock()):  # so only other gateways cause a retry
             for _ in range(_TRIES):
                 await self._registry.sync()

@@ -26,7 +26,7 @@ from outgate.policy.loader import parse_stored_policy
 from outgate.policy.model import Reason
 from outgate.policy.rules import Policy
 from outgate.policy.snapshots import with_grants
-from outgate.sessions.errors import LostPlace, StaleRevision, StoreUnavailable
+from outgate.sessions.errors import StaleCursor, StaleRevision, StoreUnavailable
 from outgate.sessions.identity import Sessions
 from outgate.sessions.records import Ending, SessionRecord, ended, fingerprint
 from outgate.sessions.session import Baselines, Session
@@ -52,7 +52,7 @@ _ENDED = {
 }
 
 
-class Compiled:
+class PolicyCache:
     """Compiles stored snapshots. Sessions with the same snapshot share one policy while any of them lives."""
 
     def __init__(self, store: SessionStore) -> None:
@@ -131,7 +131,7 @@ type Announce = Callable[[SessionRecord, Mapping[str, object]], None]  # writes 
 
 
 @dataclass(slots=True)
-class Live:
+class LiveSession:
     record: SessionRecord
     snapshot: Policy  # without the grants
     session: Session
@@ -152,7 +152,7 @@ class SessionRegistry:
         revocations: RevocationLog | None = None,
     ) -> None:
         """`grace` is given only in a fleet, where the `default` session also depends on the store."""
-        self.live: dict[str, Live] = {}
+        self.live: dict[str, LiveSession] = {}
         self.creators: Counter[str] = Counter()  # of the live sessions
         self.store_health = StoreHealth(self.sync, self._apply_refusal, grace or 0)
         sessions.catch_up = self.store_health.catch_up
@@ -168,7 +168,7 @@ class SessionRegistry:
         self._rewound = False
         self._halted = False
         self._syncing = asyncio.Lock()
-        self._compiled = Compiled(store)
+        self._compiled = PolicyCache(store)
         self._synced_at = clock()
         self._deadlines = Deadlines(clock)
         # Sessions that ended here, until `sync` reads that ending. An older record must not revive them.
@@ -203,8 +203,8 @@ class SessionRegistry:
                 records, cursor = await self._changes(self._cursor)  # first, since it detects a restore
                 if self._cursor and began - self._synced_at > _KEEP_ENDED_SECONDS / 2:
                     # An ending may have been purged unseen, and a fleet's log may no longer show a loss.
-                    raise LostPlace(rewound=self._in_fleet)
-            except LostPlace as stale:
+                    raise StaleCursor(rewound=self._in_fleet)
+            except StaleCursor as stale:
                 self._rewound |= stale.rewound and bool(self._cursor)
                 self._cursor = 0
                 records, cursor = await self._changes(0)
@@ -225,11 +225,11 @@ class SessionRegistry:
             if self._cursor == 0:
                 self._ended = {id: ending for id, ending in self._ended.items() if id in current}
             self._cursor, self._synced_at, self._rewound = cursor, began, False
-        self.run_out()
+        self.expire_due()
         if released:
             await self.note(released)
 
-    async def follow(self) -> None:
+    async def run(self) -> None:
         """Run the background loops until cancelled.
 
         Expiry has its own loop, so a slow store never delays it.
@@ -242,7 +242,7 @@ class SessionRegistry:
         try:
             while True:
                 await asyncio.sleep(POLL_SECONDS)
-                self.run_out()
+                self.expire_due()
                 self.store_health.review()
         finally:
             for loop in loops:
@@ -253,12 +253,12 @@ class SessionRegistry:
         self._halted = True
         self._apply_refusal()
 
-    def run_out(self) -> None:
+    def expire_due(self) -> None:
         """End the sessions and grants that have expired."""
         with essential("Expiring sessions"):  # each deadline is reported only once
-            self._run_out()
+            self._expire_due()
 
-    def _run_out(self) -> None:
+    def _expire_due(self) -> None:
         for id in self._deadlines.due():
             if (live := self.live.get(id)) is None:
                 continue
@@ -509,7 +509,7 @@ class SessionRegistry:
         )
         if why := self._refusal():
             session.bar(why)
-        self.live[record.id] = Live(record, snapshot, session)
+        self.live[record.id] = LiveSession(record, snapshot, session)
         self.creators[record.created_by] += 1
         self.sessions.add(record, session)
 

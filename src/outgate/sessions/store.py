@@ -34,8 +34,8 @@ class SessionStore(Protocol):
     async def changes(self, cursor: int) -> tuple[Sequence[SessionRecord], int]:
         """Return the records written after `cursor`, and the next cursor.
 
-        Cursor 0 gives every live record, and every ended one that has sources. Raises LostPlace if the cursor
-        is no longer valid.
+        Cursor 0 gives every live record, and every ended one that has sources. Raises StaleCursor if the
+        cursor is no longer valid.
         """
 
     async def purge(self, ended_before: float) -> None:

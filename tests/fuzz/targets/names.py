@@ -11,7 +11,7 @@ from urllib3.util import parse_url
 from outgate.base.units import MAX_AMOUNT, MAX_SECONDS, parse_count, parse_duration, parse_size, size_text
 from outgate.policy.globs import Glob, PathSet, parse_path_pattern
 from outgate.policy.hosts import InvalidHost, authority, parse_authority, parse_host
-from outgate.policy.normalization import MAX_INTERPRETATIONS, MAX_READING_BYTES, path_interpretations
+from outgate.policy.normalization import MAX_INTERPRETATION_BYTES, MAX_INTERPRETATIONS, path_interpretations
 from outgate.policy.patterns import parse_host_pattern
 from outgate.proxy.redirects import places
 from tests.fuzz.target import target, text_of
@@ -57,7 +57,10 @@ def host_pattern(data):
 def path(data):
     if (interpretations := path_interpretations(sent := b"/" + data)) is None:
         return False
-    assert len(interpretations) <= MAX_INTERPRETATIONS and sum(map(len, interpretations)) <= MAX_READING_BYTES
+    assert (
+        len(interpretations) <= MAX_INTERPRETATIONS
+        and sum(map(len, interpretations)) <= MAX_INTERPRETATION_BYTES
+    )
     assert all(reading.startswith(b"/") for reading in interpretations)
     theirs = posixpath.normpath(re.sub(b"/+", b"/", unquote_to_bytes(sent))).rstrip(b"/")
     respelled = (path_interpretations(theirs or b"/") or [theirs])[0].rstrip(b"/")  # as @ stands for %40

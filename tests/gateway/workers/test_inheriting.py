@@ -69,7 +69,7 @@ def test_a_value_that_one_worker_sent_is_scrubbed_by_the_other_and_by_its_own_re
 def test_values_that_others_told_of_end_and_are_bounded():
     now = [0]
     here, there = (Recent("K", lambda: now[0]) for _ in range(2))
-    here.tell = there.hear
+    here.publish = there.receive
     for number in range(2 * KEPT_OF_WORKERS):
         here.learn((f"minted-{number}",), 10)
     here.learn(("for-good",))

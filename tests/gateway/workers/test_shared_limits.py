@@ -16,7 +16,7 @@ from outgate.policy.limits import Measure
 from outgate.policy.loader import parse_policy
 from outgate.sessions.limits.ledger import Key
 from outgate.sessions.limits.limiter import Limiter
-from outgate.sessions.limits.meters import Bucket, Gauge, Tally
+from outgate.sessions.limits.meters import Bucket, Gauge, PeriodTotal
 from outgate.sessions.limits.selection import DEFAULTS
 from outgate.sessions.session import Session
 
@@ -83,7 +83,7 @@ def test_a_default_rate_is_spent_together(workers, monkeypatch):
 
 
 def test_a_name_that_two_workers_met_counts_once(workers):
-    tallies = [meter(worker, Tally, Measure.NAMES) for worker in workers]
+    tallies = [meter(worker, PeriodTotal, Measure.NAMES) for worker in workers]
     for tally, name in zip(tallies, (b"a", b"a", b"b"), strict=True):
         tally.take_name(name)
     exchange(workers)

@@ -9,7 +9,7 @@ from urllib.parse import quote, quote_plus
 import pytest
 
 from outgate.policy.hosts import parse_host
-from outgate.secrets.definitions import Place
+from outgate.secrets.definitions import AllowedHost
 from outgate.secrets.leaks.guard import LeakGuard
 from outgate.secrets.leaks.matcher import Leak
 from outgate.secrets.leaks.tokens import FORMATS
@@ -56,7 +56,7 @@ SPELLINGS = {
 @pytest.fixture
 def guard():
     guard = LeakGuard()
-    guard.add("KEY", VALUE, [Place.parse("api.example.com")])
+    guard.add("KEY", VALUE, [AllowedHost.parse("api.example.com")])
     return guard
 
 
@@ -123,7 +123,7 @@ def test_values_come_and_go_while_a_stream_is_open(guard):
 
 
 def test_a_value_of_two_secrets_may_go_to_the_hosts_of_both(guard):
-    other = guard.add("SAME", VALUE, [Place.parse("*.other.example:8443")])
+    other = guard.add("SAME", VALUE, [AllowedHost.parse("*.other.example:8443")])
     assert not guard.search(VALUE.encode(), parse_host("a.other.example"))
     guard.remove(other)
     assert guard.search(VALUE.encode(), parse_host("a.other.example")) == FOUND

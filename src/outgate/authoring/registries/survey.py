@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from outgate.policy.presets.locations import Place, parse_place
+from outgate.policy.presets.locations import RegistryLocation, parse_location
 
 TIME_LIMIT = 20.0  # seconds for each question
 _MAX_ANSWER = 4 * 2**20
@@ -40,7 +40,7 @@ class Unanswered(Exception):
 @dataclass(frozen=True)
 class Found:
     preset: str
-    place: Place
+    place: RegistryLocation
     source: str  # the setting that names it
     credentials: bool  # its URL had some, or what may be some
 
@@ -68,7 +68,7 @@ class Survey:
             # A password with a bare / ? or # in it would pass for a host and a path.
             if "@" in rest and (re.search("[:@]", authority) or "." not in authority):
                 raise ValueError
-            place = parse_place(host + path)
+            place = parse_location(host + path)
         except ValueError:
             self.problems.append(f"The URL of {source} cannot be read safely, so it was left out.")
             return

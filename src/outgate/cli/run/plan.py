@@ -26,7 +26,7 @@ from outgate.runtime.oci import parse_reference
 from outgate.runtime.spec import CellSpec, Files, Published, Resources, User
 from outgate.runtime.summary import RunPolicy
 from outgate.runtime.supervisor import Plan
-from outgate.secrets.catalog import notices, require_defined
+from outgate.secrets.catalog import published_secrets, require_defined
 
 if TYPE_CHECKING:
     from outgate.cli.run.agent import AgentRun
@@ -137,7 +137,7 @@ def make_plan(flags: Flags) -> tuple[Plan, RunPolicy]:
         trusted = (*trusted, *check_baselines(config, policy, running, attach=flags.attach))
     if config:
         trusted, hidden = (*trusted, *config.followed_files), (*hidden, *config.hidden_files)
-    for served in notices(gateway.state):
+    for served in published_secrets(gateway.state):
         trusted, hidden = (*trusted, *map(Path, served.trusted)), (*hidden, *map(Path, served.hidden))
     if secrets:
         secrets.require_variables(policy)
@@ -215,7 +215,7 @@ def _agent(
     from outgate.cli.run.agent import prepare
 
     if flags.attach:
-        defined = [each.name for notice in notices(state)[:1] for each in notice.outlines]
+        defined = [each.name for notice in published_secrets(state)[:1] for each in notice.outlines]
     else:
         defined = [each.name for each in config.secrets] if config else []
     return prepare(name, flags, home, defined)
@@ -224,7 +224,7 @@ def _agent(
 def _secrets(flags: Flags, config: "Config | None", state: StateDir) -> "RunSecrets | None":
     """None where there are none, so that such a run loads nothing for them."""
     configured = config.secrets if config else ()
-    running = [notice.outlines for notice in notices(state)]
+    running = [notice.outlines for notice in published_secrets(state)]
     if not (flags.secrets or configured or any(running)) or (flags.attach and not running):
         return None
     from outgate.cli.run.secrets import RunSecrets

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from outgate.base.errors import OutgateError
 from outgate.runtime.network.policy import Granted
-from outgate.secrets.catalog import Outline
-from outgate.secrets.definitions import Definition, Place
+from outgate.secrets.catalog import SecretSummary
+from outgate.secrets.definitions import AllowedHost, Definition
 from outgate.secrets.placeholders import MARKER
 from outgate.secrets.shorthand import SecretFlag, merged
 from outgate.secrets.sources.local import Variable
@@ -20,8 +20,8 @@ _SHORTEST = 8  # a shorter value is never used, and would be found everywhere
 
 
 class RunSecrets(NamedTuple):
-    defined: dict[str, Outline]  # by the gateway that the cell will use
-    others: tuple[Outline, ...]  # of the config and running gateways that it will not
+    defined: dict[str, SecretSummary]  # by the gateway that the cell will use
+    others: tuple[SecretSummary, ...]  # of the config and running gateways that it will not
     own: tuple[SecretFlag, ...]  # those that its own gateway must define
     granted: tuple[Granted, ...]
     definitions: tuple[Definition, ...]  # of its own gateway
@@ -31,12 +31,12 @@ class RunSecrets(NamedTuple):
         cls,
         flags: Sequence[SecretFlag],
         configured: Sequence[Definition],
-        running: Sequence[Sequence[Outline]],
+        running: Sequence[Sequence[SecretSummary]],
         *,
         attach: bool,
     ) -> "RunSecrets":
         """`running` has the outlines of each `serve`, newest first."""
-        in_config = tuple(map(Outline.of, configured))
+        in_config = tuple(map(SecretSummary.of, configured))
         defined = {each.name: each for each in (next(iter(running), ()) if attach else in_config)}
         own, granted = [], []
         for flag in merged(flags):
@@ -53,7 +53,7 @@ class RunSecrets(NamedTuple):
                 )
             else:
                 own.append(flag)
-                defined[flag.name] = Outline.of(flag.definition())
+                defined[flag.name] = SecretSummary.of(flag.definition())
             granted.append(
                 Granted(
                     flag.name,
@@ -104,24 +104,24 @@ class RunSecrets(NamedTuple):
                             "leave it out, or use single quotes so that the cell's shell expands it."
                         )
 
-    def _values(self, outline: Outline) -> list[str]:
+    def _values(self, outline: SecretSummary) -> list[str]:
         """What this process can see of it."""
         found = (os.environ.get(name, "").strip() for name in outline.variables)
         return [value for value in found if len(value) >= _SHORTEST and MARKER not in value]
 
-    def _all(self) -> tuple[Outline, ...]:
+    def _all(self) -> tuple[SecretSummary, ...]:
         return (*self.defined.values(), *self.others)
 
 
-def _check_against(flag: SecretFlag, outline: Outline) -> None:
+def _check_against(flag: SecretFlag, outline: SecretSummary) -> None:
     if flag.defines:
         raise OutgateError(
             f"The gateway's config defines the secret {flag.name}, so --secret cannot set its header, "
             "basic or env; leave those out, or use another name."
         )
-    places = [Place.parse(text) for text in outline.hosts]
+    places = [AllowedHost.parse(text) for text in outline.hosts]
     for host in flag.hosts:
-        if not any(place.holds(Place.parse(host)) for place in places):
+        if not any(place.holds(AllowedHost.parse(host)) for place in places):
             raise OutgateError(
                 f"The gateway's config does not let the secret {flag.name} go to {host}; add it to `hosts`."
             )

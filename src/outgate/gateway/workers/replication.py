@@ -13,7 +13,7 @@ from typing import NamedTuple
 from outgate.audit.events import Event, Kind
 from outgate.audit.findings.settings import FindingSettings, Response
 from outgate.audit.findings.watcher import Watcher
-from outgate.secrets.cache import Recent, Told
+from outgate.secrets.cache import Recent, SharedValue
 from outgate.sessions.session import Session
 
 
@@ -22,20 +22,20 @@ class SecretReplication:
         self._recents = recents
         self._send = send
         for name, recent in recents.items():
-            recent.tell = partial(self._replicate, name)
+            recent.publish = partial(self._replicate, name)
 
     def apply(self, content: bytes) -> None:
-        name, told = pickle.loads(content)
-        self._recents[name].hear(told)
+        name, shared = pickle.loads(content)
+        self._recents[name].receive(shared)
 
     def repeat(self) -> None:
         """Send every known value again, for a worker that has just started."""
         for name, recent in self._recents.items():
-            for told in recent.told():
-                self._replicate(name, told)
+            for shared in recent.shared():
+                self._replicate(name, shared)
 
-    def _replicate(self, name: str, told: Told) -> None:
-        self._send(pickle.dumps((name, told)))
+    def _replicate(self, name: str, shared: SharedValue) -> None:
+        self._send(pickle.dumps((name, shared)))
 
 
 _KEPT = ("reason", "host", "count", "bytes_up")

@@ -14,8 +14,8 @@ from typing import NamedTuple
 from outgate.base.capacity import Caps
 from outgate.policy.limits import Limit, Measure
 from outgate.sessions.limits.ledger import Key
-from outgate.sessions.limits.meters import Bucket, Cap, Gauge, Meter, OverLimit, Tally, Warn
-from outgate.sessions.limits.selection import MOST_REQUESTS
+from outgate.sessions.limits.meters import Bucket, Cap, Gauge, Meter, OverLimit, PeriodTotal, Warn
+from outgate.sessions.limits.selection import REQUEST_CAP_DETAIL
 
 _CELL_BYTES = 8
 
@@ -56,7 +56,7 @@ class RequestCap(Cap):
     __slots__ = ("_count",)
 
     def __init__(self, amount: int, count: Count) -> None:
-        super().__init__("", amount, MOST_REQUESTS.format(amount))
+        super().__init__("", amount, REQUEST_CAP_DETAIL.format(amount))
         self._count = count
 
     def room(self, now: float) -> int:
@@ -110,7 +110,7 @@ class Shared(Meter):
         self._changed.add(self)
         super().take(amount)
 
-    def forgive(self) -> None:
+    def operator_reset(self) -> None:
         self._start_afresh(time.monotonic())
         self._changed.add(self)
 
@@ -149,10 +149,10 @@ class SharedBucket(Shared, Bucket):
             self.spent, self._at = entry.spent, now
 
 
-class SharedTally(Shared, Tally):
+class SharedTally(Shared, PeriodTotal):
     def __init__(self, key: Key, limit: Limit, changed: set[Shared]) -> None:
         super().__init__(key, limit, changed)
-        Tally.__init__(self, key, limit, lambda *_: None)
+        PeriodTotal.__init__(self, key, limit, lambda *_: None)
         self._new_names: list[bytes] = []
 
     def take_name(self, name: bytes) -> None:
@@ -185,8 +185,8 @@ class SharedGauge(Shared, Gauge):
     def room(self, now: float) -> int:
         return int(self.limit.amount - self.spent - sum(self.elsewhere.values()))
 
-    def lack(self, now: float) -> OverLimit:
-        return (self.cap and self.cap.lack(now)) or Gauge.lack(self, now)
+    def over_limit(self, now: float) -> OverLimit:
+        return (self.cap and self.cap.over_limit(now)) or Gauge.over_limit(self, now)
 
     def apply(self, index: int, entry: MeterUpdate, now: float) -> None:
         self.elsewhere[index] = entry.spent
@@ -194,7 +194,7 @@ class SharedGauge(Shared, Gauge):
 
 type Updates = list[tuple[type[Shared], Key, Limit, MeterUpdate]]
 
-_KINDS: dict[type[Meter], type[Shared]] = {Bucket: SharedBucket, Tally: SharedTally, Gauge: SharedGauge}
+_KINDS: dict[type[Meter], type[Shared]] = {Bucket: SharedBucket, PeriodTotal: SharedTally, Gauge: SharedGauge}
 
 
 class SharedLimits:
@@ -209,7 +209,7 @@ class SharedLimits:
 
     def meter(self, kind: type[Meter], key: Key, limit: Limit, warn: Warn) -> Meter:
         meter = self._find(_KINDS[kind], key, limit)
-        if isinstance(meter, Tally):
+        if isinstance(meter, PeriodTotal):
             meter.warn = warn
         return meter
 

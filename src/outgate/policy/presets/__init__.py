@@ -12,7 +12,7 @@ from pathlib import Path
 from outgate.base.errors import OutgateError
 from outgate.base.yaml import Node, parse_yaml, shown, suggest
 from outgate.policy.model import Handling
-from outgate.policy.presets.locations import Place, parse_place
+from outgate.policy.presets.locations import RegistryLocation, parse_location
 from outgate.policy.probes import PolicyTest
 from outgate.policy.rule_parser import read_rule, read_test
 from outgate.policy.rules import Rule
@@ -97,7 +97,7 @@ class Preset:
                 tests.append(PresetTest(where, test.probe, test.expect, test.reason))
         return tuple(rules), tuple(tests)
 
-    def _locations(self, entry: Node, fields: Mapping[str, Node]) -> Sequence[Place | None]:
+    def _locations(self, entry: Node, fields: Mapping[str, Node]) -> Sequence[RegistryLocation | None]:
         if not self.registry:
             if "hosts" in fields:
                 raise fields["hosts"].error(
@@ -143,9 +143,9 @@ def read_preset(entry: Node) -> tuple[tuple[Rule, ...], tuple[PolicyTest, ...]]:
     return preset.expand(entry, fields)
 
 
-def _location(node: Node) -> Place:
+def _location(node: Node) -> RegistryLocation:
     try:
-        return parse_place(node.text("an entry of `hosts`"))
+        return parse_location(node.text("an entry of `hosts`"))
     except ValueError as error:
         raise node.error(str(error)) from None
 

@@ -11,7 +11,7 @@ _PARTS = re.compile(r"(?:sparse\+)?([a-zA-Z][a-zA-Z0-9+.-]*://)?([^/]*)(.*)", re
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class RegistryLocation:
     host: HostPattern
     ports: Ports | None
     prefix: str  # empty, or from a slash up to but not including the last one
@@ -33,7 +33,7 @@ class Place:
         return self.authority + self.prefix
 
 
-def parse_place(text: str) -> Place:
+def parse_location(text: str) -> RegistryLocation:
     """Parse a location or a pasted URL. Raises ValueError with the cause and the fix."""
     parts = _PARTS.fullmatch(text)
     assert parts is not None  # every part is optional
@@ -50,6 +50,6 @@ def parse_place(text: str) -> Place:
             raise ValueError("it is not one server; write a name, a wildcard below a name, or an address")
         if "*" in prefix:
             raise ValueError("its path is a prefix, which takes no wildcard; remove everything from the *")
-        return Place(host, ports, prefix and parse_path_pattern(prefix))
+        return RegistryLocation(host, ports, prefix and parse_path_pattern(prefix))
     except ValueError as error:
         raise ValueError(f"`hosts` cannot take {shown(text)}: {error}") from None

@@ -137,12 +137,12 @@ def _check_credentials(policy: Policy, listed: Sequence[str], defined: Mapping[s
 
 def _shared(secret: str, hosts: Sequence[str], ceiling: Policy) -> Granted:
     """Grant the secret for the hosts that both its definition and the contract allow."""
-    from outgate.secrets.definitions import Place
+    from outgate.secrets.definitions import AllowedHost
 
     shared = []
-    for place in map(Place.parse, hosts):
+    for place in map(AllowedHost.parse, hosts):
         for rule in ceiling.rules:
-            allowed = Place(rule.host, place.ports)
+            allowed = AllowedHost(rule.host, place.ports)
             if Ports.of((*rule.ports.spans, *place.ports.spans)) == rule.ports:
                 shared += [place] if allowed.holds(place) else [allowed] if place.holds(allowed) else []
     if not shared:

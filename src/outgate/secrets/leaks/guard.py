@@ -11,7 +11,7 @@ from outgate.policy.decision import Decision, refusal
 from outgate.policy.hosts import Host
 from outgate.policy.leaks import DEFAULT_LEAKS, LeakAction, Leaks
 from outgate.policy.model import Reason
-from outgate.secrets.definitions import Place
+from outgate.secrets.definitions import AllowedHost
 from outgate.secrets.leaks.matcher import Leak, TokenMatcher, TokenStream, ValueMatcher, ValueStream
 from outgate.sessions.session import Session
 
@@ -22,7 +22,7 @@ type Report = Callable[[Session, Sighted], None]
 class KnownValue:
     name: str
     text: str = field(repr=False)
-    places: Sequence[Place] = ()
+    places: Sequence[AllowedHost] = ()
 
     def belongs_at(self, host: Host | None) -> bool:
         return host is not None and any(place.names(host) for place in self.places)
@@ -37,7 +37,7 @@ class LeakGuard:
         self.values = ValueMatcher()
         self.tokens = TokenMatcher()
 
-    def add(self, name: str, text: str, places: Sequence[Place] = ()) -> KnownValue:
+    def add(self, name: str, text: str, places: Sequence[AllowedHost] = ()) -> KnownValue:
         """Guard a value from now on, in open streams too. Without `places` it may go nowhere."""
         known = KnownValue(name, text, places)
         self._known.setdefault(text, []).append(known)

@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from outgate.secrets.cache import DEFAULT_TTL, SHORTEST, SecretCache, SecretUnavailable, Told, Value
-from outgate.secrets.definitions import Definition, Place
+from outgate.secrets.cache import DEFAULT_TTL, SHORTEST, SecretCache, SecretUnavailable, SharedValue, Value
+from outgate.secrets.definitions import AllowedHost, Definition
 from outgate.secrets.leaks.guard import KnownValue, LeakGuard
 from outgate.secrets.placeholders import MARKER
 from outgate.secrets.sources import Source, SourceFailed
@@ -37,7 +37,7 @@ class SecretFollower:
         self._wait_until: dict[str, float] = {}  # for the loads that requests wait for
         secret_cache.on_fetch = self._fetched
         for name, recent in secret_cache.recent.items():
-            recent.on_told = partial(self._told, secret_cache.definitions[name])
+            recent.on_receive = partial(self._received, secret_cache.definitions[name])
 
     @property
     def current(self) -> bool:
@@ -90,10 +90,10 @@ class SecretFollower:
     def _fetched(self, definition: Definition, value: Value) -> None:
         self._learn(definition.name, definition.places, _texts(value))
 
-    def _told(self, definition: Definition, told: Told) -> None:
-        self._learn(definition.name, definition.places, told.texts)
+    def _received(self, definition: Definition, shared: SharedValue) -> None:
+        self._learn(definition.name, definition.places, shared.texts)
 
-    def _learn(self, name: str, places: Sequence[Place], texts: Sequence[str]) -> None:
+    def _learn(self, name: str, places: Sequence[AllowedHost], texts: Sequence[str]) -> None:
         """Guard these values.
 
         A replaced value may still be valid, so it stays guarded until KEPT_VALUES newer ones exist.

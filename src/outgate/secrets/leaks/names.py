@@ -11,22 +11,22 @@ _CACHED = 4096
 class NameGuard:
     """Implements the gateway's `NameScreen`. A clean name is not searched again until the values change."""
 
-    def __init__(self, guard: LeakGuard, follower: SecretFollower) -> None:
+    def __init__(self, guard: LeakGuard, secret_loader: SecretFollower) -> None:
         self._guard = guard
-        self._follower = follower
+        self._secret_loader = secret_loader
         self._values = guard.values
         self._clean: set[str] = set()
 
     @property
     def current(self) -> bool:
-        return self._follower.current
+        return self._secret_loader.current
 
     @property
     def edition(self) -> object:
         return self._guard.values
 
     async def refresh(self) -> None:
-        await self._follower.refresh()
+        await self._secret_loader.refresh()
 
     def judge(self, session: Session, name: str, where: str) -> Decision | None:
         if self._values is not self._guard.values:

@@ -290,7 +290,7 @@ class Approvals:
         with suppress(StoreUnavailable, OutgateError):  # the gateway registry may fail too
             await self.voting.sweep(self._record)
 
-    async def follow(self) -> None:
+    async def run(self) -> None:
         owners = {f"default@{place}" for place in (self._here, self._everywhere)}
         swept_at = time.monotonic()
         while True:

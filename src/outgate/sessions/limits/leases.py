@@ -86,7 +86,7 @@ class Leased(Meter):
         self._new_names.append(name)
         super().take_name(name)
 
-    def lack(self, now: float) -> OverLimit | None:
+    def over_limit(self, now: float) -> OverLimit | None:
         if now >= self._backoff_until:
             return None
         if self._failed:
@@ -188,7 +188,7 @@ class LeaseFetcher:
         self.open.add(meter)
         return self._answered.wait
 
-    async def follow(self) -> None:
+    async def run(self) -> None:
         """Return idle leases to the ledger, so that other processes can use them. It runs until cancelled."""
         while True:
             await asyncio.sleep(_IDLE_SECONDS)
@@ -265,9 +265,9 @@ class LeasedConnections(Leased):
             self._backoff_until = 0
             self._fetcher.ask(self)
 
-    def lack(self, now: float) -> OverLimit | None:
+    def over_limit(self, now: float) -> OverLimit | None:
         self._refills = now + 1
-        return super().lack(now)
+        return super().over_limit(now)
 
     def is_due(self, now: float) -> bool:
         return now >= self._renewal or not (self.active or (self.spent and not self.held))

@@ -17,7 +17,7 @@ from outgate.policy.limits import Limit, Measure
 from outgate.policy.model import Reason
 from outgate.sessions.limits.leases import Leased, LeaseFetcher
 from outgate.sessions.limits.ledger import RATES, Account, Key, Ledger, aged
-from outgate.sessions.limits.meters import Charge, Meter, Tally, Wait
+from outgate.sessions.limits.meters import Charge, Meter, PeriodTotal, Wait
 from outgate.sessions.limits.permit import Permit
 from outgate.sessions.limits.selection import MeterSelector, MeterSet, Pool, Use
 from outgate.sessions.limits.throttle import Clock
@@ -73,8 +73,8 @@ class Limiter:
         """While the ledger fails, count rates and connections in this process alone."""
         self._fetcher.store_is_away = store_is_away
 
-    async def follow(self) -> None:
-        await self._fetcher.follow()
+    async def run(self) -> None:
+        await self._fetcher.run()
 
     async def close(self) -> None:
         await self._fetcher.close()
@@ -125,7 +125,7 @@ class Limiter:
         now = self._ticks()
         for meter, dry_run, _ in self._selector.charges(session, measure):
             if meter.room(now) < 1 and not dry_run:
-                if meter.lack(now) is None:
+                if meter.over_limit(now) is None:
                     meter.fetch(1)
                 if not isinstance(meter, Leased) or meter.drained:
                     return meter.over(None).decision
@@ -142,7 +142,12 @@ class Limiter:
         now, ticks = self._clock(), self._ticks()
         usage = [_usage(key, limit, accounts.get(key, Account(now)), now) for key, limit in stated.items()]
         for meter in meters:
-            if isinstance(meter, Tally) and meter.warned and meter.ends > ticks and meter.key not in stated:
+            if (
+                isinstance(meter, PeriodTotal)
+                and meter.warned
+                and meter.ends > ticks
+                and meter.key not in stated
+            ):
                 since = now + meter.ends - ticks - (meter.limit.period or 0)
                 usage.append(_usage(meter.key, meter.limit, Account(since, meter.spent), now))
         return usage
@@ -158,7 +163,7 @@ class Limiter:
             await self._ledger.reset(session.id, measure, self._clock(), ceiling=ceiling)
             for meter in self._selector.meters(session):
                 if meter.key.is_reset_by(measure, ceiling):
-                    meter.forgive()
+                    meter.operator_reset()
         self._announce_event(session, {"action": "budget_reset", "actor": actor, "measure": measure})
 
     def _charge_all(self, meter_set: MeterSet, decision: Decision, host: Host, head: int) -> Decision | None:
@@ -172,13 +177,13 @@ class Limiter:
             for meter, dry_run, _ in charges:
                 if meter.room(now) >= need:
                     continue
-                if (lack := meter.lack(now)) is None:
+                if (over := meter.over_limit(now)) is None:
                     wait = meter.fetch(need)
-                elif dry_run and lack.decision.reason is not Reason.STORE_UNAVAILABLE:
-                    excused = excused or lack.decision
+                elif dry_run and over.decision.reason is not Reason.STORE_UNAVAILABLE:
+                    excused = excused or over.decision
                     unpaid.append(meter.key)
                 else:
-                    raise lack
+                    raise over
         if wait is not None:
             raise NeedsLease(wait)
         for charge in meter_set.held:

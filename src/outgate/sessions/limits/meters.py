@@ -46,7 +46,7 @@ class Meter:
         self.names.add(name)
         self.take(1)
 
-    def lack(self, now: float) -> OverLimit | None:
+    def over_limit(self, now: float) -> OverLimit | None:
         """Return the refusal for an exhausted meter, or None if the ledger may still have more."""
         raise NotImplementedError
 
@@ -62,7 +62,7 @@ class Meter:
         if self.names:
             self.names.clear()
 
-    def forgive(self) -> None:
+    def operator_reset(self) -> None:
         """Reset the meter at an operator's request."""
         self.reset()
 
@@ -91,7 +91,7 @@ class Gauge(Meter):
 
     __slots__ = ()
 
-    def lack(self, now: float) -> OverLimit:
+    def over_limit(self, now: float) -> OverLimit:
         return self.over(1)
 
     def reset(self) -> None:
@@ -107,7 +107,7 @@ class Cap(Gauge):
         super().__init__(Key(owner, False, "", Measure.CONNECTIONS), Limit(Measure.CONNECTIONS, amount, None))
         self._detail = detail
 
-    def lack(self, now: float) -> OverLimit:
+    def over_limit(self, now: float) -> OverLimit:
         return OverLimit(refusal(Reason.RATE_LIMITED, self._detail), 1)
 
 
@@ -126,7 +126,7 @@ class Bucket(Meter):
         self.spent, self._at = (spent if spent > 0 else 0), now
         return int(self.limit.amount - self.spent)
 
-    def lack(self, now: float) -> OverLimit:
+    def over_limit(self, now: float) -> OverLimit:
         return self.over(refill_seconds(self.limit, self.spent + 1))
 
     def set_limit(self, limit: Limit, now: float) -> None:
@@ -135,7 +135,7 @@ class Bucket(Meter):
         self.spent = min(self.spent, limit.amount)
 
 
-class Tally(Meter):
+class PeriodTotal(Meter):
     """Counts a budget, which is a total for each period."""
 
     __slots__ = ("ends", "warn", "warned")
@@ -158,7 +158,7 @@ class Tally(Meter):
             self.warned = True  # first, since the warning is charged to the journal's total
             self.warn(self, int(self.spent))
 
-    def lack(self, now: float) -> OverLimit:
+    def over_limit(self, now: float) -> OverLimit:
         return self.over(self.ends - now)
 
     def reset(self) -> None:

@@ -38,8 +38,8 @@ class Permit:
         meter_set, now = self._selector.meter_set(self._session, self._use, decision), self._ticks()
         self._release()
         for meter, dry_run, _ in meter_set.held:
-            if not dry_run and meter.room(now) < 1 and (lack := meter.lack(now)):
-                raise lack
+            if not dry_run and meter.room(now) < 1 and (over := meter.over_limit(now)):
+                raise over
         self._held = meter_set.held
         for charge in meter_set.held:
             charge.meter.take(1)
@@ -52,8 +52,8 @@ class Permit:
             self._use, now = Use.TUNNEL, self._ticks()
             counted = self._selector.meter_set(self._session, self._use, decision).counted
             for meter, dry_run, _ in counted:
-                if not dry_run and meter.room(now) < 1 and (lack := meter.lack(now)):
-                    raise lack
+                if not dry_run and meter.room(now) < 1 and (over := meter.over_limit(now)):
+                    raise over
             for charge in counted:
                 charge.meter.take(1)
         self.rebind(decision)

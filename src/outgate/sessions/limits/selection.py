@@ -19,8 +19,8 @@ from outgate.policy.limits import Limit, Measure
 from outgate.policy.rules import Policy, Rule
 from outgate.sessions.limits.leases import Leased, LeasedConnections, LeaseFetcher
 from outgate.sessions.limits.ledger import RATES, Key
-from outgate.sessions.limits.meters import Bucket, Cap, Charge, Gauge, Meter, Tally, Warn
-from outgate.sessions.limits.throttle import Line
+from outgate.sessions.limits.meters import Bucket, Cap, Charge, Gauge, Meter, PeriodTotal, Warn
+from outgate.sessions.limits.throttle import BandwidthQueue
 from outgate.sessions.session import Session
 
 DEFAULTS = {
@@ -33,7 +33,7 @@ DEFAULTS = {
         Limit(Measure.JOURNAL, 1 << 30, 24 * 3600),
     )
 }
-MOST_REQUESTS = "The gateway has reached its cap of {} concurrent requests; retry shortly."
+REQUEST_CAP_DETAIL = "The gateway has reached its cap of {} concurrent requests; retry shortly."
 
 type Charges = tuple[Charge, ...]
 type RuleLimits = dict[Rule, list[tuple[str, Limit]]]  # with the name of each one's account
@@ -77,7 +77,7 @@ class MeterSet:
     journal: Charges = ()
     upload: Charges = ()
     download: Charges = ()
-    line: Line | None = None
+    line: BandwidthQueue | None = None
 
 
 @dataclass(slots=True)
@@ -103,8 +103,8 @@ class MeterSelector:
         self._warn = warn
         self._by_session: weakref.WeakKeyDictionary[Session, _SessionMeters] = weakref.WeakKeyDictionary()
         self._rule_limits: weakref.WeakKeyDictionary[Policy, RuleLimits] = weakref.WeakKeyDictionary()
-        self._lines: weakref.WeakValueDictionary[object, Line] = weakref.WeakValueDictionary()
-        self._requests = Charge(Cap("", caps.requests, MOST_REQUESTS.format(caps.requests)))
+        self._lines: weakref.WeakValueDictionary[object, BandwidthQueue] = weakref.WeakValueDictionary()
+        self._requests = Charge(Cap("", caps.requests, REQUEST_CAP_DETAIL.format(caps.requests)))
         key, rate = Key("", False, "", Measure.BANDWIDTH), caps.bandwidth
         self._bandwidth: tuple[Bucket, ...] = (Bucket(key, Limit(key.measure, rate, 1)),) if rate else ()
         self._pool: Pool | None = None
@@ -203,7 +203,7 @@ class MeterSelector:
             meter_set.upload, meter_set.download = of(Measure.UPLOAD), of(Measure.DOWNLOAD)
             rates = (*(one.meter for one in of(Measure.BANDWIDTH) if not one.dry_run), *self._bandwidth)
             if rates:
-                meter_set.line = self._lines.setdefault((root.id, rates), Line(rates))
+                meter_set.line = self._lines.setdefault((root.id, rates), BandwidthQueue(rates))
         return meter_set
 
     def _shares(self, root: Session) -> tuple[Charge, Charge]:
@@ -229,7 +229,7 @@ class MeterSelector:
         layer, measure = session.layers[index], limit.measure
         own = self._current(_owner(session, layer))
         key = Key(layer.session, layer.ceiling, layer.account(rule), measure)
-        kinds: tuple[type[Meter], ...] = (Leased if stated else Tally,)
+        kinds: tuple[type[Meter], ...] = (Leased if stated else PeriodTotal,)
         if measure is Measure.CONNECTIONS:
             kinds = (Gauge, LeasedConnections) if stated else (Gauge,)
         elif measure in RATES:  # the bucket stops an unspent lease from adding to the burst
@@ -252,7 +252,7 @@ class MeterSelector:
     def _new(self, kind: type[Meter], key: Key, limit: Limit, warn: Warn) -> Meter:
         if issubclass(kind, Leased):
             return kind(key, limit, self._fetcher, warn)
-        return Tally(key, limit, warn) if kind is Tally else kind(key, limit)
+        return PeriodTotal(key, limit, warn) if kind is PeriodTotal else kind(key, limit)
 
 
 def _root(session: Session) -> Session:

@@ -19,7 +19,7 @@ _TURN_SECONDS = 0.05
 type Clock = Callable[[], float]
 
 
-class Line:
+class BandwidthQueue:
     """The queue of one session's transfers that share the same bandwidth limits."""
 
     def __init__(self, meters: tuple[Meter, ...]) -> None:
@@ -38,7 +38,11 @@ class Throttle:
     __slots__ = ("_credit", "_failure", "_line", "_note", "_paid", "_task", "_ticks", "_totals", "_wake")
 
     def __init__(
-        self, totals: tuple[Charge, ...], line: Line | None, ticks: Clock, note: Callable[[Decision], None]
+        self,
+        totals: tuple[Charge, ...],
+        line: BandwidthQueue | None,
+        ticks: Clock,
+        note: Callable[[Decision], None],
     ) -> None:
         """`note` is called with each refusal that a dry-run limit would have made."""
         self._totals = totals
@@ -67,12 +71,12 @@ class Throttle:
         for meter, dry_run, _ in self._totals:
             if (room := meter.room(now)) > 0:
                 want = min(want, room)
-            elif (lack := meter.lack(now)) is None:
+            elif (over := meter.over_limit(now)) is None:
                 return self._wait(meter.fetch(min(want, _PACKET)), wake)
-            elif dry_run and lack.decision.reason is not Reason.STORE_UNAVAILABLE:
-                self._note(lack.decision)
+            elif dry_run and over.decision.reason is not Reason.STORE_UNAVAILABLE:
+                self._note(over.decision)
             else:
-                raise lack
+                raise over
         if (line := self._line) is None:
             return want
         room = self._credit or min(meter.room(now) for meter in line.meters)
@@ -111,7 +115,7 @@ class Throttle:
                 meter.take(size)
         return affordable
 
-    def rebind(self, totals: tuple[Charge, ...], line: Line | None) -> None:
+    def rebind(self, totals: tuple[Charge, ...], line: BandwidthQueue | None) -> None:
         wake = self._wake
         self._stop_waiting()
         self._totals, self._line, self._failure = totals, line, None
@@ -149,7 +153,7 @@ class Throttle:
         if self._task is None:  # otherwise idle transfers could save up for a burst
             self._give_back()
 
-    async def _reserve(self, line: Line, want: int) -> None:
+    async def _reserve(self, line: BandwidthQueue, want: int) -> None:
         self._give_back()
         line.waiting += 1
         try:
@@ -170,10 +174,10 @@ class Throttle:
 
     async def _lease(self, meter: Meter, size: int) -> None:
         while meter.room(now := self._ticks()) < size:
-            if (lack := meter.lack(now)) is None:
+            if (over := meter.over_limit(now)) is None:
                 await meter.fetch(size)()
-            elif lack.decision.reason is Reason.STORE_UNAVAILABLE:
-                raise lack
+            elif over.decision.reason is Reason.STORE_UNAVAILABLE:
+                raise over
             else:
                 await asyncio.sleep(_TURN_SECONDS)
 

@@ -5,7 +5,7 @@ from sqlite3 import Connection, DatabaseError
 
 from outgate.policy.hosts import IPNetwork
 from outgate.sessions import records
-from outgate.sessions.errors import LostPlace, NoSuchSession, SourceTaken, StaleRevision
+from outgate.sessions.errors import NoSuchSession, SourceTaken, StaleCursor, StaleRevision
 from outgate.sessions.records import Ending, SessionRecord
 from outgate.sessions.sqlite.database import Database
 
@@ -82,7 +82,7 @@ class SqliteSessions:
             # An older copy reuses change numbers, so revocations would go unseen even after it catches up.
             if cursor and (latest < cursor or self._generation != self._database.generation):
                 self._generation = None
-                raise LostPlace(rewound=True)
+                raise StaleCursor(rewound=True)
             if latest < 0:
                 raise DatabaseError("its count of changes is missing")
             self._generation = self._database.generation

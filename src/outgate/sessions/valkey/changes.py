@@ -4,7 +4,7 @@ A cursor is the id of an entry, and ids come from the server's clock. So a store
 longer has the entry at a reader's cursor, however much was written since.
 """
 
-from outgate.sessions.errors import LostPlace
+from outgate.sessions.errors import StaleCursor
 from outgate.sessions.valkey.server import PREFIX, Server
 from outgate.sessions.valkey.transactions import OTHER_VERSION, VERSION, VERSION_KEY, Transaction
 
@@ -54,6 +54,6 @@ async def read_changes(server: Server, cursor: int) -> tuple[list[str], int]:
     if outcome == "version":
         raise server.unavailable(OTHER_VERSION)
     if outcome != "read":
-        raise LostPlace(rewound=outcome == "rewound")
+        raise StaleCursor(rewound=outcome == "rewound")
     milliseconds, sequence = map(int, rest[0].split("-"))
     return rest[1:], milliseconds << 64 | sequence

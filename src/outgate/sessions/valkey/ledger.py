@@ -9,7 +9,7 @@ import orjson
 from outgate.policy.limits import Measure
 from outgate.sessions.limits.ledger import Account, Draw, Key, Lease, aged, renewed, settle
 from outgate.sessions.valkey.server import PREFIX, Command, Server
-from outgate.sessions.valkey.transactions import Transaction, Tries, commit, decoding, transact
+from outgate.sessions.valkey.transactions import Backoff, Transaction, commit, decoding, transact
 
 _ACCOUNTS = f"{PREFIX}accounts:"  # and the owner
 _NAMES = f"{PREFIX}names:"  # and the account; each name's score is its number
@@ -43,7 +43,7 @@ class ValkeyLedger:
 
     async def _draw(self, draws: Sequence[Draw], now: float) -> list[Lease]:
         leases: dict[int, Lease] = {}
-        tries, left = Tries(self._server), dict(enumerate(draws))
+        tries, left = Backoff(self._server), dict(enumerate(draws))
         while True:
             reads = {number: _reads(draw) for number, draw in left.items()}
             replies = iter(await self._server.ask(*(one for each in reads.values() for one in each)))

@@ -66,7 +66,7 @@ class Transaction:
 
 
 async def transact[T](server: Server, work: Callable[[Transaction], Awaitable[T]]) -> T:
-    tries = Tries(server)
+    tries = Backoff(server)
     while True:
         transaction = Transaction(server)
         with decoding(server):
@@ -85,7 +85,7 @@ async def commit(server: Server, transactions: Sequence[Transaction]) -> list[bo
     return list(map(bool, done))
 
 
-class Tries:
+class Backoff:
     """Backs off with jitter after a conflict.
 
     One of the rivals always commits, so the others need only wait.
