@@ -16,6 +16,7 @@ from outgate.cli.main import application
 from outgate.config.tokens import Role
 from outgate.control import metrics
 from outgate.control.routes import ROUTES
+from outgate.policy import address_guard
 from outgate.policy.presets import presets
 
 DOCS = Path(__file__).parent
@@ -117,6 +118,16 @@ def metric_table():
     return table(("metric", "type", "labels", "meaning"), map(metric_row, families))
 
 
+def address_table():
+    rows = []
+    for what, openable, networks in address_guard.RANGES:
+        names = [str(one.network_address if one.num_addresses == 1 else one) for one in networks]
+        if networks[0].network_address in address_guard.METADATA_ADDRESSES:
+            names += sorted(address_guard.METADATA_NAMES)
+        rows.append((what, ", ".join(f"`{name}`" for name in names), "yes" if openable else "no"))
+    return table(("refused as", "addresses", "`private` opens it"), rows)
+
+
 def preset_table():
     rows = [
         (f"`{one.name}`", "registry" if one.registry else "service", text(one.summary))
@@ -128,7 +139,7 @@ def preset_table():
 PARTS = {
     "reference/cli.md": {"commands": cli},
     "reference/api.md": {"routes": routes},
-    "reference/policy.md": {"presets": preset_table},
+    "reference/policy.md": {"addresses": address_table, "presets": preset_table},
     "guides/monitoring.md": {"metrics": metric_table},
 }
 

@@ -5,6 +5,10 @@ from pathlib import Path
 
 from outgate.audit.events import Kind
 from outgate.audit.findings.finding import FindingType
+from outgate.audit.findings.settings import FindingSettings
+from outgate.authoring.schema import policy_schema
+from outgate.config import loader
+from outgate.policy import rule_parser
 from outgate.policy.model import Reason
 
 TESTS = Path(__file__).parent
@@ -27,6 +31,22 @@ def test_the_table_of_events_has_every_kind():
 
 def test_the_table_of_findings_has_every_type():
     assert first_column("guides/investigation.md", "Findings") - {"finding"} == set(FindingType)
+
+
+def test_the_policy_page_has_every_key():
+    assert first_column("reference/policy.md", "Keys of a policy") == set(policy_schema()["properties"])
+    assert first_column("reference/policy.md", "Keys of a rule") == set(rule_parser._ALLOW_KEYS)
+
+
+def test_the_config_page_names_every_key():
+    page = (DOCS / "reference/config.md").read_text()
+    assert [key for key in loader._SECTIONS if f"`{key}`" not in page] == []
+
+
+def test_the_documented_settings_of_findings_are_the_defaults(tmp_path):
+    example = re.search(r"(?s)```yaml\n(findings:.*?)```", (DOCS / "guides/investigation.md").read_text())[1]
+    (tmp_path / "config.yaml").write_text(f"version: 1\n{example}")
+    assert loader.load_config(tmp_path / "config.yaml").findings == FindingSettings()
 
 
 def named_tests(text):

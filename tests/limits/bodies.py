@@ -70,7 +70,9 @@ def _(size):
         spools.take(f"session {at}", min(piece, size - at))
 
 
-@tried("one session's part of those", Caps.held_bodies // HELD_SHARES, says="this session, {} bytes")
+@tried(
+    "one session's part of the held bodies", Caps.held_bodies // HELD_SHARES, says="this session, {} bytes"
+)
 def _(size):
     Spools(Path()).take("session", size)
 

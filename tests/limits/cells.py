@@ -33,7 +33,7 @@ def _(count, tmp_path, monkeypatch):
     collect(tmp_path, lambda out: [(out / str(number)).touch() for number in range(count)])
 
 
-@tried("levels of directories in them", outputs._MAX_DEPTH, says="{} levels")
+@tried("depth of directories in those outputs", outputs._MAX_DEPTH, says="{} levels")
 def _(depth, tmp_path):
     def fill(directory):
         for _ in range(depth - 1):
@@ -42,7 +42,7 @@ def _(depth, tmp_path):
     collect(tmp_path, fill)
 
 
-@tried("holes in them", outputs._MAX_HOLES, scaled=1 << 20, says="more than 1 MiB")
+@tried("sparse holes in those outputs", outputs._MAX_HOLES, scaled=1 << 20, says="more than 1 MiB")
 def _(size, tmp_path, monkeypatch):
     def fill(out):
         (out / "sparse").touch()

@@ -102,13 +102,13 @@ def _(length):
         raise Refused(error) from None
 
 
-@tried("readings of a request's path", normalization.MAX_INTERPRETATIONS, says="unreadable")
+@tried("interpretations of a request's path", normalization.MAX_INTERPRETATIONS, says="unreadable")
 def _(count):
     if normalization.path_interpretations(*(b"/%d" % number for number in range(count))) is None:
         raise Refused("unreadable")
 
 
-@tried("those readings together", normalization.MAX_INTERPRETATION_BYTES, says="unreadable")
+@tried("all interpretations of a path together", normalization.MAX_INTERPRETATION_BYTES, says="unreadable")
 def _(size):
     if normalization.path_interpretations(b"/".ljust(size, b"a")) is None:
         raise Refused("unreadable")

@@ -20,33 +20,40 @@ def scan(data, coding=b""):
     step._scan([_OPENAI], decoder_for([coding]), Caps.model_request, data)
 
 
-@tried("steps to decompress it", step._MOST_DECODING_STEPS, says="more than {} steps", memory=64 << 20)
+@tried(
+    "steps to decompress a model request",
+    step._MOST_DECODING_STEPS,
+    says="more than {} steps",
+    memory=64 << 20,
+)
 def _(count):
     member = gzip.compress(b" " * 9, 0)  # of 32 bytes, so that none lies across two pieces
     scan(member * (count - 1) + gzip.compress(b"{}"), b"gzip")
 
 
-@tried("nesting in it", step.MAX_DEPTH, says="more than {} deep")
+@tried("nesting in a model request", step.MAX_DEPTH, says="more than {} deep")
 def _(depth):
     scan(b'{"a":' * depth + b"0" + b"}" * depth)
 
 
 # The memory includes the input: ten times the limit is 30 MB, which making it copies twice.
-@tried("commas and brackets in it", step.MAX_VALUES, says="more than {} commas", memory=128 << 20)
+@tried(
+    "commas and brackets in a model request", step.MAX_VALUES, says="more than {} commas", memory=128 << 20
+)
 def _(count):
     scan(b'{"metadata":[' + b'"",' * (count - 4) + b"0]}")
 
 
-@tried("provider tools and URLs in it", scanning.MAX_ACTIONS, says="more than {} provider tools")
+@tried("provider tools and URLs in a model request", scanning.MAX_ACTIONS, says="more than {} provider tools")
 def _(count):
     scanning.scan_body(_OPENAI, {"urls": [f"https://a.test/{at}" for at in range(count)]})
 
 
-@tried("one of those URLs", scanning.MAX_URL, says="longer than {} characters")
+@tried("a URL in a model request", scanning.MAX_URL, says="longer than {} characters")
 def _(length):
     scanning.scan_body(_OPENAI, {"url": "https://a.test/".ljust(length, "a")})
 
 
-@tried("the name of its model or of a provider tool", scanning.MAX_NAME, says="longer than {} characters")
+@tried("the name of a model or a provider tool", scanning.MAX_NAME, says="longer than {} characters")
 def _(length):
     scanning.scan_body(_OPENAI, {"tools": [{"type": "a" * length}]})

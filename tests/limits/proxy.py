@@ -127,7 +127,7 @@ def _(count, proxy_gate, raw_origin):
     answer_to(proxy_gate.connect(), head("GET", f"http://raw.test:{port}/"))
 
 
-@tried("a TLS hello", client_hello.MAX_CLIENT_HELLO, says="longer than {} bytes")
+@tried("a TLS ClientHello", client_hello.MAX_CLIENT_HELLO, says="longer than {} bytes")
 def _(size):
     # The length of its extensions has 16 bits, so the largest is padded after them.
     fill = size - len(hellos.message(hellos.NAMED, hellos.extension(21, b""))) - 5 * -(-size // 16389)
@@ -167,7 +167,7 @@ def _(count):
 
 
 @tried(
-    "a cell's TLS handshakes that tell a refusal",
+    "a cell's TLS handshakes that deliver a refusal",
     transparent._HANDSHAKES_AT_ONCE,
     transparent._HANDSHAKES_A_SECOND,
 )
@@ -234,7 +234,7 @@ def _(count, lab, raw_origin):
         kept(idle_origins(gate, raw_origin, 1, names_of_raw(lab, count + 1)) - 1, count)
 
 
-@tried("idle origin connections beyond one a client", data_plane._SPARE_ORIGINS, scaled=4)
+@tried("idle origin connections beyond one per client", data_plane._SPARE_ORIGINS, scaled=4)
 def _(count, lab, raw_origin, monkeypatch):
     monkeypatch.setattr(data_plane, "_SPARE_ORIGINS", 4)
     with inspecting(lab, MANY_HOSTS) as gate:

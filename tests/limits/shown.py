@@ -58,11 +58,11 @@ elsewhere(
     test="runtime/vm/test_host_agent.py::test_a_guest_that_never_boots_is_explained_by_its_console",
 )
 
-untried("a peer that is gone without a word", *(value for _, _, value in net._PROBES[1:]))
+untried("a peer that no longer responds", *(value for _, _, value in net._PROBES[1:]))
 untried("an exchange with a sink", SinkSettings.timeout)
 untried("a contract's disk", rootfs._CONTRACT_DISK_BYTES)
 untried("a cell's connections waiting to be accepted", rules._BACKLOG)
-untried("silence on a published port", port_forward._IDLE_SECONDS)
+untried("idle time on a published port", port_forward._IDLE_SECONDS)
 untried("a command's time to end after a signal", watch.GRACE_SECONDS)
 
 elsewhere(

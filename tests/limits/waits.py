@@ -123,7 +123,7 @@ def _(seconds, lab, origin):
         answer_or_end(sock, GET)
 
 
-@timed("silence in a tunnel, request or WebSocket", Timeouts.silence, says="^504 .*for 3600 s")
+@timed("idle time in a tunnel, request or WebSocket", Timeouts.silence, says="^504 .*for 3600 s")
 def _(seconds, lab, raw_origin):
     port = raw_origin(slow := SlowOrigin()).port
     with held_gateway(lab, POLICY) as gate, tunnel(gate, "raw.test", port) as sock:
@@ -131,7 +131,7 @@ def _(seconds, lab, raw_origin):
         slow.answer_after(seconds, gate, sock)
 
 
-@timed("silence once one side has finished sending", Timeouts.half_closed, says="closed")
+@timed("idle time after a half-close", Timeouts.half_closed, says="closed")
 def _(seconds, lab, raw_origin):
     finished, may_answer = threading.Event(), threading.Event()
 

@@ -40,7 +40,7 @@ _LOOPBACK = _networks("127.0.0.0/8 ::1")
 _LINK_LOCAL = _networks("169.254.0.0/16 fe80::/10")
 # The first row that holds an address says what it is, and whether `private` can open it.
 _CLOSED, _OPENABLE = False, True
-_TABLE = (
+RANGES = (
     ("a cloud metadata address", _CLOSED, _METADATA),
     ("a loopback address", _OPENABLE, _LOOPBACK),
     ("a link-local address", _CLOSED, _LINK_LOCAL),
@@ -73,7 +73,7 @@ def _span(network: IPNetwork) -> range:
     return range(_position(network.network_address), _position(network.broadcast_address) + 1)
 
 
-_ROWS = [(_span(network), (what, openable)) for what, openable, networks in _TABLE for network in networks]
+_ROWS = [(_span(network), (what, openable)) for what, openable, networks in RANGES for network in networks]
 _EDGES = sorted({edge for span, _ in _ROWS for edge in (span.start, span.stop)})
 _KINDS = [next((kind for span, kind in _ROWS if edge in span), None) for edge in _EDGES]
 _METADATA_POSITIONS = frozenset(_span(network).start for network in _METADATA)
