@@ -1,8 +1,10 @@
 """The manual's reference pages agree with the code, and the security page names tests that exist."""
 
 import re
+import shutil
 from pathlib import Path
 
+from docs import generate
 from outgate.audit.events import Kind
 from outgate.audit.findings.finding import FindingType
 from outgate.audit.findings.settings import FindingSettings
@@ -13,6 +15,23 @@ from outgate.policy.model import Reason
 
 TESTS = Path(__file__).parent
 DOCS = TESTS.parent / "docs"
+
+
+def test_no_generated_page_is_stale():
+    stale = [page.name for page in generate.stale()]
+    assert stale == [], "These pages differ from the code; run `python -m docs.generate`."
+
+
+def test_a_stale_page_is_noticed_and_restored(tmp_path):
+    copy = shutil.copytree(DOCS, tmp_path / "docs")
+    page = copy / "reference/cli.md"
+    current = generate.stale(copy).get(page, page.read_text())
+    page.write_text(current.replace("--policy FILE", "--rules FILE"))
+    assert generate.stale(copy)[page] == current
+
+
+def test_a_help_text_cannot_become_markup():
+    assert generate.text("*.a <b>\n [c](d) `*`") == r"\*.a \<b> \[c](d) `*`"
 
 
 def first_column(page, heading):
