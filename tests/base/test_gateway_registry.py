@@ -77,5 +77,5 @@ def test_an_entry_of_another_release_is_kept_and_hides_no_other(state, change):
 def test_an_unusable_register_is_a_plain_error(state):
     state.prepare()
     (state.path / "gateways").touch()
-    with pytest.raises(OutgateError, match="register of gateways"), Registration(state, PROXY, None):
+    with pytest.raises(OutgateError, match="registry of gateways"), Registration(state, PROXY, None):
         pass

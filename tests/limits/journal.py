@@ -10,6 +10,7 @@ from outgate.audit.events import Kind
 from outgate.audit.journal import checkpoints, encoding
 from outgate.audit.sinks import cursor, http, syslog
 from outgate.audit.sinks.settings import SinkSettings, SinkType
+from outgate.base import http_client
 from outgate.policy.model import Reason
 from tests.audit.journals import having, whole_events
 from tests.audit.verify.signed import write
@@ -63,7 +64,7 @@ def _(count, tmp_path):
     kept(max(later - earlier - 1 for earlier, later in itertools.pairwise(signed)), count)
 
 
-@tried("a sink's reply", http.MAX_REPLY_BYTES)
+@tried("a sink's reply", http_client.MAX_REPLY_BYTES)
 def _(size, raw_origin):
     def handler(sock):
         read_message(sock)

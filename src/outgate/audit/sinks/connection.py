@@ -1,28 +1,18 @@
 """Opens connections to sinks. TLS is always verified, and proxy variables are ignored."""
 
-import contextlib
 import socket
 import ssl
-import threading
-from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 from outgate.audit.sinks.settings import SinkSettings, Tls
 from outgate.audit.sinks.transport import TryLater
+from outgate.base.http_client import client_context, open_socket
 
 TLS_SCHEMES = ("https", "tls")
 
 
 def tls_context(tls: Tls) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.minimum_version = ssl.TLSVersion.TLSv1_2
-    for path in tls.ca:
-        context.load_verify_locations(path)
-    if not tls.ca:
-        context.load_default_certs()
-    if tls.certificate:
-        context.load_cert_chain(tls.certificate, tls.key, password="")  # never prompt for a passphrase
-    return context
+    return client_context(tls.ca, tls.certificate, tls.key)
 
 
 def connect(settings: SinkSettings) -> socket.socket:
@@ -34,32 +24,7 @@ def connect(settings: SinkSettings) -> socket.socket:
             context = tls_context(settings.tls)
         except OSError:
             raise TryLater("the files of `ca`, `certificate` or `key` cannot be read; check them") from None
-    sock = socket.create_connection((url.hostname, url.port or 0), settings.timeout)
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return context.wrap_socket(sock, server_hostname=url.hostname) if context else sock
-
-
-@contextlib.contextmanager
-def deadline(sock: socket.socket, seconds: float) -> Iterator[None]:
-    """Bound the time of a whole exchange. A socket timeout alone never fires if the peer drips bytes."""
-    late = threading.Event()
-
-    def cut() -> None:
-        late.set()
-        with contextlib.suppress(OSError):
-            # bypass the TLS layer, which another thread is using
-            socket.socket.shutdown(sock, socket.SHUT_RDWR)
-
-    timer = threading.Timer(seconds, cut)
-    timer.daemon = True
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
-        timer.join()
-        if late.is_set():
-            raise TimeoutError
+    return open_socket(settings.url, settings.timeout, context)
 
 
 def failure(settings: SinkSettings, error: OSError) -> TryLater:

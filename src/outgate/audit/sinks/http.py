@@ -1,7 +1,6 @@
 """The client and the retry logic that the HTTP sinks share.
 
-`WebClient` follows no redirect, since that would send events and credentials elsewhere. A reply is bounded in
-size and time, and its text is shown only with the sink's credentials redacted.
+`WebClient` adds a sink's credentials to `base.http_client`, and redacts them from any reply that it quotes.
 
 `PostingTransport` bisects a refused batch down to one event. A wrong setting can look the same, and must not
 send the whole journal to the dead letters. So an event is rejected for good only if the receiver then accepts
@@ -9,8 +8,6 @@ another event and refuses this one again.
 """
 
 import base64
-import contextlib
-import http.client
 import random
 import re
 import time
@@ -25,13 +22,13 @@ from urllib.parse import parse_qsl, quote, urlsplit
 import orjson
 
 from outgate.audit.events import Event
-from outgate.audit.sinks.connection import connect, deadline, failure
+from outgate.audit.sinks.connection import connect, failure
 from outgate.audit.sinks.settings import SinkSettings, SinkType
 from outgate.audit.sinks.transport import Rejected, TryLater
 from outgate.audit.sinks.trial import trial_event
+from outgate.base.http_client import BadReply, HttpClient
 from outgate.base.text import printable
 
-MAX_REPLY_BYTES = 4 << 20
 MAX_RETRY_AFTER = 3600
 
 _TOKEN_SCHEMES = {SinkType.SPLUNK: "Splunk", SinkType.ELASTICSEARCH: "ApiKey"}
@@ -68,33 +65,21 @@ class WebClient:
     def __init__(self, settings: SinkSettings) -> None:
         self._settings = settings
         self._url = urlsplit(settings.url)
-        self._target = (self._url.path or "/") + (f"?{self._url.query}" if self._url.query else "")
         self._headers = _authorization(settings) | dict(settings.headers)
         self._secrets = self._find_secrets()
-        self._connection: http.client.HTTPConnection | None = None
+        self._client = HttpClient(settings.url, settings.timeout, lambda: connect(settings))
 
     def post(self, body: bytes, headers: Mapping[str, str]) -> Reply:
-        all_headers = {"user-agent": "outgate", **headers, **self._headers}
         try:
-            if self._connection:
-                try:
-                    return self._exchange(body, all_headers)
-                except TimeoutError:
-                    raise
-                except OSError:  # servers close idle connections
-                    self.close()
-            return self._exchange(body, all_headers)
+            response = self._client.request("POST", {**headers, **self._headers}, body)
         except OSError as error:
-            self.close()
             raise failure(self._settings, error) from None
-        except (http.client.HTTPException, ValueError):
-            self.close()
+        except BadReply:
             raise TryLater(f"{self._url.netloc} gave no whole HTTP reply; check `url`") from None
+        return Reply(response.status, response.body, retry_after(response.headers.get("retry-after")))
 
     def close(self) -> None:
-        if self._connection:
-            self._connection.close()
-            self._connection = None
+        self._client.close()
 
     def cause(self, reply: Reply, said: object = None) -> str:
         """Describe the reply in one line. `said` is the relevant part of the body, if that is known."""
@@ -104,32 +89,6 @@ class WebClient:
         if text := self._quoted(reply.body.decode(errors="replace") if said is None else str(said)):
             cause += f" ({text})"
         return f"{cause}; {_FIXES[reply.status]}" if reply.status in _FIXES else cause
-
-    def _exchange(self, body: bytes, headers: dict[str, str]) -> Reply:
-        if self._connection is None:
-            self._connection = http.client.HTTPConnection(self._url.hostname or "", self._url.port)
-            self._connection.default_port = 443 if self._url.scheme == "https" else 80
-            self._connection.auto_open = 0  # it would reconnect without TLS
-            self._connection.sock = connect(self._settings)
-        connection = self._connection
-        with deadline(connection.sock, self._settings.timeout):
-            try:
-                connection.request("POST", self._target, body, headers)
-                unsent = None
-            except OSError as error:  # a server may say 413 and close without reading the body
-                unsent = error
-            try:
-                response = connection.getresponse()
-            except (OSError, http.client.HTTPException) as error:
-                raise unsent or error from None
-            with contextlib.closing(response):
-                content = response.read(MAX_REPLY_BYTES)
-                reusable = response.isclosed() and not response.will_close and not unsent
-        if not reusable:
-            self.close()
-        if unsent and response.status < 400:
-            raise unsent
-        return Reply(response.status, content, retry_after(response.getheader("retry-after")))
 
     def _quoted(self, text: str) -> str:
         for secret in self._secrets:

@@ -23,9 +23,10 @@ from urllib.parse import urlsplit
 
 from outgate.audit.events import Event
 from outgate.audit.formats import render, severity
-from outgate.audit.sinks.connection import connect, deadline, failure
+from outgate.audit.sinks.connection import connect, failure
 from outgate.audit.sinks.settings import SinkSettings
 from outgate.audit.sinks.transport import Rejected, Transport
+from outgate.base.http_client import deadline
 
 _NOT_IN_HEADER = re.compile(r"[^\x21-\x7e]")
 _TEXT_LENGTHS = (1024, 256, 128)  # the last still leaves hashes and signatures whole

@@ -1,23 +1,20 @@
-"""The HTTP client for vaults and token services.
-
-It verifies TLS, uses no proxy, follows no redirect and bounds the reply. The operator chose these addresses,
-so no policy applies to them and the system's resolver looks them up.
-"""
+"""Calls a vault or a token service through `base.http_client`, and turns each failure into a SourceFailed."""
 
 import asyncio
 import json
-import os
+import socket
 import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from importlib import import_module
 from pathlib import Path
+from string import punctuation
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
+from outgate.base.http_client import MAX_REPLY_BYTES, BadReply, HttpClient, client_context, open_socket
 from outgate.secrets.sources import SourceFailed
 
-_MAX_REPLY_BYTES = 4 << 20  # GitHub describes each repository of a narrowed token
+_TIMEOUT_SECONDS = 30  # longer than the cache waits for a whole fetch
 
 
 @dataclass(frozen=True)
@@ -40,33 +37,35 @@ class Web:
     async def call(
         self, method: str, url: str, ca: Path | None, headers: Mapping[str, str], body: bytes | None = None
     ) -> Reply:
-        await asyncio.to_thread(import_module, "aiohttp")  # slow enough to stall other sessions
-        import aiohttp
-
         if not all(value.isprintable() for value in headers.values()):
             raise SourceFailed("a credential of its source has a control character; remove it")
         where = urlsplit(url).netloc
-        context = self._context if self._context and not ca else await asyncio.to_thread(_trusting, ca)
-        ours = {"User-Agent": "outgate", "Accept": "application/json", "Accept-Encoding": "identity"}
+        context = None
+        if urlsplit(url).scheme == "https":
+            context = self._context if self._context and not ca else await asyncio.to_thread(_trusting, ca)
+
+        def connect() -> socket.socket:
+            try:
+                return open_socket(url, _TIMEOUT_SECONDS, context)
+            except ssl.SSLError:
+                raise SourceFailed(
+                    f"{where} did not pass TLS verification; check the URL, or set `ca`"
+                ) from None
+            except OSError:
+                raise SourceFailed(f"{where} cannot be reached; check the URL, and that it is up") from None
+
+        parts = urlsplit(url)
+        encoded = parts._replace(path=quote(parts.path, punctuation), query=quote(parts.query, punctuation))
+        client = HttpClient(encoded.geturl(), _TIMEOUT_SECONDS, connect)
         try:
-            async with (
-                aiohttp.ClientSession(trust_env=False, auto_decompress=False) as client,
-                client.request(
-                    method, url, headers=ours | dict(headers), data=body, ssl=context, allow_redirects=False
-                ) as response,
-            ):
-                content = bytearray()
-                async for part in response.content.iter_any():
-                    content += part
-                    if len(content) > _MAX_REPLY_BYTES:
-                        raise SourceFailed(f"the reply of {where} is over 4 MiB; check the URL")
-                return Reply(response.status, json_object(bytes(content)))
-        except aiohttp.ClientSSLError:
-            raise SourceFailed(f"{where} did not pass TLS verification; check the URL, or set `ca`") from None
-        except aiohttp.ClientConnectorError:
-            raise SourceFailed(f"{where} cannot be reached; check the URL, and that it is up") from None
-        except (aiohttp.ClientError, OSError, ValueError):
-            raise SourceFailed(f"{where} gave no whole HTTP reply; check the URL") from None
+            response = await client.request_once(method, {"Accept": "application/json", **headers}, body)
+        except (OSError, BadReply):
+            response = None
+        if response and not response.complete and len(response.body) == MAX_REPLY_BYTES:
+            raise SourceFailed(f"the reply of {where} is over 4 MiB; check the URL")
+        if not response or not response.complete:
+            raise SourceFailed(f"{where} gave no whole HTTP reply; check the URL")
+        return Reply(response.status, json_object(response.body))
 
 
 def json_object(content: bytes | str) -> dict[str, Any]:
@@ -78,14 +77,9 @@ def json_object(content: bytes | str) -> dict[str, Any]:
 
 
 def _trusting(ca: Path | None) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # the default context would honour SSLKEYLOGFILE
-    context.minimum_version = ssl.TLSVersion.TLSv1_2
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     try:
-        if ca is None:
-            context.load_default_certs()
-        else:
-            context.load_verify_locations(os.fspath(ca))
+        context = client_context([ca] if ca else [])
     except OSError:
         raise SourceFailed(f"{ca} cannot be read as certificates; give `ca` a PEM file") from None
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     return context
