@@ -101,12 +101,18 @@ def _traffic(telemetry: Telemetry) -> Iterator[Metric]:
 
 
 def _policy(telemetry: Telemetry, now: GatewayState) -> Iterator[Metric]:
-    yield GaugeMetricFamily("outgate_dry_run", "1 if it or its default policy is in dry-run.", now.dry_run)
-    yield GaugeMetricFamily("outgate_policy_current", "0 while the file is rejected.", now.policy_current)
+    yield GaugeMetricFamily(
+        "outgate_dry_run", "1 if the gateway or its default policy is in dry-run.", now.dry_run
+    )
+    yield GaugeMetricFamily(
+        "outgate_policy_current", "0 while the policy file is rejected.", now.policy_current
+    )
     reloads = {(result,): telemetry.policy_loads[result] for result in ("reloaded", "rejected")}
     yield _counters("policy_reloads", "Changes of the policy file.", ("result",), reloads)
     remarks = {(remark,): telemetry.shadow[remark] for remark in _SHADOW_REMARKS}
-    yield _counters("shadow_differences", "Decisions that the shadow did not share.", ("shadow",), remarks)
+    yield _counters(
+        "shadow_differences", "Decisions on which the shadow policy differed.", ("shadow",), remarks
+    )
 
 
 def _obligations(telemetry: Telemetry, now: GatewayState) -> Iterator[Metric]:
@@ -120,7 +126,11 @@ def _obligations(telemetry: Telemetry, now: GatewayState) -> Iterator[Metric]:
     )
     for name, text, value in (
         ("approvals_pending", "Requests that wait for approval.", len(now.approval_waits)),
-        ("approval_oldest_wait_seconds", "The longest of their waits.", max(now.approval_waits, default=0)),
+        (
+            "approval_oldest_wait_seconds",
+            "The longest wait for approval.",
+            max(now.approval_waits, default=0),
+        ),
     ):
         yield GaugeMetricFamily(f"outgate_{name}", text, value)
 
@@ -144,9 +154,9 @@ def _health(
 ) -> Iterator[Metric]:
     for name, text, value in (
         ("open_connections", "Client connections to the proxy.", now.connections),
-        ("max_connections", "The cap on those, or what the descriptors allow.", now.max_connections),
+        ("max_connections", "The cap on connections, or what the descriptors allow.", now.max_connections),
         ("live_sessions", "Live sessions, without the default one.", len(registry.live)),
-        ("max_sessions", "The cap on those.", now.max_sessions),
+        ("max_sessions", "The cap on live sessions.", now.max_sessions),
         ("journal_available", "1 while the journal can be written.", journal.available),
         ("store_available", "1 while the session store can be read.", registry.available),
     ):
@@ -162,11 +172,13 @@ def _health(
 def _retention(space: Space) -> Iterator[Metric]:
     for name, text, value in (
         ("size", "The size of all segments.", space.size),
-        ("max_size", "The limit on that size.", space.max_size),
+        ("max_size", "The journal's max_size.", space.max_size),
     ):
         if value is not None:
             yield GaugeMetricFamily(f"outgate_journal_{name}_bytes", text, value)
-    yield CounterMetricFamily("outgate_journal_pruned_segments", "Segments removed.", space.pruned)
+    yield CounterMetricFamily(
+        "outgate_journal_pruned_segments", "Segments that retention removed.", space.pruned
+    )
     yield _counters(
         "journal_dropped_events",
         "Events removed before a sink had them.",
@@ -179,7 +191,7 @@ def _sinks(sinks: Mapping[str, Numbers]) -> Iterator[Metric]:
     for kind, name, field, text in (
         (GaugeMetricFamily, "up", "up", "1 while an exporter has the sink and its last attempt worked."),
         (GaugeMetricFamily, "lag_events", "lag_events", "Events that the sink has yet to receive."),
-        (GaugeMetricFamily, "lag_seconds", "lag_seconds", "The age of the oldest of those."),
+        (GaugeMetricFamily, "lag_seconds", "lag_seconds", "The age of the oldest undelivered event."),
         (CounterMetricFamily, "delivered_events", "delivered", "Events that the sink took."),
         (CounterMetricFamily, "dead_letters", "dead_letters", "Events that the sink rejected for good."),
         (CounterMetricFamily, "failures", "failures", "Attempts to deliver that failed."),
