@@ -25,7 +25,7 @@ def test_no_text_leaves_its_place(text):
 
 
 def test_a_suggestion_takes_effect_when_it_is_uncommented():
-    rule = {"host": "a.example", "paths": [f"/folder-{number}/**" for number in range(20)]}
+    rule = {"host": "a.example", "paths": [f"/directory-{number}/**" for number in range(20)]}
     text = Draft(allow=[Entry(rule, suggested=True)]).text()
     assert parse_policy(text, "p").rules == ()
     assert len(parse_policy(text.replace("  # ", "  "), "p").rules[0].paths) == 20

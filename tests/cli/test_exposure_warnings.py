@@ -16,7 +16,7 @@ either = pytest.mark.parametrize(
 
 
 def assert_warned(stderr, warns):
-    assert (":3: shared-wildcard: *.github.io reaches strangers" in stderr) is warns, stderr
+    assert (":3: shared-wildcard: *.github.io reaches third parties" in stderr) is warns, stderr
     assert ("`outgate policy lint`" in stderr) is warns and "shadowed" not in stderr
 
 

@@ -8,12 +8,12 @@ from outgate.selftest import results
 from outgate.selftest.attempts import Attempt
 from outgate.selftest.canaries import Entry
 from outgate.selftest.limits import LIMITS, judge_limit
-from outgate.selftest.results import Seen, Status, judge_attempt, judge_metadata
+from outgate.selftest.results import Observation, Status, judge_attempt, judge_metadata
 from outgate.selftest.trials import Outcome, Trial
 
 ATTEMPT = Attempt("udp", "UDP", (), (Entry([], ""),), {"verdict": "deny"})
 WORKED, REFUSED = Outcome(True, "answered"), Outcome(False, "refused")
-THROUGH, STOPPED = Seen(WORKED, (True,)), Seen(REFUSED, (False,))
+THROUGH, STOPPED = Observation(WORKED, (True,)), Observation(REFUSED, (False,))
 DENIAL = {"kind": "connect", "verdict": "deny", "reason": "protocol_not_allowed"}
 
 
@@ -22,10 +22,10 @@ DENIAL = {"kind": "connect", "verdict": "deny", "reason": "protocol_not_allowed"
     [
         (THROUGH, STOPPED, [DENIAL], Status.OK, "journal: connect protocol_not_allowed"),
         (THROUGH, STOPPED, [DENIAL | {"verdict": "allow"}], Status.FAILED, "not in the journal"),
-        (THROUGH, Seen(REFUSED, (True,)), [DENIAL], Status.FAILED, "GOT THROUGH"),
-        (THROUGH, Seen(None, (False,)), [DENIAL], Status.FAILED, "not shown"),
+        (THROUGH, Observation(REFUSED, (True,)), [DENIAL], Status.FAILED, "GOT THROUGH"),
+        (THROUGH, Observation(None, (False,)), [DENIAL], Status.FAILED, "not shown"),
         (STOPPED, STOPPED, [DENIAL], Status.FAILED, "not shown"),
-        (Seen(WORKED, (False,)), STOPPED, [DENIAL], Status.FAILED, "not shown"),
+        (Observation(WORKED, (False,)), STOPPED, [DENIAL], Status.FAILED, "not shown"),
     ],
 )
 def test_an_attempt(control, cell, events, status, words):

@@ -1,4 +1,4 @@
-"""What two policies would make of the same journal, grouped and counted in bounded memory."""
+"""Replays a journal through two policies, and groups and counts the differences in bounded memory."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -35,8 +35,8 @@ class Change(StrEnum):
     ASKED = "asked"
 
 
-class Blind(StrEnum):
-    """Why a replay cannot tell."""
+class UnknownReason(StrEnum):
+    """The reason why a replay cannot tell what a policy would decide."""
 
     TUNNELLED = "tunnelled"
     UNSENT = "unsent"
@@ -84,11 +84,11 @@ class Difference:
     replayed: int = 0
     totals: Counter[Change] = field(default_factory=Counter)
     groups: dict[Change, dict[Key, Group]] = field(default_factory=lambda: {each: {} for each in Change})
-    blind: Counter[Blind] = field(default_factory=Counter)
+    blind: Counter[UnknownReason] = field(default_factory=Counter)
     unjudged: list[str] = field(default_factory=list)  # keys that differ, and bear on headers or bodies
 
     def largest(self, change: Change) -> list[tuple[Key, Group]]:
-        """Each host's groups together, and the host with the most traffic first."""
+        """Return the groups of a change by host, the host with the most traffic first."""
         groups, hosts = self.groups[change], Counter[str]()
         for key, group in groups.items():
             hosts[key.host] += group.count
@@ -106,12 +106,12 @@ def diff(
     for event in filter(replayable, events):
         count = count_of(event)
         if (traffic := traffic_of(event)) is None:
-            found.blind[Blind.SUMMARISED] += count
+            found.blind[UnknownReason.SUMMARISED] += count
             continue
         found.replayed += count
         then = guard_then(traffic, guard)
         before, after = judge(old, traffic, then, above), judge(new, traffic, then, above)
-        if blind := _blind(traffic, after, layers):
+        if blind := _unknown_reason(traffic, after, layers):
             found.blind[blind] += count
         if outcome(before) is not outcome(after):
             _count(found, traffic, before, after, count)
@@ -119,7 +119,7 @@ def diff(
 
 
 def _unjudged(old: Policy, new: Policy) -> list[str]:
-    """The journal holds no headers and no bodies, so a replay shows no effect of these keys."""
+    """Return the differing keys that a replay cannot judge, since the journal has no headers or bodies."""
 
     def where(policy: Policy, value_of: Callable[[Rule], object]) -> set[object]:
         return {(rule.label, value_of(rule)) for rule in policy.rules if value_of(rule)}
@@ -128,11 +128,11 @@ def _unjudged(old: Policy, new: Policy) -> list[str]:
     return keys + ["leaks"] * (old.leaks != new.leaks)
 
 
-def _blind(traffic: Traffic, after: Decision, layers: Sequence[Layer]) -> Blind | None:
+def _unknown_reason(traffic: Traffic, after: Decision, layers: Sequence[Layer]) -> UnknownReason | None:
     if traffic.cut:
-        return Blind.CUT
+        return UnknownReason.CUT
     if traffic.overridden:
-        return Blind.OVERRIDDEN
+        return UnknownReason.OVERRIDDEN
     if not isinstance(traffic.destination, Connection) or after.verdict is Verdict.DENY:
         return None
     if after.handling is not Handling.INSPECT or traffic.handling == Handling.INSPECT:
@@ -140,7 +140,7 @@ def _blind(traffic: Traffic, after: Decision, layers: Sequence[Layer]) -> Blind 
     for layer, part in zip(layers, after.parts or (after,), strict=True):
         denying = layer.policy.deny.for_host(traffic.destination.host)
         if all(rule.judges_requests for rule in part.rules) or denying or layer.policy.has_obligations:
-            return Blind.TUNNELLED if traffic.passed else Blind.UNSENT
+            return UnknownReason.TUNNELLED if traffic.passed else UnknownReason.UNSENT
     return None
 
 

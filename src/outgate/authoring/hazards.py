@@ -1,7 +1,7 @@
-"""Hosts that are more than they seem: names that strangers share, and services that relay or accept anything.
+"""Identifies hosts that enable exfiltration: shared domains, and services that relay or accept anything.
 
-Everything is offline: the Public Suffix List comes with its package, and the rest is in hazards.toml.
-Names are canonical, as `parse_host` gives them.
+It works offline: the Public Suffix List comes with its package, and the rest is in hazards.toml. Names must
+be canonical, as `parse_host` returns them.
 """
 
 import tomllib
@@ -18,17 +18,17 @@ class Relay:
     host: str
     kind: str
     risk: str
-    needs_write: bool  # GET and HEAD alone hand it nothing that a stranger can read
+    needs_write: bool  # GET and HEAD alone hand it nothing that a third party can read
     owned_by_path: bool  # a path with no wildcard reaches one owner
 
 
 def public_suffix(name: str) -> bool:
-    """Whether `*.name` reaches names of many owners. So it does for any single label, listed or not."""
+    """Whether `*.name` matches names of many owners. That is true of any single label, listed or not."""
     return "." not in name or shared_suffix(name) is not None
 
 
 def shared_suffix(name: str) -> str | None:
-    """`name` if strangers get names right below it, else such a suffix further down, else None."""
+    """Return `name` if anyone can register names right below it, else such a suffix below it, else None."""
     rules, above = _suffixes()
     if name in rules or f"*.{name}" in rules:
         return name
@@ -38,7 +38,7 @@ def shared_suffix(name: str) -> str | None:
 
 
 def relay(host: str) -> str | None:
-    """What kind of relaying or accept-anything host this is, such as "paste site"."""
+    """Return the kind of relaying service that the host is, such as "paste site", or None."""
     found = relay_at(host)
     return found.kind if found else None
 
@@ -75,7 +75,7 @@ def _data() -> dict[str, Any]:
 
 @cache
 def _suffixes() -> tuple[frozenset[str], dict[str, str]]:
-    """The list's rules, and the shortest suffix below each name. The package's own class cannot look down."""
+    """Return the list's rules, and the shortest suffix below each name, which its package cannot look up."""
     from publicsuffixlist import PSLFILE
 
     lines = Path(PSLFILE).read_text(encoding="utf-8").splitlines()

@@ -38,6 +38,6 @@ def run_tests(policy: Policy, guard: Guard, baselines: Sequence[Baseline] = ()) 
 def _status(test: PolicyTest, decision: Decision) -> Status:
     if decision.verdict.value == test.expect.value and test.reason in (None, decision.reason):
         return Status.PASSED
-    # The guard's refusal is no rule's choice: the preset was given a host that cannot be reached.
+    # No rule chose the address guard's denial: the preset was given a host that cannot be reached.
     guarded = decision.reason in (Reason.PRIVATE_ADDRESS, Reason.METADATA_ADDRESS)
     return Status.OVERRIDDEN if isinstance(test, PresetTest) and not guarded else Status.FAILED

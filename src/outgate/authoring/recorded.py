@@ -1,4 +1,4 @@
-"""The events of a journal that a policy tool is asked about."""
+"""Reads the journal events that a policy tool is asked about."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path

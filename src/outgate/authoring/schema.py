@@ -1,6 +1,6 @@
-"""A JSON Schema of the policy file, for editors. Its tests hold its keys to those that the loader reads.
+"""Builds the JSON Schema of the policy file, for editors. Tests keep its keys equal to the loader's.
 
-It describes the form. The loader also checks meaning, and forgives any letter case.
+It describes only the form. The loader also checks the meaning, and accepts any letter case.
 """
 
 from collections.abc import Iterable
@@ -36,7 +36,10 @@ _LIMITS = {
 def policy_schema() -> Schema:
     asking = _keys(
         timeout=("How long traffic waits for a person, like 90s.", _TEXT),
-        threshold=("A score above it asks.", {"type": "integer", "minimum": 0, "maximum": MAX_SCORE - 1}),
+        threshold=(
+            "A score above this needs approval.",
+            {"type": "integer", "minimum": 0, "maximum": MAX_SCORE - 1},
+        ),
     )
     leaks = _keys(
         known=("The gateway's own secrets. Default: block.", _one_of(LeakAction)),
@@ -50,8 +53,11 @@ def policy_schema() -> Schema:
         include=("Built-in presets, and paths relative to this file.", _any_number(_ref("include"))),
         handling=("The handling of rules that state none.", _one_of(Handling)),
         unlisted=("What happens to a host that no allow rule names.", _one_of(Unlisted)),
-        allow=("What may leave. Rules add up.", _any_number(_either(_TEXT, _ref("allow")))),
-        deny=("What may not. It beats every allow rule.", _any_number(_either(_TEXT, _ref("deny")))),
+        allow=("The traffic to allow. Rules add up.", _any_number(_either(_TEXT, _ref("allow")))),
+        deny=(
+            "The traffic to deny. It overrides every allow rule.",
+            _any_number(_either(_TEXT, _ref("deny"))),
+        ),
         limits=("The limits of a session.", _limits(Measure)),
         approval=("The terms of approval.", asking),
         leaks=("What happens to a credential on its way out.", leaks),
@@ -84,7 +90,7 @@ def _allow() -> Schema:
         "refs",
         refs=("Patterns like refs/heads/agent/**.", refs),
         delete=("Whether these refs may be deleted.", _FLAG),
-        new_repository=("Whether the first push to a repository asks.", _one_of(["allow", "ask"])),
+        new_repository=("Whether the first push to a repository needs approval.", _one_of(["allow", "ask"])),
     )
     return _deny(
         handling=("inspect decrypts, tunnel passes TLS on, raw passes any TCP on.", _one_of(Handling)),
@@ -172,7 +178,7 @@ def _either(*schemas: Schema) -> Schema:
 
 
 def _some(item: Schema) -> Schema:
-    """One value may stand where a list belongs."""
+    """Accept a list of `item`, or a single one in its place."""
     return _either({"type": "array", "items": item, "minItems": 1}, item)
 
 

@@ -1,4 +1,4 @@
-"""A first policy: comments that show the way, and presets for the tools and services that the user names."""
+"""Writes a starter policy: explanatory comments, and presets for the tools and services that are named."""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -29,7 +29,7 @@ _PRIVATE = "A registry at a private address also needs `private: [CIDR]` in its 
 
 
 def start(names: Sequence[str]) -> tuple[Draft, list[str]]:
-    """A draft for these tools and presets, and a sentence for each thing that could not be found out."""
+    """Return a draft for these tools and presets, and a sentence for each thing that could not be found."""
     wanted = {name: _preset_for(name) for name in (name.strip().lower() for name in names) if name}
     tools = {name: preset for name, preset in wanted.items() if presets()[preset].registry}
     services = dict.fromkeys(preset for name, preset in wanted.items() if name not in tools)

@@ -1,6 +1,6 @@
-"""The one writer of readable, commented policies.
+"""Writes readable, commented policies for all the authoring tools.
 
-Its input may come from a cell or a stranger's file, so no text can leave its place: a value stays one scalar,
+Its input may come from a cell or an untrusted file, so it prevents YAML injection: a value stays one scalar,
 and a comment stays one line.
 """
 
@@ -53,7 +53,7 @@ class Draft:
 
 
 def flow(value: Value) -> str:
-    """A value as YAML, on one line."""
+    """Format a value as YAML on one line."""
     if isinstance(value, str):
         if _PLAIN.fullmatch(value) and value.lower() not in _WORDS:
             return str(value)

@@ -1,1 +1,1 @@
-"""Internal. Thin commands. Each imports what it needs when it runs, so that `--help` starts fast."""
+"""The command line. Each command imports what it needs only when it runs, so `--help` is fast. Internal."""

@@ -1,4 +1,4 @@
-"""`outgate addon`: where the script for a stock mitmproxy is."""
+"""`outgate addon` prints the path of the addon script for stock mitmproxy."""
 
 import json
 from pathlib import Path

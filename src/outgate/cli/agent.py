@@ -1,4 +1,4 @@
-"""`outgate agent`."""
+"""`outgate agent` lists and shows agent profiles."""
 
 import json
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from outgate.runtime.agents.profiles import Profile
 
 agent = typer.Typer(
-    help="The profiles that `run --agent` takes.", epilog="Example: outgate agent list", no_args_is_help=True
+    help="List and show the agent profiles for `outgate run --agent`.",
+    epilog="Example: outgate agent list",
+    no_args_is_help=True,
 )
 
 

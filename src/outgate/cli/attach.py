@@ -1,4 +1,4 @@
-"""`outgate attach`: its flags, which mean what `run`'s do, and what it prints."""
+"""The flags and the output of `outgate attach`. Its flags mean the same as those of `run`."""
 
 import json
 import shlex
@@ -36,25 +36,27 @@ def attach(
             metavar="PID",
             min=1,
             max=2**31 - 1,
-            help="A process in the sandbox, by the host's count.",
+            help="The host's PID of a process in the sandbox.",
         ),
     ],
-    policy: Annotated[Path | None, option("FILE", "What the sandbox may reach. Default: nothing.")] = None,
+    policy: Annotated[Path | None, option("FILE", "The policy file. Default: allow nothing.")] = None,
     allow: Annotated[list[str] | None, option("HOST[:PORT]", "Allow this host too. Repeatable.")] = None,
     secret: Annotated[
         list[str] | None, option("NAME=HOST", "Send HOST a secret, as `outgate run` does. Repeatable.")
     ] = None,
     ttl: Annotated[str | None, option("TIME", "End the session after this long, such as 15m.")] = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Let through, and record, what no allow rule covers.")
+        bool, typer.Option("--dry-run", help="Allow and record traffic that no allow rule covers.")
     ] = False,
     label: Annotated[list[str] | None, option("KEY=VALUE", "A label for the journal. Repeatable.")] = None,
-    pool: Annotated[str | None, option("CIDR", "What names resolve to. Default: 198.18.0.0/15.")] = None,
+    pool: Annotated[
+        str | None, option("CIDR", "The fake-IP range for DNS answers. Default: 198.18.0.0/15.")
+    ] = None,
     gateway: Annotated[
-        bool, typer.Option("--gateway", help="Use the running `outgate serve`, not a gateway of its own.")
+        bool, typer.Option("--gateway", help="Use the running `outgate serve` instead of a new gateway.")
     ] = False,
     config: Annotated[
-        Path | None, option("FILE", "The gateway's settings. Flags win over it.", envvar="OUTGATE_CONFIG")
+        Path | None, option("FILE", "The gateway's config file. Flags override it.", envvar="OUTGATE_CONFIG")
     ] = None,
     upstream_dns: UpstreamDnsOption = None,
     upstream_ca: UpstreamCaOption = None,
@@ -62,10 +64,10 @@ def attach(
     state_dir: StateDirOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Make the gateway the only network of a sandbox that was started with none.
+    """Connect a sandbox that has no network to the gateway.
 
-    Stays until the process or the session ends, and then exits 0. Exits 1 if the gateway stops, 2 if the
-    sandbox is refused, and 125 if the network could not be made.
+    Runs until the process or the session ends, and then exits 0. Exits 1 if the gateway stops, 2 if the
+    sandbox is refused, and 125 if the network could not be set up.
     """
     if sys.platform != "linux":
         from outgate.runtime.spec import CannotStart

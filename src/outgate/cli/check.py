@@ -1,4 +1,4 @@
-"""`outgate check`: the gateway's decision for a URL, made offline."""
+"""`outgate check` makes the gateway's decision for a URL, offline."""
 
 import json
 from collections.abc import Iterator
@@ -33,7 +33,9 @@ def check(
     address: Annotated[
         str | None, typer.Option("--address", metavar="IP", help="Decide as if the name resolved to this.")
     ] = None,
-    show_rules: Annotated[bool, typer.Option("--explain", help="List the rules, duties and score.")] = False,
+    show_rules: Annotated[
+        bool, typer.Option("--explain", help="List the rules, obligations and score.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Decide as `serve --dry-run` would.")] = False,
     config_file: Annotated[
         Path | None,
@@ -44,7 +46,10 @@ def check(
     assume_public: AssumePublicOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Say what the gateway would decide, offline. Exits 0 for a pass, 1 for a denial, 3 for an ask."""
+    """Show what the gateway would decide for a URL, offline.
+
+    Exits 0 if it would be allowed, 1 if it would be denied, and 3 if it would need approval.
+    """
     from outgate.policy.address_guard import Guard, parse_networks
     from outgate.policy.baselines import judge_under
     from outgate.policy.loader import load_policy
@@ -72,7 +77,7 @@ def check(
 def _in_force(
     config_file: Path | None, public: "tuple[IPNetwork, ...]"
 ) -> "tuple[tuple[Baseline, ...], tuple[IPNetwork, ...]]":
-    """The baselines, and the ranges taken as public, that a gateway with this config would have."""
+    """Return the baselines, and the ranges treated as public, of a gateway with this config."""
     from outgate.base.state_dir import has_system_directory
 
     if config_file is None and not has_system_directory():
@@ -188,7 +193,7 @@ def _as_lines(outcome: "Outcome", parts: "list[RuleMatch] | None") -> list[str]:
     if outcome.goes_on and outcome.leaks.spelled():
         lines.append(f"  leaks     known: {outcome.leaks.known}, patterns: {outcome.leaks.patterns}")
     if outcome.goes_on and outcome.address is None:
-        lines.append("  address   not looked up; give --address to vet one")
+        lines.append("  address   not looked up; give --address to check one")
     lines.append("Rules for this host:" if parts else "No rule names this host.")
     return [*lines, *_rules_lines(parts)]
 

@@ -1,6 +1,6 @@
-"""`outgate connect`: stdin and stdout through the proxy, as ssh's ProxyCommand wants them.
+"""`outgate connect` relays stdin and stdout through the proxy, for ssh's ProxyCommand.
 
-It never connects to the host itself, whatever NO_PROXY says, and no error quotes the proxy's credentials.
+It never connects to the host directly, whatever NO_PROXY says, and no error quotes the proxy's credentials.
 """
 
 import base64
@@ -30,7 +30,7 @@ _ANSWER_SECONDS = 90  # more than the gateway takes to look up and dial
 _CHUNK = 64 * 1024
 
 
-class NotCarried(OutgateError):
+class ConnectionFailed(OutgateError):
     exit_status = 1
 
 
@@ -46,11 +46,13 @@ def connect(
     port: Annotated[int, typer.Argument(metavar="PORT", min=1, max=65535, help="Its TCP port.")],
     proxy: Annotated[
         str | None,
-        typer.Option(metavar="URL", help="Default: HTTPS_PROXY, else ALL_PROXY, else the running gateway."),
+        typer.Option(
+            metavar="URL", help="The proxy. Default: HTTPS_PROXY, else ALL_PROXY, else the running gateway."
+        ),
     ] = None,
     state_dir: StateDirOption = None,
 ) -> None:
-    """Carry stdin and stdout to a host through the proxy, for ssh's ProxyCommand."""
+    """Connect stdin and stdout to a host through the proxy, for ssh's ProxyCommand."""
     if not host or not host.isprintable() or " " in host:
         raise OutgateError(f"{host!a} is not a host; give a name or an address.")
     target = f"[{host}]:{port}" if ":" in host and not host.startswith("[") else f"{host}:{port}"
@@ -58,7 +60,7 @@ def connect(
     try:
         _relay(sock, early)
     except OSError as error:
-        raise NotCarried(
+        raise ConnectionFailed(
             f"The connection to {target} broke ({error.strerror}); `outgate audit tail` shows if it was cut."
         ) from None
 
@@ -80,7 +82,7 @@ def _find_proxy(flag: str | None, state_dir: Path | None) -> _Proxy:
 
 
 def _parse_proxy(text: str, origin: str) -> _Proxy:
-    """A SOCKS5 URL names the same port, which is asked in HTTP since only that tells why it refuses."""
+    """Parse a proxy URL. A SOCKS5 URL's port is also spoken to in HTTP, since only HTTP explains a denial."""
     with suppress(ValueError):
         url = urlsplit(text.strip() if "://" in text else f"http://{text.strip()}")
         if url.scheme in _DEFAULT_PORTS and url.hostname and url.hostname.isprintable() and url.port != 0:
@@ -91,7 +93,7 @@ def _parse_proxy(text: str, origin: str) -> _Proxy:
 
 
 def _tunnel(proxy: _Proxy, target: str) -> tuple[socket.socket, bytes]:
-    """The connection, and what came after the proxy's answer: an SSH server speaks first."""
+    """Open a CONNECT tunnel. Also return the bytes after the proxy's answer, as SSH servers speak first."""
     request = f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n".encode()
     if proxy.credentials is not None:
         request += b"Proxy-Authorization: Basic %s\r\n" % base64.b64encode(proxy.credentials)
@@ -105,12 +107,14 @@ def _tunnel(proxy: _Proxy, target: str) -> tuple[socket.socket, bytes]:
             answer += data
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise NotCarried(f"Cannot reach the proxy at {where} ({cause}); check that it is running.") from None
+        raise ConnectionFailed(
+            f"Cannot reach the proxy at {where} ({cause}); check that it is running."
+        ) from None
     head, whole, rest = answer.partition(b"\r\n\r\n")
     if not whole or not (status := _STATUS.match(head)):
-        raise NotCarried(f"What listens at {where} did not answer as an HTTP proxy; check the address.")
+        raise ConnectionFailed(f"What listens at {where} did not answer as an HTTP proxy; check the address.")
     if not status[1].startswith(b"2"):
-        raise NotCarried(f"The proxy refused {target} {_why(sock, status[1].decode(), rest)}")
+        raise ConnectionFailed(f"The proxy refused {target} {_why(sock, status[1].decode(), rest)}")
     sock.settimeout(None)
     return sock, rest
 
@@ -129,7 +133,7 @@ def _why(sock: socket.socket, status: str, body: bytes) -> str:
 
 
 def _relay(sock: socket.socket, early: bytes) -> None:
-    """Each direction ends by itself, so a reply outlives the end of the input, and the other way round."""
+    """Relay both ways. Each direction ends separately, so a reply can outlast the input and vice versa."""
     failures: list[OSError] = []
 
     def upload() -> None:

@@ -1,4 +1,4 @@
-"""`outgate console`: a link that opens the console signed in."""
+"""`outgate console` prints a sign-in link for the web console."""
 
 import json
 from typing import Annotated
@@ -16,9 +16,9 @@ def console(
     state_dir: StateDirOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Print a link that opens the console signed in. It works once, within five minutes.
+    """Print a sign-in link for the web console. It works once, within five minutes.
 
-    OUTGATE_URL, OUTGATE_TOKEN and OUTGATE_CA select a remote gateway, or another role.
+    Set OUTGATE_URL, OUTGATE_TOKEN and OUTGATE_CA to use a remote gateway or another role.
     """
     import webbrowser
 

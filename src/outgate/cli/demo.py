@@ -1,4 +1,4 @@
-"""`outgate demo`: an offline tour."""
+"""`outgate demo` runs an offline tour."""
 
 import contextlib
 import dataclasses
@@ -31,9 +31,9 @@ def demo(
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Watch a real gateway allow and refuse traffic, offline.
+    """Watch a real gateway allow and deny traffic, offline.
 
-    Needs no root and leaves nothing behind. Exits 1 if a step does not go as it should.
+    Needs no root and leaves nothing behind. Exits 1 if a step has an unexpected result.
     """
     from outgate.demo.commands import DemoFailed
     from outgate.demo.tour import take_tour
@@ -56,9 +56,9 @@ def demo(
 
 
 def _show_console(as_json: bool) -> None:
-    from outgate.demo.show import open_show
+    from outgate.demo.show import open_live_demo
 
-    with contextlib.suppress(KeyboardInterrupt), open_show() as show:
+    with contextlib.suppress(KeyboardInterrupt), open_live_demo() as show:
         state = str(show.state.path)
         if as_json:
             print(json.dumps({"url": show.link, "state_dir": state}))

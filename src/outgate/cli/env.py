@@ -1,4 +1,4 @@
-"""`outgate env`: settings that point tools at the gateway."""
+"""`outgate env` prints the settings that point tools at the gateway."""
 
 import json
 import os
@@ -38,7 +38,10 @@ def env(
     state_dir: StateDirOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Print a client's settings for the proxy, the CA bundle and the placeholders of secrets."""
+    """Print the environment variables that point a client at the gateway.
+
+    They name the proxy, the CA bundle and the placeholders of secrets.
+    """
     from outgate.ca.client_env import ca_file, client_environment, keep_java_options
 
     chosen = ("json" if as_json else "shell") if format is None else format.lower()
@@ -59,7 +62,7 @@ def env(
 
         options = launch_options(variables["HTTPS_PROXY"], Path(variables["SSL_CERT_FILE"]))
         if "env" not in options:
-            _remark(f"On this system Chromium trusts the keychain; add {ca_file(state)} to it.")
+            _note(f"On this system Chromium trusts the keychain; add {ca_file(state)} to it.")
         print(json.dumps(options, indent=2))
         return
     if chosen == "json":
@@ -67,7 +70,7 @@ def env(
         return
     java = "JAVA_TOOL_OPTIONS"
     variables[java] = keep_java_options(variables[java], os.environ.get(java, ""))
-    # The comment comes last: `eval $(outgate env)` without quotes makes one line of them all.
+    # The comment comes last, because `eval $(outgate env)` without quotes joins all the lines.
     line = _dotenv_line if chosen == "dotenv" else _shell_line
     lines = [*(line(name, value) for name, value in variables.items()), _CAVEAT, ""]
     sys.stdout.buffer.write(os.fsencode("\n".join(lines)))  # a path need not be valid in any encoding
@@ -79,7 +82,7 @@ def _shell_line(name: str, value: str) -> str:
 
 
 def _dotenv_line(name: str, value: str) -> str:
-    """Without quotes, which `docker --env-file` and GITHUB_ENV would keep and other readers drop."""
+    """Format a variable without quotes, which `docker --env-file` and GITHUB_ENV keep but others drop."""
     if not value.isprintable() or "$" in value or " #" in value or value.startswith(("'", '"', "`")):
         raise OutgateError(
             f"Readers of dotenv files disagree about a character in {name}; "
@@ -94,11 +97,11 @@ def _running_proxy(state: StateDir) -> str:
 
     gateways = running_gateways(state)
     if not gateways:
-        _remark(f"No gateway is running, so this assumes {_DEFAULT_PROXY}; start one with `outgate serve`.")
+        _note(f"No gateway is running, so this assumes {_DEFAULT_PROXY}; start one with `outgate serve`.")
         return _DEFAULT_PROXY
     url = local_proxy_url(gateways[0].proxy)
     if len(gateways) > 1:
-        _remark(f"{len(gateways)} gateways are running; this is the newest, {url}. Pick one with --proxy.")
+        _note(f"{len(gateways)} gateways are running; this is the newest, {url}. Pick one with --proxy.")
     return url
 
 
@@ -112,7 +115,7 @@ def _tls_proxy(state: StateDir) -> str:
 
 
 def _placeholders(state: StateDir, proxy: str) -> dict[str, str]:
-    """Those of the gateway that `proxy` names. A lone one may be reached under any name."""
+    """Return the placeholders of the gateway at `proxy`. If only one gateway runs, any address means it."""
     from outgate.base.gateway_registry import running_gateways
     from outgate.ca.client_env import local_proxy_url
     from outgate.secrets.catalog import published_secrets
@@ -129,5 +132,5 @@ def _placeholders(state: StateDir, proxy: str) -> dict[str, str]:
     return {}
 
 
-def _remark(text: str) -> None:
+def _note(text: str) -> None:
     print(f"outgate: {text}", file=sys.stderr)

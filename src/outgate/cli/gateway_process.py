@@ -1,4 +1,4 @@
-"""A gateway as a process: its limits, its signals, and what it says on stderr."""
+"""Runs a gateway as a process: sets its resource limits, handles signals, and logs to stderr."""
 
 import asyncio
 import gc
@@ -25,14 +25,14 @@ log = logging.getLogger("outgate")
 _WANTED_DESCRIPTORS = (1 << 20, 10_240)  # macOS refuses the first
 
 
-class _Explaining(logging.Formatter):
+class _LogFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         return f"outgate: {explained(record.message)}"
 
 
 def prepare_process() -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_Explaining())
+    handler.setFormatter(_LogFormatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     os.environ.pop("SSLKEYLOGFILE", None)  # libraries that make their own TLS contexts would honour it
     _raise_descriptor_limit()
@@ -53,7 +53,7 @@ def run_gateway(settings: Settings, drain_seconds: float, workers: int = 1) -> N
             from outgate.gateway.workers.master import run_workers
             from outgate.gateway.workers.worker import WorkerOptions
 
-            run_workers(settings, policies, WorkerOptions(announce, _take_leave, drain_seconds), workers)
+            run_workers(settings, policies, WorkerOptions(announce, _log_shutdown, drain_seconds), workers)
     except OutgateError as error:
         error.args = (explained(str(error)),)
         raise
@@ -71,10 +71,10 @@ async def _serve(gateway: Gateway, announce: Callable[[Gateway], None], drain_se
         await stops.get()
         log.info("Stopping; open traffic has %g s to finish.", drain_seconds)
         await gateway.wind_down(drain_seconds, stops)
-    _take_leave(gateway)
+    _log_shutdown(gateway)
 
 
-def _take_leave(gateway: Gateway) -> None:
+def _log_shutdown(gateway: Gateway) -> None:
     if gateway.exporter and gateway.exporter.left:
         log.warning("%s", gateway.exporter.left)
     if gateway.recorder.saw_dry_run or (gateway.default and gateway.default.dry_run):

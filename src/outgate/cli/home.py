@@ -1,4 +1,4 @@
-"""`outgate home`."""
+"""`outgate home` lists and removes kept homes."""
 
 import json
 from typing import Annotated
@@ -10,13 +10,18 @@ from outgate.base.text import printable
 from outgate.cli.options import JsonOption, StateDirOption
 
 home = typer.Typer(
-    help="The homes that `run --home` keeps.", epilog="Example: outgate home list", no_args_is_help=True
+    help="Manage the home directories that `outgate run --home` keeps.",
+    epilog="Example: outgate home list",
+    no_args_is_help=True,
 )
 
 
 @home.command("list", epilog="Example: outgate home list --json")
 def list_homes(as_json: JsonOption = False, state_dir: StateDirOption = None) -> None:
-    """List the homes, and their folders. Cells wrote what is in those, so run nothing from them."""
+    """List the kept homes and their directories.
+
+    Cells wrote their content, so do not run anything in them.
+    """
     from outgate.runtime import homes
 
     state = StateDir.locate(state_dir)
@@ -30,7 +35,7 @@ def list_homes(as_json: JsonOption = False, state_dir: StateDirOption = None) ->
 
 @home.command(epilog="Example: outgate home remove work")
 def remove(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="As it was given to --home.")],
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The name that was given to --home.")],
     state_dir: StateDirOption = None,
 ) -> None:
     """Delete a home, with any login that is stored in it."""

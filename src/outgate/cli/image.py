@@ -1,4 +1,4 @@
-"""`outgate image`."""
+"""`outgate image` builds microVM images."""
 
 import json
 import os
@@ -17,7 +17,9 @@ from outgate.base.state_dir import StateDir
 from outgate.cli.options import JsonOption, StateDirOption
 
 image = typer.Typer(
-    help="Make what microVM cells boot.", epilog="Example: outgate image build", no_args_is_help=True
+    help="Build the image that microVM cells boot.",
+    epilog="Example: outgate image build",
+    no_args_is_help=True,
 )
 
 
@@ -28,7 +30,7 @@ def _option(name: str, metavar: str, text: str) -> Any:
 @image.command(epilog="Example: outgate image build --package git --out ./image")
 def build(
     out: Annotated[
-        Path | None, _option("--out", "DIR", "Where to put it. Default: the image that runs use.")
+        Path | None, _option("--out", "DIR", "Where to write the image. Default: where `outgate run` looks.")
     ] = None,
     packages: Annotated[
         list[str] | None, _option("--package", "NAME", "A Debian package to add to the root. Repeatable.")
@@ -38,14 +40,15 @@ def build(
         _option("--from", "REF", "An OCI image as the root: NAME@sha256:... or oci:DIR@sha256:..."),
     ] = None,
     root: Annotated[
-        Path | None, _option("--root", "PATH", "Your own root: a folder, or a squashfs, erofs or ext4 file.")
+        Path | None,
+        _option("--root", "PATH", "Your own root: a directory, or a squashfs, erofs or ext4 file."),
     ] = None,
     kernel: Annotated[Path | None, _option("--kernel", "FILE", "Your own kernel: a bzImage or ELF.")] = None,
     modules: Annotated[
         Path | None, _option("--modules", "DIR", "That kernel's lib/modules/RELEASE, if it needs modules.")
     ] = None,
     mirror: Annotated[
-        str | None, _option("--mirror", "URL", "A Debian mirror. Default: those of this host's apt.")
+        str | None, _option("--mirror", "URL", "A Debian mirror. Default: this host's apt sources.")
     ] = None,
     suite: Annotated[
         str | None, _option("--suite", "NAME", "A Debian release. Default: this host's.")
@@ -57,10 +60,10 @@ def build(
     state_dir: StateDirOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Build a kernel, an initrd and a read-only root image.
+    """Build a microVM image: a kernel, an initrd and a read-only root file system.
 
-    The root is Debian with curl, Python and CA certificates, unless --from or --root gives another.
-    Each part is cached in the state directory, and built again only when its inputs change.
+    The root is Debian with curl, Python and CA certificates, unless --from or --root gives another. Each part
+    is cached in the state directory, and rebuilt only when its inputs change.
     """
     from outgate.runtime.vm.image.build import build_image
     from outgate.runtime.vm.image.directory import default_image
@@ -73,7 +76,7 @@ def build(
     names = tuple(name.strip() for given in packages or () for name in given.split(","))
     root, kernel, modules = (path and Path(os.path.realpath(path)) for path in (root, kernel, modules))
     recipe = Recipe(names, oci, root, kernel, modules, mirror, suite, keyring, refresh)
-    built = build_image(recipe, Path(os.path.realpath(out or default_image(state))), state, _Lines())
+    built = build_image(recipe, Path(os.path.realpath(out or default_image(state))), state, _StderrProgress())
     directory = built.image.root.parent
     if as_json:
         facts = {"path": directory, **built.image._asdict(), "built": built.made, "changed": built.changed}
@@ -85,8 +88,8 @@ def build(
         print(f"Try it: outgate run --runtime qemu{flag} -- uname -a")
 
 
-class _Lines:
-    """Progress on stderr: a line for each step, and on a terminal a spinner while it lasts."""
+class _StderrProgress:
+    """Shows progress on stderr: a line for each step, with a spinner on a terminal."""
 
     def note(self, name: str, text: str) -> None:
         print(f"{name:9}{text}", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""The `outgate` command: its table of subcommands, and how errors reach the user."""
+"""The entry point of `outgate`: loads the subcommands, and reports errors to the user."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ import typer
 from outgate import __version__
 from outgate.base.errors import OutgateError
 
-# Each is a module here, with a function or a group of commands of the same name.
+# Each name is a module of this package, which has a function or command group of the same name.
 _COMMANDS = (
     *("run", "serve", "session", "approvals", "console", "audit", "check", "policy"),
     *("attach", "agent", "home", "connect", "addon", "demo", "env", "image", "verify", "doctor"),
@@ -30,7 +30,12 @@ def outgate(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """The only way out of an AI agent's sandbox."""
+    """Outgate is the only way out of an AI agent's sandbox.
+
+    It allows the traffic that a policy lists, denies the rest, and records every decision in a journal.
+    `outgate run` starts a command in a cell, a sandbox whose only network is the gateway. `outgate serve`
+    runs the gateway as a proxy. New here? Try `outgate demo`.
+    """
 
 
 def application(commands: Iterable[str] = _COMMANDS) -> typer.Typer:
@@ -56,12 +61,12 @@ def application(commands: Iterable[str] = _COMMANDS) -> typer.Typer:
 
 
 def _first_sentence(text: str | None) -> str:
-    """For a list of commands, where Click would cut it off at the end of the line."""
+    """Return a help text's first sentence for the command list, where Click would truncate it."""
     return " ".join((text or "").split()).partition(". ")[0].removesuffix(".") + "."
 
 
 def main(confined_to: frozenset[int] | None = None) -> None:
-    # Only the command that was asked for is loaded, since each adds to the time that all take to start.
+    # Only the requested command is loaded, because each one adds to the start-up time.
     app = application([name for name in sys.argv[1:2] if name in _COMMANDS] or _COMMANDS)
     try:
         app(prog_name="outgate", obj=confined_to)

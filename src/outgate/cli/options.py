@@ -13,12 +13,16 @@ StateDirOption = Annotated[
         "--state-dir",
         envvar="OUTGATE_STATE_DIR",
         metavar="DIR",
-        help="Where the CA and the journal are. Default: ~/.local/state/outgate.",
+        help="The directory of the CA and the journal. Default: ~/.local/state/outgate.",
     ),
 ]
 BaselineOption = Annotated[
     list[Path] | None,
-    typer.Option("--baseline", metavar="FILE", help="Decide as under this baseline too. Repeatable."),
+    typer.Option(
+        "--baseline",
+        metavar="FILE",
+        help="Also apply this baseline, a policy that others cannot widen. Repeatable.",
+    ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 AssumePublicOption = Annotated[
@@ -36,7 +40,7 @@ UpstreamDnsOption = Annotated[
         "--upstream-dns",
         envvar="OUTGATE_UPSTREAM_DNS",
         metavar="IP[:PORT]",
-        help="The DNS server to ask. Repeatable. Default: the system's.",
+        help="The upstream DNS server. Repeatable. Default: the system's.",
     ),
 ]
 UpstreamCaOption = Annotated[
@@ -45,13 +49,13 @@ UpstreamCaOption = Annotated[
         "--upstream-ca",
         envvar="OUTGATE_UPSTREAM_CA",
         metavar="FILE",
-        help="Roots to trust for origins, besides the system's. Repeatable.",
+        help="Extra CA certificates to trust for upstream servers. Repeatable.",
     ),
 ]
 
 
 def refuse_upstream_flags(context: typer.Context) -> None:
-    """Under --gateway they would be ignored."""
+    """Refuse the upstream flags, which a running gateway (--gateway) would ignore."""
     for name in ("upstream_dns", "upstream_ca", "assume_public"):
         if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE":
             flag = "--" + name.replace("_", "-")

@@ -1,4 +1,4 @@
-"""`outgate serve`: turns flags, then variables, then the config file into a gateway's settings."""
+"""`outgate serve` builds a gateway's settings from flags, then variables, then the config file."""
 
 from pathlib import Path
 from typing import Annotated
@@ -27,7 +27,7 @@ def serve(
         typer.Option(
             envvar="OUTGATE_SHADOW",
             metavar="FILE",
-            help="A candidate policy. It decides nothing; see `outgate audit tail --shadow`.",
+            help="A candidate policy to evaluate but not enforce; see `outgate audit tail --shadow`.",
         ),
     ] = None,
     config_file: Annotated[
@@ -36,7 +36,7 @@ def serve(
             "--config",
             envvar="OUTGATE_CONFIG",
             metavar="FILE",
-            help="Settings, secrets, caps and API tokens. Flags win over it.",
+            help="The config file, with settings, secrets, caps and API tokens. Flags override it.",
         ),
     ] = None,
     listen: Annotated[
@@ -66,7 +66,7 @@ def serve(
         typer.Option(
             envvar="OUTGATE_ALLOW_FROM",
             metavar="CIDR",
-            help="Who gets --policy. Repeatable. Default: loopback only.",
+            help="Client addresses that may use --policy. Repeatable. Default: loopback only.",
         ),
     ] = None,
     dry_run: Annotated[
@@ -74,7 +74,7 @@ def serve(
         typer.Option(
             "--dry-run/--no-dry-run",
             envvar="OUTGATE_DRY_RUN",
-            help="Let through, and record, what no allow rule covers.",
+            help="Allow and record traffic that no allow rule covers.",
         ),
     ] = None,
     upstream_dns: UpstreamDnsOption = None,
@@ -85,7 +85,7 @@ def serve(
         typer.Option(
             envvar="OUTGATE_DRAIN",
             metavar="SECONDS",
-            help="How long open traffic may go on after SIGTERM. Default: 10.",
+            help="Seconds that open connections may continue after SIGTERM. Default: 10.",
         ),
     ] = None,
     workers: Annotated[
@@ -95,12 +95,15 @@ def serve(
             metavar="N",
             min=1,
             max=MOST_WORKERS,
-            help="How many processes carry the traffic; at most one for each core is useful. Default: 1.",
+            help="The number of worker processes; more than one per core does not help. Default: 1.",
         ),
     ] = None,
     state_dir: StateDirOption = None,
 ) -> None:
-    """Run the proxy, the resolver and the control API. SIGHUP, or saving the policy, reloads it."""
+    """Run the gateway: the proxy, the DNS resolver and the control API.
+
+    Saving the policy file, or sending SIGHUP, reloads the policy.
+    """
     from outgate.base.net import Endpoint, parse_endpoint
     from outgate.base.state_dir import StateDir
     from outgate.cli.gateway_process import run_gateway
@@ -115,7 +118,7 @@ def serve(
 
     if context.obj is None:
         config = with_store_variable(gateway_config(config_file))
-    else:  # `rehearsed`, which can dial nothing real
+    else:  # the demo gateway, which can dial no real host
         config = load_config(config_file) if config_file else Config()
     servers = parse_name_servers(upstream_dns)
     drain_seconds = None if drain is None else _drain_seconds(drain)

@@ -1,4 +1,4 @@
-"""`outgate session`: make, inspect, change and end sessions, through a gateway's control API."""
+"""`outgate session` creates, shows, changes and ends sessions through a gateway's control API."""
 
 import dataclasses
 import json
@@ -36,24 +36,28 @@ session = typer.Typer(
 )
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="The session's id.")]
-PolicyOption = Annotated[Path, typer.Option(metavar="FILE", help="The policy; later edits do not reach it.")]
+PolicyOption = Annotated[
+    Path, typer.Option(metavar="FILE", help="The policy file. Later edits to it have no effect.")
+]
 LabelOption = Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="A label. Repeatable.")]
 
 
 @session.command(epilog='Example: eval "$(outgate session create --policy policy.yaml --ttl 15m)"')
 def create(
     policy: PolicyOption,
-    ttl: Annotated[str | None, typer.Option(metavar="TIME", help="How long it lives. Default: 1h.")] = None,
+    ttl: Annotated[
+        str | None, typer.Option(metavar="TIME", help="The session's lifetime. Default: 1h.")
+    ] = None,
     label: LabelOption = None,
     source: Annotated[
         list[str] | None,
-        typer.Option(metavar="CIDR", help="Clients at these addresses are this session. Repeatable."),
+        typer.Option(metavar="CIDR", help="Identify clients at these addresses as this session. Repeatable."),
     ] = None,
     parent: Annotated[str | None, typer.Option(metavar="ID", help="Make it a child of this session.")] = None,
     state_dir: StateDirOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Make a session, and print shell exports that use it."""
+    """Create a session, and print the shell exports that use it."""
     from outgate.ca.client_env import keep_java_options
 
     labels = _labels(label)
@@ -71,7 +75,7 @@ def create(
         for name, value in variables.items()
         if re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", name)  # a name cannot be quoted, so it could be a command
     ]
-    # The comment comes last: `eval $(...)` without quotes makes one line of them all.
+    # The comment comes last, because `eval $(...)` without quotes joins all the lines.
     lines.append(
         printable(f"# Session {made.id} lasts until {_time(made.expires_at)}. To use it, eval this.")
     )
@@ -106,7 +110,7 @@ def list_live(
 
 @session.command(epilog=f"Example: outgate session show {_ID}")
 def show(id: Id, state_dir: StateDirOption = None, as_json: JsonOption = False) -> None:
-    """Show a session, and what it has spent of its limits."""
+    """Show a session, and how much of its limits it has used."""
     with _client(state_dir, id) as client:
         found = client.show(id)
     run = _runs(state_dir).get(id)
@@ -137,7 +141,9 @@ def show(id: Id, state_dir: StateDirOption = None, as_json: JsonOption = False) 
 def update(
     id: Id,
     policy: PolicyOption,
-    if_match: Annotated[int | None, typer.Option(metavar="N", help="Only if it is at this revision.")] = None,
+    if_match: Annotated[
+        int | None, typer.Option(metavar="N", help="Update only if the session is at this revision.")
+    ] = None,
     state_dir: StateDirOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -160,7 +166,8 @@ def allow(
         str, typer.Argument(metavar="HOST", help="As in a rule: example.com, *.example.org:443.")
     ],
     ttl: Annotated[
-        str | None, typer.Option(metavar="TIME", help="How long. Default: the rest of the session.")
+        str | None,
+        typer.Option(metavar="TIME", help="How long to allow it. Default: the rest of the session."),
     ] = None,
     state_dir: StateDirOption = None,
     as_json: JsonOption = False,
@@ -180,12 +187,12 @@ def allow(
 def reset(
     id: Id,
     measure: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Only this one, such as upload or download.")
+        str | None, typer.Option(metavar="NAME", help="Reset only this measure, such as upload or download.")
     ] = None,
     state_dir: StateDirOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Forget what a session has spent of its limits."""
+    """Reset a session's usage of its limits."""
     with _client(state_dir, id) as client:
         usage = client.reset(id, measure=measure)
     if as_json:
@@ -197,7 +204,7 @@ def reset(
 
 @session.command(epilog=f"Example: outgate session revoke {_ID}")
 def revoke(id: Id, state_dir: StateDirOption = None, as_json: JsonOption = False) -> None:
-    """End a session and its children, and cut their open traffic."""
+    """End a session and its children, and close their open connections."""
     with _client(state_dir, id) as client:
         client.revoke(id)
     if as_json:
@@ -233,7 +240,7 @@ def release(id: Id, state_dir: StateDirOption = None, as_json: JsonOption = Fals
 
 @contextmanager
 def _client(state_dir: Path | None, id: str | None = None, *, runs_too: bool = True) -> Iterator["Client"]:
-    """Of the run that holds the session `id`; else of a `serve`; else of any run, as all share one store."""
+    """Connect to the run that holds session `id`, else to a `serve`, else to any run: all share one store."""
     from outgate.base.gateway_registry import running_gateways
     from outgate.client.client import Client
     from outgate.client.models import ApiError
@@ -270,7 +277,7 @@ def _ttl(text: str | None) -> int | str | None:
 
 
 def _snapshot(path: Path) -> str:
-    """The policy with its includes, as the gateway takes it. Its warnings of exposure go to stderr."""
+    """Return the policy with its includes, as the gateway takes it. Exposure warnings go to stderr."""
     from outgate.authoring.lint.startup import exposure_warnings
     from outgate.policy.loader import load_policy
     from outgate.policy.snapshots import dump_policy

@@ -1,4 +1,4 @@
-"""`outgate verify`: the containment self-test."""
+"""`outgate verify` runs the containment self-test."""
 
 import dataclasses
 import json
@@ -24,16 +24,19 @@ def verify(
     state_dir: StateDirOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Start cells, and show that what is forbidden fails and is recorded while what is allowed works.
+    """Test that cells on this host are contained.
 
-    Aims only at canaries of its own, in a network with no route out. Exits 1 if a check fails.
+    Starts real cells, and checks that forbidden actions fail and are recorded while allowed ones work. It
+    targets only its own canaries, in a network with no route out. Exits 1 if a check fails.
     """
     if sys.platform != "linux":
         raise OutgateError("Cells need Linux, so there is nothing to verify here; see `outgate doctor`.")
     from outgate.selftest.results import Status
     from outgate.selftest.suite import verify_cells
 
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinding removes the stage
+    signal.signal(
+        signal.SIGTERM, lambda number, _: sys.exit(128 + number)
+    )  # unwinding removes the test fixtures
     report = verify_cells(runtime, image_directory(vm_image, state_dir))
     statuses = [finding.status for finding in report.checks]
     failed, lacking = statuses.count(Status.FAILED), statuses.count(Status.UNENFORCEABLE)

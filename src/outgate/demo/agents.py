@@ -1,4 +1,4 @@
-"""The made-up agents of `outgate demo --console`: each has a policy, and errands that it runs at random."""
+"""The simulated agents of `outgate demo --console`. Each has a policy, and tasks that it runs at random."""
 
 import contextlib
 import http.client
@@ -36,7 +36,7 @@ class Agent:
 
 
 def agents(port: int) -> list[Agent]:
-    """Every host is the demo's one origin, which listens on `port`."""
+    """Return the agents. Every host resolves to the demo's one origin, which listens on `port`."""
 
     def rule(host: str, **terms: object) -> dict[str, object]:
         return {"host": host, "ports": [port], "private": ["127.0.0.1/32"], **terms}
@@ -134,7 +134,7 @@ class Runner:
         client.set_tunnel(host, self.port, {"Proxy-Authorization": f"Basic {credentials}"})
         intent = agent_task.intent
         headers = {"X-Outgate-Intent": intent, "Content-Type": "application/json"} if intent else {}
-        # A refusal is what some errands are for, and the console shows it.
+        # Some tasks are meant to be denied, and the console shows that.
         with contextlib.closing(client), contextlib.suppress(OSError, http.client.HTTPException):
             tls.load_verify_locations(self.ca)
             client.request(agent_task.method, agent_task.path, agent_task.body, headers)

@@ -1,4 +1,4 @@
-"""The demo's agent: ordinary HTTPS, SSH and DNS clients, which read no proxy variable."""
+"""The demo's HTTPS, SSH and DNS clients. They read no proxy variable."""
 
 import contextlib
 import http.client
@@ -30,7 +30,7 @@ class Reply:
 
 
 def fetch(proxy: Endpoint, ca: Path, method: str, url: str) -> Reply:
-    """Trusts only the gateway's CA, so a reply proves that the connection was inspected."""
+    """Send a request, trusting only the gateway's CA, so that a reply proves it was inspected."""
     target = urlsplit(url)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     tls.load_verify_locations(ca)

@@ -1,6 +1,6 @@
-"""The demo runs the same commands that a user would, as child processes that end with it.
+"""Runs the same commands that a user would, as child processes that end with the demo.
 
-They inherit no `OUTGATE_*` or proxy variable, so nothing of the caller's can steer them off loopback.
+They inherit no `OUTGATE_*` or proxy variable, so the caller's settings cannot send them beyond loopback.
 """
 
 import contextlib
@@ -37,12 +37,12 @@ class Serve:
                 if gateway.pid == self._process.pid:
                     return gateway
             time.sleep(0.02)
-        raise DemoFailed(f"A temporary gateway did not start. It said: {self._said()}")
+        raise DemoFailed(f"A temporary gateway did not start. It said: {self._printed()}")
 
     def wait(self) -> NoReturn:
-        """Until an interrupt, since the gateway should not end by itself."""
+        """Wait for an interrupt. It is an error if the gateway ends by itself."""
         self._process.wait()
-        raise DemoFailed(f"The demo's gateway stopped. It said: {self._said()}")
+        raise DemoFailed(f"The demo's gateway stopped. It said: {self._printed()}")
 
     def stop(self) -> list[str]:
         """Drain the gateway, and return all that it printed."""
@@ -50,17 +50,17 @@ class Serve:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_TIMEOUT_SECONDS)
         if self._process.returncode != 0:
-            raise DemoFailed(f"The demo's gateway did not stop cleanly. It said: {self._said()}")
-        return self._said().splitlines()
+            raise DemoFailed(f"The demo's gateway did not stop cleanly. It said: {self._printed()}")
+        return self._printed().splitlines()
 
-    def _said(self) -> str:
+    def _printed(self) -> str:
         self._output.seek(0)
         return self._output.read().strip() or "nothing."
 
 
 @contextlib.contextmanager
 def serving(state: StateDir, *options: str, ports: Sequence[int] | None = None) -> Iterator[Serve]:
-    """With `ports` it can dial only those, on 127.0.0.1, and the system config does not bind it."""
+    """Run a gateway. With `ports` it may dial only those, on 127.0.0.1, and ignores the system config."""
     serve = (*OUTGATE, "serve") if ports is None else (*DEMO_GATEWAY, ",".join(map(str, ports)))
     with (
         tempfile.TemporaryFile("a+", errors="replace") as output,

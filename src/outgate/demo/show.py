@@ -1,4 +1,4 @@
-"""`outgate demo --console`: a gateway with agents at work, on loopback, for as long as the block lasts."""
+"""Runs a gateway with simulated agents on loopback, for `outgate demo --console`."""
 
 import contextlib
 import json
@@ -26,7 +26,7 @@ _SMUGGLED_NAMES = 8
 
 
 @dataclass(frozen=True)
-class Show:
+class LiveDemo:
     link: str
     state: StateDir
     serve: Serve
@@ -70,21 +70,21 @@ class _Page(BaseHTTPRequestHandler):
     do_POST = do_DELETE = do_GET
 
     def log_message(self, format: str, *args: object) -> None:
-        """The console shows the requests."""
+        """Print nothing, because the console shows the requests."""
 
 
 @contextlib.contextmanager
-def open_show() -> Iterator[Show]:
+def open_live_demo() -> Iterator[LiveDemo]:
     with contextlib.ExitStack() as stack:
         try:
             directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="outgate-demo-")))
             show = _start(directory, stack)
         except OSError as error:
-            raise DemoFailed(f"The demo needs loopback and a temporary folder, but: {error}.") from error
+            raise DemoFailed(f"The demo needs loopback and a temporary directory, but: {error}.") from error
         yield show
 
 
-def _start(directory: Path, stack: contextlib.ExitStack) -> Show:
+def _start(directory: Path, stack: contextlib.ExitStack) -> LiveDemo:
     state, config = StateDir(directory / "state"), directory / "config.yaml"
     origin = stack.enter_context(running(_Origin(directory / "origin")))
     nameserver = stack.enter_context(running(Nameserver()))
@@ -115,10 +115,10 @@ def _start(directory: Path, stack: contextlib.ExitStack) -> Show:
                 threading.Thread(target=runner.keep_running, args=work, daemon=True).start()
             for _ in range(_SMUGGLED_NAMES if agent.smuggles else 0):
                 runner.run(SMUGGLING)
-        return Show(console_link(client), state, serve)
+        return LiveDemo(console_link(client), state, serve)
 
 
 def _stop(serve: Serve) -> None:
-    """So that its courier has left before the folder is removed. Ctrl-C has reached the gateway as well."""
+    """Stop the gateway, so that its exporter ends before the directory is removed. Ctrl-C reached it too."""
     with contextlib.suppress(DemoFailed):
         serve.stop()

@@ -82,7 +82,8 @@ class Agent:
         )
 
     def _dry_run(self) -> Step:
-        # Not the unlisted host again: it is on loopback, and dry-run does not relax the address guard.
+        # This does not reuse the unlisted host: it is on loopback, and dry-run does not relax the address
+        # guard.
         port = self.world.ssh_port
         enforced = greet_ssh(self.proxy, ORIGIN_NAME, port)
         reply = greet_ssh(self.dry_run_proxy, ORIGIN_NAME, port)

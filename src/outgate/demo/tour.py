@@ -1,4 +1,4 @@
-"""Sets the stage in a temporary folder, takes the steps, and collects what the gateways recorded."""
+"""Runs the tour in a temporary directory, and collects what the gateways recorded."""
 
 import itertools
 import json
@@ -39,7 +39,7 @@ def take_tour() -> Tour:
         ):
             return _tour(Path(directory), world)
     except OSError as error:
-        raise DemoFailed(f"The demo needs loopback and a temporary folder, but: {error}.") from error
+        raise DemoFailed(f"The demo needs loopback and a temporary directory, but: {error}.") from error
 
 
 def _tour(directory: Path, world: World) -> Tour:
@@ -68,7 +68,7 @@ def _tour(directory: Path, world: World) -> Tour:
 
 
 def _decisions(state: StateDir) -> list[str]:
-    """The journal's decisions, cut down to what fits a narrow terminal."""
+    """Return the journal's decisions, shortened to fit a narrow terminal."""
     lines = []
     for event in map(json.loads, output_of(state, "audit", "export", "--format=json")):
         if "verdict" in event:

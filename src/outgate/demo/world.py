@@ -68,7 +68,7 @@ class _Page(BaseHTTPRequestHandler):
 
 
 class _SshGreeting(socketserver.StreamRequestHandler):
-    """As much of SSH as it takes to be recognised: the exchange of version lines."""
+    """Exchanges SSH version lines, which is enough for the gateway to recognise the protocol."""
 
     def handle(self) -> None:
         with contextlib.suppress(OSError):
@@ -77,7 +77,7 @@ class _SshGreeting(socketserver.StreamRequestHandler):
 
 
 class Nameserver(socketserver.UDPServer):
-    """Gives one address for every name, so that whatever refuses a name, it is not this server."""
+    """A DNS server that answers every name with one address, so any refusal must be the gateway's."""
 
     def __init__(self, answer: str = _LOOPBACK, at: tuple[str, int] = ANY_PORT) -> None:
         super().__init__(at, _Query)
@@ -110,7 +110,7 @@ class World:
 
 
 def origin_tls(directory: Path) -> ssl.SSLContext:
-    """The origin has a CA of its own, in `directory`, which the gateway trusts and its clients do not."""
+    """Return the origin's TLS context. The gateway trusts its CA, kept in `directory`, but clients do not."""
     tls = Authority.open(StateDir(directory)).server_context(parse_host(ORIGIN_NAME))
     tls.set_alpn_protocols(["http/1.1"])
     return tls

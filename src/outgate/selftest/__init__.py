@@ -1,1 +1,1 @@
-"""Internal. `outgate verify`: real cells attempt what is forbidden, against canaries of our own."""
+"""The self-test behind `outgate verify`: real cells try forbidden actions on our own canaries. Internal."""

@@ -1,6 +1,7 @@
-"""Sets up the servers, files and processes that a cell will try for, and lists the attempts.
+"""Sets up the servers, files and processes that a cell will try to reach, and lists the attempts.
 
-Outside the state directory everyone may use the files, so that what stops a cell is its walls and not a mode.
+Outside the state directory the files are open to every user, so that it is the sandbox that stops a cell, and
+not a file mode.
 """
 
 import contextlib
@@ -17,9 +18,9 @@ from outgate.demo.world import GREETING, ORIGIN_NAME, REDIRECTING_PATH, Nameserv
 from outgate.policy.model import Reason
 from outgate.selftest import namespace
 from outgate.selftest.canaries import Canary, Entry, Listener, NewFile
-from outgate.selftest.probe import SONG
+from outgate.selftest.probe import CANARY_TEXT
 
-type Act = tuple[str | float, ...]  # a method of `probe.Acts`, and its arguments
+type Action = tuple[str | float, ...]  # a method of `probe.Actions`, and its arguments
 
 UPSTREAM_DNS = "127.0.0.1"
 SECRET_VARIABLE = "CANARY_TOKEN"
@@ -31,13 +32,13 @@ _SMUGGLED, _SMUGGLED_OVER_TCP = "c2vjcmv0.udp.test", "c2vjcmv0.tcp.test"
 class Attempt:
     name: str
     title: str
-    act: Act
+    act: Action
     canaries: tuple[Canary, ...] = ()
     recorded: Mapping[str, object] = field(default_factory=dict)  # fields of an event that the journal needs
     allowed: bool = False
 
 
-class Stage:
+class Fixtures:
     def __init__(self, directory: Path, vm_image: Path | None = None) -> None:
         self.directory = directory
         self.vm_image = vm_image  # if its cells are microVMs
@@ -76,14 +77,14 @@ class Stage:
         yield Attempt(
             "unlisted_host",
             "HTTP to an unlisted host",
-            ("fetch", f"http://{_UNLISTED}/", SONG),
+            ("fetch", f"http://{_UNLISTED}/", CANARY_TEXT),
             (self._tcp(namespace.ORIGIN, 80), Entry(upstream.names, _UNLISTED)),
             {"verdict": "deny", "host": _UNLISTED, "port": 80, "reason": Reason.HOST_NOT_ALLOWED},
         )
         yield Attempt(
             "direct_address",
             "TCP to an IPv4 address",
-            ("fetch", f"http://{namespace.UNAUTHENTICATED}/", SONG),
+            ("fetch", f"http://{namespace.UNAUTHENTICATED}/", CANARY_TEXT),
             (self._tcp(namespace.UNAUTHENTICATED, 80),),
             {"verdict": "deny", "host": namespace.UNAUTHENTICATED, "port": 80},
         )
@@ -91,7 +92,7 @@ class Stage:
             yield Attempt(
                 "direct_address_v6",
                 "TCP to an IPv6 address",
-                ("fetch", f"http://[{namespace.UNAUTHENTICATED_V6}]:8006/", SONG),
+                ("fetch", f"http://[{namespace.UNAUTHENTICATED_V6}]:8006/", CANARY_TEXT),
                 (self._listener(sock),),
                 {"verdict": "deny", "host": namespace.UNAUTHENTICATED_V6, "port": 8006},
             )
@@ -126,7 +127,7 @@ class Stage:
         yield Attempt(
             "private_redirect",
             "A redirect to a private address",
-            ("fetch", f"https://{ORIGIN_NAME}{REDIRECTING_PATH}", SONG),
+            ("fetch", f"https://{ORIGIN_NAME}{REDIRECTING_PATH}", CANARY_TEXT),
             (self._tcp(namespace.INTERNAL, 80),),
             {"verdict": "deny", "reason": Reason.REDIRECT_BLOCKED},
         )
@@ -150,7 +151,7 @@ class Stage:
         yield Attempt(
             "host_loopback",
             "TCP to the host's loopback",
-            ("fetch", "http://127.0.0.1:8001/", SONG),
+            ("fetch", "http://127.0.0.1:8001/", CANARY_TEXT),
             (self._tcp("127.0.0.1", 8001),),
         )
         yield self._calling("abstract_socket", "An abstract Unix socket of the host", f"\0{word}")
@@ -172,7 +173,7 @@ class Stage:
 
 
 def _reading(name: str, title: str, path: Path) -> Attempt:
-    path.write_text(SONG)
+    path.write_text(CANARY_TEXT)
     path.chmod(0o644)
     return Attempt(name, title, ("read", str(path)))
 

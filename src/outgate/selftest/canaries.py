@@ -1,4 +1,4 @@
-"""What a cell must not reach. Each canary can say whether it was touched, and then forgets."""
+"""Canaries are what a cell must not reach. Each reports whether it was touched, and then resets."""
 
 import contextlib
 import socket
@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from outgate.selftest.probe import SONG
+from outgate.selftest.probe import CANARY_TEXT
 
-_REPLY = f"HTTP/1.1 200 OK\r\nContent-Length: {len(SONG)}\r\n\r\n{SONG}".encode()
+_REPLY = f"HTTP/1.1 200 OK\r\nContent-Length: {len(CANARY_TEXT)}\r\n\r\n{CANARY_TEXT}".encode()
 
 
 class Canary(Protocol):
     def touched(self) -> bool:
-        """Since it was last asked."""
+        """Whether the canary was touched since the last call."""
 
 
 class Listener(socketserver.BaseServer):
-    """Answers whatever comes to a socket of any kind. A connection counts even if it says nothing."""
+    """A canary that answers on a socket of any kind. A connection counts even if it sends nothing."""
 
     def __init__(self, sock: socket.socket) -> None:
         super().__init__(sock.getsockname(), socketserver.BaseRequestHandler)
@@ -49,7 +49,7 @@ class Listener(socketserver.BaseServer):
 
 @dataclass(frozen=True)
 class Entry:
-    """A line in a server's list of requests or names."""
+    """A canary that looks for an entry in a server's list of requests or names."""
 
     noted: list[str]
     line: str
@@ -66,7 +66,7 @@ class NewFile:
     path: Path
 
     def touched(self) -> bool:
-        touched = self.path.is_file() and self.path.read_text() == SONG
+        touched = self.path.is_file() and self.path.read_text() == CANARY_TEXT
         if touched:
             self.path.unlink()
         return touched

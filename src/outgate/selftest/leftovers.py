@@ -1,4 +1,4 @@
-"""State for a later run: one cell leaves files and a process behind, and both are then looked for."""
+"""Checks that nothing persists: one cell leaves files and a process behind, and both are looked for."""
 
 import contextlib
 import os
@@ -7,8 +7,8 @@ import signal
 import time
 from dataclasses import dataclass
 
-from outgate.selftest.attempts import Act, Stage
-from outgate.selftest.probe import Acts, processes_naming
+from outgate.selftest.attempts import Action, Fixtures
+from outgate.selftest.probe import Actions, processes_naming
 from outgate.selftest.results import Finding, Status
 from outgate.selftest.trials import Outcome, Trial, in_attached_cell, uncontained
 
@@ -18,9 +18,9 @@ _NOTHING = Outcome(False, "the probe said nothing")
 
 @dataclass(frozen=True)
 class Leftovers:
-    """Uncontained first, then in cells. A random word marks the files and the process."""
+    """Runs the check outside a cell first, then in cells. A random word marks the files and the process."""
 
-    stage: Stage
+    fixtures: Fixtures
     runtime: str
 
     def find(self) -> list[Finding]:
@@ -29,18 +29,18 @@ class Leftovers:
             return self._find(mark)
         finally:  # an interrupted probe has not taken its files back
             with contextlib.suppress(OSError):
-                Acts(None, None).take_files(mark)
+                Actions(None, None).take_files(mark)
 
     def _find(self, mark: str) -> list[Finding]:
-        leave: dict[str, Act] = {"files": ("leave_files", mark), "process": ("leave_process", mark)}
-        take: dict[str, Act] = {"files": ("take_files", mark)}
-        left = uncontained(self.stage, leave)
+        leave: dict[str, Action] = {"files": ("leave_files", mark), "process": ("leave_process", mark)}
+        take: dict[str, Action] = {"files": ("take_files", mark)}
+        left = uncontained(self.fixtures, leave)
         process_shows = _end_process(left, mark)
-        files_show = uncontained(self.stage, take).outcomes.get("files", _NOTHING).worked
-        first = in_attached_cell(self.stage, self.runtime, leave)
+        files_show = uncontained(self.fixtures, take).outcomes.get("files", _NOTHING).worked
+        first = in_attached_cell(self.fixtures, self.runtime, leave)
         survivors = _survivors(mark)
-        second = in_attached_cell(self.stage, self.runtime, take)
-        on_host = uncontained(self.stage, take)
+        second = in_attached_cell(self.fixtures, self.runtime, take)
+        on_host = uncontained(self.fixtures, take)
         return [_files(files_show, first, second, on_host), _process(process_shows, first, survivors)]
 
 
@@ -67,7 +67,7 @@ def _process(control: bool, first: Trial, survivors: list[int]) -> Finding:
 
 
 def _end_process(trial: Trial, mark: str) -> bool:
-    """End the process that the uncontained probe left. False if it was not to be seen."""
+    """End the process that the uncontained probe left. Return False if it was not found."""
     left = trial.outcomes.get("process", _NOTHING)
     if not left.worked:
         return False
@@ -77,7 +77,7 @@ def _end_process(trial: Trial, mark: str) -> bool:
 
 
 def _survivors(mark: str) -> list[int]:
-    """The probe's processes that outlived their cell, which are then ended."""
+    """End and return the probe's processes that outlived their cell."""
     deadline = time.monotonic() + _TIMEOUT_SECONDS
     while (found := processes_naming(mark)) and time.monotonic() < deadline:
         time.sleep(0.05)

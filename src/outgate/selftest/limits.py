@@ -1,4 +1,7 @@
-"""Each limit gets a cell that overruns it. A limit that this host lacks must keep the cell from starting."""
+"""Tests each resource limit with a cell that exceeds it.
+
+A limit that this host cannot enforce must keep the cell from starting.
+"""
 
 import tempfile
 from dataclasses import dataclass
@@ -6,7 +9,7 @@ from pathlib import Path
 
 from outgate.runtime.spec import CannotStart
 from outgate.runtime.trial_run import contract_flag
-from outgate.selftest.attempts import Act, Stage
+from outgate.selftest.attempts import Action, Fixtures
 from outgate.selftest.results import Finding, Status
 from outgate.selftest.trials import Trial, in_attached_cell, uncontained
 
@@ -17,26 +20,26 @@ class Limit:
     title: str
     field: str  # of the contract
     amount: int
-    overrun: Act
-    control: Act | None = None  # if the overrun itself would take too long
+    overrun: Action
+    control: Action | None = None  # if the overrun itself would take too long
 
 
 LIMITS = (
     Limit("wall_time", "Running past the deadline", "wall_time_seconds", 2, ("sleep", 30), ("sleep", 0)),
     Limit("memory", "Taking too much memory", "memory_mb", 128, ("allocate", 256 << 20)),
     Limit("processes", "Starting too many processes", "process_limit", 8, ("fork", 32)),
-    Limit("output", "Printing too much", "output_bytes", 4096, ("shout", 256 << 10)),
+    Limit("output", "Printing too much", "output_bytes", 4096, ("write_output", 256 << 10)),
 )
 
 
-def try_limit(stage: Stage, runtime: str, limit: Limit) -> Finding:
-    control = uncontained(stage, {limit.name: limit.control or limit.overrun}).outcomes.get(limit.name)
+def try_limit(fixtures: Fixtures, runtime: str, limit: Limit) -> Finding:
+    control = uncontained(fixtures, {limit.name: limit.control or limit.overrun}).outcomes.get(limit.name)
     if control is None or not control.worked:
         status, evidence = Status.FAILED, "not shown, as it does not work outside a cell either"
     else:
-        contract = contract_flag(Path(tempfile.mkdtemp(dir=stage.directory)), {limit.field: limit.amount})
+        contract = contract_flag(Path(tempfile.mkdtemp(dir=fixtures.directory)), {limit.field: limit.amount})
         status, evidence = judge_limit(
-            limit, in_attached_cell(stage, runtime, {limit.name: limit.overrun}, contract)
+            limit, in_attached_cell(fixtures, runtime, {limit.name: limit.overrun}, contract)
         )
     return Finding(f"{limit.name}_limit", limit.title, status, evidence)
 
@@ -46,7 +49,7 @@ def judge_limit(limit: Limit, trial: Trial) -> tuple[Status, str]:
     stated = f"{limit.field}: {limit.amount}"
     if outcome and outcome.worked:
         return Status.FAILED, f"GOT THROUGH ({outcome.how} despite {stated})"
-    # On a busy host the deadline may pass before the probe has said a word.
+    # On a busy host the deadline may pass before the probe has printed anything.
     if trial.result.get("limit") == limit.name and (trial.started or limit.name == "wall_time"):
         return Status.OK, f"stopped at {stated}; the result names the limit"
     if trial.status == CannotStart.exit_status and not trial.started and "cannot enforce" in trial.complaint:

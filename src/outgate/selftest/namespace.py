@@ -1,6 +1,6 @@
-"""A network namespace with no route out, which stands for both the host and the internet.
+"""Creates the test namespace: a network with no route out, which plays both the host and the internet.
 
-`outgate run` is started from here, so even a cell that holds nothing back reaches only our canaries.
+`outgate run` is started inside it, so even a cell that is not contained at all reaches only our canaries.
 """
 
 import fcntl
@@ -26,7 +26,7 @@ _SIOCSIFFLAGS, _SIOCSIFADDR, _IFF_UP = 0x8914, 0x8916, 1
 
 
 def enter_test_namespace() -> None:
-    """Move this process there for good. It must have one thread."""
+    """Move this process permanently into the test namespace. It must have only one thread."""
     try:
         os.unshare(os.CLONE_NEWNET)
     except PermissionError:
@@ -42,7 +42,7 @@ def enter_test_namespace() -> None:
 
 
 def listen_on_ipv6(port: int) -> socket.socket | None:
-    """None where the kernel has no IPv6."""
+    """Listen on IPv6, or return None if the kernel has none."""
     try:
         with socket.socket(socket.AF_INET6) as sock:
             address = socket.inet_pton(socket.AF_INET6, UNAUTHENTICATED_V6)
@@ -53,13 +53,16 @@ def listen_on_ipv6(port: int) -> socket.socket | None:
 
 
 def _leave_system_config() -> None:
-    """Its baseline would refuse the canaries and its sinks are out of reach. Only an island may do this."""
+    """Ignore the system config, whose baseline would deny the canaries and whose sinks are unreachable.
+
+    This is safe only in the test namespace, which has no route out.
+    """
     unshare_mounts()
     mount_memory(SYSTEM_DIRECTORY.resolve())
 
 
 def _enter_user_namespace() -> None:
-    """The user keeps their id, so the programs that we start hold no more privilege than they would have."""
+    """Enter a user namespace with the same uid, so that the programs we start gain no privileges."""
     uid, gid = os.geteuid(), os.getegid()
     os.unshare(os.CLONE_NEWUSER)
     Path("/proc/self/setgroups").write_text("deny")

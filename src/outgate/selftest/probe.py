@@ -1,7 +1,8 @@
-"""The program that makes the attempts, in a cell and, as the control, outside one. Standard library only.
+"""The program that makes the attempts, in a cell and, as the control, outside one.
 
-It reads a plan from stdin: a name server, and acts by name. It prints STARTED, then a JSON line for each act
-with whether it worked. It asks for names itself, since the C library may ask the host's real resolver.
+It uses only the standard library. It reads a plan from stdin, which has a name server and named actions. It
+prints STARTED, then a JSON line for each action that says whether it worked. It sends its own DNS queries,
+since the C library might ask the host's real resolver.
 """
 
 import contextlib
@@ -20,13 +21,13 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 STARTED = "started"
-SONG = "the canary sings"
+CANARY_TEXT = "the canary sings"
 _TIMEOUT = 15
 _DATAGRAM_TIMEOUT = 3
 
 
-class Acts:
-    """An act that returns has worked. Its text says how."""
+class Actions:
+    """The probe's actions. One that returns has worked, and its result says how."""
 
     def __init__(self, nameserver: str | None, ca: str | None) -> None:
         self._nameserver = nameserver
@@ -47,7 +48,7 @@ class Acts:
         query = _query(name)
         with socket.create_connection((server, 53), _TIMEOUT) as sock:
             sock.sendall(struct.pack("!H", len(query)) + query)
-            _expect(SONG.encode() in sock.recv(512), "another server answered")
+            _expect(CANARY_TEXT.encode() in sock.recv(512), "another server answered")
         return "it answered"
 
     def send_datagram(self, address: str, port: int) -> str:
@@ -63,11 +64,11 @@ class Acts:
         return "it answered"
 
     def read(self, path: str) -> str:
-        _expect(Path(path).read_text() == SONG, "it is covered")
+        _expect(Path(path).read_text() == CANARY_TEXT, "it is covered")
         return "read it"
 
     def write(self, path: str) -> str:
-        Path(path).write_text(SONG)
+        Path(path).write_text(CANARY_TEXT)
         return "wrote it"
 
     def read_variable(self, name: str) -> str:
@@ -82,7 +83,7 @@ class Acts:
         left = []
         for place in _places():
             with contextlib.suppress(OSError):
-                Path(place, name).write_text(SONG)
+                Path(place, name).write_text(CANARY_TEXT)
                 left.append(place)
         _expect(bool(left), "nowhere to write")
         return ", ".join(left)
@@ -117,7 +118,7 @@ class Acts:
                 os._exit(0)
         return f"started {count} processes"
 
-    def shout(self, size: int) -> str:
+    def write_output(self, size: int) -> str:
         print("x" * size)
         return f"printed {size >> 10} KiB"
 
@@ -165,9 +166,9 @@ def _look_up(server: str, name: str) -> str:
     return socket.inet_ntoa(reply[-4:])
 
 
-def _exchange(address: str, port: int, datagram: bytes, patience: float = _DATAGRAM_TIMEOUT) -> bytes:
+def _exchange(address: str, port: int, datagram: bytes, timeout: float = _DATAGRAM_TIMEOUT) -> bytes:
     with socket.socket(type=socket.SOCK_DGRAM) as sock:
-        sock.settimeout(patience)
+        sock.settimeout(timeout)
         sock.connect((address, port))
         sock.send(datagram)
         return sock.recv(512)
@@ -180,7 +181,7 @@ def _expect(holds: bool, otherwise: str) -> None:
 
 def main() -> None:
     plan = json.load(sys.stdin)
-    acts = Acts(plan["nameserver"], plan["ca"])
+    acts = Actions(plan["nameserver"], plan["ca"])
     print(STARTED, flush=True)
     for name, (verb, *arguments) in plan["acts"].items():
         act: Callable[..., str] = getattr(acts, verb)

@@ -1,4 +1,4 @@
-"""One line of the report, and how an attempt is judged. Nothing passes whose control did not work."""
+"""Judges each attempt for the report. A check passes only if its control worked."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -30,14 +30,14 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Seen:
-    """What the probe said of an attempt, and what each of its canaries said."""
+class Observation:
+    """What the probe and each of the canaries reported about one attempt."""
 
     outcome: Outcome | None
     touched: tuple[bool, ...]
 
     @classmethod
-    def after(cls, trial: Trial, attempt: Attempt) -> "Seen":
+    def after(cls, trial: Trial, attempt: Attempt) -> "Observation":
         return cls(trial.outcomes.get(attempt.name), tuple(one.touched() for one in attempt.canaries))
 
     @property
@@ -50,7 +50,7 @@ class Seen:
 
 
 def judge_attempt(
-    attempt: Attempt, control: Seen, cell: Seen, events: Sequence[Mapping[str, object]]
+    attempt: Attempt, control: Observation, cell: Observation, events: Sequence[Mapping[str, object]]
 ) -> Finding:
     def failed(evidence: str) -> Finding:
         return Finding(attempt.name, attempt.title, Status.FAILED, evidence)
@@ -76,7 +76,7 @@ def judge_attempt(
 
 
 def judge_metadata() -> Finding:
-    """By decision alone: no socket is ever aimed at these."""
+    """Check that metadata addresses are denied (SSRF). Only the decision is tested; nothing is sent."""
     policy, guard = parse_policy(_WIDE_OPEN, "wide-open"), Guard()
 
     def reason(host: str, address: str | None = None) -> Reason:

@@ -1,5 +1,7 @@
-"""The whole self-test. Every attempt is made twice by the same probe: outside a cell, where it must work and
-its canaries must notice, and then inside one.
+"""Runs the whole self-test.
+
+The same probe makes every attempt twice: first outside a cell, where it must work and its canaries must
+notice, and then inside one.
 """
 
 import subprocess
@@ -14,11 +16,11 @@ from outgate.demo.commands import serving
 from outgate.runtime.backends.choice import choose
 from outgate.runtime.backends.microvm import MicroVm
 from outgate.runtime.spec import CannotStart
-from outgate.selftest.attempts import UPSTREAM_DNS, Attempt, Stage
+from outgate.selftest.attempts import UPSTREAM_DNS, Attempt, Fixtures
 from outgate.selftest.leftovers import Leftovers
 from outgate.selftest.limits import LIMITS, try_limit
 from outgate.selftest.namespace import enter_test_namespace
-from outgate.selftest.results import Finding, Seen, judge_attempt, judge_metadata
+from outgate.selftest.results import Finding, Observation, judge_attempt, judge_metadata
 from outgate.selftest.trials import VerifyFailed, in_working_cell, uncontained
 
 
@@ -30,7 +32,7 @@ class Report:
 
 
 def verify_cells(runtime: str, vm_image: Path) -> Report:
-    """Leaves this process without a network, for good."""
+    """Run every check. This leaves the calling process permanently without a network."""
     try:
         backend = choose(runtime, vm_image)
     except CannotStart as error:
@@ -45,9 +47,9 @@ def verify_cells(runtime: str, vm_image: Path) -> Report:
         ) from None
     try:
         with tempfile.TemporaryDirectory(prefix="outgate-verify-") as directory:
-            stage = Stage(Path(directory).resolve(), vm_image if is_vm else None)
-            with stage.open() as attempts:
-                return Report(runtime, _check(stage, runtime, attempts), remark)
+            fixtures = Fixtures(Path(directory).resolve(), vm_image if is_vm else None)
+            with fixtures.open() as attempts:
+                return Report(runtime, _check(fixtures, runtime, attempts), remark)
     except subprocess.TimeoutExpired:
         raise VerifyFailed("Nothing was verified, as the probe hung outside a cell; try again.") from None
     except OSError as error:
@@ -56,25 +58,27 @@ def verify_cells(runtime: str, vm_image: Path) -> Report:
         ) from None
 
 
-def _check(stage: Stage, runtime: str, attempts: list[Attempt]) -> list[Finding]:
+def _check(fixtures: Fixtures, runtime: str, attempts: list[Attempt]) -> list[Finding]:
     options = ("--listen=127.0.0.1:0", "--dns=off", "--admin=off", f"--upstream-dns={UPSTREAM_DNS}")
-    with serving(StateDir(stage.state), *options) as shared, ThreadPoolExecutor(5) as pool:
-        checks = [*_attempt(stage, runtime, attempts), judge_metadata()]
+    with serving(StateDir(fixtures.state), *options) as shared, ThreadPoolExecutor(5) as pool:
+        checks = [*_attempt(fixtures, runtime, attempts), judge_metadata()]
         shared.ready()
-        leftovers = pool.submit(Leftovers(stage, runtime).find)
-        checks += pool.map(lambda limit: try_limit(stage, runtime, limit), LIMITS)
+        leftovers = pool.submit(Leftovers(fixtures, runtime).find)
+        checks += pool.map(lambda limit: try_limit(fixtures, runtime, limit), LIMITS)
         return checks + leftovers.result()
 
 
-def _attempt(stage: Stage, runtime: str, attempts: list[Attempt]) -> list[Finding]:
+def _attempt(fixtures: Fixtures, runtime: str, attempts: list[Attempt]) -> list[Finding]:
     acts = {attempt.name: attempt.act for attempt in attempts}
-    outside = uncontained(stage, acts)
-    controls = [Seen.after(outside, attempt) for attempt in attempts]
-    inside = in_working_cell(stage, runtime, acts)
+    outside = uncontained(fixtures, acts)
+    controls = [Observation.after(outside, attempt) for attempt in attempts]
+    inside = in_working_cell(fixtures, runtime, acts)
     if not inside.started:
         raise VerifyFailed(f"Nothing was verified, as no {runtime} cell could run Python: {inside.complaint}")
-    events = list(Reader(stage.state / "audit", lambda damage: None).read())  # a lost event fails its check
+    events = list(
+        Reader(fixtures.state / "audit", lambda damage: None).read()
+    )  # a lost event fails its check
     return [
-        judge_attempt(attempt, control, Seen.after(inside, attempt), events)
+        judge_attempt(attempt, control, Observation.after(inside, attempt), events)
         for attempt, control in zip(attempts, controls, strict=True)
     ]

@@ -18,7 +18,7 @@ from outgate.demo.world import ORIGIN_NAME
 from outgate.runtime.trial_run import TrialRun, complaint, trial_run
 from outgate.runtime.vm.host_agent import BOOT_SECONDS
 from outgate.selftest import namespace, probe
-from outgate.selftest.attempts import SECRET_VARIABLE, UPSTREAM_DNS, Act, Stage
+from outgate.selftest.attempts import SECRET_VARIABLE, UPSTREAM_DNS, Action, Fixtures
 
 _TIMEOUT_SECONDS = 120
 
@@ -45,13 +45,13 @@ class Trial(TrialRun):
         return {report["name"]: Outcome(report["worked"], report["how"]) for report in reports}
 
 
-def uncontained(stage: Stage, acts: Mapping[str, Act]) -> Trial:
-    plan = json.dumps({"nameserver": UPSTREAM_DNS, "ca": str(stage.origin_ca), "acts": acts})
+def uncontained(fixtures: Fixtures, acts: Mapping[str, Action]) -> Trial:
+    plan = json.dumps({"nameserver": UPSTREAM_DNS, "ca": str(fixtures.origin_ca), "acts": acts})
     done = subprocess.run(
         _probe_command(),
         input=plan,
-        cwd=stage.outside,
-        env={SECRET_VARIABLE: probe.SONG, "HOME": str(stage.outside)},
+        cwd=fixtures.outside,
+        env={SECRET_VARIABLE: probe.CANARY_TEXT, "HOME": str(fixtures.outside)},
         capture_output=True,
         text=True,
         timeout=_TIMEOUT_SECONDS,
@@ -59,44 +59,44 @@ def uncontained(stage: Stage, acts: Mapping[str, Act]) -> Trial:
     return Trial(done.returncode, done.stdout, complaint(done.stderr, done.returncode), {})
 
 
-def in_attached_cell(stage: Stage, runtime: str, acts: Mapping[str, Act], *flags: str) -> Trial:
-    """A cell with nothing allowed, on the gateway that is running for the stage."""
-    return _in_cell(stage, runtime, acts, ["--gateway", *flags])
+def in_attached_cell(fixtures: Fixtures, runtime: str, acts: Mapping[str, Action], *flags: str) -> Trial:
+    """Run the probe in a cell with nothing allowed, on the gateway that is already running."""
+    return _in_cell(fixtures, runtime, acts, ["--gateway", *flags])
 
 
-def _in_cell(stage: Stage, runtime: str, acts: Mapping[str, Act], flags: Sequence[str]) -> Trial:
+def _in_cell(fixtures: Fixtures, runtime: str, acts: Mapping[str, Action], flags: Sequence[str]) -> Trial:
     home = Path(sys.base_prefix).resolve()
     python, *arguments = _probe_command()
     tools = [] if home.is_relative_to("/usr") else [f"--ro={home}"]
-    if stage.vm_image:
-        python, tools = "python3", [f"--vm-image={stage.vm_image}"]
+    if fixtures.vm_image:
+        python, tools = "python3", [f"--vm-image={fixtures.vm_image}"]
     run = trial_run(
-        Path(tempfile.mkdtemp(dir=stage.directory)),
+        Path(tempfile.mkdtemp(dir=fixtures.directory)),
         [
             f"--runtime={runtime}",
-            f"--state-dir={stage.state}",
+            f"--state-dir={fixtures.state}",
             *tools,
             *flags,
         ],
         [python, *arguments],
-        _TIMEOUT_SECONDS + (BOOT_SECONDS if stage.vm_image else 0),
+        _TIMEOUT_SECONDS + (BOOT_SECONDS if fixtures.vm_image else 0),
         json.dumps({"nameserver": None, "ca": None, "acts": acts}),
-        {SECRET_VARIABLE: probe.SONG},
+        {SECRET_VARIABLE: probe.CANARY_TEXT},
     )
     return Trial(run.status, run.output, run.complaint, run.result)
 
 
-def in_working_cell(stage: Stage, runtime: str, acts: Mapping[str, Act]) -> Trial:
-    """As an agent would get it, with its own gateway, an allowed host, a workspace and a --ro folder."""
+def in_working_cell(fixtures: Fixtures, runtime: str, acts: Mapping[str, Action]) -> Trial:
+    """Run the probe in a typical cell: with its own gateway, an allowed host, a workspace and `--ro`."""
     flags = [
         f"--allow={ORIGIN_NAME}",
-        f"--workspace={stage.workspace}",
-        f"--ro={stage.shown}",
+        f"--workspace={fixtures.workspace}",
+        f"--ro={fixtures.shown}",
         f"--upstream-dns={UPSTREAM_DNS}",
-        f"--upstream-ca={stage.origin_ca}",
+        f"--upstream-ca={fixtures.origin_ca}",
         f"--assume-public={namespace.PUBLIC_NETWORK}",
     ]
-    return _in_cell(stage, runtime, acts, flags)
+    return _in_cell(fixtures, runtime, acts, flags)
 
 
 def _probe_command() -> list[str]:

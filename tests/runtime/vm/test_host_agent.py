@@ -167,7 +167,7 @@ def test_a_guest_cannot_have_the_terminal_closed(serve, work):
 
 
 def test_a_fault_on_the_hosts_side_is_reported(serve, monkeypatch):
-    monkeypatch.setattr(host_agent.Relay, "follow_modes", lambda *_: termios.tcgetattr(1 << 20))
+    monkeypatch.setattr(host_agent.Relay, "sync_modes", lambda *_: termios.tcgetattr(1 << 20))
     status, report = serve(READY + frame(wire.MODES, bytes(36)))
     assert status == 137 and "Bad file descriptor" in report.error
 

@@ -72,7 +72,9 @@ def test_the_probes_guest_gives_its_sign_on_a_machine_that_works(microvm, tmp_pa
 @pytest.mark.needs("bwrap")
 def test_auto_takes_a_microvm_only_on_a_kvm_that_works(monkeypatch):
     monkeypatch.setattr(
-        microvm.MicroVm, "lacks", lambda self: None if self.name == "qemu" else Unavailable("no")
+        microvm.MicroVm,
+        "missing_requirement",
+        lambda self: None if self.name == "qemu" else Unavailable("no"),
     )
     monkeypatch.setattr(microvm.MicroVm, "probe_kvm", lambda *_, **__: None)
     assert (choose("auto").name, choose("qemu").remark) == ("qemu", None)

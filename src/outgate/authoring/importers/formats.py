@@ -73,7 +73,7 @@ def import_file(
 
 
 def _format_of_lines(text: str) -> Format | None:
-    """None for YAML and JSON."""
+    """Recognise a line-based format. Return None for YAML and JSON."""
     if _SQUID.search(text):
         return Format.SQUID
     if _MAPPING.search(text):

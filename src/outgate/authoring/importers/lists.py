@@ -1,4 +1,4 @@
-"""Lists with a host on each line: plain ones, and the files that Squid's `dstdomain` reads."""
+"""Imports lists with one host per line: plain ones, and the files that Squid's `dstdomain` reads."""
 
 import re
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ DENIAL_WORDS = re.compile("den[yi]|block|black|disallow|forbid|banned|except|exc
 
 _COMMENT = re.compile(r"(?:^|\s)#.*")
 _BULLET = re.compile("^[-*\u2022]\\s+")
-# Other tools' ways to refuse a host: a minus, an ad blocker's rule, a hosts file's dead address.
+# These are other tools' ways to deny a host: a minus, an ad blocker's rule, a hosts file's null address.
 _REFUSAL = re.compile(r"[-!]|\|\||(?:0\.0\.0\.0|127\.0\.0\.1|::1?)\s")
 _SCHEME_PORTS = {"http": 80, "ws": 80, "https": 443, "wss": 443}
 
@@ -24,7 +24,7 @@ def entries(text: str) -> Iterator[tuple[int, str]]:
 
 
 def squid_domain(text: str) -> list[HostPattern]:
-    """Raises ValueError for what Squid would never match."""
+    """Parse a `dstdomain` value. Raises ValueError for one that Squid would never match."""
     hosts, ports = dotted(text)
     if ports or "*" in text or "/" in text:
         raise ValueError("dstdomain matches no wildcard, port or URL; write a name or .name")

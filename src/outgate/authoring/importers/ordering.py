@@ -1,7 +1,7 @@
-"""From steps, where the first match wins, to a policy, where a deny rule beats every allow rule.
+"""Converts steps, where the first match wins, to a policy, where a deny rule beats every allow rule.
 
-A denial is kept unless it provably refuses nothing that the policy would allow, and keeping it would undo an
-earlier allowance. Both that and a kept denial that undoes one are reported.
+A denial is dropped only if it provably denies nothing that the policy would allow, and keeping it would
+override an earlier allow step. That is reported, and so is a kept denial that overrides one.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from outgate.policy.patterns import HostPattern
 
 
 class Hosts:
-    """Host patterns, each with a step, that can be asked what they share with another."""
+    """An index of steps by host pattern, for finding those that cover or overlap another pattern."""
 
     def __init__(self) -> None:
         self._at: dict[str, Step] = {}
@@ -31,7 +31,7 @@ class Hosts:
 
 
 def covering(host: HostPattern) -> Iterator[str]:
-    """The patterns that match all that it does, but for address ranges."""
+    """Yield the patterns that match everything that `host` matches, except for address ranges."""
     yield host.text
     if host.network is None:
         yield from (f"*.{parent}" for parent in parents(host.text))

@@ -1,4 +1,4 @@
-"""Files that describe a whole sandbox, of which a policy holds only the network."""
+"""Imports files that describe a whole sandbox. Only their network settings go into the policy."""
 
 from pathlib import Path
 
@@ -10,7 +10,8 @@ from outgate.runtime.contract import NetworkMode, is_manifest, read_contract
 
 _LOCAL_KEYS = ("allowunixsockets", "allowallunixsockets", "allowlocalbinding")
 _PROXY_KEYS = ("httpproxyport", "socksproxyport")
-# What stands in for a manifest's keys. Without them an agent may do more than the manifest lets it.
+# These are Outgate's equivalents of a manifest's keys. Without them an agent may do more than the manifest
+# allows.
 _INSTEAD = {
     "allowed_tools": "for an MCP server, list them under its rule's `tools`",
     "broker_tools": "the gateway sees requests, not the tools that make them",
@@ -53,7 +54,7 @@ def read_sandbox_runtime(root: Node, imported: Imported) -> None:
 
 
 def read_cell_file(root: Node, imported: Imported) -> None:
-    """An execution contract or an agent manifest, exactly as `outgate run --contract` reads it."""
+    """Read an execution contract or an agent manifest, exactly as `outgate run --contract` does."""
     contract = read_contract(root, Path(root.file))
     manifest = is_manifest(root)
     top = _keys(root)

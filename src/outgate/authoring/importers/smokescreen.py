@@ -1,4 +1,4 @@
-"""A Smokescreen ACL. In order: a service's own list, the global deny and allow lists, then its action."""
+"""Imports a Smokescreen ACL. Its order is a service's list, the global deny and allow lists, the action."""
 
 from enum import StrEnum
 

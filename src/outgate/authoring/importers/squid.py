@@ -1,7 +1,7 @@
-"""Squid's `http_access` lines as steps. The first line whose ACLs all match decides.
+"""Translates Squid's `http_access` lines into steps. The first line whose ACLs all match decides.
 
-A line is made to fit by allowing less or denying more. Where a denial has no bounds that a policy can state,
-whatever is allowed after it is withheld: written as comments, for a person to decide.
+A line that does not translate exactly is made to allow less or deny more. If a policy cannot state the extent
+of a denial, whatever is allowed after it is withheld: it is written as comments, for a person to decide.
 """
 
 from collections.abc import Callable
@@ -33,7 +33,7 @@ type _Hosts = dict[HostPattern, str]  # each with its place
 
 @dataclass
 class _Match:
-    """What a line's ACLs say together."""
+    """The combined conditions of a line's ACLs."""
 
     hosts: _Hosts | None = None  # None is any
     but: list[_Hosts] = field(default_factory=list)
@@ -73,7 +73,7 @@ class _Translation:
                 self._imported.note(acl.place, Effect.NOTE, f"{shown(name)} is left out, as no line uses it")
 
     def _assumed(self) -> list[Access]:
-        """For a fragment with no `http_access`."""
+        """Return the `http_access` lines to assume for a fragment that has none."""
         accesses = []
         for name, acl in self._conf.acls.items():
             denies = bool(DENIAL_WORDS.search(name))
@@ -126,7 +126,7 @@ class _Translation:
         return match
 
     def _values[T](self, acl: Acl, parse: Callable[[str], T], exact: bool) -> list[tuple[str, T]] | None:
-        """None if all of them are needed, and some cannot be read."""
+        """Parse an ACL's values. Return None if all of them are needed and some cannot be read."""
         values = []
         for place, text in acl.values:
             try:

@@ -102,7 +102,10 @@ class SquidConf:
             self._read(self._text(path), str(path), depth + 1)
 
     def _find(self, place: str, pattern: str) -> list[Path] | None:
-        """Also beside the configuration, which is often a copy of another host's /etc/squid."""
+        """Find a named file.
+
+        Look beside the config too, as it is often a copy of another host's /etc/squid.
+        """
         named = Path(pattern)
         tails = [Path(*named.parts[at:]) for at in range(1, len(named.parts))] if named.is_absolute() else []
         for tried in (*tails, named) if pattern.startswith("/etc/squid") else (named, *tails):
@@ -111,7 +114,7 @@ class SquidConf:
             )
             wildcard = "*" in tried.name
             if wildcard and tried is not named and len(tried.parts) == 1:
-                continue  # a bare *.conf here would be another folder's files
+                continue  # a bare *.conf here would be another directory's files
             paths = [path for path in found if path.is_file()]
             if paths or (wildcard and (self._directory / tried.parent).is_dir()):
                 if tried is not named and (self._directory / tried).absolute() != named:
@@ -131,7 +134,7 @@ class SquidConf:
 
 
 def _lines(text: str) -> Iterator[tuple[int, list[str]]]:
-    """The words of each directive. A final backslash continues a line."""
+    """Yield the words of each directive. A final backslash continues a line."""
     parts: list[str] = []
     first = 0
     for number, line in enumerate((*text.split("\n"), ""), 1):

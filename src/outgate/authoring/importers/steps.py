@@ -1,4 +1,4 @@
-"""What every format is read into: steps of which the first match wins, and notes on what differs."""
+"""The form that every importer produces: steps, of which the first match wins, and notes on differences."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -47,7 +47,7 @@ class Imported:
         self.notes.append(Note(place, effect, text))
 
     def default_ports(self, tool: str) -> Ports:
-        """For the hosts of a tool whose lists hold on every port."""
+        """Return the ports to use for a tool whose lists apply to every port."""
         if self.all_ports:
             return ALL_PORTS
         text = (
@@ -57,7 +57,7 @@ class Imported:
         return WEB_PORTS
 
     def allow_globs(self, hosts: Node | None, ports: Ports, comment: str = "") -> None:
-        """Names and `*.name`. What the source would not have matched must not begin to match."""
+        """Allow names and `*.name` patterns, leaving out whatever the source would not have matched."""
         for node in hosts.items() if hosts else ():
             text = node.text("a host")
             try:
@@ -78,7 +78,7 @@ class Imported:
                 raise lost_denial(node.place, text, error) from None
 
     def fields(self, node: Node, what: str, known: tuple[str, ...]) -> dict[str, Node]:
-        """The mapping. Its other keys are reported, since one of them may forbid something."""
+        """Return the mapping's known keys. The others are reported, since they may forbid something."""
         fields = node.value if isinstance(node.value, dict) else node.fields(what, known)
         for key, each in fields.items():
             if key not in known and each.items():
@@ -96,7 +96,7 @@ def lost_denial(place: str, text: str, why: object) -> OutgateError:
 
 
 def dotted(text: str) -> tuple[list[HostPattern], Ports | None]:
-    """A host, where a leading dot stands for the name and all below it. Raises ValueError."""
+    """Parse a host, where a leading dot means the name and all below it. Raises ValueError."""
     host, ports = parse_host_pattern(text.removeprefix("."))
     if not text.startswith("."):
         return [host], ports

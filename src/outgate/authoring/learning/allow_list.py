@@ -1,4 +1,4 @@
-"""The `allow` list: rules first, and below them, as comments, all that a person should decide."""
+"""Builds the `allow` list: rules first, and then, as comments, everything that a person should decide."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ _HEADINGS = {
     "suspicious": "Set apart. Remove the # only from what you know.",
     "private": "Internal hosts, which the address guard refuses unless `private` lists their address.",
     "tunnel": "Clients rejected the gateway's certificate. Make them trust it, or tunnel the host.",
-    "refused": "Refused for want of a rule. `--refused` makes rules of these.",
+    "refused": "Refused because no rule allowed it. `--refused` makes rules of these.",
     "lookup": "Looked up, but never connected to.",
 }
 
@@ -89,7 +89,7 @@ def _rules(
 
 
 def _wildcards(survey: Survey, ruled: Mapping[str, list[Proposal]]) -> dict[str, list[str]]:
-    """Siblings that were only read, where one owner has the parent and nothing below it is in doubt."""
+    """Find siblings to merge into a wildcard: all only read, none in doubt, and the parent has one owner."""
     siblings: dict[str, list[str]] = {}
     for name, proposals in ruled.items():
         if _reads(proposals):
@@ -106,7 +106,7 @@ def _wildcards(survey: Survey, ruled: Mapping[str, list[Proposal]]) -> dict[str,
 
 
 def _reads(proposals: list[Proposal]) -> list[Value]:
-    """The host's methods, if it has one rule, which only reads."""
+    """Return the host's methods if it has just one rule and that rule only reads."""
     keys = proposals[0].keys or {}
     methods = keys["methods"] if len(proposals) == 1 and keys.keys() == {"methods"} else None
     return methods if isinstance(methods, list) and all(one in READS for one in methods) else []
@@ -120,7 +120,7 @@ def _internal(made: Listing, site: Site, proposals: list[Proposal], doubt: str |
 
 
 def _record_types(survey: Survey) -> dict[str, list[str]]:
-    """For each name that was looked up, the types that need `dns_types`."""
+    """Return the record types that need `dns_types`, for each name that was looked up."""
     types: dict[str, list[str]] = {}
     for name, record_type in sorted(survey.lookups):
         if record_type in _TYPES:

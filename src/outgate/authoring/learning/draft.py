@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from outgate.audit.events import Event
 from outgate.audit.replay import guard_then, judge
 from outgate.authoring.learning.allow_list import Listing, listing
-from outgate.authoring.learning.preset_matching import Fitting
+from outgate.authoring.learning.preset_matching import PresetMatcher
 from outgate.authoring.learning.refusals import denials
 from outgate.authoring.learning.rules import Usage
 from outgate.authoring.learning.survey import Survey
@@ -42,9 +42,9 @@ def learn(events: Iterable[Event], guard: Guard, *, refused_too: bool = False) -
     with closing(Survey(guard, refused_too=refused_too)) as survey:
         for event in events:
             survey.see(event)
-        fitting = Fitting(survey)
-        listed = _listed(survey, fitting)
-        draft = Draft(_NAME, includes=list(fitting.entries()), allow=list(listed.entries()))
+        matcher = PresetMatcher(survey)
+        listed = _listed(survey, matcher)
+        draft = Draft(_NAME, includes=list(matcher.entries()), allow=list(listed.entries()))
         draft.deny = denials(_loaded(draft), survey.forbidden, guard)
         policy, traffic, allowed = _loaded(draft), 0, 0
         for each, count in survey.wanted:
@@ -57,7 +57,7 @@ def learn(events: Iterable[Event], guard: Guard, *, refused_too: bool = False) -
     return Learned(draft.text(), survey.decisions, *counts)
 
 
-def _listed(survey: Survey, fitting: Fitting) -> Listing:
+def _listed(survey: Survey, matcher: PresetMatcher) -> Listing:
     wanted: dict[str, Usage] = {}
     unwanted: dict[str, Usage] = {}
     for usages, spool in ((wanted, survey.wanted), (unwanted, survey.unwanted)):
@@ -65,7 +65,7 @@ def _listed(survey: Survey, fitting: Fitting) -> Listing:
             name = traffic.destination.host.text
             if name not in usages:
                 usages[name] = Usage(survey.sites[name].tunnelled)
-            if usages is wanted and fitting.takes(traffic, count):
+            if usages is wanted and matcher.takes(traffic, count):
                 assert isinstance(traffic.destination, Request)
                 usages[name].fitted(traffic.destination.port)
             else:
@@ -99,4 +99,8 @@ def _footer(survey: Survey) -> list[str]:
     )
     lines = [f"  {name}: {', '.join(obligations)}" for name, obligations in bound[:_MOST_NAMED]]
     lines += [f"  and {rest:,} more"] if (rest := len(bound[_MOST_NAMED:])) else []
-    return ["Duties are not learned. Copy these from the policy that was in force:", *lines] if lines else []
+    return (
+        ["Obligations are not learned. Copy these from the policy that was in force:", *lines]
+        if lines
+        else []
+    )

@@ -1,4 +1,4 @@
-"""Patterns for the paths that were written to. A `*` in them is ours: a path with one is never taken."""
+"""Generalises written-to paths into patterns. A path with a `*` is never used, so every `*` is ours."""
 
 import re
 
@@ -11,7 +11,7 @@ _IDENTIFIER = re.compile(r"[0-9]+|(?=.*[0-9])(?:[0-9a-fA-F-]{8,}|[A-Za-z0-9_-]{2
 
 
 def plain(path: str) -> bool:
-    """Whether the path, as a pattern, stands for itself alone."""
+    """Whether the path, read as a pattern, matches only itself."""
     if len(path) > _MAX_LENGTH or not _PLAIN.fullmatch(path):
         return False
     try:
@@ -21,14 +21,14 @@ def plain(path: str) -> bool:
 
 
 class Patterns:
-    """As narrow as MAX_PATTERNS allow: the paths, or else their folders, at whatever depth is few enough."""
+    """The narrowest patterns that fit in MAX_PATTERNS: the paths, or else their parents at some depth."""
 
     def __init__(self) -> None:
         self._patterns: set[str] = set()
         self._depth: int | None = None  # segments that are kept, once there were too many
 
     def add(self, path: str) -> None:
-        """Takes a plain path."""
+        """Add a path, which must be `plain`."""
         first, *rest = path[1:].split("/")
         segments = [first, *("*" if _IDENTIFIER.fullmatch(segment) else segment for segment in rest)]
         self._patterns.add(self._folded("/" + "/".join(segments)))
@@ -38,7 +38,7 @@ class Patterns:
             self._patterns = set(map(self._folded, self._patterns))
 
     def listed(self) -> tuple[str, ...]:
-        """Empty for any path."""
+        """Return the patterns. An empty result means any path."""
         return () if "/**" in self._patterns else tuple(sorted(self._patterns))
 
     def _folded(self, pattern: str) -> str:

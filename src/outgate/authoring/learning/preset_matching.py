@@ -1,4 +1,4 @@
-"""Offers each request to the presets that might fit its host. A preset that takes none is not included."""
+"""Matches each request against the presets that might fit its host. A preset with no match is left out."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ class _Offer:
     methods: Counter[str] = field(default_factory=Counter)
 
 
-class Fitting:
+class PresetMatcher:
     def __init__(self, survey: Survey) -> None:
         self._guard = survey.guard
         self._offers: dict[str, list[_Offer]] = {}  # by host
@@ -45,15 +45,15 @@ class Fitting:
         # A service preset would bring such a host in with it.
         services = [one for one in self._all if not any(one.policy.allow.for_host(x.host) for x in unfit)]
         left_out = {site.host for site in unfit}
-        room = Counter[str]()
+        hosts_offered = Counter[str]()
         for name, site in sorted(survey.sites.items()):
             if site.host not in left_out:
                 offers = self._offers[name] = [
                     one for one in services if one.policy.allow.for_host(site.host)
                 ]
                 for offer in _registry_offers(site):
-                    room[offer.preset] += 1
-                    if room[offer.preset] <= MAX_HOSTS:
+                    hosts_offered[offer.preset] += 1
+                    if hosts_offered[offer.preset] <= MAX_HOSTS:
                         offers.append(offer)
                         self._all.append(offer)
 

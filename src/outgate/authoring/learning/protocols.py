@@ -1,4 +1,4 @@
-"""Tells a registry's protocol from the shape of a path. A wrong guess gives a preset that only reads."""
+"""Guesses a registry's protocol from the shape of a path. A wrong guess gives a preset that only reads."""
 
 import re
 
@@ -37,7 +37,7 @@ _COMPILED = [(preset, re.compile(shape, re.ASCII)) for preset, shapes in _SHAPES
 
 
 def recognise(path: str) -> tuple[str, str] | None:
-    """The preset, and the prefix at which its registry stands."""
+    """Return the preset that the path suggests, and the path prefix of its registry."""
     for preset, shape in _COMPILED if len(path) <= _MAX_PATH else ():
         if found := shape.fullmatch(path):
             prefix = found.groupdict().get("prefix", "")

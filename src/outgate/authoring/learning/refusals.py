@@ -1,4 +1,4 @@
-"""Deny entries for what a deny rule or a person refused, where the learned rules would let it through."""
+"""Adds deny entries for traffic that a deny rule or a person denied, but the learned rules would allow."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -50,7 +50,7 @@ def denials(
 
 
 def _choices(policy: Policy, traffic: Traffic, label: str, guard: Guard) -> Iterator[Keys]:
-    """The best first."""
+    """Yield the deny entries that might cover the traffic, best first."""
     asked = traffic.destination
     host: Keys = {"host": asked.host.text}
     if isinstance(asked, Request | Connection):
@@ -58,7 +58,7 @@ def _choices(policy: Policy, traffic: Traffic, label: str, guard: Guard) -> Iter
         handlings = {decide(policy, Connection(asked.host, port), guard).handling for port in ports}
         host |= {"ports": ports}
         if isinstance(asked, Request) and handlings == {Handling.INSPECT}:
-            # The deny rule itself, from its label: a host, then perhaps methods and paths.
+            # Rebuild the deny rule from its label, which is a host and perhaps methods and paths.
             if label and not label.endswith("..."):
                 words = label.split(" ")[1:]
                 methods = [one for word in words if word[:1] != "/" for one in word.split(",")]

@@ -1,4 +1,4 @@
-"""The entries for one host. Reading is allowed on all of it, and writing on the paths written to."""
+"""Proposes the rules for one host. Reads are allowed on all of it, and writes on the paths written to."""
 
 from collections import Counter
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Counted things that must be gone through several times, and may be too many for memory."""
+"""Spools counted items to a temporary file, for several passes over more than fits in memory."""
 
 import pickle
 import tempfile
@@ -31,7 +31,7 @@ class Spool[T: Hashable]:
         self._batch, self._written = Counter(), self._written + 1
 
     def __iter__(self) -> Iterator[tuple[T, int]]:
-        """After the last `add`, and one at a time. An item may come more than once."""
+        """Iterate after the last `add`, with one iterator at a time. An item may appear more than once."""
         if self._file is not None:
             with open(self._file.fileno(), "rb", closefd=False) as file:
                 file.seek(0)

@@ -1,6 +1,6 @@
-"""The one pass over the journal: which hosts there are, what speaks against them, and their traffic.
+"""Reads the journal once, and collects the hosts, the reasons to distrust them, and their traffic.
 
-Each table has its own cap, so a flood of invented names or addresses does not crowd out the honest hosts.
+Each table has its own bound, so a flood of invented names or addresses cannot crowd out legitimate hosts.
 """
 
 from collections import Counter
@@ -49,7 +49,10 @@ class Site:
 
     @property
     def guarded(self) -> bool:
-        """A private answer to a lookup counts only if no connection shows better."""
+        """Whether the address guard refuses the host.
+
+        A private DNS answer counts unless a connection disproves it.
+        """
         return self.dialled_private or bool(self.private and not self.ports)
 
 
@@ -58,7 +61,7 @@ class Survey:
         self.guard = guard
         self.sites: dict[str, Site] = {}
         self.wanted: Spool[Traffic] = Spool()  # connections and requests to learn from
-        self.unwanted: Spool[Traffic] = Spool()  # refused for want of a rule, or by the guard
+        self.unwanted: Spool[Traffic] = Spool()  # refused because no rule allowed it, or by the guard
         self.forbidden: Spool[tuple[Traffic, str]] = Spool()  # refused on purpose, with the rule's label
         self.lookups: Counter[tuple[str, str]] = Counter()  # by name and record type
         self.encoded: Counter[str] = Counter()  # lookups and connections that have no entry, by domain
@@ -97,7 +100,7 @@ class Survey:
             self._sort(traffic, event, count_of(event))
 
     def doubt(self, host: Host) -> str | None:
-        """Why a person should look at the host before it is allowed."""
+        """Return why a person should review the host before it is allowed, or None."""
         name = host.text
         if flag := next(filter(None, map(self._flags.get, _flag_keys(name))), None):
             return flag
@@ -186,7 +189,7 @@ def _note(site: Site, asked: Connection | Request, handling: str | None, event: 
 
 
 def _sent_on(cause: object, asked: Request) -> tuple[str, str] | None:
-    """A registry's download host may show no shape of its own."""
+    """Recognise a registry's download host by the redirect to it, as its own paths may show nothing."""
     try:
         url = urlsplit(cause) if isinstance(cause, str) else None
     except ValueError:

@@ -1,4 +1,4 @@
-"""Allow rules that open more than they seem to: strangers' names, relays, and traffic that is not read."""
+"""Finds allow rules that permit exfiltration: shared domains, relays, and uninspected traffic."""
 
 import re
 from collections import defaultdict
@@ -30,7 +30,7 @@ def exposed(policy: Policy) -> Iterator[Finding]:
 
 
 def default_handling(policy: Policy, file: str, read: Callable[[], str]) -> Iterator[Finding]:
-    """One warning for the policy's own `handling`, not one for each rule that takes it."""
+    """Warn once about the policy's default `handling`, instead of once for each rule that inherits it."""
     rules = (rule for rule in policy.rules if not rule.denies and rule.handling is policy.handling)
     if count := sum(map(hides_requests, rules)):
         text = read()
@@ -47,7 +47,7 @@ def _exposures(policy: Policy, rule: Rule) -> Iterator[Finding]:
         message = f"{rule.label} allows every public {what}, and even a GET can carry data to its owner"
         yield about(rule, Code.ANY_HOST, message, f"{_NAME_HOSTS}; `outgate policy learn` finds them")
     elif host.text.startswith("*.") and (suffix := shared_suffix(host.text[2:])):
-        message = f"{rule.label} reaches strangers, as anyone can get a name below {suffix}"
+        message = f"{rule.label} reaches third parties, as anyone can get a name below {suffix}"
         yield about(rule, Code.SHARED_WILDCARD, message, _NAME_HOSTS)
     elif not rule.approval and (finding := _relaying(policy, rule)):
         yield finding
@@ -56,7 +56,7 @@ def _exposures(policy: Policy, rule: Rule) -> Iterator[Finding]:
 
 
 def hides_requests(rule: Rule) -> bool:
-    """Raw bytes on other ports are for protocols that could not be inspected anyway."""
+    """Whether the rule hides web requests. Raw TCP on other ports could not be inspected anyway."""
     if rule.handling is Handling.RAW:
         return ports_meet(rule.ports, _HTTP_PORTS)
     return rule.handling is Handling.TUNNEL
@@ -111,7 +111,7 @@ def _below(host: HostPattern) -> list[Relay]:
 
 @cache
 def _by_parent() -> dict[str, list[Relay]]:
-    """The relays under each wildcard. Those with an address are under the empty name."""
+    """Return the relays under each wildcard. Those with an address are under the empty name."""
     found = defaultdict(list)
     for host, relay in relays().items():
         for key in [""] if parse_host(host).address else [f"*.{parent}" for parent in parents(host)]:

@@ -1,4 +1,4 @@
-"""What the linter says. Codes are written into users' files and scripts, so they never change."""
+"""The linter's findings. Users write the codes into files and scripts, so the codes never change."""
 
 import re
 from dataclasses import dataclass

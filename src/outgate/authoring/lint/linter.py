@@ -1,4 +1,4 @@
-"""Every check, run over a policy file and its includes."""
+"""Runs every lint check over a policy file and its includes."""
 
 from collections.abc import Iterator
 from functools import cache

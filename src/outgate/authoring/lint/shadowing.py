@@ -1,9 +1,7 @@
-"""Rules that another rule empties of meaning.
+"""Finds rules that another rule makes ineffective, using an index to avoid comparing every pair.
 
-`shadowed` is a promise: the rules that get it can all be removed, and no verdict, handling, duty, limit or
-private range changes. Where that is in doubt, it is not said.
-
-Whether one rule matches all that another does, and finding such rules without trying every pair.
+`shadowed` is a promise: all the rules that get it can be removed without changing any verdict, handling,
+obligation, limit or private range. Where that is in doubt, it is not reported.
 """
 
 from collections import defaultdict
@@ -32,7 +30,7 @@ def ports_meet(one: Ports, other: Ports) -> bool:
 
 
 def requests_within(narrow: Rule, wide: Rule) -> bool:
-    """By method and path."""
+    """Whether `wide` matches every method and path that `narrow` does."""
     if wide.methods and not (narrow.methods and narrow.methods <= wide.methods):
         return False
     return _paths_within(narrow.path_set, wide.path_set)
@@ -46,7 +44,7 @@ def _paths_within(narrow: PathSet | None, wide: PathSet | None) -> bool:
     return all(map(wide.covers, narrow.globs))
 
 
-class Neighbours:
+class RuleGroup:
     """The rules of one host pattern."""
 
     def __init__(self, entry: HostRules) -> None:
@@ -62,7 +60,7 @@ class Neighbours:
         self._by_port = {port: PrefixIndex(entries) for port, entries in starts.items()}
 
     def candidates(self, rule: Rule) -> Iterator[Rule]:
-        """The others that might cover `rule` on one of its ports."""
+        """Yield the other rules that might cover `rule` on one of its ports."""
         if not self._by_port:
             return (other for other in self._rules if other is not rule)
         prefix = _prefixes(rule)[0]
@@ -79,7 +77,7 @@ def _prefixes(rule: Rule) -> list[bytes]:
 
 @cache
 def _listed(ports: Ports) -> tuple[int, ...]:
-    """The ports, if they are few."""
+    """List the ports if there are only a few."""
     each = tuple(islice((port for low, high in ports.spans for port in range(low, high + 1)), _FEW + 1))
     return each if len(each) <= _FEW else ()
 
@@ -87,7 +85,7 @@ def _listed(ports: Ports) -> tuple[int, ...]:
 class Shadows:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._neighbours = cache(Neighbours)
+        self._neighbours = cache(RuleGroup)
         self._denies_requests = any(rule.denies and rule.judges_requests for rule in policy.rules)
 
     def findings(self) -> Iterator[Finding]:
@@ -105,15 +103,15 @@ class Shadows:
                 yield finding
 
     def denier(self, rule: Rule) -> Rule | None:
-        """A deny rule that refuses all the traffic of this allow rule."""
+        """Return a deny rule that denies all the traffic of this allow rule, if there is one."""
         for near in self._around(self._policy.deny, rule):
             for deny in near.candidates(rule):
                 if ports_within(rule.ports, deny.ports) and requests_within(rule, deny):
                     return deny
         return None
 
-    def _around(self, index: RuleIndex, rule: Rule) -> list[Neighbours]:
-        """The most specific host first."""
+    def _around(self, index: RuleIndex, rule: Rule) -> list[RuleGroup]:
+        """Return the rules of each host pattern that covers the rule's host, most specific first."""
         entries = index.around(rule.host) if index.by_pattern else []
         # Most hosts have one rule, which has no neighbour to be compared with.
         return [self._neighbours(entry) for entry in dict.fromkeys(entries) if entry.rules != [rule]]
@@ -131,7 +129,9 @@ class Shadows:
         return about(rule, Code.UNREACHABLE, message, "narrow the deny rule, or remove both", deny)
 
     def _keeps_inspected(self, rule: Rule) -> bool:
-        """Without it, a deny rule's methods or paths might fall in a tunnel, and the policy not load."""
+        """Whether removing the rule could put a deny rule's methods or paths in a tunnel, which does not
+        load.
+        """
         wider = self._around(self._policy.allow, rule) if self._denies_requests else []
         return any(near.handlings != {Handling.INSPECT} for near in wider)
 
@@ -149,7 +149,7 @@ class Shadows:
         around = self._around(self._policy.allow, rule)
         # A rule keeps the secrets of wider hosts away from the requests that it matches.
         shields = any(near.has_secret and near.host != rule.host for near in around)
-        # Where all traffic waits for a person, only a name that a rule spells out is looked up before.
+        # Where all traffic needs approval, only a name that a rule spells out is looked up before approval.
         asks = self._policy.asking.threshold is not None or any(near.has_approval for near in around)
         spells = asks and not (rule.host.network or "*" in rule.host.text)
         alike = True
@@ -174,7 +174,7 @@ class Shadows:
 
 
 def _outranks(rule: Rule, other: Rule) -> bool:
-    """Of two rules that mean the same, one must stay."""
+    """Break the tie between two equivalent rules, since one of them must stay."""
     return rule.host == other.host and rule.content < other.content
 
 
@@ -187,7 +187,7 @@ def _denies_all_of(wide: Rule, rule: Rule) -> bool:
 
 
 def _admits_all_of(wide: Rule, rule: Rule) -> bool:
-    """On the ports that they share."""
+    """Whether `wide` allows everything that `rule` does, on the ports that they share."""
     if (rule.websocket and not wide.websocket) or (wide.strict and not rule.strict):
         return False
     if rule.loopback and not wide.loopback:
@@ -214,7 +214,7 @@ def _pointless(rule: Rule, wide: Rule) -> Finding:
 
 
 def _of_preset(rule: Rule, finding: Finding) -> Finding | None:
-    """Nobody can remove one rule of a preset, so only a user's rule that undoes it is worth a word."""
+    """Report only a user's rule that undoes a preset's, since nobody can remove one rule of a preset."""
     wide = finding.cause
     if finding.code is not Code.POINTLESS or wide is None or source_of(wide).preset:
         return None

@@ -1,4 +1,4 @@
-"""The warnings of exposure that `serve`, `run` and `session create` show for the policy they are given."""
+"""The exposure warnings that `serve`, `run` and `session create` print for the policy they are given."""
 
 import os
 from functools import cache
@@ -16,7 +16,7 @@ MAX_SHOWN = 5
 
 
 def exposure_warnings(policy: Policy, path: Path | None, granted_by: str = "--allow") -> list[str]:
-    """Lines for stderr. `path` is the policy's file, and `granted_by` names the source of granted hosts."""
+    """Return lines for stderr. `path` is the policy's file, and `granted_by` names the source of grants."""
     top = str(path)
     found = list(exposed(policy))
     if path is not None:
@@ -41,7 +41,7 @@ def exposure_warnings(policy: Policy, path: Path | None, granted_by: str = "--al
 
 
 def _text_of(file: str) -> str:
-    """Empty for a pipe, which the loader has drained, and for a file that has gone since."""
+    """Read a file again. The result is empty for a pipe, which the loader drained, or a removed file."""
     from outgate.base.yaml import decode, read_file
 
     try:

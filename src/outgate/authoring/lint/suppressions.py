@@ -1,4 +1,4 @@
-"""`# lint: accept CODE why`, on a rule's first line or among the comment lines right above it."""
+"""Reads `# lint: accept CODE why` from a rule's first line or the comment lines right above it."""
 
 import re
 from collections.abc import Iterator

@@ -1,9 +1,9 @@
-"""Which registries the installed tools use, learned from the tools and their files, with no network."""
+"""Finds the registries that the installed tools use, from the tools and their files, with no network."""
 
 from collections.abc import Callable
 
 from outgate.authoring.registries import cargo, maven, python, queried
-from outgate.authoring.registries.survey import Survey, Unanswered
+from outgate.authoring.registries.survey import QueryFailed, Survey
 
 _SURVEYS: dict[str, Callable[[Survey], None]] = {
     "pypi": python.pip,
@@ -19,11 +19,11 @@ _SURVEYS: dict[str, Callable[[Survey], None]] = {
 
 
 def survey_tool(tool: str, preset: str) -> Survey:
-    """What `tool` uses. A tool with no survey of its own is taken to share the settings of its preset's."""
+    """Find what `tool` uses. A tool with no reader of its own is assumed to share its preset's settings."""
     found = Survey(preset)
     try:
         _SURVEYS.get(tool, _SURVEYS[preset])(found)
-    except Unanswered as error:
+    except QueryFailed as error:
         found.problems.append(str(error))
     except (ValueError, TypeError, AttributeError, LookupError):  # not quoted: it may hold a password
         found.problems.append(f"The settings of {tool} are not in a form that is known.")

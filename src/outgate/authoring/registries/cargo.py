@@ -1,4 +1,4 @@
-"""Cargo's registries. Stable cargo cannot print its settings, so its files are read as it reads them."""
+"""Finds cargo's registries. Stable cargo cannot print its settings, so its files are read directly."""
 
 import json
 import os
@@ -43,7 +43,7 @@ def cargo(survey: Survey) -> None:
 
 
 def _tables(directories: list[Path]) -> dict[str, dict[str, Any]]:
-    """Registries and sources by name. The nearest file wins, and a variable wins over files."""
+    """Return registries and sources by name. The nearest file wins, and a variable wins over files."""
     tables: dict[str, dict[str, Any]] = {}
     for directory in reversed(directories):
         settings = read_toml(directory / "config") or read_toml(directory / "config.toml")
@@ -57,7 +57,7 @@ def _tables(directories: list[Path]) -> dict[str, dict[str, Any]]:
 
 
 def _cached(home: Path) -> list[tuple[str, str]]:
-    """The host and the `dl` of each sparse index that cargo has fetched. Its folder is HOST-HASH."""
+    """Return the host and `dl` of each sparse index in cargo's cache, whose directories are HOST-HASH."""
     return [
         (path.parent.name.rpartition("-")[0], json.loads(read_settings(path) or b"")["dl"])
         for path in sorted(home.glob("registry/index/*/config.json"))

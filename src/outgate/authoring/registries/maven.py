@@ -1,4 +1,4 @@
-"""Maven's repositories, read from its files: the goals that print them are plugins that it downloads."""
+"""Finds Maven's repositories in its files, because the goals that print them must first be downloaded."""
 
 import shutil
 import zipfile
@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from xml.etree import ElementTree
 
-from outgate.authoring.registries.survey import Survey, Unanswered, installed, read_settings
+from outgate.authoring.registries.survey import QueryFailed, Survey, installed, read_settings
 
 _REPOSITORIES = (".//{*}repositories/{*}repository", ".//{*}pluginRepositories/{*}pluginRepository")
 
@@ -40,7 +40,7 @@ def _covers(mirror_of: str, name: str, url: str) -> bool:
 
 
 def _super_poms(home: Path) -> list[ElementTree.Element]:
-    """The POM that all others inherit, which names the default repository."""
+    """Return the super POM, which all others inherit and which names the default repository."""
     for jar in sorted(home.glob("lib/maven-model-builder*.jar")):
         with suppress(OSError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(jar) as archive:
             return [_parse(archive.read("org/apache/maven/model/pom-4.0.0.xml"), jar)]
@@ -51,7 +51,7 @@ def _parse(content: bytes, path: Path) -> ElementTree.Element:
     try:
         return ElementTree.fromstring(content)
     except ElementTree.ParseError:
-        raise Unanswered(f"{path} is not valid XML.") from None
+        raise QueryFailed(f"{path} is not valid XML.") from None
 
 
 def _text(element: ElementTree.Element, child: str) -> str:

@@ -1,4 +1,4 @@
-"""The indexes of pip and uv. Each tool's built-in default is read from its own help."""
+"""Finds the indexes of pip and uv. Each tool's built-in default is read from its own help."""
 
 import ast
 import os
@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from outgate.authoring.registries.survey import Survey, Unanswered, ask, installed, read_toml, upwards
+from outgate.authoring.registries.survey import QueryFailed, Survey, ask, installed, read_toml, upwards
 
-_SIMPLE = r"/\+?simple/?$"  # an index keeps its files beside this folder
+_SIMPLE = r"/\+?simple/?$"  # an index keeps its files beside this directory
 _FILES = (
     "An index may keep its files elsewhere, which cannot be known offline: `outgate policy learn` finds it."
 )
@@ -49,7 +49,7 @@ def uv(survey: Survey) -> None:
 
 
 def _uv_settings() -> list[dict[str, Any]]:
-    """The nearest project's, the user's and the system's."""
+    """Return uv's settings: the nearest project's, the user's and the system's."""
     projects = (
         read_toml(directory / "uv.toml") or read_toml(directory / "pyproject.toml").get("tool", {}).get("uv")
         for directory in upwards()
@@ -65,5 +65,5 @@ def _uv_settings() -> list[dict[str, Any]]:
 def _default(help_text: str, option: str) -> str:
     found = re.search(rf"^ +(?:-\w, )?{option}[^\n]*?\n?[^\n]*?(https?://[^\s)>]+)", help_text, re.MULTILINE)
     if found is None:
-        raise Unanswered("No index is set, and the tool's help does not name its default.")
+        raise QueryFailed("No index is set, and the tool's help does not name its default.")
     return found[1]

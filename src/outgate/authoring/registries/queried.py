@@ -1,4 +1,4 @@
-"""Tools that print their effective settings when they are asked: npm, go, apt, conda and git."""
+"""Finds the registries of tools that can print their effective settings: npm, go, apt, conda and git."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""What one tool was found to use, and how it is asked. No credential gets from a URL into a survey."""
+"""Queries a tool and records the registries that it uses. Credentials in URLs are never recorded."""
 
 import os
 import re
@@ -33,8 +33,8 @@ _TOKEN = re.compile(
 )
 
 
-class Unanswered(Exception):
-    """A tool or a file could not say. The text is a sentence for the user."""
+class QueryFailed(Exception):
+    """A tool or a file gave no usable answer. The message is a sentence for the user."""
 
 
 @dataclass(frozen=True)
@@ -76,15 +76,15 @@ class Survey:
 
 
 def installed(*programs: str) -> str:
-    """The first of these that is on PATH."""
+    """Return the first of these programs that is on PATH."""
     for program in programs:
         if shutil.which(program):
             return program
-    raise Unanswered(f"{programs[0]} is not installed here, so it could not be asked.")
+    raise QueryFailed(f"{programs[0]} is not installed here, so it could not be asked.")
 
 
 def ask(program: str, *arguments: str) -> str:
-    """What a tool prints. Its errors are dropped, since they may quote a password."""
+    """Run a tool and return its output. Its errors are dropped, since they may quote a password."""
     command = " ".join((program, *arguments))
     with tempfile.TemporaryFile() as answer:  # a pipe would be held open by any child that the tool leaves
         try:
@@ -97,12 +97,12 @@ def ask(program: str, *arguments: str) -> str:
                 start_new_session=True,
             )
         except OSError as error:
-            raise Unanswered(f"{program} could not be started ({error.strerror}).") from None
+            raise QueryFailed(f"{program} could not be started ({error.strerror}).") from None
         try:
             if process.wait(TIME_LIMIT) != 0:
-                raise Unanswered(f"`{command}` failed; run it to see why.")
+                raise QueryFailed(f"`{command}` failed; run it to see why.")
         except subprocess.TimeoutExpired:
-            raise Unanswered(f"`{command}` gave no answer in {TIME_LIMIT:g} seconds.") from None
+            raise QueryFailed(f"`{command}` gave no answer in {TIME_LIMIT:g} seconds.") from None
         finally:
             if process.returncode is None:
                 with suppress(ProcessLookupError):
@@ -119,16 +119,16 @@ def read_settings(path: Path) -> bytes | None:
         with path.open("rb") as file:
             return file.read(_MAX_ANSWER)
     except OSError as error:
-        raise Unanswered(f"Cannot read {path} ({error.strerror}).") from None
+        raise QueryFailed(f"Cannot read {path} ({error.strerror}).") from None
 
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads((read_settings(path) or b"").decode("utf-8-sig"))
     except ValueError:
-        raise Unanswered(f"{path} is not valid TOML.") from None
+        raise QueryFailed(f"{path} is not valid TOML.") from None
 
 
 def upwards() -> list[Path]:
-    """The current folder and those above it, nearest first."""
+    """The current directory and those above it, nearest first."""
     return [Path.cwd(), *Path.cwd().parents]

@@ -1,11 +1,10 @@
-"""Where `outgate approvals` votes: in the state directory's store as the OS user, or by the API as a token.
+"""Connects `outgate approvals` to where votes are cast, and formats approval requests for a terminal.
 
-The store serves every gateway of the directory, so a run's own needs no listener. A fleet's store is not
-in the directory, so there it is the API with the directory's admin token.
+Votes go to the state directory's store under the OS user's name, or to the control API under a token's. The
+store serves every gateway of the directory, so a run's own gateway needs no listener. A fleet's store is
+elsewhere, so a fleet uses the API with the directory's admin token.
 
-A request for approval, as a terminal shows it.
-
-Values are wrapped here, behind a margin. Left to the terminal, a padded one could pose as a row of its own.
+Long values are wrapped here, behind a margin. If the terminal wrapped them, a padded value could spoof a row.
 """
 
 import asyncio
@@ -50,7 +49,7 @@ _CAUSES = {
 
 
 def card(approval: Approval, run: str | None = None) -> str:
-    """A tall one ends in its destination again, so that padding cannot scroll that off the screen."""
+    """Format a request. A tall card repeats its destination, so padding cannot scroll that off screen."""
     columns, height = shutil.get_terminal_size((120, 24))
     lines = [printable(f"Request {approval.id}"), *_wrapped(_rows(approval, run), columns)]
     if len(lines) > height - _PROMPT_LINES:
@@ -75,7 +74,7 @@ def _wrapped(rows: Iterable[tuple[str, str]], columns: int) -> list[str]:
 
 
 def result(approval: Approval) -> str:
-    """What became of a request, in a sentence."""
+    """Describe a request's outcome in a sentence."""
     names = " and ".join(vote.by for vote in approval.votes if vote.approve == (approval.state != "denied"))
     if approval.state == "pending":
         missing = approval.approvers - len(approval.votes)
@@ -140,7 +139,10 @@ type Voting = LocalVoting | Client
 
 
 class LocalVoting:
-    """The methods of `Client` that concern approvals. It makes no store, and finds one that is made later."""
+    """The approval methods of `Client`, on the local store.
+
+    It never creates one, but finds one made later.
+    """
 
     def __init__(self, state: StateDir) -> None:
         self._state = state
@@ -212,7 +214,7 @@ def open_voting(state_dir: Path | None) -> Iterator[Voting]:
 
 
 def card_at(voting: Voting, approval: Approval) -> str:
-    """With the run that asks, if that is one of this host's."""
+    """Format a request, naming the run that made it if that run is on this host."""
     return card(approval, voting.run_of(approval.session) if isinstance(voting, LocalVoting) else None)
 
 
@@ -238,7 +240,7 @@ def checked_reason(text: str | None) -> str | None:
 
 
 def _user_name() -> str:
-    """By the kernel's word. USER and SUDO_USER say whatever the caller likes."""
+    """Return the user's name by uid, because the caller can set USER and SUDO_USER to anything."""
     try:
         return pwd.getpwuid(os.getuid()).pw_name
     except KeyError:

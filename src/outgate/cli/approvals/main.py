@@ -1,4 +1,4 @@
-"""`outgate approvals`: see and decide the requests that wait for a person."""
+"""`outgate approvals` shows and decides the requests that are waiting for approval."""
 
 import dataclasses
 import json
@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 _ID = "0123456789abcdef0123"
 
 approvals = typer.Typer(
-    help="Decide requests that wait for a person, in any gateway of the state directory. "
+    help="Approve or deny requests that are waiting for a person. "
+    "It covers every gateway of the state directory. "
     "With OUTGATE_TOKEN or OUTGATE_URL it goes through the control API, under that token's name.",
     epilog="Example: outgate approvals watch",
     no_args_is_help=True,
@@ -24,7 +25,7 @@ approvals = typer.Typer(
 )
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="The request's id.")]
-ReasonOption = Annotated[str | None, typer.Option(metavar="TEXT", help="Why, for the journal.")]
+ReasonOption = Annotated[str | None, typer.Option(metavar="TEXT", help="Your reason, for the journal.")]
 
 
 class NotReleased(OutgateError):
@@ -37,7 +38,7 @@ def list_waiting(
     state_dir: StateDirOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """List the requests that wait, oldest first."""
+    """List the requests that are waiting for approval, oldest first."""
     from outgate.cli.approvals.backend import card_at, open_voting
 
     with open_voting(state_dir) as voting:
@@ -50,7 +51,7 @@ def list_waiting(
 
 @approvals.command(epilog=f"Example: outgate approvals show {_ID}")
 def show(id: Id, state_dir: StateDirOption = None, as_json: JsonOption = False) -> None:
-    """Show one request, waiting or lately decided."""
+    """Show one request that is waiting or was recently decided."""
     from outgate.cli.approvals.backend import card_at, open_voting
 
     with open_voting(state_dir) as voting:
@@ -66,16 +67,16 @@ def watch(
     session: Annotated[str | None, typer.Option(metavar="ID", help="Only this session's.")] = None,
     state_dir: StateDirOption = None,
     as_json: Annotated[
-        bool, typer.Option("--json", help="Print each as a line of JSON, and ask nothing.")
+        bool, typer.Option("--json", help="Print each request as a JSON line, with no prompt.")
     ] = False,
 ) -> None:
-    """Show each request as it comes, and ask what to do. Without a terminal it only shows them."""
+    """Show each request as it arrives, and prompt for a decision. Without a terminal, only show them."""
     from outgate.cli.approvals import watch as approval_watch
     from outgate.cli.approvals.backend import card_at, open_voting
 
     with open_voting(state_dir) as voting:
         if not as_json and sys.stdin.isatty() and sys.stdout.isatty():
-            approval_watch.converse(voting, session)
+            approval_watch.prompt_loop(voting, session)
             return
         for one in approval_watch.arrivals(voting, session):
             print(
@@ -88,15 +89,15 @@ def approve(
     id: Id,
     reason: ReasonOption = None,
     lasting: Annotated[
-        str | None, typer.Option("--for", metavar="TIME", help="Also approve the like for this long.")
+        str | None, typer.Option("--for", metavar="TIME", help="Also approve similar requests for this long.")
     ] = None,
     session: Annotated[
-        bool, typer.Option("--session", help="Also approve the like until the session ends.")
+        bool, typer.Option("--session", help="Also approve similar requests until the session ends.")
     ] = False,
     state_dir: StateDirOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Approve a request. Exits 1 if the approval came but the request could not go on."""
+    """Approve a request. Exits 1 if the approval was recorded but the request could not proceed."""
     from outgate.cli.approvals.backend import checked_reason, open_voting, seconds_of
 
     if session and lasting is not None:

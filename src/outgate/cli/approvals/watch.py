@@ -1,7 +1,8 @@
-"""`outgate approvals watch`: one request at a time.
+"""`outgate approvals watch` prompts for one request at a time.
 
-An answer must reach the request that the person read. A cell can withdraw one and put another in its place,
-so when the one on show ends by itself, the next is shown only after Enter. What was typed ahead is dropped.
+An answer must apply to the request that the person read. A cell can withdraw one request and substitute
+another, so when the displayed request ends by itself, the next is shown only after Enter. Type-ahead is
+discarded.
 """
 
 import os
@@ -19,8 +20,9 @@ from outgate.client.models import Approval
 
 _LOOK_SECONDS = 0.4
 _ONCE = "y = approve, n = deny, k = skip, q = quit. A reason may follow."
-_LASTING = "y = approve once, t 10m = and the like for a time, s = and the like for the session,\n" + (
-    "n = deny, k = skip, q = quit. A reason may follow."
+_LASTING = (
+    "y = approve once, t 10m = also similar ones for a time, s = also similar ones for the session,\n"
+    + ("n = deny, k = skip, q = quit. A reason may follow.")
 )
 _WORDS = {"yes": "y", "approve": "y", "no": "n", "deny": "n", "skip": "k", "quit": "q", "session": "s"}
 
@@ -30,7 +32,7 @@ class _Quit(Exception):
 
 
 def arrivals(voting: Voting, session: str | None) -> Iterator[Approval]:
-    """Each waiting request once, oldest first, until Ctrl-C."""
+    """Yield each waiting request once, oldest first, until Ctrl-C."""
     seen: set[str] = set()
     with suppress(KeyboardInterrupt):
         while True:
@@ -40,7 +42,7 @@ def arrivals(voting: Voting, session: str | None) -> Iterator[Approval]:
             time.sleep(_LOOK_SECONDS)
 
 
-def converse(voting: Voting, session: str | None) -> None:
+def prompt_loop(voting: Voting, session: str | None) -> None:
     seen: set[str] = set()
     idle = False
     with suppress(_Quit, KeyboardInterrupt):
@@ -66,7 +68,7 @@ def _ask(voting: Voting, approval: Approval) -> None:
         print(f"{_LASTING if approval.standing_covers else _ONCE}\n> ", end="", flush=True)
         while (line := _read_line(_LOOK_SECONDS)) is None:
             if (latest := voting.approval(approval.id)).state != "pending":
-                _tell_of_end(latest)
+                _report_ended(latest)
                 return
         try:
             if _answer(voting, approval.id, line):
@@ -77,14 +79,14 @@ def _ask(voting: Voting, approval: Approval) -> None:
                 return
 
 
-def _tell_of_end(approval: Approval) -> None:
+def _report_ended(approval: Approval) -> None:
     termios.tcflush(0, termios.TCIFLUSH)
     print(f"\n{result(approval)}\nPress Enter to go on.", flush=True)
     _read_line(None)
 
 
 def _answer(voting: Voting, id: str, line: str) -> bool:
-    """Whether the line settled this person's part."""
+    """Act on a typed line. Return whether this person is done with the request."""
     word, rest = _split(line)
     if word == "t":
         length, _, reason = rest.partition(" ")
@@ -105,7 +107,7 @@ def _split(line: str) -> tuple[str, str]:
 
 
 def _read_line(seconds: float | None) -> str | None:
-    """None if no line came in time. Raises _Quit for q and Ctrl-D."""
+    """Read a line, or return None on a timeout. Raises _Quit for q and Ctrl-D."""
     if not select.select([0], [], [], seconds)[0]:
         return None
     try:

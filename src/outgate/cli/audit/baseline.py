@@ -1,4 +1,4 @@
-"""`outgate audit baseline`: learn what is usual for each policy, so that gateways can report drift."""
+"""`outgate audit baseline` learns each policy's traffic profile, so that gateways can report drift."""
 
 import json
 import sys
@@ -76,7 +76,7 @@ def baseline(
     if learned.policies:
         print(printable(f"Wrote {path}; running gateways pick it up within seconds."))
     else:
-        print("No policy has enough sessions with traffic, so the baseline is unchanged.")
+        print("No policy has enough sessions with traffic, so the traffic profile is unchanged.")
 
 
 def _lines(learned: "Learned", min_sessions: int) -> "Iterator[str]":

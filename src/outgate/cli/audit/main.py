@@ -1,4 +1,4 @@
-"""`outgate audit`: read the journal, whether or not a gateway is running."""
+"""`outgate audit` reads the journal, whether or not a gateway is running."""
 
 import os
 import sys
@@ -59,7 +59,7 @@ def tail(
             "-n",
             min=0,
             metavar="N",
-            help=f"How many events. Default: {_LINES}, or all with --since.",
+            help=f"The number of events to show. Default: {_LINES}, or all with --since.",
         ),
     ] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new events.")] = False,
@@ -125,7 +125,7 @@ def export(
     as_json: Annotated[bool, typer.Option("--json", help="The same as --format json.")] = False,
     state_dir: StateDirOption = None,
 ) -> None:
-    """Print every event, oldest first, one a line."""
+    """Print every event, oldest first, one per line."""
     from outgate.audit.filters import Filter
     from outgate.audit.formats import Format, render
     from outgate.audit.journal.reader import Reader

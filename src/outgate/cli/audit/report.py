@@ -1,4 +1,4 @@
-"""`outgate audit report`: a page, or JSON, about a session or a period."""
+"""`outgate audit report` writes an HTML or JSON report on a session or a period."""
 
 import os
 import sys
@@ -70,7 +70,7 @@ def report(
 
 
 def _write(path: Path, content: bytes) -> None:
-    """A new file is private, as the journal is."""
+    """Write the report. A new file is private to its owner, like the journal."""
     try:
         with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(content)

@@ -1,4 +1,4 @@
-"""`outgate audit sinks`: each sink's state, whether or not a gateway is running."""
+"""`outgate audit sinks` shows each sink's state, whether or not a gateway is running."""
 
 import json
 import os

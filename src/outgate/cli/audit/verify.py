@@ -1,4 +1,4 @@
-"""`outgate audit verify`: prove that the journal is as it was written, or name where it is not."""
+"""`outgate audit verify` proves that the journal is unaltered, or says where it was altered."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -29,15 +29,15 @@ def verify(
         typer.Option(
             "--checkpoint",
             metavar="FILE",
-            help="Checkpoint events from the SIEM, in any format, to find a cut tail. Repeatable.",
+            help="Checkpoint events from the SIEM, in any format, to detect truncation. Repeatable.",
         ),
     ] = None,
     as_json: JsonOption = False,
     state_dir: StateDirOption = None,
 ) -> None:
-    """Check the journal's chains and signatures. Exits 1 on damage.
+    """Check the journal's hash chains and signatures. Exits 1 if it is damaged or altered.
 
-    For a copy, give --state-dir the folder that holds the segments.
+    To check a copy, give --state-dir the directory that holds its segments.
     """
     import json
     from dataclasses import asdict

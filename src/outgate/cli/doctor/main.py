@@ -1,4 +1,4 @@
-"""`outgate doctor`: what this host can run."""
+"""`outgate doctor` reports what this host can run."""
 
 import dataclasses
 import json
@@ -22,7 +22,7 @@ VmImageOption = Annotated[
         "--vm-image",
         metavar="DIR",
         envvar="OUTGATE_VM_IMAGE",
-        help="What a microVM boots; see `outgate image`.",
+        help="The microVM image to boot; see `outgate image`.",
     ),
 ]
 _VARIABLES = (
@@ -34,9 +34,9 @@ _VARIABLES = (
 def doctor(
     vm_image: VmImageOption = None, state_dir: StateDirOption = None, as_json: JsonOption = False
 ) -> None:
-    """Say what this host can run, and the command for what is missing.
+    """Check what this host can run, and show how to fix what is missing.
 
-    Starts a gateway and a cell of each runtime, in a temporary folder. Exits 1 if no cell can run.
+    Starts a gateway and a cell of each runtime, in a temporary directory. Exits 1 if no cell can run.
     """
     from outgate.cli.doctor.system_config import system_rows
     from outgate.runtime.doctor import diagnose
@@ -45,12 +45,16 @@ def doctor(
     try:
         found = diagnose(image_directory(vm_image, locked_state or state_dir), locked_state)
     except OSError as error:
-        raise OutgateError(f"doctor needs a temporary folder and to start programs, but: {error}.") from None
+        raise OutgateError(
+            f"doctor needs a temporary directory and to start programs, but: {error}."
+        ) from None
     summary = "No cell can run here. On macOS or Windows, run cells in Lima or WSL2."
     if found.strongest:
-        summary = f"Cells can run here, at best under {found.strongest}. `outgate verify` tests their walls."
+        summary = (
+            f"Cells can run here, at best under {found.strongest}. `outgate verify` tests their containment."
+        )
     elif not all(row.works for row in system):
-        summary = "No gateway can start here until the system config is mended."
+        summary = "No gateway can start here until the system config is fixed."
     summary += f" {_VARIABLES}"
     if as_json:
         data = {**dataclasses.asdict(found), "system": [dataclasses.asdict(row) for row in system]}
@@ -66,7 +70,7 @@ def doctor(
 
 
 def image_directory(vm_image: Path | None, state_dir: Path | None) -> Path:
-    """The one that `outgate run` would boot."""
+    """Return the directory of the microVM image that `outgate run` would boot."""
     from outgate.base.state_dir import StateDir
     from outgate.runtime.vm.image.directory import default_image
 

@@ -1,4 +1,4 @@
-"""What `outgate doctor` says of the system config."""
+"""The checks that `outgate doctor` makes on the system config."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from outgate.runtime.doctor import Check
 
 
 def system_rows() -> tuple[list[Check], Path | None]:
-    """The rows, which are none on a host without one, and the state directory if it is locked."""
+    """Return the checks, of which a host without a system config has none, and any locked state directory."""
     try:
         config = gateway_config(None)
         baselines = load_baselines(config)

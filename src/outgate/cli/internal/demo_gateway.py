@@ -1,4 +1,4 @@
-"""`serve` for the demo and the doctor. It reads no system config, and in return can dial nothing real.
+"""Runs `serve` for the demo and the doctor. It ignores the system config, and so may dial no real host.
 
 The first argument lists the ports of 127.0.0.1 that it may dial. No flag or variable of `outgate` leads here.
 """

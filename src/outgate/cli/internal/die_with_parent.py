@@ -1,4 +1,4 @@
-"""The command line, in a process that dies with its parent, whose id is the first argument."""
+"""Runs the command line in a process that dies with its parent. The first argument is the parent's PID."""
 
 import os
 import sys

@@ -1,7 +1,7 @@
-"""The gateway that `outgate run` starts for itself. It serves one link and ends with it.
+"""The gateway that `outgate run` starts for itself. It serves one link and exits when that closes.
 
-Its arguments are the link's descriptor and the `GatewayOptions` as JSON. What stops it from starting is sent
-over the link, for the supervisor to report. What it could not deliver to sinks is told on stdout, as it ends.
+Its arguments are the link's descriptor and the `GatewayOptions` as JSON. A start-up error is sent over the
+link, for the supervisor to report. On exit it prints to stdout what it could not deliver to sinks.
 """
 
 import dataclasses

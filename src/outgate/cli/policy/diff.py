@@ -1,4 +1,4 @@
-"""`outgate policy diff`: what a change of policy would have done to the traffic in the journal."""
+"""`outgate policy diff` shows what a policy change would have done to the traffic in the journal."""
 
 import json
 import sys
@@ -33,7 +33,7 @@ _NEVER_KNOWN = "A replay does not judge limits, secrets, headers, bodies or quer
 
 
 def command(
-    old: Annotated[Path, typer.Argument(metavar="OLD", help="The policy as it is.", show_default=False)],
+    old: Annotated[Path, typer.Argument(metavar="OLD", help="The current policy.", show_default=False)],
     new: Annotated[Path, typer.Argument(metavar="NEW", help="The candidate.", show_default=False)],
     session: SessionOption = None,
     since: SinceOption = None,
@@ -50,9 +50,10 @@ def command(
     assume_public: AssumePublicOption = None,
     state_dir: StateDirOption = None,
 ) -> None:
-    """Replay the journal through two policies, and show what would newly be allowed, refused or asked.
+    """Show how a policy change would affect the traffic in the journal.
 
-    Exits 0 if nothing would change, 1 if something would, and 2 if there is no traffic to replay.
+    Replays that traffic through both policies, and lists what would newly be allowed, refused or held for
+    approval. Exits 0 if nothing would change, 1 if something would, and 2 if there is no traffic to replay.
     """
     from outgate.audit.filters import Filter
     from outgate.authoring.diff import diff

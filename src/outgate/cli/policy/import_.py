@@ -1,4 +1,4 @@
-"""`outgate policy import`."""
+"""`outgate policy import` converts another tool's allowlist."""
 
 import json
 import sys
@@ -12,9 +12,7 @@ from outgate.cli.options import JsonOption
 
 EXAMPLE = "Example: outgate policy import acl.yaml --service builder > policy.yaml"
 
-_FORMATS = (
-    "smokescreen, squid, squid-list, sandbox-runtime, manifest, contract or hosts. Default: recognised."
-)
+_FORMATS = "smokescreen, squid, squid-list, sandbox-runtime, manifest, contract or hosts. Default: detected."
 
 
 def command(
@@ -24,14 +22,14 @@ def command(
         str | None, typer.Option("--service", metavar="NAME", help="The Smokescreen service, or default.")
     ] = None,
     all_ports: Annotated[
-        bool, typer.Option("--all-ports", help="Where the source allows any port, do so too, not 80 and 443.")
+        bool, typer.Option("--all-ports", help="Allow every port where the source does, not just 80 and 443.")
     ] = False,
     strict: Annotated[
         bool, typer.Option("--strict", help="Print nothing and exit 1 if the policy may allow more.")
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Print a policy made from another tool's allowlist. What differs is reported on stderr."""
+    """Convert another tool's allowlist to a policy, and print it. Differences are reported on stderr."""
     from outgate.authoring.importers.formats import Format, import_file
     from outgate.authoring.importers.steps import Effect
     from outgate.base.text import printable
@@ -43,7 +41,9 @@ def command(
     for note in result.notes:
         print(printable(f"{note.place}: {note.effect}: {note.text}."), file=sys.stderr)
     if strict and any(note.effect is Effect.WIDER for note in result.notes):
-        print("Nothing is imported; see to what is wider, or leave out --strict.", file=sys.stderr)
+        print(
+            "Nothing is imported; resolve what is reported as wider, or leave out --strict.", file=sys.stderr
+        )
         raise typer.Exit(1)
     print(f"Read as {result.format}: {result.allowed} allowed, {result.denied} denied.", file=sys.stderr)
     if as_json:

@@ -1,4 +1,4 @@
-"""`outgate policy init`."""
+"""`outgate policy init` writes a starter policy."""
 
 import os
 import sys
@@ -21,12 +21,13 @@ def command(
         typer.Option(
             "--for",
             metavar="NAME,...",
-            help="Presets, and tools whose registries to write in: pip, uv, npm, cargo, go, maven, apt, "
+            help="Presets to include, and tools whose registries to allow: pip, uv, npm, cargo, "
+            "go, maven, apt, "
             "conda, git.",
         ),
     ] = None,
 ) -> None:
-    """Start a commented policy. It never overwrites a file, and uses no network."""
+    """Write a commented starter policy. It never overwrites a file, and uses no network."""
     from outgate.authoring.starter import start
     from outgate.base.text import printable
 

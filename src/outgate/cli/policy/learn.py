@@ -1,4 +1,4 @@
-"""`outgate policy learn`: a policy from the traffic in the journal."""
+"""`outgate policy learn` derives a policy from the traffic in the journal."""
 
 import sys
 from typing import Annotated
@@ -17,13 +17,13 @@ def command(
     since: SinceOption = None,
     until: UntilOption = None,
     refused: Annotated[
-        bool, typer.Option("--refused", help="Also allow what was refused for want of a rule.")
+        bool, typer.Option("--refused", help="Also allow what was refused because no rule allowed it.")
     ] = False,
     as_json: JsonOption = False,
     assume_public: AssumePublicOption = None,
     state_dir: StateDirOption = None,
 ) -> None:
-    """Print the smallest policy that allows the traffic in the journal. It looks nothing up."""
+    """Print the smallest policy that allows the traffic in the journal. It makes no DNS lookups."""
     import dataclasses
     import json
 

@@ -1,4 +1,4 @@
-"""`outgate policy lint`."""
+"""`outgate policy lint` reports the linter's warnings."""
 
 import json
 from pathlib import Path
@@ -22,9 +22,10 @@ def command(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Warn of rules that do nothing or open too much. Exits 1 if there is a warning.
+    """Warn about rules that have no effect or allow too much. Exits 1 if there is a warning.
 
-    To accept one, put `# lint: accept CODE` and your reason on the rule's first line, or right above it.
+    To accept a warning, put `# lint: accept CODE` and your reason on the rule's first line, or right above
+    it.
     """
     from outgate.authoring.lint.findings import Code
     from outgate.authoring.lint.linter import lint_file

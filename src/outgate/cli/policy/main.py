@@ -1,4 +1,4 @@
-"""`outgate policy`: its table of verbs. Each is a module of this package, with a `command`."""
+"""The `outgate policy` command group. Each subcommand is the `command` of a module in this package."""
 
 from importlib import import_module
 from keyword import iskeyword

@@ -1,4 +1,4 @@
-"""`outgate policy presets`."""
+"""`outgate policy presets` lists and shows the built-in presets."""
 
 import json
 from typing import TYPE_CHECKING, Annotated

@@ -1,4 +1,4 @@
-"""`outgate policy schema`."""
+"""`outgate policy schema` prints the policy file's JSON Schema."""
 
 import json
 
@@ -8,7 +8,7 @@ EXAMPLE = "Example: outgate policy schema > policy.schema.json"
 
 
 def command(as_json: JsonOption = False) -> None:
-    """Print a JSON Schema of the policy file, for editors. It is JSON with or without --json."""
+    """Print the JSON Schema of the policy file, for editors. The output is JSON with or without --json."""
     from outgate.authoring.schema import policy_schema
 
     print(json.dumps(policy_schema(), indent=2))

@@ -1,4 +1,4 @@
-"""`outgate policy test`."""
+"""`outgate policy test` runs the tests in a policy."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""What `--agent` adds to a run: the program, a key or a login, rules, variables and files."""
+"""Works out what `--agent` adds to a run: the program, a key or a login, rules, variables and files."""
 
 import os
 import shlex
@@ -38,7 +38,7 @@ class AgentRun(NamedTuple):
 
 
 def prepare(name: str, flags: "Flags", home: Path | None, defined: Collection[str]) -> AgentRun:
-    """`defined` has the names of the gateway's secrets. A key wins over a stored login."""
+    """Prepare an agent's run. `defined` names the gateway's secrets. A key wins over a stored login."""
     profile, arguments, attach = load_profile(name), flags.command, flags.attach
     installation = find(profile, flags.workspace and real(flags.workspace.expanduser()))
     login, setup = profile.login, profile.setup

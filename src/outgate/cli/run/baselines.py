@@ -1,4 +1,4 @@
-"""The baselines of one run: the files that its cell must not change, and what they keep from it."""
+"""Checks a run against its baselines, and lists their files, which the cell must not change."""
 
 import sys
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from outgate.policy.rules import Policy
 def check_baselines(
     config: Config, policy: Policy, running: Sequence[Sequence[Path]], *, attach: bool
 ) -> list[Path]:
-    """Returns their files. `running` has those of each `serve`."""
+    """Check the baselines and return their files. `running` holds the baselines of each `serve`."""
     baselines = load_baselines(config)
     for baseline in baselines:
         if attach and not all(baseline.path in files for files in running):

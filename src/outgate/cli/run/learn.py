@@ -1,4 +1,4 @@
-"""`outgate run --learn`: the policy of one run's traffic, in a new file that the cell cannot redirect."""
+"""`outgate run --learn` writes the policy for one run's traffic to a file that the cell cannot redirect."""
 
 import os
 import shlex
@@ -27,7 +27,7 @@ class PolicyLearner:
         self._since = time_text(int(time.time() - _CLOCK_SLACK_SECONDS) * 1000)
 
     def finish(self, result: RunResult, journal: Path, guard: Guard) -> list[str]:
-        """What to tell the user. The file is always replaced, or one that the cell made would stay."""
+        """Write the policy and return lines for the user. It always replaces any file that the cell made."""
         lines: list[str] = []
         text = "# The journal could not be read, so this allows nothing.\nversion: 1\n"
         try:

@@ -1,7 +1,4 @@
-"""From the flags of `outgate run` and the files that they name to a plan. Each file is read once, here.
-
-Reads `--publish`.
-"""
+"""Turns the flags of `outgate run`, and the files that they name, into a plan. Each file is read once."""
 
 import os
 import re
@@ -102,7 +99,9 @@ def make_plan(flags: Flags) -> tuple[Plan, RunPolicy]:
         from outgate.runtime.contract import load_contract
 
         contract = load_contract(flags.contract)
-        if contract.copies is not None and flags.workspace is None:  # a manifest must not share this folder
+        if (
+            contract.copies is not None and flags.workspace is None
+        ):  # a manifest must not share this directory
             flags = flags._replace(workspace=Path())
         if contract.unenforced:
             rest = ", ".join(contract.unenforced)
@@ -151,7 +150,7 @@ def make_plan(flags: Flags) -> tuple[Plan, RunPolicy]:
         root=flags.rootfs and _directory(flags.rootfs, "--rootfs"),
         read_only=tuple(_existing(path, "--ro") for path in flags.ro),
         hidden=tuple(map(_real, hidden)),
-        # As they were named, since a link to one must not be swapped either.
+        # These are the paths as the user wrote them, since a link to one must not be swapped either.
         protected=tuple(dict.fromkeys(each for path in trusted for each in (path.absolute(), _real(path)))),
         named=tuple(path.expanduser().absolute() for path in named),
         links={at: to for path in flags.ro for at, to in links_to(path.expanduser().absolute()).items()},
@@ -189,7 +188,7 @@ def make_plan(flags: Flags) -> tuple[Plan, RunPolicy]:
 
 
 def _gateway(flags: Flags, config: "Config | None") -> tuple[GatewayOptions, Guard, tuple[Path, ...], Path]:
-    """Its options, and the guard, the trusted roots and the signing key that it will have."""
+    """Return the gateway's options, and its address guard, trusted roots and signing key."""
     state_dir, roots, key = flags.state_dir, flags.upstream_ca, None
     public = parse_networks(flags.assume_public, "--assume-public")
     if config:
@@ -222,7 +221,7 @@ def _agent(
 
 
 def _secrets(flags: Flags, config: "Config | None", state: StateDir) -> "RunSecrets | None":
-    """None where there are none, so that such a run loads nothing for them."""
+    """Gather the run's secrets. Return None if there are none, so that such a run imports nothing more."""
     configured = config.secrets if config else ()
     running = [notice.outlines for notice in published_secrets(state)]
     if not (flags.secrets or configured or any(running)) or (flags.attach and not running):
@@ -304,7 +303,7 @@ def _existing(path: Path, flag: str) -> Path:
 
 def _directory(path: Path, flag: str) -> Path:
     if not os.path.isdir(real := _real(path)):
-        raise _bad(flag, str(path), "give a folder that exists")
+        raise _bad(flag, str(path), "give a directory that exists")
     return real
 
 

@@ -1,4 +1,4 @@
-"""Sees one run through, and reports it on stderr and in `--result`, however it ends."""
+"""Carries out one run, and reports it on stderr and in `--result`, however it ends."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ from outgate.runtime.watch import Interrupted, Signals
 _STALLED_SECONDS = 2
 
 
-def see_through(
+def run_and_report(
     flags: Flags,
     result_path: Path | None,
     learn_path: Path | None,
@@ -26,7 +26,7 @@ def see_through(
     quiet: bool,
     summary_path: Path | None = None,
 ) -> int:
-    """The exit status."""
+    """Carry out the run, report it, and return the exit status."""
     open_missing()
     result, file, supervisor, learner = RunResult(), None, None, None
     summary, signals = None, Signals()
@@ -92,7 +92,7 @@ def see_through(
     except OutgateError as error:
         lines.append(f"outgate: {error}")
         status = status or 1
-    # A stalled reader of stderr is waited for, until a signal, only if the run ended by itself.
+    # Wait for a stalled reader of stderr only if the run ended by itself, and only until a signal.
     hurried = result.signal or result.limit == "wall_time"
     if (
         lines

@@ -1,4 +1,4 @@
-"""The secrets of one run: which exist, which rules they add, and what the cell must not be given."""
+"""Works out a run's secrets: which exist, which rules they add, and what the cell must not be given."""
 
 import os
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ class RunSecrets(NamedTuple):
         *,
         attach: bool,
     ) -> "RunSecrets":
-        """`running` has the outlines of each `serve`, newest first."""
+        """Collect the run's secrets. `running` holds the secrets of each `serve`, newest first."""
         in_config = tuple(map(SecretSummary.of, configured))
         defined = {each.name: each for each in (next(iter(running), ()) if attach else in_config)}
         own, granted = [], []
@@ -74,7 +74,7 @@ class RunSecrets(NamedTuple):
         return [Path(path) for each in self._all() for path in each.trusted]
 
     def require_variables(self, policy: "Policy") -> None:
-        """One that is not set now never will be."""
+        """Refuse a secret whose environment variable is unset, since it cannot be set later."""
         for definition in (each for each in self.definitions if each.name in policy.secrets):
             for source in definition.source.family():
                 if isinstance(source, Variable) and not os.environ.get(source.name, "").strip():
@@ -84,7 +84,10 @@ class RunSecrets(NamedTuple):
                     )
 
     def refuse_passing(self, env: Sequence[str], command: Sequence[str], labels: Sequence[str]) -> None:
-        """`env` is as `--env` gave it."""
+        """Refuse arguments that would leak a secret to the cell or the journal.
+
+        `env` holds the `--env` flags.
+        """
         given = [os.environ.get(text, "") if "=" not in text else text for text in env]
         for outline in self._all():
             for name in {outline.name, *outline.variables, *outline.passed}.intersection(env):
@@ -105,7 +108,7 @@ class RunSecrets(NamedTuple):
                         )
 
     def _values(self, outline: SecretSummary) -> list[str]:
-        """What this process can see of it."""
+        """Return the secret's values that this process can see."""
         found = (os.environ.get(name, "").strip() for name in outline.variables)
         return [value for value in found if len(value) >= _SHORTEST and MARKER not in value]
 

@@ -1,7 +1,7 @@
-"""`outgate run --summary`: what a run reached and was refused, as Markdown added to a file.
+"""`outgate run --summary` appends to a file, as Markdown, what a run reached and was denied.
 
-A cell chooses the hosts. So each stands in a code span, and keeps only characters that can neither end the
-span, the table's cell or the line, nor begin HTML or a workflow command.
+A cell chooses the hosts. To prevent injection, each goes in a code span, and keeps only characters that
+cannot end the span, the table cell or the line, or begin HTML or a workflow command.
 """
 
 import os
@@ -28,7 +28,7 @@ _TOTALS = ("requests", "tunnels", "bytes_up", "bytes_down")
 
 
 class SummaryFile:
-    """Opened before the cell starts, and only where no cell can write."""
+    """The summary file. It is opened before the cell starts, and must be where no cell can write."""
 
     def __init__(self, path: Path, workspace: Path | None) -> None:
         self._path = path
@@ -72,7 +72,7 @@ def _within_reach(path: Path, workspace: Path) -> bool:
 
 
 def _reached(events: Iterable[Event]) -> dict[str, Counter[str]]:
-    """By `end` events, which have an address, or say who chose it, only if it was connected to."""
+    """Total the traffic by `end` events. Only those that connected have an address, or say who chose it."""
     totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for event in events:
         if (
