@@ -225,8 +225,8 @@ SHARED_SECONDS = 3600
 
 
 class Quota:
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self.limiter: Limiter | None = None  # set once the store is open, before any client connects
+    def __init__(self, clock: Callable[[], float], limiter: Limiter | None = None) -> None:
+        self.limiter = limiter
         self._clock = clock
         self._shared_spent = 0
         self._shared_until = clock() + SHARED_SECONDS

@@ -29,6 +29,7 @@ from outgate.base.state_dir import StateDir
 from outgate.base.telemetry import Telemetry
 from outgate.policy.decision import Decision
 from outgate.policy.model import Reason, Verdict
+from outgate.sessions.limits.limiter import Limiter
 from outgate.sessions.records import SessionRecord
 from outgate.sessions.session import Session
 
@@ -60,13 +61,16 @@ class Recorder:
         telemetry: Telemetry | None = None,
         clock: Callable[[], float] = time.monotonic,
         redact: Redact = str,
+        *,
+        limiter: Limiter | None = None,
+        shadow: "Shadow | None" = None,
     ) -> None:
         self.redact = redact
         self.telemetry = telemetry or Telemetry()
-        self.quota = Quota(clock)
+        self.quota = Quota(clock, limiter)
         self.tallies: dict[str, DenialTally] = {}  # by session, for the denial report at a cell's exit
         self.watcher: Watcher | None = None  # sees every decision and `end` of a session
-        self.shadow: Shadow | None = None  # may add fields to decision events
+        self.shadow = shadow  # may add fields to decision events
         self._journal = journal
         self._query_key = query_key
         self._clock = clock

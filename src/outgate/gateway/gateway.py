@@ -12,7 +12,6 @@ import ipaddress
 import socket
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
-from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from outgate.audit.events import Kind
@@ -110,12 +109,19 @@ class Gateway:
         query_key = load_query_key(settings.state)
         self.journal, self.exporter = await open_journal(settings, stack, exports=self._exports)
         stack.enter_context(redacted_log(self._leaks))
-        self.recorder = Recorder(self.journal, query_key, self.telemetry, redact=Redactor(self._leaks).redact)
-        self.policies.start_reloading(self.recorder, stack)
 
         own, listed = self._entries()
         store, self.fleet = await open_store(settings, self.guard, listeners, own.id, stack)
-        self.limiter = open_limiter(settings, store, partial(self.recorder.note, Kind.SESSION), stack)
+        self.limiter = open_limiter(settings, store, self._note_limit, stack)
+        self.recorder = Recorder(
+            self.journal,
+            query_key,
+            self.telemetry,
+            redact=Redactor(self._leaks).redact,
+            limiter=self.limiter,
+            shadow=self.shadow,
+        )
+        self.policies.start_reloading(self.recorder, stack)
         self.registry = await open_registry(
             settings, self.policies, store, self.recorder, self.limiter, stack
         )
@@ -124,7 +130,6 @@ class Gateway:
         self.approvals = await open_approvals(
             settings, store, self.fleet, self.registry, self.recorder, own.id, listed.id, stack
         )
-        self.recorder.quota.limiter = self.limiter
         stack.callback(self.recorder.flush)  # after the proxy and the resolver have closed
         stack.background(self.recorder.follow())
         self._watch_sessions()
@@ -307,6 +312,10 @@ class Gateway:
         self.recorder.watcher = responder.watcher
         self._stack.push_async_callback(responder.close)
         self._stack.background(responder.follow())
+
+    def _note_limit(self, session: Session, fields: dict[str, object]) -> None:
+        """Journal the limiter's event. The recorder is made after the limiter, which it charges."""
+        self.recorder.note(Kind.SESSION, session, fields)
 
     def _report_leak(self, session: Session, leak: Sighted) -> None:
         if self.recorder.watcher is not None:

@@ -203,7 +203,6 @@ class Policies:
                 PolicyReloader(settings.policy, self.default, recorder, read_ns, self.secrets)
             )
         if settings.shadow is not None and self.shadow is not None:
-            recorder.shadow = self.shadow
             self.reloaders.append(ShadowReloader(settings.shadow, self.shadow, recorder, read_ns))
         if self.baselines is not None:
             self.reloaders += self.baselines.reloaders(recorder, read_ns)
