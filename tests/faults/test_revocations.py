@@ -135,6 +135,16 @@ def test_a_backup_that_is_restored_while_no_gateway_runs_revives_nothing(start, 
             wait_for(lambda: stored_as_ended(state, narrowed), "the store to be mended")
 
 
+def test_an_upgrade_keeps_a_changed_session_whatever_its_labels(start, state):
+    with start() as gate:
+        session = create(gate, labels={"kind": "session"})
+        assert gate.api("POST", f"/v1/sessions/{session['id']}/grants", json={"host": "a.test"}).is_success
+    for path in state.glob("audit/revocations.db*"):  # an earlier release has only the journal
+        path.unlink()
+    with start() as gate:
+        assert status(gate, session) == 200
+
+
 def test_a_start_reads_no_journal_that_the_log_covers(start, state, monkeypatch):
     with start() as gate:
         session = create(gate)

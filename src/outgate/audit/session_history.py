@@ -23,7 +23,9 @@ def session_history(directory: Path, since: float) -> Iterator[tuple[str, str]]:
 
 def _session_events(path: Path) -> Iterator[tuple[str, str]]:
     for block in files.read_blocks(path):
-        for found in _SESSION_KIND.finditer(block):
-            line = block[block.rfind(b"\n", 0, found.start()) + 1 : block.find(b"\n", found.end()) + 1]
+        # A label can repeat the marker within a line. An event counted twice would pass for a lost change.
+        starts = (block.rfind(b"\n", 0, found.start()) + 1 for found in _SESSION_KIND.finditer(block))
+        for start in dict.fromkeys(starts):
+            line = block[start : block.find(b"\n", start) + 1]
             if (event := decode(line)) and event["kind"] == "session":
                 yield str(event["session"]), str(event.get("action"))
