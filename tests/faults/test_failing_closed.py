@@ -49,8 +49,8 @@ def sabotaged(lab, directory, target, *flags, kind=Gateway):
 @pytest.mark.parametrize(
     "target",
     [
-        pytest.param("sessions.contact.Contact.review", id="loop"),
-        pytest.param("audit.journal.Journal._sync_segments", id="thread"),
+        pytest.param("sessions.store_health.StoreHealth.review", id="loop"),
+        pytest.param("audit.journal.writer.Journal._sync_segments", id="thread"),
     ],
 )
 def test_a_gateway_ends_when_background_work_dies(lab, tmp_path, target):
@@ -66,7 +66,10 @@ def test_a_gateway_ends_when_background_work_dies(lab, tmp_path, target):
 
 
 def test_a_stock_mitmproxy_ends_with_its_gateway(lab, tmp_path):
-    with sabotaged(lab, tmp_path, "sessions.contact.Contact.review", kind=Inventory) as (gate, trigger):
+    with sabotaged(lab, tmp_path, "sessions.store_health.StoreHealth.review", kind=Inventory) as (
+        gate,
+        trigger,
+    ):
         assert status(gate, None) == 200
         trigger.touch()
         gate.process.wait(2 * DEADLINE)
@@ -74,7 +77,10 @@ def test_a_stock_mitmproxy_ends_with_its_gateway(lab, tmp_path):
 
 
 def test_a_worker_whose_loop_dies_is_replaced(lab, tmp_path):
-    with sabotaged(lab, tmp_path, "workers.worker.Worker._replicate", "--workers", "2") as (gate, trigger):
+    with sabotaged(lab, tmp_path, "gateway.workers.worker.Worker._replicate", "--workers", "2") as (
+        gate,
+        trigger,
+    ):
         with open_tunnel(gate, create(gate, TUNNELLED)) as tunnel:
             assert works(tunnel)
             trigger.touch()
@@ -85,7 +91,7 @@ def test_a_worker_whose_loop_dies_is_replaced(lab, tmp_path):
 
 
 def test_a_gateway_that_cannot_cut_a_tunnel_ends(lab, tmp_path):
-    with sabotaged(lab, tmp_path, "proxy.splice.Tunnel.cut") as (gate, trigger):
+    with sabotaged(lab, tmp_path, "proxy.tunnel.Tunnel.cut") as (gate, trigger):
         with open_tunnel(gate, session := create(gate, TUNNELLED)) as tunnel:
             assert works(tunnel)
             trigger.touch()

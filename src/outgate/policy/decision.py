@@ -19,6 +19,8 @@ _PASSING = (Verdict.ALLOW, Verdict.WOULD_DENY)
 
 @dataclass(frozen=True, slots=True)
 class Decision:
+    """A verdict with its reason, and everything that later steps need to enforce it."""
+
     verdict: Verdict
     reason: Reason
     rule: str | None = None  # the label of the rule that settled it

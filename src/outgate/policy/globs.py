@@ -74,6 +74,8 @@ class PrefixIndex[T]:
 
 
 class Glob:
+    """One compiled pattern. `prefix` is its text before the first wildcard."""
+
     __slots__ = ("_tokens", "prefix")
 
     def __init__(self, pattern: bytes) -> None:

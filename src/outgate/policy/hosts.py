@@ -31,6 +31,8 @@ class InvalidHost(ValueError):
 
 @dataclass(frozen=True, slots=True)
 class Host:
+    """A canonical host. `address` is set if it is an IP literal."""
+
     text: str
     address: IPAddress | None = field(default=None, compare=False)
 
@@ -92,10 +94,9 @@ def address_text(address: IPAddress) -> str:
 
 
 def unwrap(address: IPAddress) -> IPAddress:
-    """Return the IPv4 address inside a mapped or NAT64 address, so that the wrapping cannot hide an SSRF
-    target.
+    """Return the IPv4 address inside a mapped or NAT64 address, or else the address itself.
 
-    Any other address is returned unchanged.
+    Without this, wrapping an SSRF target in IPv6 would hide it from the address guard.
     """
     if isinstance(address, IPv6Address) and int(address) >> 32 in _CARRIES_IPV4:
         return IPv4Address(int(address) & 0xFFFFFFFF)

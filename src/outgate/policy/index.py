@@ -28,6 +28,7 @@ _LOCAL_ENDINGS = (".arpa", ".internal", ".local", ".localdomain", ".localhost", 
 
 
 def is_public_name(name: str) -> bool:
+    """Return whether the name can exist in public DNS. The allow rule "*" covers only such names."""
     return "." in name and not name.endswith(_LOCAL_ENDINGS)
 
 

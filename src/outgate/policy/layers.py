@@ -1,5 +1,4 @@
-"""Combines the policies that bind a session into one decision: its own, a ceiling, its parents' and
-baselines.
+"""Combines the policies that bind a session: its own, a ceiling, its parents' and the baselines.
 
 The gateway, `check`, `policy test`, `policy diff` and the shadow policy all decide here, and nothing else
 combines policies. Traffic must pass every layer, the strictest handling wins, and obligations add up.

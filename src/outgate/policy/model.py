@@ -49,6 +49,8 @@ class Reason(StrEnum):
 
 
 class Handling(StrEnum):
+    """Says how a connection is carried: decrypted and inspected, as a TLS tunnel, or as raw bytes."""
+
     INSPECT = "inspect"
     TUNNEL = "tunnel"
     RAW = "raw"

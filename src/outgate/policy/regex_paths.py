@@ -34,6 +34,7 @@ _REWRITES = tuple(
 
 
 def reads_as_regex(pattern: str) -> bool:
+    """Return whether a path pattern was probably written as a regular expression."""
     if "**" in pattern:  # its author knows globs, so `/**/.env.*` is one
         pattern = _ANY_EXTENSION.sub("_", pattern)
     return _SIGN.search(pattern.replace(LITERAL_DOT, "_")) is not None

@@ -129,8 +129,7 @@ class Rule:
         return bool(self.paths or not self.websocket or self.strict or self.injected_only or self.api)
 
     def mismatch(self, interpretations: Interpretations) -> str | None:
-        """Return why this allow rule fails to match under some interpretation, or None if it matches under
-        all.
+        """Return why this allow rule does not match, or None if it matches under every interpretation.
 
         Requiring all of them stops path traversal and method overrides from reaching what the rule does not
         allow.

@@ -20,6 +20,8 @@ from outgate.policy.rules import LOOPBACK, Policy, Rule
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
+    """The predicted decision for a probe, with what it was based on."""
+
     decision: Decision
     destination: Connection | Request | None = None  # what was judged last; None if the host is malformed
     address: IPAddress | None = None  # what would be dialled, if that is known

@@ -22,6 +22,8 @@ _NOT_FOR_CREDENTIALS = re.compile(
 
 @dataclass(frozen=True)
 class Header:
+    """Attaches the value in a header, through a template."""
+
     name: str = "Authorization"
     template: str = field(default=f"Bearer {SLOT}", repr=False)
 
@@ -49,6 +51,8 @@ class Header:
 
 @dataclass(frozen=True)
 class Basic:
+    """Attaches the value as the password of HTTP Basic authentication."""
+
     user: str
 
     @classmethod

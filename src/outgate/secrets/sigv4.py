@@ -42,6 +42,8 @@ class _Credentials(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Terms:
+    """The parameters of one request's signature."""
+
     service: str
     region: str
     stated_payload: str | None  # the origin checks the body against it, so the body may stream

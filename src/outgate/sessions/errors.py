@@ -2,7 +2,7 @@
 
 
 class StoreUnavailable(Exception):
-    pass
+    """The store cannot be used now. Whatever depends on it is refused."""
 
 
 class StaleCursor(StoreUnavailable):
@@ -34,7 +34,7 @@ class SourceTaken(SessionError):
 
 
 class StaleRevision(SessionError):
-    pass
+    """The session was changed since it was read."""
 
 
 class TooMany(SessionError):

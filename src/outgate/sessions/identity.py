@@ -17,6 +17,8 @@ _NOT_BLOCKED = -math.inf
 
 
 class Sessions:
+    """The lookup tables from tokens and source addresses to live sessions."""
+
     def __init__(self, default: Session | None, allow_from: Sequence[IPNetwork] = ()) -> None:
         self.default = default
         self.catch_up: Callable[[], Awaitable[None]] | None = None  # the registry sets this

@@ -28,6 +28,8 @@ class Grant:
 
 @dataclass(frozen=True, slots=True)
 class SessionRecord:
+    """One session in the store. Each change adds one to `revision`."""
+
     id: str
     token_hash: str
     policy: str  # the key of a snapshot

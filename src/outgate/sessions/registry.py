@@ -132,12 +132,16 @@ type Announce = Callable[[SessionRecord, Mapping[str, object]], None]  # writes 
 
 @dataclass(slots=True)
 class LiveSession:
+    """A live session with its stored record."""
+
     record: SessionRecord
     snapshot: Policy  # without the grants
     session: Session
 
 
 class SessionRegistry:
+    """The live sessions of this process."""
+
     def __init__(
         self,
         store: SessionStore,
@@ -235,9 +239,9 @@ class SessionRegistry:
         Expiry has its own loop, so a slow store never delays it.
         """
         loops = (
-            essential_task("Following the session store", self._poll_store()),
-            essential_task("Tidying the session store", self._maintain_store()),
-            essential_task("Following the revocation log", self._poll_revocations()),
+            essential_task("Polling the session store", self._poll_store()),
+            essential_task("Maintaining the session store", self._maintain_store()),
+            essential_task("Polling the revocation log", self._poll_revocations()),
         )
         try:
             while True:

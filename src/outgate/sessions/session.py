@@ -52,6 +52,8 @@ class Traffic(Protocol):
 
 
 class Session:
+    """Decides a client's traffic, and checks its open traffic again whenever a policy changes."""
+
     def __init__(
         self,
         id: str,

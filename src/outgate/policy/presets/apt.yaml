@@ -5,7 +5,7 @@ allow:
     paths:
       - "/**/dists/**"
       - "/**/pool/**"
-      # A flat archive has neither folder.
+      # A flat archive has neither directory.
       - "/**/InRelease"
       - "/**/Release*"
       - "/**/Packages*"

@@ -5,7 +5,7 @@ summary: Install from a Python package index (pip, uv, Poetry); no uploads
 allow:
   - methods: [GET, HEAD]
     paths:
-      # Project pages. Their folder's name is the index's choice, but each ends in a slash.
+      # Project pages. Their directory's name is the index's choice, but each ends in a slash.
       - "/**/"
       - "/**/simple/*"
       - "/**/index.html"

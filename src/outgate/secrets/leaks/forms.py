@@ -18,6 +18,8 @@ _PUNCTUATION = bytes(byte for byte in range(256) if not bytes((byte,)).isalnum()
 
 
 class Form(NamedTuple):
+    """One literal to search for."""
+
     text: bytes
     caseless: bool = False
     # In base64 the characters on either side hold the value's first and last bits, and must be among these.

@@ -20,6 +20,8 @@ type Report = Callable[[Session, Sighted], None]
 
 @dataclass(frozen=True, eq=False)
 class KnownValue:
+    """A guarded value, with its secret's name and the hosts that it may go to."""
+
     name: str
     text: str = field(repr=False)
     places: Sequence[AllowedHost] = ()

@@ -127,6 +127,8 @@ class TokenMatcher:
 
 
 class TokenStream:
+    """Keeps the tail of a stream, so that a token split across chunks is still found."""
+
     __slots__ = ("_tail",)
 
     def __init__(self) -> None:

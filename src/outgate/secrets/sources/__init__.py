@@ -73,6 +73,7 @@ class Source(ABC):
 
 
 def text_of(content: bytes, what: str) -> str:
+    """Decode a source's output as a value. Errors call the output `what`."""
     if len(content) > MAX_BYTES:
         raise SourceFailed(f"{what} is over 64 KiB; it should hold only the value")
     try:

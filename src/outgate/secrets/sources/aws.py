@@ -1,6 +1,4 @@
-"""AWS credentials, read either from one source for each part or from one document, so that they rotate
-together.
-"""
+"""Reads AWS credentials from one source for each part, or from one document so that they rotate together."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING

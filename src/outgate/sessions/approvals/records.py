@@ -24,6 +24,8 @@ class State(StrEnum):
 
 
 class Scope(StrEnum):
+    """Says how long an approval lasts: for one request, for a time, or for the rest of the session."""
+
     ONCE = "once"
     TIME = "time"
     SESSION = "session"
@@ -41,6 +43,8 @@ class Vote:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Approval:
+    """The stored record of one request for approval, with its votes."""
+
     id: str
     holder: str  # the gateway in which the request waits
     session: str
@@ -83,7 +87,7 @@ def dump(approval: Approval) -> str:
 
 
 def load(text: str) -> Approval:
-    """Raises ValueError, TypeError or KeyError if it is damaged."""
+    """Parse a stored record. Raises ValueError, TypeError or KeyError if it is damaged."""
     fields = orjson.loads(text)
     for name in ("creators", "causes", "query_fields", "body_fields", "policies"):
         fields[name] = tuple(fields[name])
@@ -94,6 +98,8 @@ def load(text: str) -> Approval:
 
 @dataclass(frozen=True, slots=True)
 class Question:
+    """Describes the request that the proxy needs approved."""
+
     id: str  # of the `ask` event
     session: Session
     need: ApprovalNeed
@@ -113,11 +119,15 @@ class Question:
 
 @dataclass(frozen=True, slots=True)
 class Answer:
+    """Says that a request was approved, and by whom."""
+
     approval: str  # the question's id, or that of the earlier one whose approval stands
     by: tuple[str, ...]
 
 
 class NotApproved(Exception):
+    """The request was denied, timed out or withdrawn. `decision` is the refusal for the client."""
+
     def __init__(self, decision: Decision) -> None:
         super().__init__(decision.detail)
         self.decision = decision

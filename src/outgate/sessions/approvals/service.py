@@ -193,6 +193,8 @@ type Listener = Callable[[Approval], None]
 
 
 class Approvals:
+    """The proxy's side of approvals. It holds each request until the votes decide it."""
+
     def __init__(
         self,
         store: ApprovalStore,

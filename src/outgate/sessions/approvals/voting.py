@@ -69,6 +69,7 @@ def takes_votes(approval: Approval, now: float) -> bool:
 
 
 def cast(approval: Approval, vote: Vote, *, admin: bool) -> Approval:
+    """Return the record with this vote added, or raise a SessionError if the vote is not allowed."""
     if not takes_votes(approval, vote.at):
         raise NotOpen(f"That request no longer waits: {_describe_outcome(approval)}.")
     if vote.approve:
@@ -92,6 +93,7 @@ def close(approval: Approval, state: State, detail: str | None = None) -> Approv
 
 
 def stands_until(approval: Approval) -> float | None:
+    """Return until when an approval also covers similar requests, or None if it covers only its own."""
     if approval.approvers > 1 or outcome(approval) is not State.APPROVED:
         return None
     vote = approval.votes[-1]
@@ -136,6 +138,7 @@ def voted(approval: Approval, vote: Vote) -> Fields:
 
 
 def covered(approval: Approval, standing: Approval, detail: str) -> Fields:
+    """Return the event for a request that the earlier approval `standing` lets through."""
     vote = standing.votes[-1]
     return _event(approval, "approved", by=vote.by, why=vote.why, scope=vote.scope, detail=detail)
 

@@ -31,6 +31,8 @@ _BACKOFF_SECONDS = 0.05
 
 
 class Leased(Meter):
+    """A meter that spends from a lease. `held` is the part of the lease that is left."""
+
     __slots__ = (
         "_backoff_until",
         "_ends",
@@ -171,7 +173,7 @@ class LeaseFetcher:
         self.name = secrets.token_hex(8)
         self.store_is_away: Callable[[], bool] | None = None  # set if there is a grace period
         self.ticks = ticks
-        self.turn = asyncio.Lock()  # held for each trip to the ledger
+        self.lock = asyncio.Lock()  # held for each round trip to the ledger
         self._ledger = ledger
         self._clock = clock
         self._closed = False
@@ -216,7 +218,7 @@ class LeaseFetcher:
         self._closed = True  # the journal's last summaries are charged after the store has closed
 
     async def _trip(self) -> None:
-        async with self.turn:
+        async with self.lock:
             meters, self._asking = list(self._asking), set()
             answered, self._answered = self._answered, asyncio.Event()
             draws = [meter.draw() for meter in meters]

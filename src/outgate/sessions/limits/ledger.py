@@ -18,6 +18,8 @@ _SKEW_SECONDS = 5  # between hosts' clocks; a longer step back is a jump
 
 
 class Key(NamedTuple):
+    """Identifies an account: whose it is, which rule it is for, and what it measures."""
+
     owner: str
     ceiling: bool
     rule: str  # empty for a limit of the whole policy
@@ -57,12 +59,14 @@ class Draw:
     holding: int = 0  # stays with the process
     owed: int = 0  # was spent without a lease
     names: tuple[bytes, ...] = ()  # digests of the names that the lease has paid for since the last draw
-    known: int = 0  # how many of the account's names the process has been told
+    known: int = 0  # how many of the account's names the process already has
     holder: str = ""  # the process, for `connections`, where `holding` is all that it keeps
 
 
 @dataclass(frozen=True, slots=True)
 class Lease:
+    """The ledger's answer to a draw."""
+
     amount: int
     epoch: int
     wait: float | None  # seconds until a rate has one more, or a total's period ends

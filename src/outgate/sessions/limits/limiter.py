@@ -132,9 +132,7 @@ class Limiter:
         return None
 
     async def usage(self, session: Session) -> list[Usage]:
-        """Report the use of the limits in the session's policy and ceiling, and of nearly spent default
-        budgets.
-        """
+        """Report the use of the session's own limits and its ceiling's, and of nearly spent defaults."""
         meters = self._selector.meters(session)
         await self._fetcher.settle(list(self._fetcher.open.intersection(meters)))
         stated = self._stated(session)
@@ -159,7 +157,7 @@ class Limiter:
 
         Its ancestors' accounts stay spent.
         """
-        async with self._fetcher.turn:
+        async with self._fetcher.lock:
             await self._ledger.reset(session.id, measure, self._clock(), ceiling=ceiling)
             for meter in self._selector.meters(session):
                 if meter.key.is_reset_by(measure, ceiling):

@@ -26,6 +26,8 @@ class OverLimit(Exception):
 
 
 class Meter:
+    """Tracks one limit. Subclasses define how it refills."""
+
     __slots__ = ("key", "limit", "names", "spent")
 
     def __init__(self, key: Key, limit: Limit) -> None:
@@ -81,6 +83,8 @@ class Meter:
 
 
 class Charge(NamedTuple):
+    """A meter that some traffic must pass, with the index of its layer and whether that is in dry-run."""
+
     meter: Meter
     dry_run: bool = False
     layer: int = 0

@@ -71,6 +71,8 @@ _CARRYING = (Use.REQUEST, Use.PLAIN_REQUEST, Use.TUNNEL)
 
 @dataclass(slots=True)
 class MeterSet:
+    """The meters that apply to one piece of traffic, grouped by how they are charged."""
+
     counted: Charges = ()  # one of each is spent
     held: Charges = ()  # one of each, until it ends
     names: Charges = ()

@@ -14,7 +14,7 @@ from outgate.sessions.limits.ledger import refill_seconds
 from outgate.sessions.limits.meters import Bucket, Charge, Meter, OverLimit, Wait
 
 _PACKET = 16 * 1024
-_TURN_SECONDS = 0.05
+_INTERVAL_SECONDS = 0.05
 
 type Clock = Callable[[], float]
 
@@ -24,14 +24,14 @@ class BandwidthQueue:
 
     def __init__(self, meters: tuple[Meter, ...]) -> None:
         self.meters = meters
-        self.turn = asyncio.Lock()  # first come, first served
+        self.lock = asyncio.Lock()  # first come, first served
         self.waiting = 0
 
     def portion(self) -> int:
         """Return how many bytes a transfer gets for one wait."""
         slowest = min(meter.per_second for meter in self.meters if isinstance(meter, Bucket))
-        turn = max(int(slowest * _TURN_SECONDS), 1)
-        return max(turn // max(self.waiting, 1), min(turn, _PACKET))
+        interval_bytes = max(int(slowest * _INTERVAL_SECONDS), 1)
+        return max(interval_bytes // max(self.waiting, 1), min(interval_bytes, _PACKET))
 
 
 class Throttle:
@@ -157,7 +157,7 @@ class Throttle:
         self._give_back()
         line.waiting += 1
         try:
-            async with line.turn:
+            async with line.lock:
                 size = self._credit = min(want, line.portion())
                 buckets = self._paid = tuple(meter for meter in line.meters if isinstance(meter, Bucket))
                 for bucket in buckets:  # this goes into debt, which later transfers must also wait out
@@ -179,7 +179,7 @@ class Throttle:
             elif over.decision.reason is Reason.STORE_UNAVAILABLE:
                 raise over
             else:
-                await asyncio.sleep(_TURN_SECONDS)
+                await asyncio.sleep(_INTERVAL_SECONDS)
 
 
 def _nothing(*_: object) -> None:

@@ -66,6 +66,7 @@ class Transaction:
 
 
 async def transact[T](server: Server, work: Callable[[Transaction], Awaitable[T]]) -> T:
+    """Run `work` and commit its writes. If what it read has changed meanwhile, run it again."""
     tries = Backoff(server)
     while True:
         transaction = Transaction(server)
@@ -105,6 +106,7 @@ class Backoff:
 
 @contextmanager
 def decoding(server: Server) -> Iterator[None]:
+    """Report a record that cannot be parsed as StoreUnavailable, so that it causes a refusal."""
     try:
         yield
     except (ValueError, TypeError, KeyError) as error:
