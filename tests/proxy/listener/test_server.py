@@ -1,4 +1,4 @@
-"""Who gets in, what a connection may speak after its CONNECT, and how long the door waits."""
+"""Who gets in, what a connection may speak after its CONNECT, and how long the proxy waits."""
 
 import base64
 import contextlib
@@ -236,7 +236,7 @@ def test_a_trickle_does_not_extend_the_opening(hasty):
 
     with hasty.connect() as sock, contextlib.suppress(ConnectionError):
         sock.sendall(b"CONNECT ")
-        wait_for(closed, "the door to close")
+        wait_for(closed, "the listener to close")
         assert read_rest(sock) == b""
 
 

@@ -42,7 +42,7 @@ def test_a_full_door_refuses_and_counts_without_flooding(gate, keep, monkeypatch
         held[-1].sendall(head("CONNECT", host, f"Proxy-Authorization: Bearer {token}"))
         assert read_reply(held[-1]).status == 200
     assert proxy_server.capacity == proxy_server.connections == 4
-    # A client is answered in its own dialect only if it speaks in time and finds room on the doorstep.
+    # A client is answered in its own protocol only if it speaks in time and gets an overflow slot.
     monkeypatch.setattr("outgate.proxy.listener.server._FIRST_BYTE_SECONDS", 3600)
     for method in ("CONNECT", "GET") * 20:
         answer = reach(gate, method, "origin.test:80")
@@ -52,7 +52,7 @@ def test_a_full_door_refuses_and_counts_without_flooding(gate, keep, monkeypatch
             True,
         )
         assert answer.headers["retry-after"] == "1"
-        wait_for(lambda: not proxy_server._overflow_slots.slots, "the doorstep to clear")
+        wait_for(lambda: not proxy_server._overflow_slots.slots, "the overflow slots to clear")
     assert told(gate, ANONYMOUS + request(b"origin.test")) == b"\5\0" + reply(1)
     monkeypatch.setattr("outgate.proxy.listener.server._FIRST_BYTE_SECONDS", 0.05)
     for silent in [keep(gate.connect()) for _ in range(50)]:
@@ -67,7 +67,7 @@ def test_a_full_door_refuses_and_counts_without_flooding(gate, keep, monkeypatch
     assert sum(counts) == 91 and len(counts) < 6
 
 
-def test_refused_clients_that_linger_cannot_fill_the_door(gate, keep):
+def test_refused_clients_that_linger_cannot_fill_the_slots(gate, keep):
     for _ in range(12):
         refused = keep(gate.connect())
         refused.sendall(head("CONNECT", "canary.test:443"))
@@ -76,7 +76,7 @@ def test_refused_clients_that_linger_cannot_fill_the_door(gate, keep):
 
 
 @pytest.mark.parametrize("sniffed", [b"", b"CONNECT ", b"\5", b"GET http://origin.test/ HTTP/1.1\r\n"])
-def test_strangers_make_way_and_those_with_a_session_stay(gate, keep, sniffed):
+def test_unauthenticated_clients_are_evicted_and_those_with_a_session_stay(gate, keep, sniffed):
     known = keep(gate.connect())
     known.sendall(GET)
     assert read_reply(known).status == 200
@@ -84,8 +84,8 @@ def test_strangers_make_way_and_those_with_a_session_stay(gate, keep, sniffed):
     for _ in range(10):
         unauthenticated.append(keep(gate.connect()))
         unauthenticated[-1].sendall(sniffed)
-    for stranger in unauthenticated[:-2]:
-        read_rest(stranger)  # returns once the gateway has closed it
+    for evicted in unauthenticated[:-2]:
+        read_rest(evicted)  # returns once the gateway has closed it
     settles_at(gate, 3)
     assert reach(gate, "CONNECT", "origin.test:80").status == 200
     known.sendall(GET)

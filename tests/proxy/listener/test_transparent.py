@@ -256,7 +256,7 @@ def test_one_cells_refused_connections_cannot_crowd_out_anothers(lab):
         assert waiting.recv(12) == b"HTTP/1.1 403"
         for cell in (noisy, quiet):
             gate.call(cell.capture.close)
-        wait_for(lambda: not gate.inner._path.proxy_server.connections, "the seats to be left")
+        wait_for(lambda: not gate.inner._path.proxy_server.connections, "the slots to be released")
 
 
 def test_a_metadata_name_has_no_address(gate, start):

@@ -1,4 +1,4 @@
-"""The first bytes of a connection: what its client asks for, and what protocol follows."""
+"""Reads the first bytes of a client's connection under a deadline, and sniffs which protocol they are."""
 
 import asyncio
 import re
@@ -28,7 +28,7 @@ class ClientLeft(Exception):
 
 
 class ClientSilent(ClientLeft):
-    """It ran out of time."""
+    """The client sent nothing before its deadline."""
 
 
 class SniffedProtocol(Enum):
@@ -39,7 +39,7 @@ class SniffedProtocol(Enum):
 
 
 class ClientSocket:
-    """A client's socket, and what has been read from it but not yet dealt with."""
+    """A client's socket and slot, with the bytes that were read from it but not yet consumed."""
 
     __slots__ = ("_deadline", "_loop", "_poller", "received", "slot", "sock", "source")
 
@@ -49,7 +49,7 @@ class ClientSocket:
         sock: socket.socket,
         source: str,
         slot: Slot,
-        patience: float,
+        timeout: float,
         early: bytes = b"",
     ) -> None:
         self.sock = sock
@@ -57,7 +57,7 @@ class ClientSocket:
         self.slot = slot
         self.received = bytearray(early)
         self._poller, self._loop = poller, poller.loop
-        self.allow(patience)
+        self.allow(timeout)
 
     def close(self) -> None:
         self.slot.leave()
@@ -70,41 +70,41 @@ class ClientSocket:
         self._deadline = self._loop.time() + seconds
 
     async def is_plain_request(self) -> bool:
-        """Whether it starts like an HTTP request other than CONNECT."""
+        """Return whether the client starts with an HTTP request other than CONNECT."""
         while len(self.received) < len(CONNECT) and CONNECT.startswith(self.received):
-            await self._more()
+            await self._read_more()
         return not self.received.startswith(CONNECT) and _HTTP_START.match(self.received, 0, 1) is not None
 
     async def take(self, size: int) -> bytes:
         while len(self.received) < size:
-            await self._more()
+            await self._read_more()
         taken = bytes(self.received[:size])
         del self.received[:size]
         return taken
 
     async def head(self) -> bytes:
-        """Take an HTTP head. The empty line that ends it is dropped."""
+        """Consume an HTTP head, and return it without the empty line that ends it."""
         searched = 0
         while not (end := _HEAD_END.search(self.received, searched, MAX_HEAD)):
             if len(self.received) >= MAX_HEAD:
                 raise Refusal.because(Reason.INVALID_REQUEST, f"The head is longer than {MAX_HEAD} bytes.")
             searched = max(0, len(self.received) - 2)
-            await self._more()
+            await self._read_more()
         head = bytes(self.received[: end.start()])
         del self.received[: end.end()]
         return head
 
     async def sniffed(self) -> SniffedProtocol:
-        """What the client speaks. One that stays silent is waiting for a server that speaks first."""
+        """Return the client's protocol. A silent client is assumed to wait for a server that speaks first."""
         try:
             if not self.received:
-                await self._more()
+                await self._read_more()
             if self.received[0] == HANDSHAKE_RECORD:
                 return SniffedProtocol.TLS
             while (line_end := self.received.find(b"\n")) < 0 and _REQUEST_START.match(self.received, 0, 64):
                 if len(self.received) >= MAX_HEAD:
-                    return SniffedProtocol.HTTP1  # and is refused there, for its length
-                await self._more()
+                    return SniffedProtocol.HTTP1  # the HTTP/1 parser then refuses it as too long
+                await self._read_more()
             if self.received.startswith(_HTTP2_PREFACE):
                 return SniffedProtocol.HTTP2
             if line_end > 0 and _REQUEST_LINE.fullmatch(self.received, 0, line_end):
@@ -114,11 +114,11 @@ class ClientSocket:
         return SniffedProtocol.OTHER
 
     async def server_name(self) -> str | None:
-        """The name in the ClientHello, which stays in `received`."""
+        """Return the SNI of the ClientHello, which stays in `received`."""
         hello = ClientHelloReader()
         try:
             while not hello.read(self.received):
-                await self._more()
+                await self._read_more()
         except BadClientHello as error:
             raise Refusal.because(
                 Reason.PROTOCOL_NOT_ALLOWED, f"The TLS hello is invalid: {error}."
@@ -134,8 +134,8 @@ class ClientSocket:
             raise ClientLeft from None
 
     async def send_last(self, reply: bytes) -> None:
-        """Send a reply, and let the client leave first: closing on unread bytes would destroy it."""
-        self.slot.estranged(self.sock)  # no limit of a session's counts it while it lingers
+        """Send a final reply, and wait for the client to close: closing with unread bytes would reset it."""
+        self.slot.estranged(self.sock)  # no session limit counts a lingering connection
         self.allow(_LINGER_SECONDS)
         with suppress(OSError):
             async with asyncio.timeout_at(self._deadline):
@@ -144,8 +144,8 @@ class ClientSocket:
                 while await self._loop.sock_recv(self.sock, MAX_HEAD):
                     pass
 
-    async def _more(self) -> None:
-        while (data := self._waiting_bytes()) is None:
+    async def _read_more(self) -> None:
+        while (data := self._try_recv()) is None:
             if (left := self._deadline - self._loop.time()) <= 0:
                 raise ClientSilent
             await self._poller.first_ready((self.sock,), left)
@@ -153,7 +153,7 @@ class ClientSocket:
             raise ClientLeft
         self.received += data
 
-    def _waiting_bytes(self) -> bytes | None:
+    def _try_recv(self) -> bytes | None:
         try:
             return self.sock.recv(MAX_HEAD)
         except BlockingIOError:

@@ -1,7 +1,7 @@
-"""Reads the server name from a TLS ClientHello, strictly, as its bytes arrive.
+"""Reads the server name (SNI) from a TLS ClientHello, strictly, as its bytes arrive.
 
-An origin might read a sloppy hello differently from us, so every length must fit exactly, and a second
-name or a second server_name extension is an error.
+An origin might parse a malformed ClientHello differently, which would allow domain fronting. So every length
+must fit exactly, and a second name or a second server_name extension is an error.
 """
 
 import struct
@@ -25,7 +25,9 @@ class ClientHelloReader:
         self._offset = 0
 
     def read(self, received: bytes | bytearray) -> bool:
-        """Whether all bytes `received` so far hold a whole hello. It may span many records."""
+        """Return whether the bytes `received` so far hold a whole ClientHello, which may span many
+        records.
+        """
         while len(received) >= self._offset + 5:
             start = self._offset + 5
             size = int.from_bytes(received[start - 2 : start])
@@ -76,7 +78,7 @@ def _only_name(extension: bytes) -> str:
 
 
 def _after(data: bytes, at: int, width: int) -> int:
-    """Where a field ends that starts at `at` with its length in `width` bytes."""
+    """Return the end of a field that starts at `at` with a length prefix of `width` bytes."""
     end = at + width + int.from_bytes(data[at : at + width])
     if end > len(data):
         raise BadClientHello(_PAST_THE_END)

@@ -1,6 +1,6 @@
-"""How a client asks for `host:port`, and how it is answered. What is decided never depends on it.
+"""The proxy protocols: how a client asks for `host:port`, gives its session token, and is answered.
 
-Reads a session's token from a client's proxy credentials.
+HTTP CONNECT is here, and SOCKS is in `socks`. The decision never depends on which one a client uses.
 """
 
 import base64
@@ -15,7 +15,10 @@ from outgate.proxy.listener.client import CONNECT, ClientSocket
 
 
 def token_of(authorizations: list[bytes]) -> str | None:
-    """The token in a request's Proxy-Authorization headers. What is unreadable is a wrong token, not none."""
+    """Return the token in a request's Proxy-Authorization headers, or None if there are none.
+
+    Unreadable credentials give an empty token, which is refused, rather than falling back to another session.
+    """
     if not authorizations:
         return None
     scheme, _, value = authorizations[0].strip().partition(b" ")
@@ -37,30 +40,30 @@ _HEADER_LINE = re.compile(rb"(%s):([^\r]*)\r?" % TOKEN)
 class Ask(NamedTuple):
     target: str  # `host:port` as the client gave it
     token: str | None
-    objection: Refusal | None = None  # refuses it whatever the policy says, on the token's session's record
+    objection: Refusal | None = None  # denies it whatever the policy says, in the token's session
     intent: bytes | None = None
 
 
 class Answers(Protocol):
     @property
     def established(self) -> bytes:
-        """The answer that lets the client go on."""
+        """The reply that tells the client to proceed."""
 
     def refused(self, refusal: Refusal) -> bytes:
-        """The answer that ends the connection."""
+        """Return the reply that ends the connection."""
 
 
 class ProxyProtocol(Answers, Protocol):
     @property
     def via(self) -> str | None:
-        """What its events call it."""
+        """The protocol's name in events."""
 
     async def ask(self, client: ClientSocket) -> Ask:
-        """Read what the client wants. Raises Refusal and ClientLeft."""
+        """Read the client's request. Raises Refusal or ClientLeft."""
 
 
 class Captured:
-    """A cell's client does not know of the gateway: it asks nothing, and expects no answer."""
+    """The replies to a cell's captured client, which are empty since it does not know of the gateway."""
 
     via = "capture"
     established = b""
@@ -82,7 +85,7 @@ class HttpConnect:
             raise Refusal.because(Reason.INVALID_REQUEST, "The request is not `CONNECT host:port HTTP/1.1`.")
         authorizations, intent = [], None
         for header in headers:
-            # Credentials in a line that was skipped would make their sender the default session.
+            # Skipping a malformed line could drop credentials, and make the client the default session.
             if not (field := _HEADER_LINE.fullmatch(header)):
                 raise Refusal.because(Reason.INVALID_REQUEST, "A header line of the request is malformed.")
             if (name := field[1].lower()) == b"proxy-authorization":

@@ -1,10 +1,8 @@
-"""Reads the kernel's report of a refused packet (NFLOG). The packet inside is the cell's, so hostile.
+"""Journals the packets that a cell's firewall rejected, from the kernel's NFLOG reports.
 
-Every length must fit. Only addresses, the protocol and the port are taken from it, never any content.
-
-Puts the packets that a porch refused on its cell's record.
-
-They are read at a bounded rate, so a flood cannot keep the loop. What the kernel then drops is counted.
+The packet inside a report comes from the cell, so it is hostile: every length must fit, and only the
+addresses, the protocol and the port are read, never any content. Reports are read at a bounded rate, so a
+flood cannot starve the event loop. The reports that the kernel then drops are counted.
 """
 
 import asyncio
@@ -28,7 +26,7 @@ from outgate.sessions.session import Session
 _PACKET = 4 << 8  # from linux/netfilter/nfnetlink_log.h
 _PAYLOAD = 9
 _KIND_BITS = 0x3FFF
-_HEADERS = 16 + 4  # netlink's and netfilter's
+_HEADERS = 16 + 4  # the netlink and netfilter headers
 _NAMES = {1: "icmp", 6: "tcp", 17: "udp", 33: "dccp", 47: "gre", 58: "icmpv6", 132: "sctp", 136: "udplite"}
 _WITH_PORTS = {6, 17, 33, 132, 136}
 
@@ -41,12 +39,12 @@ class Unreadable(ValueError):
 class Attempt:
     source: IPAddress
     address: IPAddress
-    protocol: str  # a name, or else its number
+    protocol: str  # the protocol's name, or else its number
     port: int | None
 
 
 def read_attempt(message: bytes) -> Attempt:
-    """Of a datagram that holds one report. Raises Unreadable."""
+    """Parse a datagram that holds one report. Raises Unreadable."""
     if len(message) < _HEADERS:
         raise Unreadable("it ends early")
     size, kind = struct.unpack_from("=IH", message)
@@ -86,8 +84,8 @@ def _padded(size: int) -> int:
 
 
 _PER_TURN = 64
-_AT_THE_END = 4096  # more than the socket holds
-_REST_SECONDS = 0.05
+_AT_THE_END = 4096  # more reports than the socket can hold
+_PAUSE_SECONDS = 0.05
 _MESSAGE_SIZE = 4096
 _SO_MEMINFO, _MEMINFO = 55, struct.Struct("9I")  # its last field counts drops
 
@@ -104,23 +102,23 @@ class RefusedPackets:
         self._pool = pool
         self._recorder = recorder
         self._loop = asyncio.get_running_loop()
-        self._rest: asyncio.TimerHandle | None = None
+        self._pause: asyncio.TimerHandle | None = None
         self._dropped = 0
         self._watch()
 
     def close(self) -> None:
-        if self._rest is not None:
-            self._rest.cancel()
+        if self._pause is not None:
+            self._pause.cancel()
         self._loop.remove_reader(self._sock.fileno())
         with self._sock:
             self._read(_AT_THE_END)
 
     def _watch(self) -> None:
-        self._loop.add_reader(self._sock.fileno(), self._turn)
+        self._loop.add_reader(self._sock.fileno(), self._on_readable)
 
-    def _turn(self) -> None:
+    def _on_readable(self) -> None:
         self._loop.remove_reader(self._sock.fileno())
-        self._rest = self._loop.call_later(_REST_SECONDS, self._watch)
+        self._pause = self._loop.call_later(_PAUSE_SECONDS, self._watch)
         self._read(_PER_TURN)
 
     def _read(self, most: int) -> None:
@@ -133,7 +131,7 @@ class RefusedPackets:
             except Unreadable:
                 unread += 1
             except OSError as error:
-                if error.errno != errno.ENOBUFS:  # which only says that some were dropped
+                if error.errno != errno.ENOBUFS:  # ENOBUFS only means that some were dropped
                     break
             else:
                 self._record(self._fields(attempt))
@@ -160,5 +158,5 @@ class RefusedPackets:
 
     def _record(self, fields: Fields) -> None:
         decision = _UNREAD if "count" in fields else _REFUSED
-        with suppress(AuditUnavailable):  # the journal has counted it
+        with suppress(AuditUnavailable):  # the journal has counted the loss
             self._recorder.refusal(Kind.CONNECT, self._session, decision, fields | {"via": "capture"})

@@ -1,13 +1,9 @@
-"""The door's room: how many client connections are open, and whose.
+"""Counts open client connections against the gateway's cap, and shares the slots fairly.
 
-A stranger is a connection that has not yet shown a session, so no session's limits count it. One source's
-strangers get a quarter of the room. Past that its oldest is closed, not its newest refused: many sandboxes
-may share an address, and an honest client is a stranger only for a moment.
-
-A plain proxy connection between its requests, when no passage stands for it.
-
-It holds a place in its last session's share of the door, or one session could fill the door with idle
-connections. It is closed when there is no such place, and when that session ends.
+A connection is unauthenticated until it shows a session, so no session's limits count it. To stop a
+connection flood, one source's unauthenticated connections get only a share of the slots, usually a quarter.
+Beyond that its oldest is closed, rather than its newest refused: many clients may share an address, and an
+honest one is unauthenticated only for a moment.
 """
 
 import resource
@@ -21,12 +17,12 @@ from outgate.sessions.limits.limiter import Limiter
 from outgate.sessions.limits.meters import Meter
 from outgate.sessions.session import Session
 
-_MAX_RESERVE = 512  # descriptors for pipes, lookups, the journal, the store, the API and turning clients away
+_MAX_RESERVE = 512  # descriptors for pipes, lookups, the journal, the store, the API and rejecting clients
 _SMALL_SHARE = 64
 
 
 def carried(wanted: int, each: int = 2) -> int:
-    """`wanted`, or as many clients as the limit on descriptors can carry at `each` a client."""
+    """Return `wanted`, or fewer if the descriptor limit allows fewer at `each` descriptors apiece."""
     descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if descriptors == resource.RLIM_INFINITY:
         return wanted
@@ -34,7 +30,7 @@ def carried(wanted: int, each: int = 2) -> int:
 
 
 class SharedCount(Protocol):
-    """The seats taken in all the workers of a gateway."""
+    """The number of slots in use across all workers of a gateway."""
 
     def add(self, amount: int) -> None: ...
 
@@ -61,24 +57,27 @@ class ConnectionSlots:
         return slot
 
     def make_way(self, source: str) -> bool:
-        """Close the source's oldest stranger if it has its whole share, and say whether it had."""
+        """Close the source's oldest unauthenticated connection if its share is full.
+
+        Return whether it was.
+        """
         unauthenticated = self.unauthenticated.get(source)
         if unauthenticated is None or len(unauthenticated) < self.share:
             return False
         slot, sock = next(iter(unauthenticated.items()))
         slot.leave()
         with suppress(OSError):
-            sock.shutdown(socket.SHUT_RDWR)  # whoever holds it finds it ended, and closes it
+            sock.shutdown(socket.SHUT_RDWR)  # its owner sees the end of the stream, and closes it
         return True
 
 
 class Slot:
-    """One connection's place. Its methods may be called again."""
+    """One connection's slot. Its methods are idempotent."""
 
     __slots__ = ("_slots", "source")
 
-    def __init__(self, room: ConnectionSlots, source: str) -> None:
-        self._slots = room
+    def __init__(self, slots: ConnectionSlots, source: str) -> None:
+        self._slots = slots
         self.source = source
 
     def identified(self) -> None:
@@ -88,7 +87,7 @@ class Slot:
                 del self._slots.unauthenticated[self.source]
 
     def estranged(self, sock: socket.socket) -> None:
-        """Count it among its source's strangers again."""
+        """Count the connection among its source's unauthenticated ones again."""
         if self in self._slots.slots and self not in self._slots.unauthenticated.get(self.source, ()):
             self._slots.make_way(self.source)
             self._slots.unauthenticated.setdefault(self.source, {})[self] = sock
@@ -101,6 +100,12 @@ class Slot:
 
 
 class KeepAlive:
+    """Accounts for a plain HTTP proxy connection while it is idle between requests.
+
+    It counts against its last session's share of connections, or one session could fill every slot with idle
+    connections. It is closed if that share is used up, and when that session ends.
+    """
+
     __slots__ = ("_close", "_limiter", "_session", "_share")
 
     def __init__(self, limiter: Limiter, close: Callable[[], None]) -> None:
@@ -110,7 +115,10 @@ class KeepAlive:
         self._share: Meter | None = None
 
     def begin(self, session: Session | None) -> None:
-        """A request has ended. One of no session does not free the connection from the session before."""
+        """Start an idle period after a request.
+
+        After a request without a session, the connection still counts against the previous session.
+        """
         self.end()
         if (session := session or self._session) is None:
             return
@@ -122,7 +130,7 @@ class KeepAlive:
             self._close()
 
     def end(self) -> None:
-        """A request has begun, or the connection is gone."""
+        """End the idle period, because a request has begun or the connection is closed."""
         if self._session is not None and self._share is not None:
             self._session.idle.remove(self)
             self._share.take(-1)

@@ -1,7 +1,7 @@
-"""SOCKS5 (RFC 1928) with username and password (RFC 1929). Only its CONNECT is carried.
+"""SOCKS5 (RFC 1928) with username and password (RFC 1929). Only the CONNECT command is supported.
 
-A client that can authenticate is always asked to, or its credentials would go unseen and it would be taken
-for another session. The password is the token.
+The password is the session token. A client that can authenticate is always asked to; otherwise its
+credentials would go unseen, and it would be taken for another session.
 """
 
 import re
@@ -20,7 +20,7 @@ _CONNECT = 1
 _COMMANDS = {2: "BIND", 3: "UDP ASSOCIATE"}
 _NAME = 3
 _ADDRESS_SIZES = {1: 4, 4: 16}
-_LOGIN_NAME = re.compile(rb"(?!s-).{0,32}")  # neither a session's id nor long enough for a token
+_LOGIN_NAME = re.compile(rb"(?!s-).{0,32}")  # neither a session id nor long enough for a token
 
 
 class Reply(IntEnum):
@@ -34,7 +34,7 @@ class Reply(IntEnum):
     ADDRESS_NOT_SUPPORTED = 8
 
     def packet(self) -> bytes:
-        # The bound address is left empty: it would tell a sandbox about the gateway's network.
+        # The bound address is left empty, since it would reveal the gateway's network to the client.
         return bytes([5, self, 0, 1, 0, 0, 0, 0, 0, 0])
 
 
@@ -49,45 +49,46 @@ class Socks5:
     established = Reply.SUCCEEDED.packet()
 
     def __init__(self, identify: Callable[[str, str | None], Awaitable[object]]) -> None:
-        """`identify` takes a source and a token, and raises a Refusal if they are no session's."""
+        """`identify` takes a source and a token, and raises Refusal if they match no session."""
         self._identify = identify
-        # What a refusal must be at this point of the handshake; None once it is a reply to the request.
-        # One turned away unheard is led on to its request, since only that has a reply for "failure".
-        self._no: bytes | None = bytes([5, _NO_AUTHENTICATION]) + Reply.FAILURE.packet()
+        # This is the refusal to send at the current stage of the handshake, or None once the request has been
+        # read. A client that is rejected before its greeting is read is led on to the request stage, since
+        # only that has a "failure" reply.
+        self._refusal_reply: bytes | None = bytes([5, _NO_AUTHENTICATION]) + Reply.FAILURE.packet()
 
     async def ask(self, client: ClientSocket) -> Ask:
         token = await self._authenticate(client)
-        self._no = None
+        self._refusal_reply = None
         version, command, _, kind = await client.take(4)
         if version != 5:
             return Ask("", token, Refusal.because(Reason.INVALID_REQUEST, "The request is not SOCKS5."))
         if kind == _NAME:
-            host = (await _counted(client)).decode(errors="replace")
+            host = (await _length_prefixed(client)).decode(errors="replace")
         elif kind in _ADDRESS_SIZES:
             host = str(ip_address(await client.take(_ADDRESS_SIZES[kind])))
         else:
-            self._no = Reply.ADDRESS_NOT_SUPPORTED.packet()
+            self._refusal_reply = Reply.ADDRESS_NOT_SUPPORTED.packet()
             detail = f"SOCKS5 has no address type {kind}."
             return Ask("", token, Refusal.because(Reason.INVALID_REQUEST, detail))
         port = int.from_bytes(await client.take(2))
         target = f"[{host}]:{port}" if ":" in host and not host.startswith("[") else f"{host}:{port}"
         if command == _CONNECT:
             return Ask(target, token)
-        self._no = Reply.COMMAND_NOT_SUPPORTED.packet()
-        detail = f"SOCKS5 {_COMMANDS.get(command, f'command {command}')} is not carried; only CONNECT is."
+        self._refusal_reply = Reply.COMMAND_NOT_SUPPORTED.packet()
+        detail = f"SOCKS5 {_COMMANDS.get(command, f'command {command}')} is not supported; only CONNECT is."
         return Ask(target, token, Refusal.because(Reason.PROTOCOL_NOT_ALLOWED, detail))
 
     def refused(self, refusal: Refusal) -> bytes:
-        if self._no is not None:
-            return self._no
+        if self._refusal_reply is not None:
+            return self._refusal_reply
         if refusal.decision.reason is Reason.UPSTREAM_ERROR:
             return _UPSTREAM_REPLIES.get(refusal.answer.proxy_error, Reply.HOST_UNREACHABLE).packet()
         return (Reply.NOT_ALLOWED if 400 < refusal.answer.status < 500 else Reply.FAILURE).packet()
 
     async def _authenticate(self, client: ClientSocket) -> str | None:
-        self._no = _NO_METHOD
+        self._refusal_reply = _NO_METHOD
         await client.take(1)
-        methods = await _counted(client)
+        methods = await _length_prefixed(client)
         if _PASSWORD not in methods:
             if _NO_AUTHENTICATION not in methods:
                 detail = "The SOCKS5 client offers neither a username and password nor no authentication."
@@ -96,11 +97,11 @@ class Socks5:
             client.send(bytes([5, _NO_AUTHENTICATION]))
             return None
         client.send(bytes([5, _PASSWORD]))
-        self._no = _BAD_CREDENTIALS
+        self._refusal_reply = _BAD_CREDENTIALS
         if await client.take(1) != b"\x01":
             raise Refusal.because(Reason.NO_SESSION, "The SOCKS5 client's credentials cannot be read.")
-        user, password = await _counted(client), await _counted(client)
-        # Asked for credentials that they do not have, some clients send none, and Java its login name.
+        user, password = await _length_prefixed(client), await _length_prefixed(client)
+        # Asked for credentials that they lack, some clients send empty ones, and Java its login name.
         anonymous = not password and (
             not user or (_NO_AUTHENTICATION in methods and _LOGIN_NAME.fullmatch(user))
         )
@@ -111,7 +112,7 @@ class Socks5:
 
 
 class Socks4:
-    """It has no password, so it is only ever refused."""
+    """SOCKS4 has no password, so it is always refused."""
 
     via = "socks4"
     established = b""
@@ -124,6 +125,6 @@ class Socks4:
         return b"\x00\x5b" + bytes(6)
 
 
-async def _counted(client: ClientSocket) -> bytes:
+async def _length_prefixed(client: ClientSocket) -> bytes:
     (length,) = await client.take(1)
     return await client.take(length)

@@ -1,4 +1,4 @@
-"""The TLS listener's certificate, which is read again when its files change, and the URL that it gives."""
+"""The TLS listener's certificate, which is reloaded when its files change, and the listener's URL."""
 
 import asyncio
 import ssl
@@ -22,7 +22,7 @@ class TlsListener:
 
 
 class ListenerCertificate(FileWatcher[ssl.SSLContext]):
-    """Files that cannot be used, as between the two writes of a renewal, leave the last pair in use."""
+    """Reloads the certificate. While the files are unusable, as in mid-renewal, the last pair stays."""
 
     REJECTED = "The previous certificate stays in use."
 
@@ -36,7 +36,10 @@ class ListenerCertificate(FileWatcher[ssl.SSLContext]):
         return self._context
 
     def url(self, bound: Endpoint) -> str:
-        """What clients are told. They verify its host, so without `advertise` that is the certificate's."""
+        """Return the URL for clients.
+
+        They verify its host, so without `advertise` it is the certificate's.
+        """
         if self._settings.advertise:
             return f"https://{self._settings.advertise}"
         try:

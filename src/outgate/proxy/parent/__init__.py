@@ -1,1 +1,1 @@
-"""Chaining through another proxy: which traffic goes there, and how it is asked."""
+"""Chaining through a parent proxy: which traffic goes there, and the handshake with it."""

@@ -1,7 +1,7 @@
-"""Asks a parent for a connection, by CONNECT or SOCKS5, and reads its reply and not a byte more.
+"""Asks a parent proxy for a connection, by CONNECT or SOCKS5, and reads its reply but no byte beyond it.
 
-Nothing that a parent writes is quoted but its status: its error pages may repeat the credentials.
-The caller sets the deadline.
+Only the parent's status is ever quoted, since its error pages may repeat the credentials. The caller sets the
+deadline.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ _SOCKS_FAILURES = {3: "network unreachable", 4: "host unreachable", 5: "connecti
 
 
 class Unreached(Exception):
-    """The parent did not reach this address, and may reach another. Its text is the cause."""
+    """The parent could not reach this address, but may reach another. The message is the cause."""
 
 
 def authorization(settings: ParentSettings) -> bytes | None:
@@ -36,7 +36,7 @@ def authorization(settings: ParentSettings) -> bytes | None:
 
 
 def refused(detail: str) -> Refusal:
-    """What trying again will not change."""
+    """Return a refusal that retrying will not change."""
     refusal = Refusal.upstream(f"The parent proxy {detail}.", "proxy_configuration_error")
     refusal.answer = replace(refusal.answer, retry=False)
     return refusal
@@ -67,10 +67,10 @@ async def ask_http(sock: socket.socket, settings: ParentSettings, host: Host, po
 async def ask_socks(sock: socket.socket, settings: ParentSettings, host: Host, port: int) -> None:
     await _log_in(sock, settings)
     if host.address is None:
-        place = bytes([_SOCKS_NAME]) + _counted(host.text)
+        address = bytes([_SOCKS_NAME]) + _length_prefixed(host.text)
     else:
-        place = (b"\x01" if host.address.version == 4 else b"\x04") + host.address.packed
-    await _send(sock, b"\x05\x01\x00" + place + port.to_bytes(2))
+        address = (b"\x01" if host.address.version == 4 else b"\x04") + host.address.packed
+    await _send(sock, b"\x05\x01\x00" + address + port.to_bytes(2))
     version, code, _, kind = await _take(sock, 4)
     if version != 5:
         raise _garbled("SOCKS5")
@@ -93,12 +93,14 @@ async def _log_in(sock: socket.socket, settings: ParentSettings) -> None:
     if method not in offered:
         raise wrong_credentials()
     if method in _PASSWORD:
-        await _send(sock, b"\x01" + _counted(settings.user or "") + _counted(settings.password))
+        await _send(
+            sock, b"\x01" + _length_prefixed(settings.user or "") + _length_prefixed(settings.password)
+        )
         if (await _take(sock, 2))[1]:
             raise wrong_credentials()
 
 
-def _counted(text: str) -> bytes:
+def _length_prefixed(text: str) -> bytes:
     return bytes([len(text.encode())]) + text.encode()
 
 
@@ -111,7 +113,7 @@ async def _send(sock: socket.socket, data: bytes) -> None:
 
 
 async def _head(sock: socket.socket) -> bytes:
-    """What follows it is the origin's, if that speaks first, and stays in the socket."""
+    """Read the reply's head. Bytes after it come from the origin, so they stay in the socket."""
     head = b""
     while len(head) < _MAX_REPLY:
         waiting = await _receive(sock, _MAX_REPLY - len(head), socket.MSG_PEEK)

@@ -1,8 +1,8 @@
-"""The way through a parent proxy. It is asked for vetted addresses, and for a name only by an opt-in.
+"""Routes traffic through a parent proxy.
 
-Traffic that belongs to the parent never goes another way, whatever becomes of the parent.
-
-Plain HTTP sent to a parent as whole URLs, for one that refuses CONNECT to port 80.
+- The parent is given addresses that passed the SSRF check. It is given names only if the operator opted in.
+- Traffic that is routed to the parent never goes another way, even if the parent is down.
+- No session can connect to the parent itself, which would bypass the policy.
 """
 
 import asyncio
@@ -33,7 +33,7 @@ _ERROR_NAME = re.compile(r"ERR_[A-Z_]{1,40}")
 
 
 class _Parser(Http1Parser):
-    """Keeps the parent's own answers from the client: an error page may repeat the request's credentials."""
+    """Hides the parent's own responses from the client, since an error page may repeat the credentials."""
 
     def response(self, request: HttpRequest) -> tuple[HttpResponse, int | None] | None:
         if (head := super().response(request)) is None:
@@ -49,6 +49,8 @@ class _Parser(Http1Parser):
 
 
 class Forwarder(Http1Client):
+    """Sends plain HTTP to a parent in absolute form, for a parent that refuses CONNECT to port 80."""
+
     def __init__(self, transport: TlsTransport, settings: ParentSettings, origin: str) -> None:
         super().__init__(transport)
         self._parser = _Parser()
@@ -90,17 +92,23 @@ class Parent:
         self._context = context
         self._timeouts = timeouts
         self._suffixes = tuple(name for name in settings.except_names if name.startswith("."))
-        self._known: dict[IPAddress, None] = {}  # where it has been, oldest first
+        self._known: dict[IPAddress, None] = {}  # the parent's addresses so far, oldest first
         if settings.host.address is not None:
             self._forbid((settings.host.address,))
 
     def resolves(self, host: Host) -> bool:
-        """Whether the name is left to it. Not so one that would mean its own host, or its search list."""
+        """Return whether the parent resolves this name instead of the gateway.
+
+        It never gets a name that could mean its own host, or that its search list would expand.
+        """
         remote = "." in host.text and not host.is_localhost and host != self._settings.host
         return self._settings.send_names and host.address is None and remote and not self._excepts(host)
 
     async def screen(self, host: Host, port: int) -> None:
-        """Call it before vetting: a session that reached the parent could ask it for anything."""
+        """Make sure that the address check knows the parent's addresses. Call this before that check.
+
+        A session that reached the parent directly could ask it for anything.
+        """
         if port != self._settings.port:
             return
         if host == self._settings.host:
@@ -111,11 +119,11 @@ class Parent:
         return bool(self._targets(admitted))
 
     def forwards(self, admitted: Admitted) -> bool:
-        """Whether this plain HTTP/1 request goes to it as a whole URL."""
+        """Return whether this plain HTTP/1 request goes to the parent in absolute form."""
         request = admitted.destination
         if not self._settings.forward_http or not isinstance(request, Request):
             return False
-        # A proxy answers a TRACE by repeating it, with the credentials.
+        # A proxy answers TRACE by echoing the request, which would reveal the credentials.
         ordinary = request.method.upper() != "TRACE" and not request.upgrade and request.target[:1] == "/"
         return ordinary and self.carries(admitted)
 
@@ -124,13 +132,13 @@ class Parent:
             async with asyncio.timeout(self._timeouts.dial):
                 transport = await TlsTransport.open(await self._open(), None, self._timeouts.idle)
         except TimeoutError:
-            raise _late() from None
+            raise _timed_out() from None
         origin = authority(admitted.destination.host, admitted.destination.port).removesuffix(":80")
         admitted.reached(None)
         return transport, Forwarder(transport, self._settings, origin)
 
     async def dial(self, admitted: Admitted, timeout: float) -> socket.socket:
-        """A socket that leads to the origin. Each address gets a share of the time."""
+        """Return a socket that is connected to the origin. Each address gets a share of the timeout."""
         started = time.perf_counter()
         targets, port = self._targets(admitted)[:_MOST_TRIES], admitted.destination.port
         origin = authority(admitted.destination.host, port)
@@ -142,7 +150,7 @@ class Parent:
                     async with asyncio.timeout(left / (len(targets) - index)):
                         sock = await self._tunnel(target, port)
                 except TimeoutError:
-                    failures.append(_late())
+                    failures.append(_timed_out())
                 except Unreached as cause:
                     detail = f"The parent proxy could not connect to {origin} ({cause})."
                     failures.append(Refusal.upstream(detail, "destination_unavailable"))
@@ -166,7 +174,7 @@ class Parent:
         return host.text in self._settings.except_names or host.text.endswith(self._suffixes)
 
     def _is_direct(self, address: IPAddress) -> bool:
-        address = unwrap(address)  # to the parent, loopback would mean its own
+        address = unwrap(address)  # to the parent, loopback would mean its own host
         return address.is_loopback or any(address in network for network in self._settings.except_networks)
 
     async def _tunnel(self, target: Host, port: int) -> socket.socket:
@@ -214,12 +222,12 @@ class Parent:
         return addresses
 
     def _forbid(self, addresses: tuple[IPAddress, ...]) -> None:
-        """Earlier addresses stay forbidden, since a name may give a few of a pool at a time."""
+        """Forbid the parent's addresses. Earlier ones stay forbidden, since DNS may rotate through a pool."""
         if any(address not in self._known for address in addresses):
             earlier = [address for address in self._known if address not in addresses]
             self._known = dict.fromkeys([*earlier[-_REMEMBERED:], *addresses])
             self._guard.forbid(_ITSELF, [(address, self._settings.port) for address in self._known])
 
 
-def _late() -> Refusal:
+def _timed_out() -> Refusal:
     return Refusal.upstream("The parent proxy did not connect in time.", "connection_timeout")

@@ -1,4 +1,4 @@
-"""What the operator says of a parent proxy."""
+"""The operator's settings for a parent proxy."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -21,7 +21,7 @@ class ParentSettings:
     user: str | None = field(default=None, repr=False)
     password: str = field(default="", repr=False)
     password_file: Path | None = None
-    send_names: bool = False  # it resolves names, and the gateway does not
-    forward_http: bool = False  # plain HTTP goes to it as whole URLs, and not through CONNECT
-    except_names: tuple[str, ...] = ()  # one that starts with a dot is a suffix
+    send_names: bool = False  # the parent resolves names, and the gateway does not
+    forward_http: bool = False  # plain HTTP is sent in absolute form instead of through CONNECT
+    except_names: tuple[str, ...] = ()  # a name that starts with a dot is a suffix
     except_networks: tuple[IPNetwork, ...] = ()
