@@ -1,6 +1,7 @@
-"""The config's `secrets`. Nothing is fetched here, and no error quotes what could be a value.
+"""The `secrets` section: each secret's hosts, form and source.
 
-A secret's source in the config. No error quotes a value, as a secret is easily pasted in its place.
+Nothing is fetched here. No error quotes what could be a value, since a secret is easily pasted where its
+source belongs.
 """
 
 import os
@@ -33,7 +34,7 @@ _REPOSITORY = re.compile(r"[A-Za-z0-9._-]{1,100}")
 
 
 def fields_of(node: Node, what: str, known: Collection[str], required: Collection[str] = ()) -> Fields:
-    """As `Node.fields`, but an unknown key is not repeated: `{hunter2}` is a key to YAML."""
+    """Work like `Node.fields`, but never quote an unknown key, since `{hunter2}` is a key to YAML."""
     if not isinstance(node.value, dict):
         raise node.error(f"{what} takes keys, never the value itself; use {', '.join(known)}")
     for key, entry in node.value.items():
@@ -45,7 +46,7 @@ def fields_of(node: Node, what: str, known: Collection[str], required: Collectio
 
 
 def read_source(node: Node, fields: Fields, what: str, kinds: Collection[str] = STORED) -> Source:
-    """The one source among `fields`, which are those of `node`."""
+    """Read the one source among `fields`, which are the fields of `node`."""
     given = [kind for kind in (*STORED, *MINTED) if kind in fields]
     if len(given) != 1 or given[0] not in kinds:
         raise node.error(f"{what} needs one source; give it one of {', '.join(kinds)}")
@@ -58,12 +59,12 @@ def read_source(node: Node, fields: Fields, what: str, kinds: Collection[str] = 
 
 
 def read_input(fields: Fields, key: str) -> Source:
-    """A source's own credential, such as `token: {env: VAULT_TOKEN}`."""
+    """Read a source's own credential, such as `token: {env: VAULT_TOKEN}`."""
     return read_source(fields[key], fields_of(fields[key], f"`{key}`", (*STORED, "pass_env")), f"`{key}`")
 
 
 def line(fields: Fields, key: str) -> str:
-    """Empty if it is left out."""
+    """Return a field's one line of text, or an empty string if the field is left out."""
     text = fields[key].text(f"`{key}`") if key in fields else ""
     if not text.isprintable():
         raise fields[key].error(f"`{key}` has a control or invisible character; remove it")
@@ -86,7 +87,7 @@ def _argv(node: Node) -> tuple[str, ...]:
         str(directory / os.path.expanduser(word)) if word.startswith(("./", "../", "~/")) else word
         for word in argv
     ]
-    # Found now, so that a cell cannot put another of that name on the PATH.
+    # The program is located now, so that a cell cannot plant another of that name on the PATH.
     found = str(directory / argv[0]) if "/" in argv[0] else shutil.which(argv[0])
     if found is None:
         raise node.error("the program of `command` is not on the PATH; install it, or write its path")
