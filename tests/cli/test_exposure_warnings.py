@@ -5,7 +5,8 @@ import subprocess
 import pytest
 
 from outgate.authoring.lint.startup import MAX_SHOWN, exposure_warnings
-from outgate.cli.run.plan import Flags, make_plan
+from outgate.cli.run.flags import Flags
+from outgate.cli.run.plan import make_plan
 from outgate.policy.loader import load_policy
 from tests.lab.gateway import OUTGATE
 

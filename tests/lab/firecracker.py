@@ -11,6 +11,6 @@ from tests.lab.vm_image import image_path
 def available():
     if sys.platform != "linux" or not seal.is_real_root():
         return False
-    from outgate.runtime.backends.microvm import MicroVm
+    from outgate.runtime.vm.backend import MicroVm
 
     return MicroVm("firecracker", image_path(), None, may_emulate=False).unavailable() is None

@@ -8,8 +8,7 @@ from outgate.policy import obligations
 from outgate.proxy.http import http2
 from outgate.proxy.listener.slots import ConnectionSlots
 from outgate.proxy.timeouts import Timeouts
-from outgate.runtime import watch
-from outgate.runtime.files import rootfs
+from outgate.runtime import rootfs, watch
 from outgate.runtime.network import port_forward, rules
 from outgate.runtime.vm import host_agent
 from tests.limits.rows import elsewhere, untried

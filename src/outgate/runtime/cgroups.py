@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from outgate.base.linux import pidfd_open, pidfd_send_signal
-from outgate.runtime.backends.base import Backend
+from outgate.runtime.backend import Backend
 from outgate.runtime.files.mount_table import read_mounts
 from outgate.runtime.spec import CannotStart, Resources
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from outgate.base.gateway_registry import running_gateways
 from outgate.base.state_dir import StateDir
 from outgate.runtime import namespaces
-from outgate.runtime.backends.base import Backend, Unavailable
+from outgate.runtime.backend import Backend, Unavailable
 from outgate.runtime.trial_run import DEMO_GATEWAY, clean_environment, complaint, contract_flag, trial_run
 
 _TIMEOUT_SECONDS = 60
@@ -63,7 +63,7 @@ def diagnose(vm_image: Path, state: Path | None = None) -> Diagnosis:
         serve = pool.submit(_serve, directory)
         if kvm is None:
             return Diagnosis(serve.result(), (Check("cells", False, "cells need Linux"),))
-        from outgate.runtime.backends.choice import backends
+        from outgate.runtime.backend_choice import backends
 
         known = backends(vm_image, cells, may_emulate=True)
         runtimes = tuple(pool.map(lambda backend: _runtime(directory, backend, vm_image, state), known))
@@ -109,8 +109,8 @@ def _serve(directory: Path) -> Check:
 
 
 def _runtime(directory: Path, backend: Backend, vm_image: Path, state: Path | None = None) -> Check:
-    from outgate.runtime.backends.microvm import MicroVm
     from outgate.runtime.network import namespace
+    from outgate.runtime.vm.backend import MicroVm
 
     if unavailable := [reason for reason in (namespace.unavailable(), backend.unavailable()) if reason]:
         fixes = dict.fromkeys(reason.fix for reason in unavailable if reason.fix)
@@ -126,7 +126,7 @@ def _start_cell(
     directory: Path, runtime: str, limits: Mapping[str, int], vm_image: Path, state: Path | None
 ) -> str | None:
     """Start a trial cell. Return why it failed, or None."""
-    from outgate.runtime.backends.microvm import LAUNCHERS
+    from outgate.runtime.vm.backend import LAUNCHERS
     from outgate.runtime.vm.host_agent import BOOT_SECONDS
 
     own = Path(tempfile.mkdtemp(dir=directory))
@@ -141,8 +141,8 @@ def _start_cell(
 
 def _kvm(vm_image: Path, state: Path) -> Check:
     """Probe KVM again with each installed monitor. This also refreshes the cached answer that runs use."""
-    from outgate.runtime.backends.microvm import LAUNCHERS, MicroVm
     from outgate.runtime.vm import kvm
+    from outgate.runtime.vm.backend import LAUNCHERS, MicroVm
 
     if unavailable := kvm.missing():
         return Check("KVM", False, unavailable.cause, unavailable.fix)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from outgate.base.linux import unshare_mounts
-from outgate.runtime.backends.base import Unavailable
+from outgate.runtime.backend import Unavailable
 from outgate.runtime.spec import CannotStart
 
 _NEEDED_CAPABILITIES = 1 << 12 | 1 << 21  # CAP_NET_ADMIN and CAP_SYS_ADMIN

@@ -16,20 +16,20 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 from outgate.policy.rules import Policy
 from outgate.policy.snapshots import dump_policy
 from outgate.runtime import run_dir
-from outgate.runtime.backends.base import Booting, Launch, Report, Rootfs, Running
-from outgate.runtime.backends.choice import choose
+from outgate.runtime.backend import Booting, Launch, Report, Rootfs, Running
+from outgate.runtime.backend_choice import choose
 from outgate.runtime.backends.forks import CountsProcesses
-from outgate.runtime.backends.microvm import MicroVm
 from outgate.runtime.cgroups import Cgroups
 from outgate.runtime.files.host_programs import diagnose
-from outgate.runtime.files.rootfs import build_rootfs
 from outgate.runtime.namespaces import enter_namespaces
 from outgate.runtime.network import namespace
 from outgate.runtime.network.gateway_link import CellRequest, GatewayLink, GatewayLost, GatewayOptions
 from outgate.runtime.result import Limit, Output, RejectedOutput, ResourceUsage, RunResult
+from outgate.runtime.rootfs import build_rootfs
 from outgate.runtime.run_dir import RunDirectory
 from outgate.runtime.spec import CannotStart, CellSpec
 from outgate.runtime.stdio import Streams
+from outgate.runtime.vm.backend import MicroVm
 from outgate.runtime.vm.image.directory import default_image
 from outgate.runtime.watch import Signals, watch
 from outgate.runtime.workspace.inputs import collect, disk_full

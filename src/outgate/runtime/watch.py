@@ -12,7 +12,7 @@ import signal
 import time
 from typing import NamedTuple
 
-from outgate.runtime.backends.base import Booting, Running
+from outgate.runtime.backend import Booting, Running
 from outgate.runtime.stdio import TICK, Streams
 
 GRACE_SECONDS = 10

@@ -13,9 +13,9 @@ from pathlib import Path
 from outgate.audit.journal.reader import Reader
 from outgate.base.state_dir import StateDir
 from outgate.demo.commands import serving
-from outgate.runtime.backends.choice import choose
-from outgate.runtime.backends.microvm import MicroVm
+from outgate.runtime.backend_choice import choose
 from outgate.runtime.spec import CannotStart
+from outgate.runtime.vm.backend import MicroVm
 from outgate.selftest.attempts import UPSTREAM_DNS, Attempt, Fixtures
 from outgate.selftest.leftovers import Leftovers
 from outgate.selftest.limits import LIMITS, try_limit

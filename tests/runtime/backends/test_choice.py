@@ -2,8 +2,8 @@ import pytest
 
 from outgate.base.errors import OutgateError
 from outgate.runtime import namespaces
+from outgate.runtime.backend_choice import choose
 from outgate.runtime.backends import gvisor, requirements
-from outgate.runtime.backends.choice import choose
 from outgate.runtime.backends.runsc import examine
 from outgate.runtime.spec import CannotStart
 

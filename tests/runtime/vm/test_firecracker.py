@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from outgate.runtime.backends.base import Unavailable
+from outgate.runtime.backend import Unavailable
 from outgate.runtime.spec import CannotStart, User
 from outgate.runtime.trial_run import clean_environment
 from outgate.runtime.vm import firecracker

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from outgate.runtime.backends import microvm
-from outgate.runtime.backends.base import Unavailable
-from outgate.runtime.backends.choice import choose
+from outgate.runtime.backend import Unavailable
+from outgate.runtime.backend_choice import choose
+from outgate.runtime.vm import backend as microvm
 from outgate.runtime.vm import kvm, qemu
 from outgate.runtime.vm.image.directory import VmImage, open_image
 from tests.lab.vm_image import image_path
@@ -87,7 +87,7 @@ def test_auto_takes_a_microvm_only_on_a_kvm_that_works(monkeypatch):
 def test_without_an_image_auto_loads_nothing_of_a_microvm(tmp_path):
     code = f"""
 import pathlib, sys
-from outgate.runtime.backends.choice import choose
+from outgate.runtime.backend_choice import choose
 choose("auto", pathlib.Path("{tmp_path}/none"))
 print([name for name in sys.modules if ".vm" in name])
 """

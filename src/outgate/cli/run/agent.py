@@ -4,18 +4,16 @@ import os
 import shlex
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from outgate.base.errors import OutgateError
+from outgate.cli.run.flags import Flags
 from outgate.runtime import homes
 from outgate.runtime.agents.installation import Installation, find
 from outgate.runtime.agents.profiles import Key, Profile, Setup, load_profile
 from outgate.runtime.files.host_programs import real
 from outgate.runtime.spec import Files
 from outgate.secrets.shorthand import SecretFlag
-
-if TYPE_CHECKING:
-    from outgate.cli.run.plan import Flags
 
 _NEED_NO_ACCOUNT = {"--help", "-h", "--version", "-V", "-v"}
 
@@ -37,7 +35,7 @@ class AgentRun(NamedTuple):
         )
 
 
-def prepare(name: str, flags: "Flags", home: Path | None, defined: Collection[str]) -> AgentRun:
+def prepare(name: str, flags: Flags, home: Path | None, defined: Collection[str]) -> AgentRun:
     """Prepare an agent's run. `defined` names the gateway's secrets. A key wins over a stored login."""
     profile, arguments, attach = load_profile(name), flags.command, flags.attach
     installation = find(profile, flags.workspace and real(flags.workspace.expanduser()))

@@ -104,7 +104,7 @@ def run(
 
         raise CannotStart("Cells need Linux; on this system use `outgate serve` with `outgate env`.")
     gc.disable()  # imports leave no garbage, and looking for it, now and at exit, delays every run
-    from outgate.cli.run.plan import Flags
+    from outgate.cli.run.flags import Flags
     from outgate.cli.run.report import run_and_report
 
     gc.freeze()

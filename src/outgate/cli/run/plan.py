@@ -5,16 +5,16 @@ import re
 import sys
 from ipaddress import IPv4Network
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from outgate.base.errors import OutgateError
 from outgate.base.gateway_registry import baseline_files
 from outgate.base.state_dir import StateDir, has_system_directory
 from outgate.base.text import printable
 from outgate.base.units import parse_duration
+from outgate.cli.run.flags import Flags
 from outgate.policy.address_guard import Guard, parse_networks
-from outgate.runtime.backends.choice import BACKENDS
-from outgate.runtime.backends.microvm import LAUNCHERS
+from outgate.runtime.backend_choice import BACKENDS
 from outgate.runtime.files.host_programs import links_to
 from outgate.runtime.network.gateway_link import GatewayOptions
 from outgate.runtime.network.namespace import DEFAULT_POOL, check_pool
@@ -23,6 +23,7 @@ from outgate.runtime.oci import parse_reference
 from outgate.runtime.spec import CellSpec, Files, Published, Resources, User
 from outgate.runtime.summary import RunPolicy
 from outgate.runtime.supervisor import Plan
+from outgate.runtime.vm.backend import LAUNCHERS
 from outgate.secrets.catalog import published_secrets, require_defined
 
 if TYPE_CHECKING:
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
     from outgate.cli.run.secrets import RunSecrets
     from outgate.config import Config
     from outgate.runtime.contract import Contract
-    from outgate.secrets.shorthand import SecretFlag
 
 
 _MOST = 16
@@ -58,35 +58,6 @@ def _pair(text: str) -> tuple[int, int]:
         f"--publish cannot be '{printable(text)}'; write one TCP port as PORT or HOSTPORT:PORT, "
         "which is always opened on 127.0.0.1."
     )
-
-
-class Flags(NamedTuple):
-    command: tuple[str, ...]
-    policy: Path | None = None
-    allow: tuple[str, ...] = ()
-    contract: Path | None = None
-    runtime: str = "auto"
-    workspace: Path | None = None
-    timeout: str | None = None
-    dry_run: bool = False
-    labels: tuple[str, ...] = ()
-    env: tuple[str, ...] = ()
-    hide: tuple[Path, ...] = ()
-    ro: tuple[Path, ...] = ()
-    rootfs: Path | None = None
-    image: str | None = None
-    vm_image: Path | None = None
-    pool: str | None = None
-    attach: bool = False
-    config: Path | None = None
-    upstream_dns: tuple[str, ...] = ()
-    upstream_ca: tuple[Path, ...] = ()
-    assume_public: tuple[str, ...] = ()
-    state_dir: Path | None = None
-    secrets: "tuple[str | SecretFlag, ...]" = ()  # text is as `--secret` takes it
-    agent: str | None = None
-    home: str | None = None
-    publish: tuple[str, ...] = ()
 
 
 def make_plan(flags: Flags) -> tuple[Plan, RunPolicy]:

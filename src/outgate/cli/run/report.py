@@ -8,7 +8,8 @@ from pathlib import Path
 
 from outgate.base.errors import OutgateError
 from outgate.base.text import printable
-from outgate.cli.run.plan import Flags, make_plan
+from outgate.cli.run.flags import Flags
+from outgate.cli.run.plan import make_plan
 from outgate.runtime.result import ResultFile, RunResult
 from outgate.runtime.stdio import open_missing
 from outgate.runtime.summary import faults, missed_workspace, summarise

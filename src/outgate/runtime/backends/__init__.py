@@ -1,1 +1,1 @@
-"""The back ends that can run a cell: Linux namespaces, gVisor and microVMs."""
+"""The namespace and gVisor back ends, and the parts that they share with the microVM back end in `vm`."""

@@ -7,13 +7,13 @@ import resource
 from collections.abc import Iterator
 from pathlib import Path
 
+from outgate.runtime.backend import Launch
 from outgate.runtime.backends import command, kernel, relays, statx
-from outgate.runtime.backends.base import Launch
 from outgate.runtime.backends.reaper import INIT, INIT_IN_CELL, ROOT, STAGE
 from outgate.runtime.backends.runsc import Runsc
 from outgate.runtime.backends.syscalls import NO_OVERRULING, PRIVILEGES
-from outgate.runtime.files.rootfs import scratch_bytes
 from outgate.runtime.files.system import HOME
+from outgate.runtime.rootfs import scratch_bytes
 
 _NOBODY = 65534
 _SHELLS = ("bash", "dash", "fish", "ksh", "sh", "zsh")

@@ -6,7 +6,7 @@ import re
 import struct
 from collections.abc import Mapping
 
-from outgate.runtime.backends.base import Launch
+from outgate.runtime.backend import Launch
 
 _MISSING, _NOT_EXECUTABLE = 127, 126
 _PT_INTERP = 3

@@ -16,8 +16,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from outgate.base.linux import pidfd_open
+from outgate.runtime.backend import Launch, Running, Unavailable
 from outgate.runtime.backends import bundle, command, kernel, reaper, requirements
-from outgate.runtime.backends.base import Launch, Running, Unavailable
 from outgate.runtime.backends.forks import ForkTrace
 from outgate.runtime.backends.reaper import INIT, ROOT, STAGE, ReapedProcess, SupervisorChannel, status_of
 from outgate.runtime.backends.runsc import Runsc, examine

@@ -17,8 +17,8 @@ from typing import NoReturn
 
 from outgate.base import linux
 from outgate.base.linux import memfd_create
+from outgate.runtime.backend import Launch, Running, Unavailable
 from outgate.runtime.backends import command, landlock, reaper, requirements, seccomp, syscalls
-from outgate.runtime.backends.base import Launch, Running, Unavailable
 from outgate.runtime.backends.reaper import (
     INIT,
     INIT_IN_CELL,
@@ -27,8 +27,8 @@ from outgate.runtime.backends.reaper import (
     SupervisorChannel,
     status_of,
 )
-from outgate.runtime.files.rootfs import scratch_bytes
 from outgate.runtime.namespaces import user_namespaces_off
+from outgate.runtime.rootfs import scratch_bytes
 from outgate.runtime.spec import CannotStart
 
 _NAMESPACES = ("ipc", "uts", "cgroup", "mnt", "user")  # the user's last: it ends our power over the others

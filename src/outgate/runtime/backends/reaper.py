@@ -21,8 +21,8 @@ from typing import NoReturn
 from outgate.base import linux
 from outgate.base.errors import OutgateError
 from outgate.base.linux import pidfd_open
+from outgate.runtime.backend import Launch
 from outgate.runtime.backends import kernel
-from outgate.runtime.backends.base import Launch
 from outgate.runtime.spec import CannotStart
 
 # The runtime's scratch space, visible only in the reaper's mount namespace. A runtime that has dropped root

@@ -4,7 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
-from outgate.runtime.backends.base import Unavailable
+from outgate.runtime.backend import Unavailable
 from outgate.runtime.backends.seccomp import MACHINES
 from outgate.runtime.spec import CannotStart
 

@@ -1,1 +1,1 @@
-"""Builds the files that a cell sees. Start reading at `rootfs`."""
+"""The mounts and safe paths from which `runtime.rootfs` builds the files that a cell sees."""

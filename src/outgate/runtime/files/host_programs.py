@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from outgate.base.errors import OutgateError
-from outgate.runtime.backends.base import Rootfs
+from outgate.runtime.backend import Rootfs
 from outgate.runtime.files import mounts, system
 from outgate.runtime.spec import CellSpec
 

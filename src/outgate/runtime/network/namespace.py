@@ -17,7 +17,7 @@ from typing import Self
 
 from outgate.base.errors import OutgateError
 from outgate.runtime import namespaces
-from outgate.runtime.backends.base import Unavailable
+from outgate.runtime.backend import Unavailable
 from outgate.runtime.network.rules import (
     CELL_ADDRESS,
     CELL_ADDRESS_V6,

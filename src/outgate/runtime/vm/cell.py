@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from outgate.base.linux import memfd_create
+from outgate.runtime.backend import Launch, Report
 from outgate.runtime.backends import kernel, reaper
-from outgate.runtime.backends.base import Launch, Report
 from outgate.runtime.backends.reaper import ROOT, STAGE, ReapedProcess, SupervisorChannel, status_of
 from outgate.runtime.files import mounts
 from outgate.runtime.network import rules

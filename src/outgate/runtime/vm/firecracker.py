@@ -27,7 +27,7 @@ from pathlib import Path
 from typing import Literal
 
 from outgate.base import linux
-from outgate.runtime.backends.base import Unavailable
+from outgate.runtime.backend import Unavailable
 from outgate.runtime.files import mounts
 from outgate.runtime.namespaces import is_host_root
 from outgate.runtime.spec import CannotStart, User

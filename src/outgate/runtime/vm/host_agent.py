@@ -15,9 +15,9 @@ import tty
 from collections.abc import Iterator
 
 from outgate.base.linux import call
-from outgate.runtime.backends.base import Launch, Report
+from outgate.runtime.backend import Launch, Report
 from outgate.runtime.backends.reaper import terminal_of
-from outgate.runtime.files.rootfs import scratch_bytes
+from outgate.runtime.rootfs import scratch_bytes
 from outgate.runtime.stdio import EXTPROC, FOLLOWED, TICK
 from outgate.runtime.vm import sizes
 from outgate.runtime.vm.apply_changes import ChangeApplier

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import TextIO
 
 from outgate.base import linux
-from outgate.runtime.backends.base import Unavailable
+from outgate.runtime.backend import Unavailable
 from outgate.runtime.namespaces import is_host_root
 from outgate.runtime.vm.guest.pumps import wait
 from outgate.runtime.vm.image.directory import VmImage

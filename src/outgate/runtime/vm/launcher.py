@@ -4,7 +4,7 @@ import socket
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
-from outgate.runtime.backends.base import Unavailable
+from outgate.runtime.backend import Unavailable
 from outgate.runtime.spec import User
 
 

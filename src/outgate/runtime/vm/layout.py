@@ -3,7 +3,7 @@
 import os
 from pathlib import Path, PurePosixPath
 
-from outgate.runtime.backends.base import Rootfs
+from outgate.runtime.backend import Rootfs
 from outgate.runtime.files.mount_table import read_mounts
 from outgate.runtime.files.mounts import opened
 

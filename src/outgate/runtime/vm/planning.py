@@ -2,12 +2,12 @@
 
 import resource
 
+from outgate.runtime.backend import Launch
 from outgate.runtime.backends import seccomp
-from outgate.runtime.backends.base import Launch
 from outgate.runtime.backends.syscalls import PRIVILEGES
-from outgate.runtime.files.rootfs import scratch_bytes
 from outgate.runtime.files.variables import STANDARD_PATH
 from outgate.runtime.network import rules
+from outgate.runtime.rootfs import scratch_bytes
 from outgate.runtime.vm import sizes
 from outgate.runtime.vm.guest.plan import Plan
 from outgate.runtime.vm.host_agent import hand_over_terminal, stream_numbers

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Literal
 
 from outgate.base import linux
+from outgate.runtime.backend import Unavailable
 from outgate.runtime.backends import kernel, requirements
-from outgate.runtime.backends.base import Unavailable
 from outgate.runtime.files import mounts
 from outgate.runtime.namespaces import is_host_root
 from outgate.runtime.vm.jail import enter_jail

@@ -2,7 +2,7 @@
 
 import os
 
-from outgate.runtime.files.rootfs import scratch_bytes
+from outgate.runtime.rootfs import scratch_bytes
 from outgate.runtime.spec import CellSpec, Resources
 
 _MIB = 1 << 20

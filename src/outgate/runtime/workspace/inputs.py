@@ -11,7 +11,7 @@ import os
 import stat
 from pathlib import Path, PurePosixPath
 
-from outgate.runtime.backends.base import Rootfs
+from outgate.runtime.backend import Rootfs
 from outgate.runtime.files.mount_table import read_mounts
 from outgate.runtime.files.mounts import bind, mount_memory
 from outgate.runtime.files.safe_paths import DIRECTORY, FILE, directory_beneath, opened

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
 
-from outgate.runtime.backends.base import Rootfs
+from outgate.runtime.backend import Rootfs
 from outgate.runtime.files import hiding, mounts, owners, system, trust
 from outgate.runtime.files.tree import KERNEL_DIRECTORIES, Tree
 from outgate.runtime.files.trust import add_browser_trust

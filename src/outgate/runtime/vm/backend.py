@@ -6,8 +6,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from outgate.runtime.backend import Launch, Running, Unavailable
 from outgate.runtime.backends import requirements
-from outgate.runtime.backends.base import Launch, Running, Unavailable
 from outgate.runtime.spec import CannotStart
 
 if TYPE_CHECKING:

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from outgate.base.errors import OutgateError
-from outgate.runtime.backends.base import Backend, Unavailable
+from outgate.runtime.backend import Backend, Unavailable
 from outgate.runtime.backends.gvisor import Gvisor
-from outgate.runtime.backends.microvm import LAUNCHERS, MicroVm
 from outgate.runtime.backends.namespace import Namespace
 from outgate.runtime.spec import CannotStart
+from outgate.runtime.vm.backend import LAUNCHERS, MicroVm
 
 
 def backends(vm_image: Path | None, state: Path | None, *, may_emulate: bool) -> tuple[Backend, ...]:

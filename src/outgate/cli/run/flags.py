@@ -1,0 +1,36 @@
+"""The flags of `outgate run`, as the user gave them."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from outgate.secrets.shorthand import SecretFlag
+
+
+class Flags(NamedTuple):
+    command: tuple[str, ...]
+    policy: Path | None = None
+    allow: tuple[str, ...] = ()
+    contract: Path | None = None
+    runtime: str = "auto"
+    workspace: Path | None = None
+    timeout: str | None = None
+    dry_run: bool = False
+    labels: tuple[str, ...] = ()
+    env: tuple[str, ...] = ()
+    hide: tuple[Path, ...] = ()
+    ro: tuple[Path, ...] = ()
+    rootfs: Path | None = None
+    image: str | None = None
+    vm_image: Path | None = None
+    pool: str | None = None
+    attach: bool = False
+    config: Path | None = None
+    upstream_dns: tuple[str, ...] = ()
+    upstream_ca: tuple[Path, ...] = ()
+    assume_public: tuple[str, ...] = ()
+    state_dir: Path | None = None
+    secrets: "tuple[str | SecretFlag, ...]" = ()  # text is as `--secret` takes it
+    agent: str | None = None
+    home: str | None = None
+    publish: tuple[str, ...] = ()
