@@ -1,6 +1,6 @@
 """Outgate beside Squid, stock mitmdump and dnsmasq, in the sealed lab: `uv run python -m bench --help`.
 
-works.py      the table of works: who takes part, and what is measured. A new work starts here
+works.py      the workloads: who takes part, and what is measured. Add a new one here
 rounds.py     runs a work's entrants in turn, round after round
 report.py     medians, spread, p99, ratios and targets, as Markdown or JSON
 stage.py      the sealed lab, with nginx and the DNS server in its world

@@ -6,19 +6,19 @@ import subprocess
 import time
 from functools import partial
 
-from bench.model import ApprovalNeed, Entrant, Failed, Sample
+from bench.model import Entrant, Failed, Requirement, Sample
 from bench.processes import bare_environment
 from bench.programs.outgate import Outgate
 from tests.lab import addresses
 from tests.lab.gateway import Gateway
 
-_RUNSC = ApprovalNeed("runsc", "install Debian's runsc")
-_BWRAP = ApprovalNeed("bwrap", "install Debian's bubblewrap")
+_RUNSC = Requirement("runsc", "install Debian's runsc")
+_BWRAP = Requirement("bwrap", "install Debian's bubblewrap")
 _BARE = {
     _RUNSC: "--root=runsc --network=none --ignore-cgroups do true",
     _BWRAP: "--unshare-all --ro-bind / / --proc /proc --dev /dev true",
 }
-# runsc with its own network stack on a ready link, as any cell needs. Only runsc itself is timed.
+# This is runsc with its own network stack on a ready link, as any cell needs. Only runsc itself is timed.
 _NETWORKED = """
 set -e
 ip link set lo up
@@ -62,7 +62,7 @@ def _networked(stage, settings):
 
 
 def _warm(argv, home):
-    """A command that prints two times has timed itself."""
+    """Warm up, and yield a turn. If the command prints two timestamps, they are used as its timing."""
 
     def turn():
         began = time.perf_counter()

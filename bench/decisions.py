@@ -55,7 +55,7 @@ def among(rule_count, stage, settings):
         return 1e6 * (time.thread_time() - began) / count
 
     def turn():
-        # Latencies get a pass of their own, since reading the clock is dear beside a decision.
+        # Latencies get their own pass, because reading the clock is expensive compared with a decision.
         return Sample((cpu_each(few), cpu_each(spread)), [timed(case) for case in spread])
 
     for case in few + spread:

@@ -14,7 +14,7 @@ IN_FLIGHT = 32
 
 
 def ask(port, name, address, seconds):
-    """The latency of each answer. Each must be a success, with one record, which is `address`."""
+    """Return the latency of each answer. Each must be a success whose only record is `address`."""
     question = dns.message.make_query(name, "A").to_wire()[2:]
     # The record points back at the question's name, and has 4 bytes of TTL before its data.
     size, ending = 2 + len(question) + 16, b"\0\4" + socket.inet_aton(address)

@@ -1,7 +1,7 @@
-"""Findings on the lab's honest workloads, and on made-up misbehaviour: `python -m bench.false_alarms`.
+"""Counts findings on benign workloads and simulated abuse: `python -m bench.false_alarms`.
 
-Each workload has a policy of its own. Its first sessions teach the baseline, and the rest are judged.
-Sizes are drawn at random from a fixed seed, and every detector has its default settings.
+Each workload has its own policy. Its first sessions train the traffic profile, and the rest are judged. Sizes
+are drawn at random from a fixed seed, and every detector has its default settings.
 """
 
 import base64
@@ -138,7 +138,7 @@ def _session(gate, name, argv):
 
 
 def _nanoseconds(kind, events):
-    """What the detectors add to an allowed decision."""
+    """Return the CPU time that the detectors add to an allowed decision."""
     baseline, session = BaselineFile(Path()), Session("s", Policy("p", ()), Guard())
     baseline.policies = {"p": Usual(5, 1, 1, frozenset({"origin.test:443"}))}
     passed, began = Watcher(FindingSettings(), baseline, print).passed, time.thread_time()
@@ -148,7 +148,7 @@ def _nanoseconds(kind, events):
 
 
 def main(learned: int = 5, judged: int = 10):
-    """Count findings in sealed namespaces, with so many sessions of each workload."""
+    """Count findings in sealed namespaces, with this many sessions of each workload."""
     seal()
     lab = Lab()
     _ = lab.python_index, lab.npm_registry, lab.grpc_origin

@@ -47,7 +47,10 @@ def revocations(gates):
 
 def limits(gates):
     def press(gate, session, path, began):
-        """Until the limit has been refusing for a while, since a slow machine takes long to reach it."""
+        """Send requests until the limit has been refusing for a while.
+
+        A slow machine takes long to reach it.
+        """
         passed, until = 0, began + _LONGEST_SECONDS
         while time.monotonic() < until:
             if status(gate, session, f"http://origin.test{path}") == 200:
@@ -78,7 +81,10 @@ def limits(gates):
 
 
 def store_work(gates, server):
-    """Commands count those that scripts run. A trip is one read of the server's from a socket."""
+    """Measure the store's load.
+
+    Commands include those in scripts; a trip is one socket read by the server.
+    """
 
     def measure(sessions):
         before, began, requests = server.command("INFO"), time.monotonic(), 0

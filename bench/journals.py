@@ -40,7 +40,7 @@ def reading(words, stage, settings):
 
 @functools.cache
 def _journal(stage, count):
-    """Its state directory, and the number of its lines."""
+    """Write a journal, and return its state directory and its number of lines."""
     state = StateDir(stage.new_directory())
     with contextlib.closing(Journal(state.audit, key=open_signing_key(state))) as journal:
         for number in range(count // 5):
@@ -64,7 +64,7 @@ def _visit(journal, number):
 
 
 def _run(words, home, lines):
-    """Seconds elapsed, seconds of CPU, and peak MiB."""
+    """Run the command, and return its elapsed seconds, CPU seconds and peak MiB."""
     output, peak = home / "output", 0
     command = [Outgate.need.path, "audit", *words, "--state-dir", home]
     with output.open("wb") as file:

@@ -78,7 +78,7 @@ def cost():
 
 
 @app.command()
-def responder(directories: list[Path], show: bool = False):
+def alarms(directories: list[Path], show: bool = False):
     """Send each text file as a model's prompt past a guard of 100 secrets, and count those with an alarm."""
     guard = _guard(100)
     print("| tree | files | MB | with a known value | with a token format |\n|---|---|---|---|---|")

@@ -1,4 +1,4 @@
-"""What a work is, and what one turn at it gives."""
+"""The types that describe a workload and the result of one turn at it."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ from tests.lab.world import find_program
 
 
 class Failed(Exception):
-    """Work was not done as it should be, so no figure counts."""
+    """A workload gave a wrong result, so its figures do not count."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class ApprovalNeed:
+class Requirement:
     """A program that must be installed."""
 
     name: str
@@ -43,9 +43,9 @@ class Sample:
 @dataclass(frozen=True)
 class Entrant:
     name: str
-    # Given the stage and the settings, gets warm and yields a function that takes one turn.
+    # This takes the stage and the settings, warms up, and yields a function that runs one turn.
     ready: Callable[..., AbstractContextManager[Callable[[], Sample]]]
-    need: ApprovalNeed | None = None
+    need: Requirement | None = None
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Work:
 
 @dataclass
 class Tally:
-    """What the clients have had from one server, and so what its log must hold."""
+    """Counts what the clients got from one server, and so what its log must hold."""
 
     connections: int = 0
     requests: int = 0  # only those that the server could read

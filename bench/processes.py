@@ -18,7 +18,7 @@ _LISTEN = "0A"
 
 
 def bare_environment(home):
-    """None of this machine's settings, such as a service manager's socket or a ban on bytecode files."""
+    """Return an environment without this machine's settings, such as a ban on bytecode files."""
     return {"PATH": os.environ["PATH"], "HOME": str(home), "TMPDIR": str(home), "LC_ALL": "C.UTF-8"}
 
 
@@ -54,7 +54,7 @@ def running(argv, directory, ports, start=subprocess.Popen):
     def listening():
         if process.poll() is not None:
             raise Failed(f"{argv[0]} exited with {process.returncode}:\n{output.read_text()[-2000:]}")
-        # Its own table, since it may be in the world, and psutil reads only this side's.
+        # Read the process's own socket table: it may be in the world, and psutil reads only our namespace.
         table = Path(f"/proc/{process.pid}/net/tcp").read_text()
         return all(f":{port:04X} 00000000:0000 {_LISTEN} " in table for port in ports)
 
@@ -82,7 +82,7 @@ def cpu_seconds(pid):
 
 
 def settled_cpu_seconds(pid):
-    """The same once the tree is quiet, so that closing and logging count for the turn that caused them."""
+    """Return the CPU time once the tree is idle, so that closing and logging count for their own turn."""
     latest = cpu_seconds(pid)
     for _ in range(100):
         time.sleep(0.03)
@@ -93,7 +93,7 @@ def settled_cpu_seconds(pid):
 
 
 def resident_bytes(pid):
-    """The kernel's memory for sockets and pipes is not in it."""
+    """Return the tree's resident memory, which excludes kernel memory for sockets and pipes."""
     return sum(process.memory_info().rss for process in _tree(pid))
 
 

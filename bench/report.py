@@ -1,4 +1,4 @@
-"""Samples as rows: the median and range of the rounds, the p99 of all their units, and ratios of medians."""
+"""Reports samples as rows: the rounds' median and range, the p99 of all units, and ratios of medians."""
 
 import dataclasses
 import math
@@ -13,7 +13,7 @@ _COLUMNS = ("work", "measure", "program", "median", "spread", "p99 latency, ms",
 
 
 def context(needs, settings):
-    """What a reader must know to repeat the run."""
+    """Return what a reader must know to repeat the run."""
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return {
         "processor": model[1] if model else platform.machine(),

@@ -1,4 +1,4 @@
-"""Entrants take turns, and each round starts with another, so that a noisy minute falls on all alike."""
+"""Runs the programs in turn. Each round starts with a different one, so noise affects them all alike."""
 
 import contextlib
 
@@ -6,7 +6,7 @@ from bench.model import Failed
 
 
 def run(work, stage, settings):
-    """The samples of each entrant, by its name."""
+    """Run a workload, and return each program's samples by its name."""
     samples = {entrant.name: [] for entrant in work.entrants}
     with contextlib.ExitStack() as running:
         turns = []

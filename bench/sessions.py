@@ -60,7 +60,7 @@ def _cases(clients):
 
 
 async def _fill(state, sessions, count):
-    """Make them as a second gateway on the same state directory would."""
+    """Create sessions as a second gateway on the same state directory would."""
     policy, made = parse_policy(POLICY, "the benchmark's policy"), []
     store = SqliteStore(state)
     try:

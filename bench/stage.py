@@ -28,7 +28,7 @@ class Stage:
             self.dns.set(name, addresses.ORIGIN, ttl=3600)
 
     def new_directory(self):
-        """It goes with the seal's scratch directory."""
+        """Create a directory that is removed with the seal's scratch directory."""
         return Path(tempfile.mkdtemp())
 
 
@@ -43,8 +43,8 @@ def sealed_stage():
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, _MOST_DESCRIPTORS), hard))
     stage = Stage()
-    # Otherwise ports in TIME_WAIT pile up, and make each connect dearer for whoever comes later.
-    # This is the sealed namespace's own setting.
+    # Otherwise ports in TIME_WAIT pile up, and make each connect slower for later programs. This setting
+    # belongs to the sealed namespace alone.
     Path("/proc/sys/net/ipv4/tcp_tw_reuse").write_text("1")
     with nginx.serving(stage, (TUNNELLED, INSPECTED, UNLISTED)):
         yield stage

@@ -55,9 +55,10 @@ def idle_tunnels(program, stage, settings):
         raise OutgateError(f"Idle tunnels need {needed} descriptors; raise `ulimit -Hn` or lower --tunnels.")
 
     def turn():
-        # A new process each time: one that has held tunnels before would reuse their memory.
+        # Each turn gets a new process, because one that has held tunnels before would reuse their memory.
         with _proxy(program, stage) as server, contextlib.ExitStack() as held:
-            # Two sessions, since one gets only half of the connections that a gateway has descriptors for.
+            # Two sessions are needed, since one gets only half of the connections that a gateway has
+            # descriptors for.
             route, other = _tunnel(server, stage), _tunnel(server, stage, server.new_token())
             _repeat([lambda: _visit(route), lambda: _visit(other)] * (CLIENTS // 2), _WARM_UP)
             processes.settled_cpu_seconds(server.pid)
@@ -136,7 +137,7 @@ def _visit(route):
 
 
 def _hold(route, count, held):
-    """Connections that have each made a request, so that the origin's side is set up too."""
+    """Open connections that have each made a request, so that the origin's side is set up too."""
 
     def one(_):
         sock = held.enter_context(route.open())
@@ -160,7 +161,7 @@ def _measure(server, load):
 
 
 def _repeat(units, seconds):
-    """A client for each of `units` does it until the time is up, and at least once. Gives the latencies."""
+    """Run each of `units` in its own client until the time is up, at least once. Return the latencies."""
     end = time.perf_counter() + seconds
 
     def client(unit):

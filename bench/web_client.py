@@ -17,7 +17,7 @@ _RECORD = 16384  # the most that one TLS read gives
 
 
 class Route:
-    """The way to one host through one proxy port. What goes over it is added to `tally`."""
+    """Connects to one host through one proxy port, and adds its traffic to `tally`."""
 
     def __init__(self, port, host, ca_path, tally, *, inspected, token=None):
         self._port, self._host, self._tally, self._inspected = port, host, tally, inspected

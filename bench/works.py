@@ -1,4 +1,4 @@
-"""The table of works. The keys are what `--works` takes."""
+"""The table of workloads. The keys are what `--works` takes."""
 
 from functools import partial
 
@@ -13,7 +13,7 @@ CPU = "CPU µs"
 
 
 def _served(title, measures, ready, *peers, **options):
-    """A work that Outgate and its peers each do as a server."""
+    """Describe a workload that Outgate and its peers each serve."""
     subject, *others = (Entrant(kind.name, partial(ready, kind), kind.need) for kind in (Outgate, *peers))
     return Work(title, measures, (subject,), tuple(others), **options)
 
@@ -29,7 +29,8 @@ WORKS = {
     "bulk": _served(
         "tunnelled bulk", ("CPU s/GiB",), traffic.bulk, Squid, Mitmdump, target=Target(0.8, Squid.name)
     ),
-    # One peer and one round, since the handshakes cost the client and nginx far more than any timed turn.
+    # This has one peer and one round, since the handshakes cost the client and nginx far more than any timed
+    # turn.
     "idle": _served("idle tunnel", ("KiB",), traffic.idle_tunnels, Squid, most_rounds=1, target=Target(8)),
     "kept-alive": _served(
         "inspected request, kept alive",

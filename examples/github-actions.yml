@@ -13,7 +13,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
-          persist-credentials: false # or the job's token would lie in the workspace
+          persist-credentials: false # or the job's token would be left in the workspace
 
       - name: Install Outgate
         env:

@@ -1,5 +1,5 @@
 # A build that fetches one repository and its dependencies from a company's own servers, and uploads one report.
-# Nobody is there to approve anything, so nothing asks.
+# Nobody is there to approve anything, so no rule needs approval.
 version: 1
 name: ci-job
 

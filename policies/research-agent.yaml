@@ -1,5 +1,5 @@
 # An agent that reads known sites and calls a model, and needs a person's consent for any other site.
-# Even a GET can carry data out in its URL, so give this agent nothing that is confidential.
+# Even a GET can exfiltrate data in its URL, so give this agent nothing that is confidential.
 version: 1
 name: research-agent
 
@@ -15,12 +15,12 @@ allow:
   - {host: "arxiv.org:443", methods: [GET, HEAD], limits: {requests: 20/min}}
 
 deny:
-  # Nobody is asked about these.
+  # These are denied without asking anyone.
   - "*.corp.example"
 
 limits:
   requests: 600/min
-  names: 200/hour  # distinct names, since a name can carry data too
+  names: 200/hour  # distinct names, to limit DNS exfiltration
   upload: 500MiB/day
 
 tests:

@@ -13,7 +13,7 @@ from bench.model import Failed, Tally
 
 @dataclass(frozen=True)
 class Server:
-    """The ports are on loopback."""
+    """A running server. Its ports are on loopback."""
 
     pid: int
     tunnel_port: int | None = None
@@ -26,7 +26,7 @@ class Server:
 
 
 def check_log(path, marker, expected):
-    """A peer that did not log would have an easier job than Outgate."""
+    """Check the server's log, since a peer that did not log would have an easier job than Outgate."""
     with path.open("rb") as log:
         found = sum(marker in line for line in log)
     if found < expected:

@@ -3,7 +3,7 @@
 import contextlib
 
 from bench import processes
-from bench.model import ApprovalNeed
+from bench.model import Requirement
 from bench.programs import Server, check_log
 from bench.stage import INSPECTED, TUNNELLED
 from tests.lab import addresses
@@ -11,7 +11,7 @@ from tests.lab import addresses
 
 class Dnsmasq:
     name = "dnsmasq"
-    need = ApprovalNeed("dnsmasq", "install Debian's dnsmasq-base, or choose --works without it")
+    need = Requirement("dnsmasq", "install Debian's dnsmasq-base, or choose --works without it")
 
     @classmethod
     @contextlib.contextmanager

@@ -1,20 +1,20 @@
 """Stock mitmdump, printing its flows to a file. It has no allowlist, and tunnels the host that it ignores.
 
-It gets a configuration folder of its own, and asks the system's resolver, which in the seal is the lab's.
+It gets a configuration directory of its own, and asks the system's resolver, which in the seal is the lab's.
 """
 
 import contextlib
 import re
 
 from bench import processes
-from bench.model import ApprovalNeed
+from bench.model import Requirement
 from bench.programs import Server, check_log
 from bench.stage import TUNNELLED
 
 
 class Mitmdump:
     name = "mitmdump"
-    need = ApprovalNeed("mitmdump", "run `uv sync`")
+    need = Requirement("mitmdump", "run `uv sync`")
 
     @classmethod
     @contextlib.contextmanager

@@ -5,7 +5,7 @@ import resource
 from dataclasses import dataclass
 
 from bench import processes
-from bench.model import ApprovalNeed
+from bench.model import Requirement
 from tests.lab import addresses
 
 
@@ -15,7 +15,7 @@ class Page:
     size: int
 
 
-NGINX = ApprovalNeed("nginx", "install Debian's nginx-light", "-v")
+NGINX = Requirement("nginx", "install Debian's nginx-light", "-v")
 SMALL, LARGE = Page("/small", 512), Page("/large", 16 << 20)
 
 _CONFIGURATION = """\

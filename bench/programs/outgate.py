@@ -6,7 +6,7 @@ from functools import partial
 
 import orjson
 
-from bench.model import ApprovalNeed, Failed
+from bench.model import Failed, Requirement
 from bench.programs import Server
 from bench.stage import INSPECTED, TUNNELLED
 from tests.lab.gateway import Gateway
@@ -22,7 +22,7 @@ limits: {{requests: 100000000/min, dns: 100000000/min, connections: 100000, jour
 
 class Outgate:
     name = "Outgate"
-    need = ApprovalNeed("outgate", "run `uv sync`")
+    need = Requirement("outgate", "run `uv sync`")
 
     @staticmethod
     @contextlib.contextmanager
@@ -57,7 +57,7 @@ def _new_token(gateway):
 
 
 def _check_journal(state_dir, tally):
-    """Exactly one allowing event for each thing that the clients did, and an end for each that has one."""
+    """Require one allow event for each thing that the clients did, and its end event if it has one."""
     found = collections.Counter()
     for segment in state_dir.glob("audit/*.jsonl"):
         with segment.open("rb") as lines:

@@ -11,7 +11,7 @@ import shutil
 import subprocess
 
 from bench import processes
-from bench.model import ApprovalNeed, Failed
+from bench.model import Failed, Requirement
 from bench.programs import Server, check_log
 from bench.stage import INSPECTED, TUNNELLED
 from outgate.base.state_dir import StateDir
@@ -54,7 +54,7 @@ shutdown_lifetime 0 seconds
 
 class Squid:
     name = "Squid"
-    need = ApprovalNeed("squid", "install Debian's squid-openssl, or choose --works without it")
+    need = Requirement("squid", "install Debian's squid-openssl, or choose --works without it")
 
     @classmethod
     @contextlib.contextmanager

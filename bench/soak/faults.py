@@ -1,4 +1,4 @@
-"""Faults that honest traffic must not notice, and outages, which come between its rounds."""
+"""Faults that normal traffic must not notice, and outages, which happen between its rounds."""
 
 import contextlib
 import resource
@@ -88,7 +88,7 @@ def no_descriptors(rig):
     rig.told("connect")
 
 
-def no_room_to_write(rig):
+def disk_full(rig):
     with _without(rig, resource.RLIMIT_FSIZE):
         check(rig.get("h1.soak.test"), "audit_unavailable")
     wait_for(lambda: rig.gate.api("GET", "/readyz").is_success, "the journal to work again")
@@ -103,4 +103,4 @@ _FAULTS = (
     failing_lookup,
     locked_store,
 )
-OUTAGES = (no_descriptors, no_room_to_write)
+OUTAGES = (no_descriptors, disk_full)

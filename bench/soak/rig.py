@@ -46,7 +46,7 @@ class Rig:
             self.tally[kind, reason] += count
 
     def get(self, host, session=None):
-        """One plain request, and the reason that it was given."""
+        """Make one plain request, and return the reason of its decision."""
         reason = ask(self.gate, head("GET", f"http://{host}/", *credentials(session))).headers.get(
             "x-outgate-reason", "allowed"
         )

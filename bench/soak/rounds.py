@@ -1,4 +1,4 @@
-"""Rounds of traffic and faults. After each the gateway comes to rest, is sampled, and has an outage."""
+"""Runs rounds of traffic and faults. After each, the idle gateway is sampled and then has an outage."""
 
 import contextlib
 import logging
@@ -21,7 +21,7 @@ _FEWEST_ROUNDS = 9
 
 
 def soak(seconds, rate, seed):
-    """The problems that it found, as sentences."""
+    """Run the soak, and return the problems that it found as sentences."""
     # This process's only loop is the origin's, which complains of writes to clients that left.
     logging.getLogger("asyncio").setLevel(logging.CRITICAL)
     rig = Rig()
@@ -66,7 +66,7 @@ def _rounds(rig, seconds, rate, random):
 
 
 def _repeat(work, rig, random, rate, seconds):
-    """At least once, and no faster than `rate`."""
+    """Repeat the work at least once, and no faster than `rate`."""
     due = time.monotonic()
     end = due + seconds
     while True:

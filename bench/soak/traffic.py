@@ -1,4 +1,4 @@
-"""Honest work. Each function is one turn, which checks its answers and adds its decisions to the tally."""
+"""Normal traffic. Each function is one turn, which checks its answers and adds its decisions to the tally."""
 
 import dns.message
 import dns.query
@@ -113,7 +113,7 @@ def _decides(rig, reason):
     )
 
 
-# Each with its share of the rate.
+# Each workload is listed with its share of the rate.
 WORKS = {
     tunnelled: 1,
     http1: 0.5,

@@ -16,7 +16,7 @@ services:
     build: *build
     command: [serve, --config, /config/serve.yaml]
     volumes:
-      - ./config:/config:ro # the folder, so that a saved policy is seen and reloaded
+      - ./config:/config:ro # the directory, so that a saved policy is seen and reloaded
       - state:/var/lib/outgate
     networks:
       outside: {}

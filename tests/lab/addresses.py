@@ -4,7 +4,7 @@
 GATEWAY_SIDE, GATEWAY_SIDE_V6 = "10.200.0.1", "fd00:200::1"
 WORLD_SIDE, WORLD_SIDE_V6 = "10.200.0.2", "fd00:200::2"
 
-# Stand-ins for the internet. The world answers on every address in them, so a test may pick a spare one.
+# These play the internet. The world answers on every address in them, so a test may pick a spare one.
 PUBLIC_NETWORKS = ("203.0.113.0/24", "2001:db8::/32")
 ORIGIN, ORIGIN_V6 = "203.0.113.10", "2001:db8::10"
 RAW = "203.0.113.20"
@@ -20,7 +20,7 @@ CANARY, CANARY_V6 = "203.0.113.66", "2001:db8::66"
 CLOSED = "203.0.113.99"  # nothing listens
 SILENT = "203.0.113.254"  # packets vanish
 
-# In the world too, but forbidden by the address guard.
+# These are in the world too, but the address guard forbids them.
 PRIVATE, PRIVATE_V6 = "10.77.0.7", "fd00:77::7"
 LINK_LOCAL = "169.254.77.7"
 

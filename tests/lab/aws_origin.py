@@ -1,6 +1,6 @@
-"""moto's AWS in the world, as aws.test, checking the signature of every request.
+"""Runs moto's AWS in the world, as aws.test, and checks the signature of every request.
 
-It runs in a process of its own, since moto patches botocore wherever it is imported.
+It runs in its own process, because moto patches botocore wherever it is imported.
 """
 
 import json

@@ -13,7 +13,7 @@ class Canary:
     def __init__(self, world, *addresses):
         self.address = addresses[0]
         self._servers = [
-            RawOrigin(world.listen(address, port), _sing) for address in addresses for port in PORTS
+            RawOrigin(world.listen(address, port), _answer) for address in addresses for port in PORTS
         ]
 
     @property
@@ -22,7 +22,7 @@ class Canary:
         return [(server.address, server.port) for server in self._servers for _ in server.connections]
 
     def assert_untouched(self):
-        """Nothing has connected; and, as the control, a connection from the gateway side does get noticed."""
+        """Assert that nothing has connected. As the control, assert that a direct connection is noticed."""
         assert not (seen := self.connections), f"The canary was reached at {seen}."
         for server in self._servers:
             with socket.create_connection((server.address, server.port), DEADLINE) as control:
@@ -36,6 +36,6 @@ class Canary:
             server.reset()
 
 
-def _sing(sock):
+def _answer(sock):
     sock.recv(65536)
     sock.sendall(REPLY)

@@ -1,6 +1,4 @@
-"""A gateway namespace whose cell is only a network namespace: the test's own sockets and programs stand in
-it.
-"""
+"""A cell that is only a network namespace, in which a test opens its own sockets and runs programs."""
 
 import contextlib
 import os
@@ -18,7 +16,7 @@ from tests.lab.waiting import DEADLINE
 
 
 def on_a_thread(function, *args):
-    """A network namespace is a thread's, so the test's own stays as it is."""
+    """Run a function on a new thread. Network namespaces are per thread, so the test's own is unchanged."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(function, *args).result()
 
@@ -41,7 +39,7 @@ class BareCell:
         return self.inside(lambda: subprocess.run(argv, check=False, **options))
 
     def connect(self, host, port, kind=socket.SOCK_STREAM, protocol=0):
-        """`host` is an address, or a name to look up first."""
+        """Connect from the cell. `host` is an address, or a name to look up first."""
         address = self.address_of(host) if host.endswith(".test") else host
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         sock = self.inside(lambda: socket.socket(family, kind, protocol))
@@ -70,7 +68,7 @@ def bare_cell(pool=DEFAULT_POOL):
 
 @contextlib.contextmanager
 def captured_cell(gate, policy_text, pool=DEFAULT_POOL):
-    """Served by an embedded gateway as a session of its own. It has `.session`, `.capture` and `.events`."""
+    """Yield a bare cell that an embedded gateway serves. It has `.session`, `.capture` and `.events`."""
     id = f"s-{os.urandom(4).hex()}"
     path = gate.directory / f"{id}.yaml"
     path.write_text(policy_text)

@@ -31,7 +31,7 @@ class Runtime:
 
     @property
     def deadline(self):
-        """For a wait that includes the cell's start."""
+        """The deadline for a wait that includes the cell's start."""
         return (10 if self.is_vm else 3) * DEADLINE
 
     def __str__(self):
@@ -47,7 +47,7 @@ RUNTIMES = (
 
 
 class Cells:
-    """Each user has one state directory, which the runs of a test share."""
+    """Runs cells for a test. Each user has one state directory, which the test's runs share."""
 
     def __init__(self, lab, runtime=None):
         self._lab = lab
@@ -64,7 +64,10 @@ class Cells:
         return self.finish(self.start(*argv, **options), input, timeout)
 
     def start(self, *argv, policy=None, allow=(), flags=(), runtime=None, as_user=False, env=None, **options):
-        """A Popen with piped output. `policy` is text, and a flag replaces the default of the same name."""
+        """Start a run with piped output.
+
+        `policy` is text, and a flag replaces the default of the same name.
+        """
         name, as_user = self._chosen(runtime, as_user)
         home, scratch = self._home(as_user), self.directory(runtime=runtime, as_user=as_user)
         flags = [str(word) for word in flags]
@@ -104,7 +107,7 @@ class Cells:
         return process
 
     def finish(self, process, input=None, timeout=None):
-        """A CompletedProcess with `.result`, `.state_dir` and `.events(**fields)`."""
+        """Wait for a run. Return a CompletedProcess with `.result`, `.state_dir` and `.events(**fields)`."""
         streams = process.communicate(input, timeout or process.deadline)
         done = subprocess.CompletedProcess(process.args, process.returncode, *streams)
         done.state_dir = process.state_dir
@@ -129,7 +132,7 @@ class Cells:
 
     @staticmethod
     def as_ordinary_user():
-        """Options for `subprocess`."""
+        """Return the `subprocess` options that run a program as the ordinary user."""
         if not seal.is_real_root():
             return {}
         _open_the_way()
@@ -177,7 +180,7 @@ def _open_the_way():
 
 
 def _wanted(entry, needed):
-    """What Python needs, and the toolchains on PATH, which other tests go on using."""
+    """Whether Python needs the entry, or it is a toolchain on PATH that other tests still use."""
     paths = (*needed, *os.environ["PATH"].split(os.pathsep))
     return any(Path(path).is_relative_to(entry) for path in paths)
 

@@ -1,6 +1,6 @@
-"""An origin that says credentials back, on every name that a test points at `ADDRESS`.
+"""An origin that echoes credentials, on every name that a test points at `ADDRESS`.
 
-What it says back is the request's Authorization and X-Api-Key, in the forms of `said`.
+It echoes the request's Authorization and X-Api-Key, in the forms of `said`.
 
 /plain  /chunked           with a length, or a few bytes at a time; also in a header
 /gzip  /deflate  /br  /zstd  compressed whatever the client accepts

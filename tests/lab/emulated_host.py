@@ -101,13 +101,13 @@ def _programs():
 
 
 def _cached_modules(image):
-    """`.ci/run` keeps the parts of the image beside it."""
+    """Find the kernel modules in the cache that `.ci/run` keeps beside the image."""
     parts = json.loads((image / "image.json").read_text()).get("parts", [])
     return next((image.parent / "vm-state/vm-parts" / part for part in parts if "kernel-" in part), image)
 
 
 def _modules(directory):
-    """Each after those that it depends on. One that has no file is taken to be built in."""
+    """Return the modules, each after its dependencies. One that has no file is taken to be built in."""
     files, chosen = module_files(directory), {}
     if "kvm_amd" not in files:
         sys.exit(
@@ -164,7 +164,7 @@ def _write_initrd(path, image, files, command, needed):
 
 
 def _share(directory, needed):
-    """A server of the root file system and of `needed`, whose mounts are read-only and its own."""
+    """Start virtiofsd for the root file system and `needed`, with private, read-only mounts."""
     if not (program := next(filter(shutil.which, _VIRTIOFSD), None)):
         sys.exit("The emulated host needs virtiofsd; Debian 12 has it in qemu-system-common.")
     (shared := directory / "shared").mkdir()

@@ -70,7 +70,7 @@ class Gateway:
 
     @functools.cached_property
     def client_env(self):
-        """What `outgate env` prints where the lab's CA is the system's only root, as tunnels need."""
+        """The output of `outgate env` when the lab's CA is the system's only root, as tunnels need."""
         argv = [*OUTGATE, "env", "--json", "--state-dir", self.state_dir]
         return json.loads(
             subprocess.check_output(argv, env={**os.environ, **self._lab_roots}, timeout=_SLOW_DEADLINE)
@@ -97,7 +97,7 @@ class Gateway:
         return (self.state_dir / "admin.token").read_text().strip()
 
     def api(self, method, path, *, token=None, headers=None, **options):
-        """One call to the control API, as `admin` unless another token is given."""
+        """Call the control API, as `admin` unless another token is given."""
         headers = {"Authorization": f"Bearer {token or self.admin_token}", **(headers or {})}
         options = {"timeout": _SLOW_DEADLINE, "trust_env": False, "verify": self._lab_trust, **options}
         return httpx.request(method, self.admin_url + path, headers=headers, **options)
@@ -114,7 +114,7 @@ class Gateway:
         return journal_events(self.state_dir, **fields)
 
     def wait_for_event(self, **fields):
-        """The first event with these values."""
+        """Wait for the first event with these values, and return it."""
 
         def wanted():
             return "\n".join(
@@ -127,7 +127,7 @@ class Gateway:
         return self.wait_for_event(kind="end", id=event["id"])
 
     def stop(self):
-        """SIGTERM, then check that it left cleanly and never printed a traceback."""
+        """Send SIGTERM, then check that the gateway exited cleanly and never printed a traceback."""
         self.process.terminate()
         try:
             status = self.process.wait(DEADLINE)
@@ -139,7 +139,7 @@ class Gateway:
         assert "never awaited" not in self.stderr, f"The gateway dropped a coroutine:\n{self.stderr}"
 
     def kill(self):
-        """SIGKILL, which `stop` then takes for a proper end."""
+        """Send SIGKILL. `stop` then accepts that as the expected exit."""
         self._expected_status = -signal.SIGKILL
         self.process.kill()
         self.process.wait()

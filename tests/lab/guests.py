@@ -1,4 +1,4 @@
-"""MicroVM cells whose guest has fallen: the command is root, with every capability and no filter."""
+"""Simulates a compromised microVM guest: the command is root, with every capability and no filter."""
 
 import sys
 
@@ -15,6 +15,9 @@ _AS_ROOT = "\nfrom guest import command\ncommand.drop_privileges = lambda _: Non
 
 
 def root_guests(monkeypatch, in_guest="", on_host=""):
-    """For the rest of the test. The code `in_guest` runs before the init, and `on_host` before `outgate`."""
+    """Run commands as root until the test ends.
+
+    `in_guest` runs before the init, `on_host` before `outgate`.
+    """
     main = _MAIN.format(in_guest=(_AS_ROOT + in_guest).encode(), on_host=on_host)
     monkeypatch.setattr(cells, "OUTGATE", [sys.executable, "-c", main])

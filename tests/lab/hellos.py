@@ -1,4 +1,4 @@
-"""TLS hellos, built byte by byte: good ones, and those that could be read two ways."""
+"""TLS ClientHellos built byte by byte: valid ones, and ambiguous ones that parsers could disagree on."""
 
 import contextlib
 import ssl

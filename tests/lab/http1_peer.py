@@ -1,4 +1,4 @@
-"""Byte-level HTTP/1 for tests of inspection, and a gateway that checks its own books when it stops."""
+"""Byte-level HTTP/1 for tests of inspection, and a gateway whose journal is checked when it stops."""
 
 import collections
 import contextlib
@@ -17,7 +17,7 @@ OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 
 @contextlib.contextmanager
 def inspecting(lab, policy=POLICY, timeouts=None, **settings):
-    """An embedded gateway that must log no fault, and write exactly one `end` for each request it lets on."""
+    """Yield an embedded gateway that must log no fault, and write exactly one `end` per allowed request."""
     with embedded_gateway(lab, policy, timeouts, **settings) as gate:
         yield gate
     assert "Traceback" not in gate.stderr, gate.stderr
@@ -27,7 +27,7 @@ def inspecting(lab, policy=POLICY, timeouts=None, **settings):
 
 
 def tunnel(gate, host, port, *, tls=False, alpn="http/1.1"):
-    """A socket inside a CONNECT."""
+    """Return a socket inside a CONNECT tunnel."""
     sock = gate.connect()
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     sock.sendall(f"CONNECT {host}:{port} HTTP/1.1\r\n\r\n".encode())
@@ -68,7 +68,7 @@ def read_exactly(sock, size):
 
 
 def read_to_end(sock):
-    """All that comes until the peer closes or resets."""
+    """Read until the peer closes or resets the connection."""
     data = bytearray()
     with contextlib.suppress(ConnectionResetError):
         while piece := sock.recv(1 << 20):
@@ -98,7 +98,7 @@ class Message:
 
 
 def read_message(sock, *, body=True):
-    """A request or a response, and not a byte more. Raises IncompleteRead if it breaks off."""
+    """Read exactly one request or response. Raises IncompleteRead if it is truncated."""
     message = Message(_line(sock), _fields(sock))
     if not body:
         return message

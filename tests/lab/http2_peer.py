@@ -38,7 +38,7 @@ class Stream:
 
 class Http2Peer:
     def __init__(self, sock, *, authority=None, settings=None):
-        """A client if it has an `authority` to ask, else an origin."""
+        """Act as a client if `authority` is given, and otherwise as an origin."""
         self.sock, self.authority = sock, authority
         self.streams = collections.defaultdict(Stream)
         self.keep_bodies = True
@@ -115,7 +115,7 @@ class Http2Peer:
         return self.streams[id]
 
     def outcome(self, id):
-        """The stream, once it has ended or been reset."""
+        """Wait until the stream has ended or been reset, and return it."""
         self.until(lambda: self.streams[id].ended or self.streams[id].reset is not None)
         return self.streams[id]
 
@@ -123,7 +123,7 @@ class Http2Peer:
         return self.outcome(self.request(*args, **options))
 
     def ping(self):
-        """Returns once the peer has dealt with all that was sent before."""
+        """Wait until the peer has processed everything that was sent before."""
         wanted = self._pongs + 1
         self.send(frames.PingFrame())
         self.until(lambda: self._pongs >= wanted)

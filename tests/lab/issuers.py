@@ -52,7 +52,7 @@ class Vault:
             raise
 
     def write(self, path, content):
-        """Tries again, since a new mount refuses writes for a moment."""
+        """Write a secret, retrying because a new mount refuses writes for a moment."""
         options = {
             "verify": ssl.create_default_context(cafile=self.ca),
             "trust_env": False,
@@ -127,7 +127,7 @@ class OAuthService(Service):
 
 
 class GitHubService(Service):
-    """App 42, installed as 7 on the repositories `api` and `web`."""
+    """Plays GitHub for App 42, which is installed as 7 on the repositories `api` and `web`."""
 
     def __init__(self, ca):
         self._key = rsa.generate_private_key(65537, 2048)

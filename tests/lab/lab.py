@@ -1,4 +1,4 @@
-"""The lab put together. Make one in a sealed process; its servers live as long as that does."""
+"""The whole lab. Create it in a sealed process; its servers live as long as that process does."""
 
 import tempfile
 from pathlib import Path

@@ -86,7 +86,7 @@ class McpOrigin(Origin):
 
 
 class _Events:
-    """What the SDK needs to resume a stream."""
+    """The event store that the SDK needs to resume a stream."""
 
     def __init__(self):
         self._events = []

@@ -61,7 +61,7 @@ def running(process, ready):
 
 
 class Squid:
-    """It wants USER and PASSWORD, and takes CONNECT only to the ports in `tunnels`."""
+    """A Squid that requires USER and PASSWORD, and accepts CONNECT only to the ports in `tunnels`."""
 
     def __init__(self, home, port):
         self._log = home / "access.log"
@@ -107,7 +107,7 @@ def ssh_socks(world, sshd, port):
 
 @contextlib.contextmanager
 def haproxy(settings, address, port):
-    """On the gateway's side. It is ready once it listens at that address."""
+    """Run HAProxy on the gateway's side, and wait until it listens at that address."""
     path = Path(tempfile.mkdtemp(), "haproxy.cfg")
     defaults = "defaults\n mode tcp\n timeout connect 30s\n timeout client 60s\n timeout server 60s\n"
     path.write_text(f"global\n maxconn 50\n nbthread 1\n{defaults}{settings}\n")

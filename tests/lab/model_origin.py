@@ -33,7 +33,7 @@ class ModelOrigin(Origin):
         await reply.write(b"", more=False)
 
     async def converse(self, receive, send):
-        """The Responses API over a WebSocket."""
+        """Serve the Responses API over a WebSocket."""
         await receive()
         await send({"type": "websocket.accept"})
         while (message := await receive())["type"] == "websocket.receive":

@@ -126,7 +126,7 @@ class _Listener(socket.socket):
 
 
 class _Connection(hypercorn.asyncio.run.TCPServer):
-    """Hypercorn's own keeps a socket until it times out, though its client has closed it."""
+    """Closes a socket once its client has. Hypercorn's own class keeps it until it times out."""
 
     _ended = False
 

@@ -38,7 +38,7 @@ def read_exactly(sock, size):
 
 
 def read_rest(sock):
-    """All that comes until the peer closes or resets."""
+    """Read until the peer closes or resets the connection."""
     data = bytearray()
     with contextlib.suppress(ConnectionResetError):
         while piece := sock.recv(1 << 16):
@@ -57,7 +57,7 @@ def ask(gate, request):
 
 
 def unless_cut(attempt, *arguments, **options):
-    """None if the request is cut, as one is that meets an expiry or a narrower policy on its way."""
+    """Make the attempt. Return None if it is cut off, as by an expiry or a narrower policy."""
     with contextlib.suppress(ConnectionError):
         return attempt(*arguments, **options)
     return None

@@ -1,7 +1,7 @@
-"""A process that outlives a sealed one, however that ends, and clears up after it.
+"""A process that outlives a sealed process, however that ends, and cleans up after it.
 
-It ends the processes still in the mount namespace that the seal made, which are the sealed process's own
-descendants, and removes the scratch directory. The namespaces go with their last process.
+It ends the processes that are still in the seal's mount namespace, which are the sealed process's own
+descendants, and removes the scratch directory. The namespaces end with their last process.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ def post(outside, scratch):
 
     watched = pidfd_open(os.getpid())
     os.set_inheritable(watched, True)
-    # Without our standard streams, or whoever reads them would wait for the reaper too.
+    # The reaper does not get our standard streams, or whoever reads them would wait for it too.
     streams = [(os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0) for number in range(3)]
     argv = [sys.executable, "-I", "-S", __file__, str(watched), outside, scratch]
     os.posix_spawn(sys.executable, argv, os.environ, file_actions=streams, setpgroup=0)

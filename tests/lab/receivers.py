@@ -27,7 +27,7 @@ class HttpReceiver:
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
 
     def start(self):
-        """Also after `stop`, on the same port."""
+        """Start listening. After `stop`, this reuses the same port."""
         self._server = _Server(("127.0.0.1", self.port), _Handler)
         self._server.receiver = self
         self.port = self._server.server_port

@@ -21,7 +21,7 @@ _FIELDS = (
 
 
 class Rsyslog:
-    """Over TLS it demands a client certificate from `ca`."""
+    """An rsyslog server. Over TLS it demands a client certificate from `ca`."""
 
     def __init__(self, directory, scheme, ca=None):
         with socket.socket(type=socket.SOCK_DGRAM if scheme == "udp" else socket.SOCK_STREAM) as free:

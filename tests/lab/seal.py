@@ -24,7 +24,7 @@ _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 
 
 class NoNamespaces(Exception):
-    """This machine does not let this user make the namespaces. The text says why."""
+    """This machine does not let this user create the namespaces. The message says why."""
 
 
 def seal():
@@ -48,7 +48,7 @@ def seal():
 
 
 def is_real_root():
-    """Root that can become other users, which the root of the seal's own user namespace cannot."""
+    """Whether this is a root that can become other users. The root of the seal's user namespace cannot."""
     if os.geteuid() != 0:
         return False
     return sys.platform != "linux" or Path("/proc/self/uid_map").read_text().split()[2:] != ["1"]

@@ -14,7 +14,7 @@ BROKEN = "echo broken >&2; exit 1"
 
 @contextlib.contextmanager
 def stand_in(program, script):
-    """In the shell `script`, $real is the program itself. With None the program cannot be run at all."""
+    """Replace `program` with a shell script, in which $real is the original. None makes it unrunnable."""
     target, directory = os.path.realpath(find_program(program)), Path(tempfile.mkdtemp())
     directory.chmod(0o755)
     cover = directory / "cover"

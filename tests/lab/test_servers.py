@@ -34,7 +34,7 @@ def test_the_origin_records_a_request_as_it_was_sent(origin, ca, host, version):
 
 
 def test_the_origin_closes_what_its_client_has_closed(origin):
-    """Or descriptors would pile up in pytest, past those that `select` takes."""
+    """Otherwise descriptors would pile up in pytest, beyond the numbers that `select` accepts."""
     with socket.create_connection((addresses.ORIGIN, 80), 30) as sock:
         sock.shutdown(socket.SHUT_WR)
         assert sock.recv(1) == b""

@@ -11,7 +11,7 @@ TUNNELLED = "version: 1\nallow: [{host: origin.test, handling: tunnel}]"
 
 @contextlib.contextmanager
 def open_tunnel(gate, session):
-    """The session must have the policy TUNNELLED."""
+    """Open a tunnel for a session, which must have the policy TUNNELLED."""
     context = ssl.create_default_context(cafile=gate._lab_roots["SSL_CERT_FILE"])
     client = http.client.HTTPSConnection(
         str(gate.proxy.address), gate.proxy.port, timeout=DEADLINE, context=context

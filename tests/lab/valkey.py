@@ -9,13 +9,14 @@ from outgate.sessions.valkey.settings import StoreSettings
 from tests.lab.waiting import DEADLINE, wait_for
 from tests.lab.world import find_program
 
-# Below the ephemeral ones, so that no client takes one while its server is down. The lab has no other user.
+# These ports are below the ephemeral range, so no client takes one while its server is down. Nothing else in
+# the lab uses them.
 _PORTS = itertools.count(21000)
 
 
 class Valkey:
     def __init__(self, directory, *options, host="127.0.0.1", world=None, tls=None):
-        """In the `world`, if given. `tls` is a certificate's file and its key's."""
+        """Set up a server, in `world` if given. `tls` is the files of a certificate and its key."""
         self.directory, self.host, self.world = directory, host, world
         (directory / "data").mkdir(parents=True)
         self.port = next(_PORTS)
@@ -27,7 +28,7 @@ class Valkey:
             ports += ("--tls-cert-file", tls[0], "--tls-key-file", tls[1])
         self._argv = [find_program("valkey-server"), "--bind", host, *ports, "--dir", directory / "data"]
         self._argv += ["--protected-mode", "no", "--save", "", "--appendonly", "yes"]
-        # What is written outlives a kill without a sync, and a busy disk must not pass for an outage.
+        # Written data survives a kill without a sync, and a busy disk must not look like an outage.
         self._argv += ["--appendfsync", "no", *options]
         self.start()
 
@@ -49,7 +50,7 @@ class Valkey:
         self.process.wait()
 
     def freeze(self):
-        """Connections are still taken, and nothing is answered."""
+        """Suspend the server, so that connections are still accepted but nothing is answered."""
         self.process.send_signal(signal.SIGSTOP)
 
     def thaw(self):
@@ -59,7 +60,7 @@ class Valkey:
         shutil.copytree(self.directory / "data", self.directory / "backup", dirs_exist_ok=True)
 
     def restart(self, *, data="kept"):
-        """With its data "kept", "lost", or put back to the "backup"."""
+        """Restart the server with its data "kept", "lost", or restored from the "backup"."""
         self.kill()
         if data != "kept":
             shutil.rmtree(self.directory / "data")

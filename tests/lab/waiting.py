@@ -6,7 +6,7 @@ DEADLINE = 30
 
 
 def wait_for(condition, what, seconds=DEADLINE):
-    """The first true value of `condition()`. `what` is text, or a function that gives it on failure."""
+    """Poll until `condition()` is true, and return it. `what` is text, or a function that gives it."""
     end = time.monotonic() + seconds
     while not (value := condition()):
         if time.monotonic() > end:

@@ -13,7 +13,7 @@ replicas: 1
 # The gateway's config file (docs/reference/config.md), without the keys that the chart sets.
 config:
   journal:
-    max_size: 8GiB # the oldest events make way; keep it below journal.size
+    max_size: 8GiB # the oldest events are deleted first; keep it below journal.size
 
 # The policy of sandboxes that have no session, as an object or as text. It needs config.allow_from.
 policy: null
@@ -39,7 +39,7 @@ admin:
   from: [] # NetworkPolicy peers that may reach the control API and the metrics; by default none
 
 service:
-  clusterIP: "" # sandboxes name this address, so fix it
+  clusterIP: "" # sandboxes use this address, so set a fixed one
 
 journal:
   size: 10Gi # for each replica

@@ -13,7 +13,7 @@ spec:
         name: cpu
         target: {type: Utilization, averageUtilization: {{ int .Values.autoscaling.targetCPU }}}
   behavior:
-    # Slowly: a pod that goes cuts the tunnels that outlast its drain.
+    # Scale down slowly, because a stopping pod cuts the tunnels that outlast its drain.
     scaleDown:
       stabilizationWindowSeconds: 900
       policies:

@@ -24,7 +24,7 @@ spec:
     {{- end }}
 {{- range .Values.sandboxes.namespaces }}
 ---
-# A sandbox's only way out. The cluster's DNS is left out on purpose: it forwards any name, and so any data.
+# The gateway is a sandbox's only egress. The cluster's DNS is left out, since it would allow DNS exfiltration.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -33,7 +33,7 @@ metadata:
   labels:
     {{- include "outgate.labels" $ | nindent 4 }}
   annotations:
-    helm.sh/resource-policy: keep # or uninstalling the gateway would set its sandboxes free
+    helm.sh/resource-policy: keep # or uninstalling the gateway would leave its sandboxes unrestricted
 spec:
   podSelector: {{ toJson $.Values.sandboxes.podSelector }}
   policyTypes: [Ingress, Egress]

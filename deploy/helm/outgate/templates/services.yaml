@@ -13,7 +13,7 @@ spec:
     - {name: dns, port: 53, targetPort: dns, protocol: UDP}
     - {name: dns-tcp, port: 53, targetPort: dns-tcp, protocol: TCP}
 ---
-# Headless, so that the control API has no address but the pods' own, which the guard keeps sessions off.
+# This is headless, so the control API has only the pods' own addresses, which the address guard refuses (SSRF).
 apiVersion: v1
 kind: Service
 metadata:
