@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from urllib.parse import unquote_to_bytes
 
 from outgate.secrets.definitions import NAME, Definition, SigV4
+from outgate.secrets.redaction import folded
 
 MARKER = "outgate-placeholder-"
 
@@ -21,7 +22,6 @@ _MARKER = MARKER.encode()
 _BASIC = re.compile(rb"basic[ \t]+([A-Za-z0-9+/]+)", re.IGNORECASE)
 _ESCAPE_DEPTH = 2  # a URL inside a URL
 # Names are compared without case and punctuation, as some servers take x_api_key or xApiKey for X-Api-Key.
-_PUNCTUATION = bytes(byte for byte in range(256) if not bytes((byte,)).isalnum())
 _ENDINGS = tuple(
     b"""authorization authentication apikey apitoken apisecret accesskey accesskeyid accesstoken authkey
     authtoken authemail appkey applicationkey secretkey clientsecret privatetoken privatekey jobtoken
@@ -86,7 +86,7 @@ def holds_placeholder(value: bytes) -> bool:
 
 
 def is_credential_header(name: bytes, value: bytes) -> bool:
-    bare = _bare(name)
+    bare = folded(name)
     if bare == b"secwebsocketprotocol":  # where browsers, which can set no header, put a key
         return bool(_SUBPROTOCOL_KEY.search(value))
     return bare != b"proxyauthorization" and (bare in _HEADERS or bare.endswith(_ENDINGS))
@@ -110,12 +110,8 @@ def without_placeholders(target: bytes) -> bytes:
 
 def _is_credential_parameter(name: bytes) -> bool:
     name = unquote_to_bytes(name).partition(b"\0")[0]
-    interpretations = _bare(name), _bare(name.partition(b"[")[0])  # user[password] and token[]
+    interpretations = folded(name), folded(name.partition(b"[")[0])  # user[password] and token[]
     return any(bare in _PARAMETERS or bare.endswith(_ENDINGS) for bare in interpretations)
-
-
-def _bare(name: bytes) -> bytes:
-    return name.lower().translate(None, _PUNCTUATION)
 
 
 def _decoded(encoded: bytes) -> bytes:

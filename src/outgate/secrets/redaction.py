@@ -24,6 +24,7 @@ _OPENING = 2  # the bytes of a form that bear on what is held back
 REACH_STEP = 256
 _PLAIN = frozenset(ascii_letters + digits)
 _TOKEN_BYTES = (ascii_letters + digits + "-._~+/=" + "%\\&#; ").encode()  # and those of escapes
+_PUNCTUATION = bytes(byte for byte in range(256) if not bytes((byte,)).isalnum())
 _LINE_BYTES = bytes(byte for byte in range(256) if byte not in b"\r\n")
 _NAMED = {
     '"': ('\\"', "&quot;"),
@@ -48,8 +49,8 @@ _COMPRESSED = 1
 class _Form:
     def __init__(self, text: str, *, literal: bool = False, base64: bool = False) -> None:
         self._text, self._literal, self._base64 = text, literal, base64
-        self.anchor = _bytes(text if literal else max(re.split("[^A-Za-z0-9]", text), key=len))
-        self.longest = len(_bytes(text))
+        self.anchor = utf8(text if literal else max(re.split("[^A-Za-z0-9]", text), key=len))
+        self.longest = len(utf8(text))
         if not literal:
             self.longest += sum(len(self._spellings(char)[0]) - 1 for char in text if char not in _PLAIN)
         first, second = (self._spellings(char) for char in text[:_OPENING])
@@ -63,9 +64,9 @@ class _Form:
     def _spellings(self, char: str) -> list[bytes]:
         """Return a character's encodings, longest first, so that a match covers the whole escape."""
         if self._literal or char in _PLAIN:
-            return [_bytes(char)]
+            return [utf8(char)]
         chars = (char, _URL_SAFE.get(char, char)) if self._base64 else (char,)
-        return sorted({_bytes(way) for each in chars for way in _escapes(each)}, key=len, reverse=True)
+        return sorted({utf8(way) for each in chars for way in _escapes(each)}, key=len, reverse=True)
 
 
 class SecretPattern:
@@ -78,7 +79,7 @@ class SecretPattern:
         self._first_bytes = {opening[0] for opening in self._openings}
         longest = max((form.longest for form in self._forms), default=0)
         self.reach = (longest // REACH_STEP + 1) * REACH_STEP  # no form is this long
-        whole = b"".join(map(_bytes, texts))
+        whole = b"".join(map(utf8, texts))
         self._alphabet = _LINE_BYTES if whole.translate(None, _TOKEN_BYTES) else _TOKEN_BYTES
         if whole.translate(None, _LINE_BYTES):
             self._alphabet = bytes(range(256))
@@ -112,7 +113,7 @@ def aligned_base64(raw: bytes, shift: int) -> str:
 
 
 def _forms_of(text: str) -> Iterator[_Form]:
-    raw = _bytes(text)
+    raw = utf8(text)
     yield _Form(text)
     for shift in range(3):
         yield _Form(aligned_base64(raw, shift), base64=True)
@@ -126,7 +127,7 @@ def _escapes(char: str) -> Iterator[str]:
     yield char
     yield from _NAMED.get(char, ())
     yield f"&#{ord(char)};"
-    raw, units = _bytes(char), char.encode("utf-16-be", "surrogatepass").hex(" ", 2).split()
+    raw, units = utf8(char), char.encode("utf-16-be", "surrogatepass").hex(" ", 2).split()
     for case in (str.lower, str.upper):
         for mark in ("%", "%25", "\\x"):
             yield "".join(mark + case(f"{byte:02x}") for byte in raw)
@@ -134,7 +135,12 @@ def _escapes(char: str) -> Iterator[str]:
         yield f"&#x{case(f'{ord(char):x}')};"
 
 
-def _bytes(text: str) -> bytes:
+def folded(name: bytes) -> bytes:
+    """Keep only a name's letters and digits, in lower case."""
+    return name.lower().translate(None, _PUNCTUATION)
+
+
+def utf8(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 

@@ -8,13 +8,12 @@ from string import ascii_lowercase, ascii_uppercase, digits
 from typing import NamedTuple
 
 from outgate.secrets.leaks.escapes import outcomes
-from outgate.secrets.redaction import aligned_base64
+from outgate.secrets.redaction import aligned_base64, folded, utf8
 
 SHORTEST = 8  # a shorter form would match innocent text
 
 _BASE64 = (ascii_uppercase + ascii_lowercase + digits + "+/").encode()
 _URL_SAFE = bytes.maketrans(b"+/", b"-_")
-_PUNCTUATION = bytes(byte for byte in range(256) if not bytes((byte,)).isalnum())
 
 
 class Form(NamedTuple):
@@ -43,28 +42,23 @@ class Form(NamedTuple):
 
 def data_forms(value: str) -> set[Form]:
     """Return the forms to search for in data, both as it is and after `unescaped`."""
-    raw = _bytes(value)
-    spellings = raw, raw.replace(b" ", b"+"), json.dumps(value)[1:-1].encode(), _bytes(html.escape(value))
+    raw = utf8(value)
+    spellings = raw, raw.replace(b" ", b"+"), json.dumps(value)[1:-1].encode(), utf8(html.escape(value))
     texts = {raw}.union(*map(outcomes, spellings))
     forms = {*map(Form, texts), Form(raw.hex().encode(), caseless=True), *_base64_forms(raw)}
     return {form for form in forms if len(form.text) >= SHORTEST}
 
 
 def host_forms(value: str) -> set[Form]:
-    """Return the forms to search for in a host name after `folded`."""
-    raw = _bytes(value)
+    """Return the forms to search for in a host name after `folded`.
+
+    DNS ignores case, and a long value must be split by dots, since a label has at most 63 characters.
+    """
+    raw = utf8(value)
     texts = [raw, raw.hex().encode(), *(aligned_base64(raw, shift).encode() for shift in range(3))]
     for shift in range(5):
         texts.append(base64.b32encode(bytes(shift) + raw)[(shift * 8 + 4) // 5 : (shift + len(raw)) * 8 // 5])
     return {Form(text) for text in map(folded, texts) if len(text) >= SHORTEST}
-
-
-def folded(name: bytes) -> bytes:
-    """Keep only a name's letters and digits, in lower case.
-
-    DNS ignores case, and dots must split a long value into labels of 63 characters.
-    """
-    return name.lower().translate(None, _PUNCTUATION)
 
 
 def _base64_forms(raw: bytes) -> Iterator[Form]:
@@ -77,7 +71,3 @@ def _base64_forms(raw: bytes) -> Iterator[Form]:
         before, after = before + before.translate(_URL_SAFE), after + after.translate(_URL_SAFE)
         yield Form(text, False, before, after)
         yield Form(text.translate(_URL_SAFE), False, before, after)
-
-
-def _bytes(text: str) -> bytes:
-    return text.encode(errors="surrogateescape")

@@ -10,8 +10,9 @@ from functools import cache, cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from outgate.secrets.leaks.escapes import Unescaper, unescaped
-from outgate.secrets.leaks.forms import Form, data_forms, folded, host_forms
+from outgate.secrets.leaks.forms import Form, data_forms, host_forms
 from outgate.secrets.leaks.tokens import FORMATS, REACH, TokenFormat
+from outgate.secrets.redaction import folded
 
 if TYPE_CHECKING:
     import hyperscan
