@@ -3,11 +3,11 @@
 import gzip
 
 from outgate.base.capacity import Caps
-from outgate.proxy.content.model_api import scanning, step
+from outgate.proxy.content.model_api import rule, scanning
 from outgate.proxy.http.decoding import decoder_for
 from tests.limits.rows import elsewhere, tried
 
-_OPENAI = step.APIS["openai"]
+_OPENAI = rule.APIS["openai"]
 
 elsewhere(
     "a request or WebSocket message to a model API",
@@ -17,12 +17,12 @@ elsewhere(
 
 
 def scan(data, coding=b""):
-    step._scan([_OPENAI], decoder_for([coding]), Caps.model_request, data)
+    rule._scan([_OPENAI], decoder_for([coding]), Caps.model_request, data)
 
 
 @tried(
     "steps to decompress a model request",
-    step._MOST_DECODING_STEPS,
+    rule._MOST_DECODING_STEPS,
     says="more than {} steps",
     memory=64 << 20,
 )
@@ -31,14 +31,14 @@ def _(count):
     scan(member * (count - 1) + gzip.compress(b"{}"), b"gzip")
 
 
-@tried("nesting in a model request", step.MAX_DEPTH, says="more than {} deep")
+@tried("nesting in a model request", rule.MAX_DEPTH, says="more than {} deep")
 def _(depth):
     scan(b'{"a":' * depth + b"0" + b"}" * depth)
 
 
 # The memory includes the input: ten times the limit is 30 MB, which making it copies twice.
 @tried(
-    "commas and brackets in a model request", step.MAX_VALUES, says="more than {} commas", memory=128 << 20
+    "commas and brackets in a model request", rule.MAX_VALUES, says="more than {} commas", memory=128 << 20
 )
 def _(count):
     scan(b'{"metadata":[' + b'"",' * (count - 4) + b"0]}")

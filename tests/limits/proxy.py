@@ -121,7 +121,7 @@ def _(count, proxy_gate, raw_origin):
         client.ping()
 
 
-@tried("1xx responses to one request", exchange._MOST, says="^502 .*more than {} ")
+@tried("1xx responses to one request", exchange.MAX_INTERIM_RESPONSES, says="^502 .*more than {} ")
 def _(count, proxy_gate, raw_origin):
     port = raw_origin(answering(b"HTTP/1.1 103 Hints\r\n\r\n" * count + OK)).port
     answer_to(proxy_gate.connect(), head("GET", f"http://raw.test:{port}/"))

@@ -410,14 +410,14 @@ def test_the_wait_outlasts_the_limit_on_a_decision_but_not_its_own(lab):
         refused(gate, ask(gate, OPENINGS["request"]), "approval_timeout")
 
 
-def test_a_body_over_the_limit_is_refused_before_it_is_asked_for(gate):
-    gate.inner._path.spools.caps = Caps(approved_body=1000)
+def test_a_body_over_the_limit_is_refused_before_it_is_asked_for(lab):
     stated = head("POST", "http://origin.test/", "Content-Length: 1001", "Expect: 100-continue")
     unstated = head("POST", "http://origin.test/", "Transfer-Encoding: chunked") + chunk(bytes(1001))
-    for data in (stated, unstated):
-        refused(gate, ask(gate, data), "request_not_allowed", 413)
-    with sent(gate, post("http://origin.test/", bytes(1000))):
-        assert pending(gate).body_size == 1000
+    with embedded_gateway(lab, "version: 1\nunlisted: ask", caps=Caps(approved_body=1000)) as gate:
+        for data in (stated, unstated):
+            refused(gate, ask(gate, data), "request_not_allowed", 413)
+        with sent(gate, post("http://origin.test/", bytes(1000))):
+            assert pending(gate).body_size == 1000
 
 
 def test_a_sessions_held_bodies_share_a_cap(gate):

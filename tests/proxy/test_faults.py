@@ -9,9 +9,9 @@ import pytest
 from outgate.ca.leaf import Authority
 from outgate.policy.address_guard import Guard
 from outgate.proxy import dialer
-from outgate.proxy.inspect import checks
-from outgate.proxy.inspect.checks import Outgate
+from outgate.proxy.inspect import request_head
 from outgate.proxy.listener.client_hello import ClientHelloReader
+from outgate.proxy.pipeline import Pipeline
 from outgate.proxy.timeouts import Timeouts
 from outgate.resolver.lookup import LookupFailed, Lookups
 from outgate.sessions import session as sessions
@@ -100,7 +100,7 @@ def test_a_fault_before_the_decision_is_a_denial(gate, canary, method, patches):
 
 
 def test_a_fault_after_the_decision_sends_nothing(gate, origin, monkeypatch):
-    monkeypatch.setattr(checks, "prepare", raises)
+    monkeypatch.setattr(request_head, "prepare", raises)
     reply = reach(gate, "GET", "origin.test:80")
     assert (reply.status, reply.headers.get("x-outgate-reason")) == (503, "internal_error")
     assert origin.requests == []
@@ -160,7 +160,7 @@ FAULTS = [pytest.param(awaitable(raises), id="raises"), pytest.param(hangs, id="
 
 @pytest.mark.parametrize("fault", [*FAULTS, pytest.param(awaitable(does_nothing), id="does nothing")])
 def test_a_faulty_request_hook_is_a_denial(impatient, canary, fault, monkeypatch):
-    monkeypatch.setattr(Outgate, "requestheaders", fault)
+    monkeypatch.setattr(Pipeline, "admit_request", fault)
     reply = ask(impatient, head("POST", "http://canary.test:8080/", "Content-Length: 4") + b"loot")
     refused(impatient, reply, "internal_error", 503)
     canary.assert_untouched()
@@ -168,7 +168,7 @@ def test_a_faulty_request_hook_is_a_denial(impatient, canary, fault, monkeypatch
 
 @pytest.mark.parametrize("fault", [*FAULTS, pytest.param(awaitable(does_nothing), id="does nothing")])
 def test_a_faulty_response_hook_lets_no_response_through(impatient, fault, monkeypatch):
-    monkeypatch.setattr(Outgate, "responseheaders", fault)
+    monkeypatch.setattr(Pipeline, "admit_response", fault)
     reply = ask(impatient, head("GET", f"http://origin.test/redirect?to=http://{at.PRIVATE}/"))
     refused(impatient, reply, "internal_error", 503)
     assert "location" not in reply.headers

@@ -6,18 +6,29 @@ from types import SimpleNamespace
 
 import pytest
 
+from outgate.audit.events import Kind
 from outgate.audit.journal.writer import Journal
 from outgate.audit.recorder import Recorder
+from outgate.base.capacity import Caps
 from outgate.base.net import Endpoint
 from outgate.gateway import gateway as product
 from outgate.policy.address_guard import Guard
-from outgate.policy.hosts import parse_host
+from outgate.policy.hosts import authority, parse_host
 from outgate.policy.loader import parse_policy
-from outgate.policy.model import Connection, Request
-from outgate.proxy.admission import Admission
+from outgate.policy.model import Connection
+from outgate.proxy.addresses import AddressResolver
+from outgate.proxy.context import RequestContext
+from outgate.proxy.decision_log import DecisionLog
 from outgate.proxy.denial import Refusal
+from outgate.proxy.http.messages import HttpRequest
+from outgate.proxy.inspect.credentials import SecretSteps
+from outgate.proxy.inspect.leak_guard import LeakStep
+from outgate.proxy.pipeline import Pipeline
 from outgate.proxy.redirects import Redirects
-from outgate.proxy.timeouts import Timeouts
+from outgate.secrets.cache import SecretCache
+from outgate.secrets.leaks.guard import LeakGuard
+from outgate.secrets.leaks.loader import SecretFollower
+from outgate.secrets.leaks.names import NameGuard
 from outgate.sessions.identity import Sessions
 from outgate.sessions.session import Session
 from tests.lab import addresses as at
@@ -349,28 +360,53 @@ allow:
         "metadata.google.internal",
     ],
 )
-async def test_metadata_never_gets_a_passage(tmp_path, text, dry_run):
-    """No gateway, resolver or socket: the dialer takes only a passage, and none is made."""
+async def test_metadata_is_never_admitted(tmp_path, text, dry_run):
+    """No gateway, resolver or socket: the dialer takes only an Admitted, and none is made."""
     target, named, honest = parse_host(text), parse_host("named.test"), parse_host("honest.test")
     answers = {"honest.test": (ipaddress.ip_address("100.64.0.1"),), "named.test": (target.address,)}
     session = Session("default", parse_policy(WIDE_OPEN, "open"), Guard(), dry_run=dry_run)
     journal = Journal(tmp_path)
     lookups = SimpleNamespace(cached=answers.__getitem__)
-    admission = Admission(
-        Sessions(session), lookups, Recorder(journal, bytes(32)), default_budgets(), Timeouts()
+    log, limiter, guard = DecisionLog(Recorder(journal, bytes(32))), default_budgets(), LeakGuard()
+    secrets = SecretCache(())
+    follower = SecretFollower(guard, secrets)
+    leaks = LeakStep(guard, follower, NameGuard(guard, follower))
+    addresses = AddressResolver(lookups, log, limiter, leaks, 1)
+    redirects = Redirects(addresses, str)
+    pipeline = Pipeline(
+        sessions=Sessions(session),
+        addons=None,
+        leaks=leaks,
+        limiter=limiter,
+        content_rules=None,
+        approval_gate=None,
+        addresses=addresses,
+        secrets=SecretSteps(secrets, log.recorder, Caps()),
+        decision_log=log,
+        redirects=redirects,
     )
-    subject = {"source": "127.0.0.1", "path": "/"}
+
+    async def admit(kind, host):
+        ctx = RequestContext(kind, "127.0.0.1", None, SimpleNamespace(identified=lambda: None))
+        if kind is Kind.CONNECT:
+            ctx.session = session
+            await pipeline.admit_connection(ctx, Connection(host, 80), pytest.fail)
+        else:
+            ctx.request = HttpRequest(b"GET", b"/", scheme=b"http", authority=authority(host, 80).encode())
+            await pipeline.admit_request(ctx, pytest.fail)
+        return ctx
+
     try:
-        control = await admission.admit(session, Request(honest, 80, "GET", "/"), subject)
+        control = await admit(Kind.REQUEST, honest)
         for host in (target, named) if target.address else (target,):
-            for destination in (Connection(host, 80), Request(host, 80, "GET", "/")):
+            for kind in (Kind.CONNECT, Kind.REQUEST):
                 with pytest.raises(Refusal) as refusal:
-                    await admission.admit(session, destination, subject)
+                    await admit(kind, host)
                 assert refusal.value.decision.reason == "metadata_address"
             location = f"http://[{host}]/" if ":" in host.text else f"http://{host}/"
             with pytest.raises(Refusal, match="metadata_address") as refusal:
-                await Redirects(admission).judge(control, "http", [location])
+                await redirects.judge(control, "http", [location])
             assert refusal.value.decision.reason == "redirect_blocked"
-        assert session.traffic == {control}
+        assert session.traffic == {control.admitted}
     finally:
         journal.close()

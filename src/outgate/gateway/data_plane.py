@@ -16,17 +16,20 @@ from outgate.ca.leaf import Authority, upstream_context
 from outgate.gateway.settings import Settings
 from outgate.policy.address_guard import Guard
 from outgate.policy.hosts import IPAddress
-from outgate.proxy.admission import Admission
+from outgate.proxy.addresses import AddressResolver
 from outgate.proxy.approval_gate import ApprovalGate
-from outgate.proxy.dispatch import Handlings
+from outgate.proxy.content.rules import ContentRules, RuleServices
+from outgate.proxy.decision_log import DecisionLog
+from outgate.proxy.dispatch import Dispatcher
 from outgate.proxy.http.body_buffer import Spools
-from outgate.proxy.inspect.checks import Outgate, Steps
 from outgate.proxy.inspect.connection import Inspector
+from outgate.proxy.inspect.credentials import SecretSteps
 from outgate.proxy.inspect.leak_guard import LeakStep
 from outgate.proxy.inspect.pool import IdleConnections
 from outgate.proxy.listener.server import ProxyServer
 from outgate.proxy.listener.slots import carried
 from outgate.proxy.listener.transparent import Capture, Shared
+from outgate.proxy.pipeline import Pipeline
 from outgate.proxy.redirects import Redirects
 from outgate.resolver.lookup import LookupLimits, Lookups, system_upstreams
 from outgate.resolver.server import Resolver
@@ -90,32 +93,43 @@ class DataPath:
         lookups = Lookups(
             upstream.name_servers, limits=limits, telemetry=recorder.telemetry, tls=upstream.dns_context
         )
-        admission = Admission(sessions, lookups, recorder, limiter, timeouts, names)
-        self._settings, self._lookups, self._decision_log = settings, lookups, admission.decision_log
-        parent = settings.config.parent_proxy if settings.confined_to is None else None
-        if parent is not None:
+        decision_log = DecisionLog(recorder)
+        self._settings, self._lookups, self._decision_log = settings, lookups, decision_log
+        parent_proxy = settings.config.parent_proxy if settings.confined_to is None else None
+        parent = None
+        if parent_proxy is not None:
             from outgate.proxy.parent.route import Parent
 
-            admission.parent = Parent(parent, lookups, guard, upstream.http1_context, timeouts)
+            parent = Parent(parent_proxy, lookups, guard, upstream.http1_context, timeouts)
         tls_hops = (settings.config.listen_tls is not None) + (
-            parent is not None and parent.scheme == "https"
+            parent_proxy is not None and parent_proxy.scheme == "https"
         )
-        redirects = Redirects(admission)
-        waiting = ApprovalGate(approvals, admission.decision_log, timeouts.decision)
         self.spools = Spools(settings.state.path, settings.caps)
         self.secret_fetches, self.recent_secrets = self._secret_cache.fetches, self._secret_cache.recent
-        steps = Steps(self._secret_cache, recorder, approvals, waiting)
-        addon = Outgate(admission, redirects, steps, LeakStep(self.leaks, self._follower))
+        leak_step = LeakStep(leaks, self._follower, names)
+        addresses = AddressResolver(lookups, decision_log, limiter, leak_step, timeouts.decision, parent)
+        pipeline = Pipeline(
+            sessions=sessions,
+            addons=None,
+            leaks=leak_step,
+            limiter=limiter,
+            content_rules=ContentRules(RuleServices(settings.caps, recorder, approvals)),
+            approval_gate=ApprovalGate(approvals, decision_log, settings.caps, timeouts.decision),
+            addresses=addresses,
+            secrets=SecretSteps(self._secret_cache, recorder, settings.caps),
+            decision_log=decision_log,
+            redirects=Redirects(addresses, recorder.redact),
+        )
         contexts = upstream.http1_context, upstream.http2_context
         spares = IdleConnections(carried(_SPARE_ORIGINS, 8))
-        inspector = Inspector(addon, authority, *contexts, timeouts, self.spools, spares)
-        handlings = Handlings(admission, inspector, redirects, waiting, timeouts)
-        self.proxy_server = ProxyServer(admission, handlings, timeouts, settings.caps.connections, tls_hops)
+        inspector = Inspector(pipeline, limiter, authority, *contexts, timeouts, self.spools, spares)
+        dispatcher = Dispatcher(pipeline, inspector, timeouts)
+        self.proxy_server = ProxyServer(dispatcher, timeouts, settings.caps.connections, tls_hops)
         self.resolver = Resolver(
             sessions, lookups, recorder, limiter, has_approval=approvals.covers_name, names=names
         )
         limiter.share_connections(self.proxy_server.capacity)
-        self._shared = Shared(self.proxy_server, admission, redirects, self.resolver, authority, timeouts)
+        self._shared = Shared(self.proxy_server, self.resolver, authority, timeouts)
         self._captures: set[Capture] = set()
 
     async def learn_secrets(self) -> None:

@@ -1,1 +1,1 @@
-"""Internal. The door, the dialer and the three handlings."""
+"""Internal. The proxy: listeners, the pipeline, the dialer and the three handlings. Start at `pipeline`."""

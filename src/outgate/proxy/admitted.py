@@ -1,4 +1,9 @@
-"""A connection or request that was let through, from its decision to its `end` event."""
+"""The proof that a connection or request was allowed, from its decision event to its `end` event.
+
+Only the pipeline's journal step makes an `Admitted`, and the dialer takes nothing else, so nothing unjudged
+is dialled. It stays registered with its session until it ends, which is how a policy change or a revocation
+reaches open traffic.
+"""
 
 import time
 from collections.abc import Callable
@@ -14,21 +19,17 @@ from outgate.policy.hosts import IPAddress, address_text
 from outgate.policy.model import Connection, Handling, Reason, Request
 from outgate.proxy.denial import Fields, Refusal
 from outgate.sessions.limits.meters import OverLimit
-from outgate.sessions.limits.permit import Permit
-from outgate.sessions.session import Session
 
 if TYPE_CHECKING:
+    from outgate.proxy.context import RequestContext
     from outgate.proxy.parent.route import Parent
 
-
-def _already_ended(_: Refusal) -> None:
-    pass
+type Cut = Callable[[Refusal], None]  # stops the traffic at once, and ends its `Admitted`
 
 
 class Admitted:
-    """Only `Admission` makes one, and the dialer takes nothing else. So nothing unjudged is dialled."""
-
     __slots__ = (
+        "_cut",
         "_recorder",
         "_started",
         "address",
@@ -36,58 +37,58 @@ class Admitted:
         "approved",
         "bytes_down",
         "bytes_up",
-        "cut",
         "decision",
         "destination",
         "ended",
+        "fields",
         "handling",
         "id",
+        "kind",
         "parent",
         "permit",
         "resolved_by",
         "session",
         "status",
-        "subject",
         "telemetry",
     )
 
     def __init__(
         self,
         id: str,
-        session: Session,
-        destination: Connection | Request,
-        decision: Decision,
-        addresses: tuple[IPAddress, ...],
-        subject: Fields,
+        ctx: "RequestContext",
+        fields: Fields,
         recorder: Recorder,
-        permit: Permit,
+        parent: "Parent | None",
+        cut: Cut,
     ) -> None:
+        """`id` is that of the decision event, and `fields` are those that its later events repeat."""
         self.id = id
-        self.session = session
-        self.destination = destination
-        self.decision = decision
-        self.addresses = addresses  # all vetted; none before approval, or if the parent resolves the name
-        self.parent: Parent | None = None
-        self.approved = False
+        self.kind = ctx.kind
+        self.session = ctx.session
+        self.destination = ctx.destination
+        self.decision = ctx.decision
+        self.approved = ctx.approved
+        self.addresses = ctx.addresses  # all checked; none before approval, or if the parent resolves it
+        self.permit = ctx.permit
+        self.fields = fields
+        self.parent = parent
         self.address: IPAddress | None = None  # the one in use
         self.resolved_by: str | None = None
-        self.subject = subject
-        self.handling = decision.handling if isinstance(destination, Connection) else Handling.INSPECT
+        self.handling = Handling.INSPECT if ctx.kind is Kind.REQUEST else ctx.decision.handling
         self.status: int | None = None
         self.bytes_up = self.bytes_down = 0
-        self.cut: Callable[[Refusal], None] = self.end  # whoever carries the traffic puts its own here
+        self.ended = False
+        self.telemetry = recorder.telemetry
+        self._cut = cut
         self._recorder = recorder
         self._started = time.monotonic()
-        self.permit = permit
-        permit.on_excuse = self.note
-        self.telemetry = recorder.telemetry
+        self.permit.on_excuse = self.note
         self.telemetry.begin(self)
-        self.ended = False
-        session.traffic.add(self)
+        self.session.traffic.add(self)
 
     @property
     def counted_as(self) -> Handling | None:
-        """The bytes of an inspected connection are counted with its requests."""
+        """The handling that metrics count its bytes under. An inspected connection's count as requests'."""
         inspected = self.handling is Handling.INSPECT and isinstance(self.destination, Connection)
         return None if inspected else self.handling
 
@@ -95,29 +96,27 @@ class Admitted:
         return self.session.check_address(self.decision, address, self.destination.port) is None
 
     def reached(self, address: IPAddress | None) -> None:
-        """None is for a name that went to the parent proxy, which chose the address."""
+        """Note the address in use. None means that the parent proxy got the name and chose the address."""
         self.address, self.resolved_by = address, None if address else "parent"
 
-    def supersede(
-        self, id: str, destination: Connection, decision: Decision, addresses: tuple[IPAddress, ...]
-    ) -> None:
-        """End the first decision's record, and carry on under a second."""
+    def supersede(self, id: str, ctx: "RequestContext", fields: Fields) -> None:
+        """Write the `end` event of the first decision, and carry on under the one that `ctx` has now."""
         self._record_end(None)
-        self.id, self.destination, self.decision, self.addresses = id, destination, decision, addresses
-        self.handling = decision.handling
+        self.id, self.fields, self.destination, self.addresses = id, fields, ctx.destination, ctx.addresses
+        self.decision, self.handling, self.approved = ctx.decision, ctx.decision.handling, ctx.approved
 
     def note(self, decision: Decision) -> None:
-        """Record what a limit says of it in mid-stream."""
-        kind = Kind.REQUEST if isinstance(self.destination, Request) else Kind.CONNECT
-        with suppress(AuditUnavailable):  # the journal has counted it
-            self._recorder.decision(kind, self.session, decision, self.subject)
+        """Record what a limit says about the traffic in mid-stream."""
+        with suppress(AuditUnavailable):  # the journal has counted the lost event
+            self._recorder.decision(self.kind, self.session, decision, self.fields)
 
     def recheck(self) -> None:
+        """Decide again after a policy change, and cut the traffic unless it may go on as it is."""
         decision = self.session.decide(self.destination)
-        if decision.asks and (self.approved or self.counted_as is None):  # the latter's requests will ask
+        if decision.asks and (self.approved or self.counted_as is None):  # or its requests will ask
             decision = approved(decision)
-        if objection := _objection(self.decision, decision):
-            self._cut_off(objection)
+        if mismatch := _mismatch(self.decision, decision):
+            self._cut_off(mismatch)
             return
         if self._became_model_api(decision):
             detail = "The policy now has an `api` for this WebSocket; connect again."
@@ -150,9 +149,11 @@ class Admitted:
         )
 
     def _cut_off(self, problem: Refusal) -> None:
-        # A cut that fails halfway may have ended the passage and left its sockets open, so it is not retried.
+        if self.ended:
+            return
+        # A cut that fails halfway may have written the `end` event and left sockets open, so it is fatal.
         with essential("Cutting a connection"):
-            self.cut(problem)
+            self._cut(problem)
 
     def end(self, problem: Refusal | None = None) -> None:
         """Write the `end` event, once. `problem` is what stopped it early."""
@@ -162,11 +163,11 @@ class Admitted:
         self.session.traffic.remove(self)
         self.telemetry.end(self)
         self.permit.close()
-        self.cut = _already_ended  # also frees the carrier, which refers back to this
+        del self._cut  # its owner refers back to this object
         self._record_end(problem)
 
     def _record_end(self, problem: Refusal | None) -> None:
-        fields = self.subject | {
+        fields = self.fields | {
             "address": address_text(self.address) if self.address else None,
             "resolved_by": self.resolved_by,
             "handling": self.handling,
@@ -180,7 +181,7 @@ class Admitted:
         self._recorder.end(self.id, self.session, fields)
 
 
-def _objection(earlier: Decision, now: Decision) -> Refusal | None:
+def _mismatch(earlier: Decision, now: Decision) -> Refusal | None:
     if now.asks:
         return Refusal.because(Reason.APPROVAL_REQUIRED, "The policy now asks for approval here; try again.")
     if not now.passes:

@@ -1,6 +1,7 @@
-"""A refusal, and how it is told to a client: status, `X-Outgate-Reason`, RFC 9209 and RFC 9457.
+"""A refusal, and how a client is told of it: a status, `X-Outgate-Reason`, RFC 9209 and RFC 9457.
 
-A refusal in the form that an AWS client shows. It would hide a problem's body, or fail to parse it.
+`Refusal.of` is the one place where errors become denials. AWS clients hide an RFC 9457 body or fail to parse
+it, so `aws_reply` words a refusal in their own formats.
 """
 
 import logging
@@ -16,7 +17,7 @@ import orjson
 from outgate.policy.decision import Decision, refusal
 from outgate.policy.hosts import InvalidHost
 from outgate.policy.model import Reason
-from outgate.proxy.http.messages import BadMessage, Field
+from outgate.proxy.http.messages import BadMessage, Field, HttpResponse
 from outgate.sessions.limits.meters import OverLimit
 
 log = logging.getLogger(__name__)
@@ -54,12 +55,19 @@ _SUBJECT = ("host", "port", "method", "path")
 class Refusal(Exception):
     """Why traffic stops. `event` and `subject` are set once it is in the journal."""
 
-    def __init__(self, decision: Decision, answer: Answer | None = None, reply: Reply | None = None) -> None:
+    def __init__(
+        self,
+        decision: Decision,
+        answer: Answer | None = None,
+        reply: Reply | None = None,
+        response: HttpResponse | None = None,
+    ) -> None:
         super().__init__(decision.detail)
         self.decision = decision
         self.answer = answer or _ANSWERS.get(decision.reason, _DENIED)
-        self.reply = reply  # for a client that would not show a problem
-        self.address: str | None = None  # that the guard refused; for the journal, never for the client
+        self.reply = reply  # replaces the RFC 9457 body, for a client that would not show that
+        self.response = response  # an addon's own answer, which is sent as it is
+        self.address: str | None = None  # a forbidden address; it goes to the journal, never to the client
         self.event: str | None = None
         self.subject: Mapping[str, object] = {}
 
@@ -75,9 +83,9 @@ class Refusal(Exception):
 
     @classmethod
     def of(cls, error: Exception) -> "Refusal":
-        """The one place where errors become refusals. One that nobody foresaw is a denial too."""
+        """Turn any error into a refusal. An unexpected one is logged, and is a denial too."""
         if isinstance(error, Refusal):
-            return error.with_traceback(None)  # which would make a cycle with the frame that keeps it
+            return error.with_traceback(None)  # a traceback would make a cycle with the frame that keeps it
         if isinstance(error, OverLimit):
             over = cls(error.decision)
             if error.wait is not None:
@@ -92,10 +100,12 @@ class Refusal(Exception):
 
     @property
     def status(self) -> int:
+        if self.response is not None:
+            return self.response.status
         return self.reply[0] if self.reply else self.answer.status
 
     def phrase(self) -> bytes:
-        """The status line's text. It names the reason, since clients hide the body of a refused CONNECT."""
+        """Return the reason phrase. It has the reason code, as clients hide a refused CONNECT's body."""
         return f"{HTTPStatus(self.status).phrase} (outgate: {self.decision.reason})".encode()
 
     def body(self) -> bytes:
@@ -133,8 +143,15 @@ class Refusal(Exception):
             headers.append((b"Proxy-Authenticate", b'Basic realm="outgate"'))
         return headers
 
+    def http_response(self) -> HttpResponse:
+        """Return the response for an inspected request."""
+        if self.response is not None:
+            return self.response
+        body = self.body()
+        return HttpResponse(self.status, self.phrase(), tuple(self.headers(body)), body)
+
     def closing_response(self) -> bytes:
-        """The whole HTTP/1.1 response, for a connection that ends with it."""
+        """Return the whole HTTP/1.1 response, for a connection that ends with it."""
         body = self.body()
         lines = [b"HTTP/1.1 %d %s" % (self.status, self.phrase())]
         lines += [b"%s: %s" % header for header in self.headers(body)]
@@ -152,8 +169,8 @@ _XML = {
 }
 
 
-def reply(fields: tuple[Field, ...], refusal: Refusal) -> Reply | None:
-    """`fields` are the request's as they came. None unless an AWS client signed it."""
+def aws_reply(fields: tuple[Field, ...], refusal: Refusal) -> Reply | None:
+    """Word the refusal for an AWS client, or return None if the request's `fields` hold no signature."""
     headers = {name.lower(): value for name, value in fields}
     if not (signed := _SERVICE.match(headers.get(b"authorization", b""))):
         return None

@@ -1,7 +1,8 @@
-"""The only code that opens a connection for a session. It dials vetted addresses, or the parent proxy.
+"""The only code that opens a connection for a session. It takes an `Admitted` and nothing else.
 
-The addresses race as RFC 8305 says. The loop's `sock_connect` is not used, nor a library built on it:
-uvloop hands even a literal address to the system's resolver, on another thread.
+It dials the addresses that the pipeline checked, or the parent proxy, and never resolves a name (DNS
+rebinding). The addresses race as RFC 8305 says. The loop's `sock_connect` is not used, nor a library built
+on it, because uvloop hands even a literal address to the system's resolver, on another thread.
 """
 
 import asyncio
@@ -25,7 +26,7 @@ type _FirstReady = Callable[..., Awaitable[socket.socket | None]]
 
 
 async def dial(admitted: Admitted, timeout: float, wait: _FirstReady = first_ready) -> socket.socket:
-    """Connect to the first of the passage's addresses that answers, and note which it was."""
+    """Connect to the first of the admitted addresses that answers, and note which it was."""
     if admitted.parent is not None and admitted.parent.carries(admitted):
         return await admitted.parent.dial(admitted, timeout)
     started = time.perf_counter()
@@ -41,7 +42,7 @@ async def dial(admitted: Admitted, timeout: float, wait: _FirstReady = first_rea
 async def race(
     addresses: tuple[IPAddress, ...], port: int, timeout: float, wait: _FirstReady = first_ready
 ) -> tuple[socket.socket, IPAddress]:
-    """Raises the most telling OSError."""
+    """Return the first socket that connects, with its address, or raise the most telling OSError."""
     loop = asyncio.get_running_loop()
     deadline = loop.time() + timeout
     untried = alternating(addresses)
@@ -58,8 +59,8 @@ async def race(
                 except OSError as error:
                     failures.append(error.errno or errno.EIO)
                     continue
-            patience = min(left, _NEXT_ADDRESS_AFTER) if untried else left
-            if (sock := await wait(trying, patience, to_write=True)) is None:
+            turn = min(left, _NEXT_ADDRESS_AFTER) if untried else left
+            if (sock := await wait(trying, turn, to_write=True)) is None:
                 continue
             if not (failure := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)):
                 return sock, trying.pop(sock)
@@ -75,7 +76,7 @@ async def race(
 
 
 def alternating(addresses: tuple[IPAddress, ...]) -> deque[IPAddress]:
-    """IPv4 and IPv6 in turn, so that a broken family costs one wait and not one for each address."""
+    """Alternate IPv4 and IPv6, so that a broken family costs one wait and not one for each address."""
     if len(addresses) < 2:
         return deque(addresses)
     families = ([address for address in addresses if address.version == version] for version in (4, 6))
@@ -97,7 +98,7 @@ def _begin(address: IPAddress, port: int) -> socket.socket:
 
 
 def _refusal(admitted: Admitted, failure: int) -> Refusal:
-    """It names no address, or a client could map a network by its names."""
+    """Describe a failed dial. The text names no address, or a client could map a network by its names."""
     origin = authority(admitted.destination.host, admitted.destination.port)
     if failure == errno.ETIMEDOUT:
         return Refusal.upstream(f"{origin} did not answer in time.", "connection_timeout")

@@ -1,6 +1,8 @@
-"""From "a client asked for host:port" to its handling: judges it, checks what it then speaks, hands it on.
+"""Takes a connection from "the client asked for host:port" to its handling: inspect, tunnel or raw.
 
-Plain HTTP is always inspected, since that needs no decryption. Only `raw` carries other protocols.
+The pipeline judges the destination first. The dispatcher then checks what the client speaks, and hands the
+socket to a tunnel or to an inspected connection. Plain HTTP is always inspected, since that needs no
+decryption, and only `raw` carries protocols other than TLS and HTTP.
 """
 
 import asyncio
@@ -8,32 +10,32 @@ from contextlib import suppress
 from typing import Protocol
 
 from outgate.audit.events import Kind
-from outgate.policy.hosts import parse_authority, parse_host
+from outgate.policy.hosts import parse_host
 from outgate.policy.model import Connection, Handling, Reason
-from outgate.proxy.admission import Admission
 from outgate.proxy.admitted import Admitted
-from outgate.proxy.approval_gate import ApprovalGate
-from outgate.proxy.denial import Fields, Refusal
+from outgate.proxy.context import RequestContext
+from outgate.proxy.denial import Refusal
 from outgate.proxy.dialer import dial
 from outgate.proxy.inspect.connection import Inspector
 from outgate.proxy.listener.client import ClientLeft, ClientSocket, SniffedProtocol
 from outgate.proxy.listener.client_hello import HANDSHAKE_RECORD
-from outgate.proxy.listener.connect import Answers, ProxyProtocol
+from outgate.proxy.listener.connect import Answers, Captured, ProxyProtocol
 from outgate.proxy.listener.slots import Slot
-from outgate.proxy.redirects import Redirects
+from outgate.proxy.pipeline import Pipeline
 from outgate.proxy.timeouts import Timeouts
 from outgate.proxy.transport.poller import Poller
 from outgate.proxy.tunnel import Splicer, Tunnel
+from outgate.sessions.session import Session
 
 _TLS_ACCESS_DENIED = b"\x15\x03\x03\x00\x02\x02\x31"
 _TLS_INTERNAL_ERROR = b"\x15\x03\x03\x00\x02\x02\x50"
 
 
-class Open(Protocol):
-    """A client's connection that has passed the door."""
+class OpenConnection(Protocol):
+    """A tunnel or an inspected connection."""
 
     def sweep(self, now: float) -> None:
-        """Enforce its time limits."""
+        """Enforce its timeouts."""
 
     def drain(self) -> None:
         """Close as soon as nothing is under way."""
@@ -41,22 +43,50 @@ class Open(Protocol):
     def cut(self, problem: Refusal) -> None: ...
 
 
-class Handlings:
-    def __init__(
-        self,
-        admission: Admission,
-        inspector: Inspector,
-        redirects: Redirects,
-        waiting: ApprovalGate,
-        timeouts: Timeouts,
-    ) -> None:
-        self.open: dict[Open, Slot] = {}
-        self._admission = admission
-        self._inspector = inspector
-        self.waiting = waiting
-        self._redirects = redirects
-        self._timeouts = timeouts
+class _Opening:
+    """A connection on its way to its handling. A cut goes to its task, and later to what took it over."""
+
+    __slots__ = ("_pipeline", "_successor", "_task", "client", "ctx", "protocol")
+
+    def __init__(self, client: ClientSocket, protocol: Answers, via: str | None, pipeline: Pipeline) -> None:
+        self.client = client
+        self.protocol = protocol
+        self.ctx = RequestContext(Kind.CONNECT, client.source, client, client.slot, via=via)
+        self._pipeline = pipeline
+        self._task = asyncio.current_task()
+        self._successor: OpenConnection | None = None
+
+    def establish(self, admitted: Admitted) -> None:
+        if admitted.status is None:
+            self.client.send(self.protocol.established)
+            admitted.status = 200
+
+    def hand_over(self, successor: OpenConnection) -> None:
+        self._successor, self._task = successor, None
+        del self.client, self.protocol, self.ctx  # an idle tunnel should not keep them in memory
+
+    def cut(self, problem: Refusal) -> None:
+        if self._successor is not None:
+            self._successor.cut(problem)
+            return
+        assert self._task is not None and self.ctx.admitted is not None
+        self._task.cancel()
+        if self.ctx.admitted.status is not None:
+            self.ctx.admitted.end(problem)
+            return
+        with suppress(ClientLeft):  # the client still waits for its answer
+            self.client.send(self.protocol.refused(self._pipeline.refuse(self.ctx, problem)))
+
+
+class Dispatcher:
+    def __init__(self, pipeline: Pipeline, inspector: Inspector, timeouts: Timeouts) -> None:
+        self.open: dict[OpenConnection, Slot] = {}
         self.poller = Poller()
+        self.decision_log = pipeline.decision_log
+        self.identify = pipeline.identify
+        self._pipeline = pipeline
+        self._inspector = inspector
+        self._timeouts = timeouts
         self._splicer = Splicer(self.poller, timeouts)
 
     def close(self) -> None:
@@ -66,133 +96,121 @@ class Handlings:
         self.poller.close()
 
     async def connect(self, client: ClientSocket, protocol: ProxyProtocol) -> bool:
-        """Whether the client's socket was handed on. If not, it has had its answer."""
-        subject: Fields = {"source": client.source, "via": protocol.via}
-        session = None
+        """Serve a CONNECT or SOCKS client. Return whether its socket was taken; if not, it was answered."""
+        opening = _Opening(client, protocol, protocol.via, self._pipeline)
+        ctx = opening.ctx
         try:
             ask = await protocol.ask(client)
-            subject["host"] = ask.target.rpartition("@")[2]
-            try:
-                host, port = parse_authority(ask.target, None)
-                subject["host"], subject["port"] = host.text, port
-            finally:  # also for a bad host, which is then on that session's record
-                session = await self._admission.identify(client.source, ask.token)
-                if ask.objection is not None:
-                    raise ask.objection
-            subject["redirected_from"] = self._redirects.led_to(session, host, port)
-            client.slot.identified()
-            clerk = self.waiting.at_door(client.left, ask.intent)
-            admitted = await self._admission.admit(session, Connection(host, port), subject, clerk)
+            ctx.intent = ask.intent
+            destination = await self._pipeline.identify_connection(ctx, ask.target, ask.token, ask.objection)
+            admitted = await self._pipeline.admit_connection(ctx, destination, opening.cut)
         except ClientLeft:
             raise
         except Exception as error:
-            refusal = Refusal.of(error)
-            if (
-                session is None and refusal.decision.reason is Reason.INVALID_REQUEST
-            ):  # before any credentials
-                session = self._admission.sessions.identify(client.source)
-            refusal = self._admission.decision_log.record(Kind.CONNECT, session, refusal, subject)
-            await client.send_last(protocol.refused(refusal))
+            await client.send_last(protocol.refused(self._pipeline.refuse(ctx, Refusal.of(error))))
             return False
-        return await self.see_through(client, protocol, admitted)
+        return await self._carry(opening, admitted)
 
-    async def see_through(self, client: ClientSocket, protocol: Answers, admitted: Admitted) -> bool:
-        """Carry an admitted connection to its handling. If it does not get there, its passage ends here."""
-        task = asyncio.current_task()
-        assert task is not None
+    async def connect_captured(
+        self,
+        client: ClientSocket,
+        session: Session,
+        destination: Connection,
+        objection: Refusal | None = None,
+    ) -> bool | Refusal:
+        """Serve a cell's captured connection, and return whether its socket was taken.
 
-        def cut(problem: Refusal) -> None:
-            task.cancel()
-            if admitted.status is not None:
-                admitted.end(problem)
-                return
-            with suppress(ClientLeft):  # it still waits for the answer
-                client.send(protocol.refused(self._admission.decision_log.withdraw(admitted, problem)))
-
-        admitted.cut = cut
+        If it is refused, by the policy or for the listener's `objection`, return the journalled refusal.
+        """
+        opening = _Opening(client, Captured(), Captured.via, self._pipeline)
+        ctx = opening.ctx
+        ctx.session, ctx.host, ctx.port = session, destination.host.text, destination.port
         try:
-            await self._hand_on(client, protocol, admitted)
+            if objection is not None:
+                raise objection
+            admitted = await self._pipeline.admit_connection(ctx, destination, opening.cut)
+        except Exception as error:
+            return self._pipeline.refuse(ctx, Refusal.of(error))
+        return await self._carry(opening, admitted)
+
+    async def serve_plain(self, client: ClientSocket) -> None:
+        """Take the socket of a client that sends plain proxy requests, each with its own destination."""
+        connection = await self._inspector.take(client, None, SniffedProtocol.HTTP1, self._closed)
+        self.open[connection] = client.slot
+        connection.start()
+
+    async def _carry(self, opening: _Opening, admitted: Admitted) -> bool:
+        """Bring an admitted connection to its handling. If it does not get there, it ends here."""
+        ctx, client, protocol = opening.ctx, opening.client, opening.protocol
+        try:
+            if admitted.handling is Handling.RAW or (sniffed := await self._sniff(opening, admitted)) is None:
+                await self._tunnel(opening, admitted)
+            else:
+                admitted.handling = Handling.INSPECT
+                connection = await self._inspector.take(client, admitted, sniffed, self._closed)
+                self.open[connection] = client.slot
+                opening.hand_over(connection)
+                connection.start()
         except (ClientLeft, asyncio.CancelledError):
             admitted.end()
             raise
         except Exception as error:
-            await self._turn_away(client, protocol, admitted, Refusal.of(error))
+            established = admitted.status is not None
+            refusal = self._pipeline.refuse(ctx, Refusal.of(error))
+            if last := _last_bytes(client, refusal) if established else protocol.refused(refusal):
+                await client.send_last(last)
             return False
         return True
 
-    async def _hand_on(self, client: ClientSocket, protocol: Answers, admitted: Admitted) -> None:
-        if admitted.handling is Handling.RAW:
-            await self._tunnel(client, protocol, admitted)
-            return
-        _establish(client, protocol, admitted)
+    async def _sniff(self, opening: _Opening, admitted: Admitted) -> SniffedProtocol | None:
+        """Check what the client speaks. Return the protocol to inspect, or None for a tunnel."""
+        ctx, client = opening.ctx, opening.client
+        opening.establish(admitted)
         client.allow(self._timeouts.server_first if admitted.session.dry_run else self._timeouts.opening)
         sniffed = await client.sniffed()
         client.allow(self._timeouts.opening)
         if sniffed is SniffedProtocol.OTHER:
-            await self._admission.admit_opaque(admitted, self.waiting.at_door(client.left))
-            await self._tunnel(client, protocol, admitted)
-            return
-        if sniffed is SniffedProtocol.TLS:
-            name = await client.server_name()
-            if name is not None and name != admitted.destination.host.text:
-                await self._admission.refuse_leak(admitted.session, name, "the TLS hello's server name")
-            _check_server_name(admitted, name)
-        if sniffed is SniffedProtocol.TLS and admitted.handling is Handling.TUNNEL:
-            await self._tunnel(client, protocol, admitted)
-        else:
-            admitted.handling = Handling.INSPECT
-            await self.inspect(client, admitted, sniffed)
+            await self._pipeline.admit_opaque(ctx, admitted)
+            return None
+        if sniffed is not SniffedProtocol.TLS:
+            return sniffed
+        name = await client.server_name()
+        if name is not None and name != admitted.destination.host.text:
+            await self._pipeline.check_server_name(ctx, name)
+        _check_server_name(admitted, name)
+        return None if admitted.handling is Handling.TUNNEL else sniffed
 
-    async def _tunnel(self, client: ClientSocket, protocol: Answers, admitted: Admitted) -> None:
+    async def _tunnel(self, opening: _Opening, admitted: Admitted) -> None:
+        client = opening.client
         origin = await dial(admitted, self._timeouts.dial, self.poller.first_ready)
         try:
-            if admitted.status is None:
-                _establish(client, protocol, admitted)
+            opening.establish(admitted)
         except ClientLeft:
             origin.close()
             raise
         tunnel = Tunnel(self._splicer, admitted, client.sock, origin, self._closed)
         self.open[tunnel] = client.slot
+        opening.hand_over(tunnel)
         try:
             tunnel.start(bytes(client.received))
         except Exception as error:
             tunnel.cut(Refusal.of(error))
 
-    async def inspect(
-        self, client: ClientSocket, admitted: Admitted | None, sniffed: SniffedProtocol
-    ) -> None:
-        inspection = await self._inspector.take(client, admitted, sniffed, self._closed)
-        self.open[inspection] = client.slot
-        inspection.start()
-
-    async def _turn_away(
-        self, client: ClientSocket, protocol: Answers, admitted: Admitted, refusal: Refusal
-    ) -> None:
-        """End a connection that went wrong after it was allowed, in whatever its client can still read."""
-        established = admitted.status is not None
-        refusal = self._admission.decision_log.withdraw(admitted, refusal)
-        if refusal.decision.reason is Reason.CLIENT_TLS_FAILED:
-            return  # TLS has had the last word
-        if not established:
-            if reply := protocol.refused(refusal):
-                await client.send_last(reply)
-        elif client.received.startswith(bytes([HANDSHAKE_RECORD])):
-            await client.send_last(
-                _TLS_INTERNAL_ERROR if refusal.answer.status >= 500 else _TLS_ACCESS_DENIED
-            )
-
-    def _closed(self, connection: Open) -> None:
+    def _closed(self, connection: OpenConnection) -> None:
         if connection in self.open:
             self.open.pop(connection).leave()
 
 
-def _establish(client: ClientSocket, protocol: Answers, admitted: Admitted) -> None:
-    client.send(protocol.established)
-    admitted.status = 200
+def _last_bytes(client: ClientSocket, refusal: Refusal) -> bytes:
+    """Return what a client can still read after its connection was established: at most a TLS alert."""
+    alerted = refusal.decision.reason is Reason.CLIENT_TLS_FAILED  # the TLS library has sent its own
+    if alerted or not client.received.startswith(bytes([HANDSHAKE_RECORD])):
+        return b""
+    return _TLS_INTERNAL_ERROR if refusal.answer.status >= 500 else _TLS_ACCESS_DENIED
 
 
 def _check_server_name(admitted: Admitted, name: str | None) -> None:
-    """Stops a client from reaching another site behind an allowed host's address."""
+    """Stop domain fronting: a client must not reach another site behind an allowed host's address."""
     host = admitted.destination.host
     if name is None:
         if admitted.handling is Handling.TUNNEL and host.address is None:

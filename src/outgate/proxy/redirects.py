@@ -1,12 +1,11 @@
-"""Judges a redirect before the client sees it, and remembers it for the next request's event.
+"""Judges a redirect before the client sees it, to stop SSRF through a client that follows it.
 
 The next hop would be judged when it came, but clients often go to private addresses without the proxy.
-What is remembered only fills in `redirected_from`; `redirect_marker` keeps secrets off the next hop.
-
-Every place that a redirect's Location could send a client.
-
 Browsers and Node read a URL as WHATWG does, curl and Python nearer to RFC 3986, and they differ on
-backslashes, missing slashes and user names. A redirect is safe only if all the readings are.
+backslashes, missing slashes and user names. A redirect is safe only under every interpretation.
+
+A redirect is remembered only to fill in the next event's `redirected_from`. It is `redirect_marker` that
+keeps secrets off the next hop.
 """
 
 import ipaddress
@@ -16,11 +15,12 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from urllib.parse import unquote, unquote_to_bytes, urljoin, urlsplit
 
+from outgate.audit.redaction import Redact
 from outgate.policy.decision import Decision
 from outgate.policy.hosts import Host, InvalidHost, IPAddress, authority, parse_authority
 from outgate.policy.model import Connection, Query, Reason, Request
-from outgate.proxy.admission import Admission
-from outgate.proxy.admitted import Admitted
+from outgate.proxy.addresses import AddressResolver
+from outgate.proxy.context import RequestContext
 from outgate.proxy.denial import Refusal
 from outgate.sessions.session import Session
 
@@ -40,7 +40,7 @@ class Place:
 
 
 def places(location: str, base_scheme: str) -> set[Place]:
-    """Empty for a relative reference, which stays on the same origin."""
+    """Return every place that a client could go to. A relative reference has none."""
     location = _IGNORED.sub("", location).rstrip(_CONTROLS_AND_SPACE)
     named = _SCHEME.match(location)
     scheme = named[1].lower() if named else base_scheme
@@ -52,7 +52,7 @@ def places(location: str, base_scheme: str) -> set[Place]:
 
 
 def targets(location: str, scheme: str) -> dict[tuple[Host, int], bool]:
-    """Each host and port, and whether its scheme is one that clients fetch."""
+    """Return each host and port, and whether its scheme is one that clients fetch."""
     found = {}
     for place in places(location, scheme):
         try:
@@ -96,25 +96,26 @@ class _Cause:
 
 
 class Redirects:
-    def __init__(self, admission: Admission) -> None:
-        self._admission = admission
+    def __init__(self, addresses: AddressResolver, redact: Redact) -> None:
+        self._resolver = addresses
+        self._redact = redact
         self._causes: OrderedDict[_Hop, _Cause] = OrderedDict()
 
-    async def judge(self, admitted: Admitted, scheme: str, locations: list[str]) -> None:
-        """Raises a refusal if any reading of any Location leads to a guarded address."""
+    async def judge(self, ctx: RequestContext, scheme: str, locations: list[str]) -> None:
+        """Raise a Refusal if any interpretation of any Location leads to a guarded address."""
         if len(set(locations)) > 1:
             raise Refusal.because(Reason.REDIRECT_BLOCKED, "The origin redirected to several places at once.")
-        here = admitted.destination.host, admitted.destination.port
+        here = ctx.destination.host, ctx.destination.port
         for location in locations[:1]:
             places = targets(location, scheme)
             for (host, port), web in places.items():
-                if (host, port) != here and (refused := await self._guarded(admitted, host, port, web)):
+                if (host, port) != here and (refused := await self._guarded(ctx, host, port, web)):
                     detail = f"The origin redirected to {authority(host, port)} ({refused.reason})."
                     raise Refusal.because(Reason.REDIRECT_BLOCKED, detail)
-            self._remember(admitted, scheme, location, set(places) or {here})
+            self._remember(ctx, scheme, location, set(places) or {here})
 
     def led_to(self, session: Session, host: Host, port: int, target: str | None = None) -> str | None:
-        """The URL whose redirect led to this connection, or to this request's `target`."""
+        """Return the URL whose redirect led to this connection, or to this request's `target`."""
         if not self._causes:
             return None
         if target is not None:
@@ -123,53 +124,52 @@ class Redirects:
         cause = self._causes.pop((session.id, host, port, path), None)
         return cause.url if cause and cause.until > time.monotonic() else None
 
-    async def _guarded(self, admitted: Admitted, host: Host, port: int, web: bool) -> Decision | None:
-        session = admitted.session
+    async def _guarded(self, ctx: RequestContext, host: Host, port: int, web: bool) -> Decision | None:
+        session = ctx.session
         decision = _decided(session.decide(Connection(host, port)))
         if decision.reason in _GUARDED:
             return decision
         # Nothing goes upstream for a host before it is approved, not even its name.
         asks = decision.asks or (decision.passes and _would_ask(session, host, port))
-        for address in await self._addresses(admitted, host, web and not asks):
+        for address in await self._addresses(ctx, host, web and not asks):
             refused = session.check_address(decision, address, port)
             if refused is not None and refused.reason is Reason.DENIED_BY_RULE:
-                refused = session.check_address(
-                    refused, address, port
-                )  # a denied address is not opened by `private`
+                # An address that a rule denies is not opened by `private`, so check it again.
+                refused = session.check_address(refused, address, port)
             if refused is not None and _decided(refused).reason in _GUARDED:
                 return refused
         return None
 
-    async def _addresses(self, admitted: Admitted, host: Host, web: bool) -> tuple[IPAddress, ...]:
+    async def _addresses(self, ctx: RequestContext, host: Host, web: bool) -> tuple[IPAddress, ...]:
         if host.address is not None:
             return (host.address,)
         if host.is_localhost:  # clients need no lookup for these (RFC 6761)
             return (_LOOPBACK,)
         # A denied name is never looked up, nor what stands for the host in `myapp://signed.in`.
-        if not web or not _decided(admitted.session.decide(Query(host))).passes:
+        if not web or not _decided(ctx.session.decide(Query(host))).passes:
             return ()
-        return await self._admission.resolve(admitted.session, host, admitted.subject)
+        return await self._resolver.resolve_redirect(ctx, host)
 
     def _remember(
-        self, admitted: Admitted, scheme: str, location: str, places: set[tuple[Host, int]]
+        self, ctx: RequestContext, scheme: str, location: str, places: set[tuple[Host, int]]
     ) -> None:
-        origin = authority(admitted.destination.host, admitted.destination.port)
+        origin = authority(ctx.destination.host, ctx.destination.port)
         origin = origin.removesuffix(":443" if scheme == "https" else ":80")
-        url = f"{scheme}://{origin}{admitted.subject['path']}"
+        url = f"{scheme}://{origin}{ctx.path}"
         try:
             path = _path_key(urlsplit(urljoin(url, location)).path or "/", "utf-8")
         except ValueError:
             return
-        cause = _Cause(self._admission.recorder.redact(url)[:_MAX_URL], time.monotonic() + _REMEMBER_SECONDS)
+        cause = _Cause(self._redact(url)[:_MAX_URL], time.monotonic() + _REMEMBER_SECONDS)
         for host, port in places:
-            self._causes[admitted.session.id, host, port, path] = cause
-            self._causes[admitted.session.id, host, port, None] = cause
+            self._causes[ctx.session.id, host, port, path] = cause
+            self._causes[ctx.session.id, host, port, None] = cause
         while len(self._causes) > _REMEMBERED:
             self._causes.popitem(last=False)
 
 
 def _decided(decision: Decision) -> Decision:
-    """A fault must not pass for a denied name, to which a redirect may lead."""
+    """Raise on a fault, which must not be taken for a denied name: a redirect may lead to those."""
     if decision.reason is Reason.INTERNAL_ERROR:
         raise Refusal(decision)
     return decision
@@ -182,5 +182,5 @@ def _would_ask(session: Session, host: Host, port: int) -> bool:
 
 
 def _path_key(path: str, encoding: str) -> int:
-    """The same however a client escapes the path."""
+    """Return a key that is the same however a client escapes the path."""
     return hash(unquote_to_bytes(path.encode(encoding, "surrogateescape")))

@@ -142,7 +142,6 @@ class Tunnel:
         self._client, self._origin = _Side(client, admitted.permit.up), _Side(origin, admitted.permit.down)
         self._closed = closed
         self._active = splicer.clock()
-        admitted.cut = self.cut
 
     def start(self, early: bytes) -> None:
         """Begin, with the bytes that the door already read from the client."""

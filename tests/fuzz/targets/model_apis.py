@@ -13,8 +13,8 @@ from outgate.policy.hosts import parse_host
 from outgate.policy.model import Reason, Verdict
 from outgate.proxy.content import strict_json
 from outgate.proxy.content.model_api.fetches import why_refused
+from outgate.proxy.content.model_api.rule import APIS
 from outgate.proxy.content.model_api.scanning import Fetch, ProviderTool, scan_body
-from outgate.proxy.content.model_api.step import APIS
 from outgate.proxy.denial import Refusal
 from outgate.proxy.http.body_buffer import HeldBody
 from outgate.proxy.http.filters import ResponseFilter

@@ -16,7 +16,7 @@ from outgate.proxy.http.decoding import decoder_for
 from outgate.proxy.http.filters import ResponseFilter
 from outgate.proxy.http.messages import BadMessage
 from outgate.proxy.http.websocket import Frames
-from outgate.proxy.inspect.checks import Outgate
+from outgate.proxy.pipeline import Pipeline
 from tests.lab.http1_peer import (
     answering,
     ask,
@@ -83,14 +83,16 @@ def gate(lab):
 
 @pytest.fixture
 def step(monkeypatch):
-    judge = Outgate._judge_request
+    admit = Pipeline._admit
 
     def add(function):
-        async def judged(self, request, case):
-            await judge(self, request, case)
-            await function(case)
+        async def admitted_then(self, ctx, cut):
+            admitted = await admit(self, ctx, cut)
+            if ctx.kind == "request":
+                await function(ctx)
+            return admitted
 
-        monkeypatch.setattr(Outgate, "_judge_request", judged)
+        monkeypatch.setattr(Pipeline, "_admit", admitted_then)
 
     return add
 
@@ -100,9 +102,9 @@ def shouts(step):
     made = []
 
     @step
-    async def _(case):
+    async def _(ctx):
         made.append(Shout())
-        case.filter_response(made[-1])
+        ctx.filter_response(made[-1])
 
     return made
 
@@ -118,11 +120,11 @@ def test_a_body_that_was_read_arrives_whole(gate, step, size, hold):
     read, body = [], content(size)
 
     @step
-    async def _(case):
-        read.extend([await case.peek_body(10), await case.peek_body(200_000)])
+    async def _(ctx):
+        read.extend([await ctx.peek_body(10), await ctx.peek_body(200_000)])
         if hold:
-            await case.hold_body(size)
-            reader = (await case.hold_body(size)).open()
+            await ctx.hold_body(size)
+            reader = (await ctx.hold_body(size)).open()
             reader.seek(-min(size, 3), 2)
             read.append(reader.read())
 
@@ -142,7 +144,7 @@ def test_the_rest_of_a_peeked_body_streams(gate, step, raw_origin):
         sock.sendall(response(read_exactly(sock, 6)))
         read_exactly(sock, 1)
 
-    step(lambda case: case.peek_body(4))
+    step(lambda ctx: ctx.peek_body(4))
     with tunnel(gate, "raw.test", raw_origin(early).port) as sock:
         sock.sendall(request("POST", "/", "Content-Length: 7", "Expect: 100-continue"))
         assert read_message(sock, body=False).status == 100
@@ -153,7 +155,7 @@ def test_the_rest_of_a_peeked_body_streams(gate, step, raw_origin):
 
 def test_a_refusal_worded_as_a_success_waits_for_the_bodys_end(gate, step, origin):
     @step
-    async def _(case):
+    async def _(ctx):
         raise Refusal(refusal(Reason.PUSH_NOT_ALLOWED, "No."), reply=(200, "text/plain", b"no"))
 
     with http2_client(gate) as client:

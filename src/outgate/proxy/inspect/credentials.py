@@ -1,9 +1,8 @@
-"""What happens to a request because of secrets, in order: screen, vet, fetch, attach.
+"""The steps for secrets: check placeholders, check credentials, fetch the value, and attach it.
 
 A value is put only on a request that is allowed outright, over TLS, to a host and port that its definition
-covers. That host is the passage's, whose certificate `UpstreamPool` verifies before it sends anything.
-
-The credentials in a request's head: puts the gateway's there, and refuses a client's own.
+covers. `UpstreamPool` verifies that host's certificate before it sends anything. Under `injected-only` a
+client's own credential is refused, so that a cell cannot upload to another account at an allowed host.
 """
 
 import base64
@@ -16,14 +15,14 @@ from typing import TYPE_CHECKING
 
 from outgate.audit.events import Kind
 from outgate.audit.recorder import Recorder
+from outgate.base.capacity import Caps
 from outgate.policy.hosts import Host, authority
 from outgate.policy.model import Reason, Verdict
 from outgate.policy.normalization import Interpretations
-from outgate.proxy import denial
-from outgate.proxy.denial import Refusal
+from outgate.proxy.context import RequestContext
+from outgate.proxy.denial import Refusal, aws_reply
 from outgate.proxy.http.filters import ResponseFilter
 from outgate.proxy.http.messages import Field, HttpRequest, HttpResponse, plain_name
-from outgate.proxy.inspect.context import Case
 from outgate.proxy.inspect.redaction import RedactionFilter
 from outgate.secrets import placeholders
 from outgate.secrets.cache import Recent, SecretCache, SecretUnavailable, Value
@@ -38,7 +37,7 @@ _EMPTY_SHA256 = hashlib.sha256().hexdigest()
 
 
 class NoCookies(ResponseFilter):
-    """Where cookies are refused, a client that was given one would be refused from then on."""
+    """Drops Set-Cookie where cookies are refused, or a client that got one would be refused from then on."""
 
     keeps_length = True
 
@@ -46,10 +45,10 @@ class NoCookies(ResponseFilter):
         response.remove_header(b"set-cookie")
 
 
-def refuse_own(case: Case, ours: Collection[bytes]) -> None:
-    """`ours` are the plain names of the headers in which this host gets secrets."""
-    request = case.request
-    targets = placeholders.without_placeholders(request.path), *_overridden_targets(case)
+def refuse_own(ctx: RequestContext, ours: Collection[bytes]) -> None:
+    """Refuse a client's own credential. `ours` names the headers in which this host gets secrets."""
+    request = ctx.request
+    targets = placeholders.without_placeholders(request.path), *_overridden_targets(ctx)
     if any(_is_credential(f, ours) and not placeholders.holds_placeholder(f[1]) for f in request.headers):
         where = "a header or cookie"
     elif any(map(placeholders.has_credential_parameter, targets)):
@@ -57,14 +56,14 @@ def refuse_own(case: Case, ours: Collection[bytes]) -> None:
     else:
         return
     detail = (
-        f"The request has a credential of its own in {where}, and {case.destination.host} takes only "
+        f"The request has a credential of its own in {where}, and {ctx.destination.host} takes only "
         "the gateway's; leave it out, send the placeholder, or give the rule `credentials: any`."
     )
     raise Refusal.because(Reason.REQUEST_NOT_ALLOWED, detail)
 
 
 def drop_placeholders(request: HttpRequest, ours: Collection[bytes]) -> None:
-    """A header that passed for its placeholder may hold a real credential beside it."""
+    """Remove the headers that passed as placeholders, since one may hold a real credential as well."""
     request.headers = tuple(f for f in request.headers if not _is_credential(f, ours))
     request.path = placeholders.without_placeholders(request.path)
 
@@ -91,19 +90,19 @@ def signing_terms(request: HttpRequest, form: SigV4) -> "Terms":
         raise _unsignable(error) from None
 
 
-async def body_sha256(case: Case, terms: "Terms") -> str | None:
-    """Holds the body, if the signature covers it and the client has not stated its digest."""
-    if not case.destination.has_body:
+async def body_sha256(ctx: RequestContext, terms: "Terms", limit: int) -> str | None:
+    """Return the body's digest, or None if the signature needs none. It holds up to `limit` bytes."""
+    if not ctx.normalized.has_body:
         return _EMPTY_SHA256
-    return (await case.hold_body(case.bearer.caps.signed_body)).sha256 if terms.needs_body else None
+    return (await ctx.hold_body(limit)).sha256 if terms.needs_body else None
 
 
-async def sign(case: Case, terms: "Terms", value: Value) -> str:
-    """Returns the signature."""
+async def sign(ctx: RequestContext, terms: "Terms", value: Value, limit: int) -> str:
+    """Sign the request with SigV4, and return the signature."""
     from outgate.secrets import sigv4
 
-    request = case.request
-    digest = await body_sha256(case, terms)
+    request = ctx.request
+    digest = await body_sha256(ctx, terms, limit)
     try:
         signed = sigv4.sign(
             terms, value, request.method.decode().upper(), request.path, request.headers, digest
@@ -121,8 +120,8 @@ def _is_credential(field: Field, ours: Collection[bytes]) -> bool:
     )
 
 
-def _overridden_targets(case: Case) -> list[bytes]:
-    return [target.encode("latin-1") for target in case.destination.path_overrides]
+def _overridden_targets(ctx: RequestContext) -> list[bytes]:
+    return [target.encode("latin-1") for target in ctx.normalized.path_overrides]
 
 
 def _unsignable(error: Exception) -> Refusal:
@@ -133,102 +132,105 @@ _ECHOING_METHODS = frozenset({"TRACE", "TRACK"})
 
 
 class SecretSteps:
-    def __init__(self, secret_cache: SecretCache, recorder: Recorder) -> None:
+    def __init__(self, secret_cache: SecretCache, recorder: Recorder, caps: Caps) -> None:
+        self.defined = bool(secret_cache.definitions)  # then even a request without obligations is checked
+        self._caps = caps
         self._secret_cache = secret_cache
         self._definitions = secret_cache.definitions
         self._recorder = recorder
         self._recent = secret_cache.recent
-        # A signature does not hold the key, so its origin has nothing to say back later.
-        self._told = [each for each in self._definitions.values() if not isinstance(each.form, SigV4)]
-        self._signs = len(self._told) < len(self._definitions)
+        # A signature does not hold the key, so its origin has nothing to echo later.
+        self._sent_as_is = [each for each in self._definitions.values() if not isinstance(each.form, SigV4)]
+        self._signs = len(self._sent_as_is) < len(self._definitions)
         if self._signs:
             import_module("outgate.secrets.sigv4")  # too slow to import while a request waits
 
-    def screen(self, case: Case) -> None:
+    def check_placeholders(self, ctx: RequestContext) -> None:
         """Refuse a placeholder that is bound for a place where its secret may not go."""
-        request, host, port = case.request, case.destination.host, case.destination.port
+        request, host, port = ctx.request, ctx.destination.host, ctx.destination.port
         if self._signs:
-            case.reply = partial(denial.reply, request.headers)
+            ctx.reply = partial(aws_reply, request.headers)
         texts = (request.path, request.authority, *(part for field in request.headers for part in field))
         for seen in placeholders.placeholder_names(texts):
             name = max(filter(seen.startswith, self._definitions), key=len, default=None)
             if name is not None and not self._definitions[name].covers(host, port):
-                case.subject["secret"] = name
-                detail = f"The request holds the placeholder of {name}, which may not go to {_place(case)}."
+                ctx.secret_name = name
+                detail = f"The request holds the placeholder of {name}, which may not go to {_place(ctx)}."
                 raise Refusal.because(Reason.SECRET_MISUSE, detail)
 
-    def check_address(self, case: Case) -> None:
-        """Refuse what needs no value to refuse, before anybody is asked to approve it."""
-        obligations = case.decision.obligations
-        definition = self._definition(case)
+    def check_credentials(self, ctx: RequestContext) -> None:
+        """Make the checks that need no secret value, before anybody is asked to approve the request."""
+        obligations = ctx.decision.obligations
+        definition = self._definition(ctx)
         if obligations is not None and obligations.injected_only:
-            refuse_own(case, self._headers_at(case))
+            refuse_own(ctx, self._headers_at(ctx))
         if definition is not None and isinstance(definition.form, SigV4):
-            signing_terms(case.request, definition.form)
+            signing_terms(ctx.request, definition.form)
 
-    async def fetch(self, case: Case) -> None:
-        if (definition := self._definition(case)) is None:
+    async def fetch(self, ctx: RequestContext) -> None:
+        """Get the value before the decision is journalled, so that a failure is an ordinary denial."""
+        if (definition := self._definition(ctx)) is None:
             return
         if isinstance(definition.form, SigV4):
-            await body_sha256(case, signing_terms(case.request, definition.form))
-        name = case.subject["secret"] = definition.name
+            await body_sha256(ctx, signing_terms(ctx.request, definition.form), self._caps.signed_body)
+        name = ctx.secret_name = definition.name
         try:
-            with case.patience():  # the keeper has a time limit of its own
-                case.secret = await self._secret_cache.value(name)
+            with ctx.own_timeout():  # the cache has a timeout of its own
+                ctx.secret = await self._secret_cache.value(name)
         except SecretUnavailable as error:
-            self._note(case, "failed", name, str(error))
+            self._note(ctx, "failed", name, str(error))
             # The cause may name the operator's files and servers.
             detail = f"The gateway cannot get the secret {name}; its log says why."
             raise Refusal.because(Reason.SECRET_UNAVAILABLE, detail) from None
 
-    async def attach(self, case: Case) -> None:
-        """Also for a request with no secret, whose response may hold one that an earlier request left."""
-        admitted, request = case.admitted, case.request
+    async def attach(self, ctx: RequestContext) -> None:
+        """Attach the secret, if any, and have the response scrubbed: it may echo an earlier request's."""
+        admitted, request = ctx.admitted, ctx.request
         assert admitted is not None
-        obligations, value = admitted.decision.obligations, case.secret
-        case.decision, case.secret = admitted.decision, None
-        self.check_address(case)  # the policy may have changed since
-        definition = None if admitted.permit.excused else self._definition(case)
-        if definition is not None and (value is None or case.subject.get("secret") != definition.name):
+        obligations, value = admitted.decision.obligations, ctx.secret
+        ctx.decision, ctx.secret = admitted.decision, None
+        self.check_credentials(ctx)  # the policy may have changed since
+        definition = None if admitted.permit.excused else self._definition(ctx)
+        if definition is not None and (value is None or ctx.secret_name != definition.name):
             detail = f"The policy began to ask for the secret {definition.name} just now; try again."
             raise Refusal.because(Reason.SECRET_UNAVAILABLE, detail)
         form = definition.form if definition else None
         # They are read from the client's signature, which goes with its placeholder.
         terms = signing_terms(request, form) if isinstance(form, SigV4) else None
         if obligations is not None and obligations.injected_only:
-            drop_placeholders(request, self._headers_at(case))
-            case.filter_response(NoCookies())
+            drop_placeholders(request, self._headers_at(ctx))
+            ctx.filter_response(NoCookies())
         if definition is None or value is None:
-            if known := await self._known_at(case):
-                self._scrub(case, known, [])
+            if known := await self._known_at(ctx):
+                self._scrub(ctx, known, [])
             return
         name = definition.name
         own = [self._learn(definition, value)]
-        known = await self._known_at(case, name)
-        self._scrub(case, known, own, stores=terms is not None and terms.s3 and not known)
-        case.filter_response(Rejection(self._secret_cache, self._recent[name]))
+        known = await self._known_at(ctx, name)
+        self._scrub(ctx, known, own, stores=terms is not None and terms.s3 and not known)
+        ctx.filter_response(Rejection(self._secret_cache, self._recent[name]))
         if terms is not None:
             # Whoever has the signature can repeat the request for some minutes, from anywhere.
-            own.append(SecretPattern(name, await sign(case, terms, value)))
+            own.append(SecretPattern(name, await sign(ctx, terms, value, self._caps.signed_body)))
         else:
             assert isinstance(form, Header | Basic)
             set_header(request, form, value)
-        self._note(case, "used", name)
+        self._note(ctx, "used", name)
 
-    def _definition(self, case: Case) -> Definition | None:
-        """The secret that the request is to get. One that it needs and may not have is a refusal."""
-        decision, destination = case.decision, case.destination
+    def _definition(self, ctx: RequestContext) -> Definition | None:
+        """Return the secret that the request is to get. Raise if it needs one that it may not have."""
+        decision, destination = ctx.decision, ctx.normalized
         name = decision.obligations.secret if decision.obligations else None
-        if name is None or decision.verdict not in (Verdict.ALLOW, Verdict.ASK) or case.redirected:
+        if name is None or decision.verdict not in (Verdict.ALLOW, Verdict.ASK) or ctx.redirected:
             return None
         if (definition := self._definitions.get(name)) is None:
             detail = f"The policy names the secret {name}, which the gateway's config does not define."
             raise Refusal.because(Reason.SECRET_UNAVAILABLE, detail)
-        if case.request.scheme != b"https":
+        if ctx.request.scheme != b"https":
             detail = f"Requests to {destination.host} get the secret {name}, which needs TLS; use https."
             raise Refusal.because(Reason.PROTOCOL_NOT_ALLOWED, detail)
         if not definition.covers(destination.host, destination.port):
-            detail = f"The policy gives {_place(case)} the secret {name}, whose `hosts` do not include it."
+            detail = f"The policy gives {_place(ctx)} the secret {name}, whose `hosts` do not include it."
             raise Refusal.because(Reason.REQUEST_NOT_ALLOWED, detail)
         if not _ECHOING_METHODS.isdisjoint(Interpretations(destination).methods()):
             detail = f"A TRACE is sent back whole, so it cannot have the secret {name}."
@@ -241,25 +243,25 @@ class SecretSteps:
         texts = tuple(filter(None, (value.text, value.session_token, sent)))
         return self._recent[definition.name].learn(texts, value.lifetime)
 
-    def _headers_at(self, case: Case) -> set[bytes]:
-        """Where its host reads a credential, whether or not this request is to get one."""
-        forms = (each.form for each in self._told if _names(each, case.destination.host))
+    def _headers_at(self, ctx: RequestContext) -> set[bytes]:
+        """Return the headers in which the host reads a credential, even if this request gets none."""
+        forms = (each.form for each in self._sent_as_is if _names(each, ctx.destination.host))
         return {plain_name(form.name.encode()) for form in forms if isinstance(form, Header)}
 
-    async def _known_at(self, case: Case, fetched: str | None = None) -> list[Recent]:
-        """The secrets that the request's host may have been given, on any port and by any session."""
+    async def _known_at(self, ctx: RequestContext, fetched: str | None = None) -> list[Recent]:
+        """Return the secrets that the request's host may have been given, on any port, by any session."""
         known = []
-        for definition in self._told:
-            if _names(definition, case.destination.host):
-                if definition.name != fetched and definition.name in case.session.policy.secrets:
+        for definition in self._sent_as_is:
+            if _names(definition, ctx.destination.host):
+                if definition.name != fetched and definition.name in ctx.session.policy.secrets:
                     # Another worker or gateway may have sent a value that this one has not seen.
-                    with suppress(SecretUnavailable), case.patience():
+                    with suppress(SecretUnavailable), ctx.own_timeout():
                         self._learn(definition, await self._secret_cache.value(definition.name))
                 known.append(self._recent[definition.name])  # a stream may outlast its first use
         return known
 
     def _scrub(
-        self, case: Case, known: list[Recent], own: list[SecretPattern], *, stores: bool = False
+        self, ctx: RequestContext, known: list[Recent], own: list[SecretPattern], *, stores: bool = False
     ) -> None:
         noted: set[str] = set()
 
@@ -269,26 +271,26 @@ class SecretSteps:
         def found(name: str) -> None:
             if name not in noted:
                 noted.add(name)
-                self._note(case, "scrubbed", name)
+                self._note(ctx, "scrubbed", name)
 
         scrubbing = RedactionFilter(Scrubber(echoes, found), stores=stores)
-        scrubbing.ask_plainly(case.request, max((echo.reach for echo in echoes()), default=REACH_STEP))
-        case.filter_response(scrubbing)
+        scrubbing.ask_plainly(ctx.request, max((echo.reach for echo in echoes()), default=REACH_STEP))
+        ctx.filter_response(scrubbing)
 
-    def _note(self, case: Case, action: str, name: str, detail: str | None = None) -> None:
+    def _note(self, ctx: RequestContext, action: str, name: str, detail: str | None = None) -> None:
         fields: dict[str, object] = {
             "action": action,
             "secret": name,
-            "request": case.admitted.id if case.admitted else None,
-            "host": case.destination.host.text,
-            "port": case.destination.port,
+            "request": ctx.admitted.id if ctx.admitted else None,
+            "host": ctx.destination.host.text,
+            "port": ctx.destination.port,
             "detail": detail,
         }
-        self._recorder.note(Kind.SECRET, case.session, fields)
+        self._recorder.note(Kind.SECRET, ctx.session, fields)
 
 
 class Rejection(ResponseFilter):
-    """A 401 may mean that the value has been rotated."""
+    """Tells the cache of a 401, which may mean that the value has been rotated."""
 
     keeps_length = True
 
@@ -302,8 +304,8 @@ class Rejection(ResponseFilter):
             self._secret_cache.rejected(self._recent.name)
 
 
-def _place(case: Case) -> str:
-    return authority(case.destination.host, case.destination.port)
+def _place(ctx: RequestContext) -> str:
+    return authority(ctx.destination.host, ctx.destination.port)
 
 
 def _names(definition: Definition, host: Host) -> bool:

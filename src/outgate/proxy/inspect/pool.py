@@ -38,11 +38,11 @@ class IdleConnections:
 
 class UpstreamPool:
     def __init__(
-        self, context: ssl.SSLContext, http2: bool, timeouts: Timeouts, spares: IdleConnections
+        self, context: ssl.SSLContext, http2: bool, h2c: bool, timeouts: Timeouts, spares: IdleConnections
     ) -> None:
-        """With `http2`, `context` offers it, and an origin without TLS is taken to speak it."""
+        """With `http2`, `context` offers it. With `h2c`, an origin without TLS is taken to speak it."""
         self._context = context
-        self._http2 = http2
+        self._h2c = h2c
         self._timeouts = timeouts
         self._open: list[_Origin] = []
         self._spares = spares
@@ -51,9 +51,10 @@ class UpstreamPool:
         self._multiplexed = http2  # until an origin turns out not to be
 
     def reuse(self, admitted: Admitted, tls: bool) -> OriginLeg | None:
+        """Return a leg on an open connection that this request may use, if there is one."""
         key = self._key(admitted, tls)
         for origin in reversed(self._open):
-            # Vetted anew: the rule that opened a private address may not be the one that allows this request.
+            # Check the address again (SSRF): another rule may have opened it than allows this request.
             # A forwarder is tied to no address, since the parent looks up each request's host.
             fits = origin.key == key and (
                 admitted.permits(origin.address) if origin.address else key[-1] or not admitted.addresses
@@ -64,7 +65,7 @@ class UpstreamPool:
         return None
 
     async def connect(self, admitted: Admitted, tls: bool) -> OriginLeg:
-        """A leg on a new connection. Its request must be sent before the next `await`."""
+        """Return a leg on a new connection. Its request must be sent before the next `await`."""
         if self._multiplexed:
             # Streams that arrive together wait for one connection, which will probably carry them all.
             try:
@@ -76,13 +77,13 @@ class UpstreamPool:
         return await self._connect(admitted, tls)
 
     def trim(self) -> None:
-        """A request has ended. Close the oldest idle connections if there is no room to keep them."""
+        """After a request, close the oldest idle connections if no more may be kept."""
         if len(self._open) < 2 and not self._kept:
             return
         idle = [one.connection for one in self._open if one.connection.idle and not one.connection.closed]
-        room = self._spares.left + self._kept
-        self._kept = min(max(len(idle) - 1, 0), room)
-        self._spares.left = room - self._kept
+        available = self._spares.left + self._kept
+        self._kept = min(max(len(idle) - 1, 0), available)
+        self._spares.left = available - self._kept
         for connection in idle[: -self._kept - 1]:
             connection.close()
 
@@ -105,7 +106,7 @@ class UpstreamPool:
                     transport = await TlsTransport.open(sock, layer, self._timeouts.idle)
             except OSError as error:
                 raise _handshake_refusal(host, error) from None
-            http2 = self._multiplexed = transport.alpn == "h2" if tls else self._http2
+            http2 = self._multiplexed = transport.alpn == "h2" if tls else self._h2c
             connection = Http2Client(transport) if http2 else Http1Client(transport)
         transport.attach(connection)
         self._prune()
@@ -125,7 +126,7 @@ class UpstreamPool:
 
     def _key(self, admitted: Admitted, tls: bool) -> _Key:
         parent = admitted.parent
-        forwarded = parent is not None and not tls and not self._http2 and parent.forwards(admitted)
+        forwarded = parent is not None and not tls and not self._h2c and parent.forwards(admitted)
         return admitted.session.id, admitted.destination.host, admitted.destination.port, tls, forwarded
 
 

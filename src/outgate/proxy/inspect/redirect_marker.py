@@ -11,9 +11,9 @@ from urllib.parse import quote
 
 from outgate.policy.hosts import Host, authority
 from outgate.policy.model import Connection, Handling, Reason
+from outgate.proxy.context import RequestContext
 from outgate.proxy.denial import Refusal
 from outgate.proxy.http.messages import HttpRequest, HttpResponse
-from outgate.proxy.inspect.context import Case
 from outgate.proxy.redirects import targets
 from outgate.sessions.session import Session
 
@@ -53,35 +53,35 @@ def take_marker(request: HttpRequest, session: Session, host: Host) -> bool:
     return marked
 
 
-def mark_redirects(response: HttpResponse, case: Case) -> None:
+def mark_redirects(response: HttpResponse, ctx: RequestContext) -> None:
     """Rewrite each header that a client follows unasked, or raise a Refusal."""
     if 300 <= response.status < 400:
         for name in (b"location", b"uri"):
-            response.set_header(name, *(_marked(url, case) for url in response.header_values(name)))
+            response.set_header(name, *(_marked(url, ctx) for url in response.header_values(name)))
     if response.has_header(b"refresh"):
         # Browsers differ on quotes and on repeated headers, so they get only what was read here.
         refresh = _REFRESH.fullmatch(response.header_values(b"refresh")[0])
         if refresh is None:
             response.remove_header(b"refresh")
         elif url := refresh["url"].partition(refresh["quote"])[0] if refresh["quote"] else refresh["url"]:
-            url = _marked(url.replace('"', "%22"), case)
+            url = _marked(url.replace('"', "%22"), ctx)
             response.set_header(b"refresh", f'{refresh["delay"]}; url="{url}"')
         else:
             response.set_header(b"refresh", refresh["delay"])
 
 
-def _marked(url: str, case: Case) -> str:
+def _marked(url: str, ctx: RequestContext) -> str:
     """The URL to give the client: with the marker if it needs one, and with a host that has one reading."""
-    session, here, scheme = case.session, case.destination.host, case.request.scheme.decode()
+    session, here, scheme = ctx.session, ctx.destination.host, ctx.request.scheme.decode()
 
     def needs_marker(host: Host) -> bool:
-        return (case.redirected or host != here) and _has_secret_for(session, host)
+        return (ctx.redirected or host != here) and _has_secret_for(session, host)
 
     places = targets(url, scheme)
     absolute = _ABSOLUTE.fullmatch(url.strip(" \t"))
     if absolute is None or len(places) != 1:
         if not places:
-            return _with_marker(url.strip(" \t"), case.destination.target) if needs_marker(here) else url
+            return _with_marker(url.strip(" \t"), ctx.normalized.target) if needs_marker(here) else url
         # An application's own scheme is not fetched. Any other form is relative to some clients only.
         hosts = [host for (host, _), web in places.items() if web]
         if hosts and (any(map(needs_marker, (here, *hosts))) or not url.isascii() or "%" in url):

@@ -1,37 +1,33 @@
-"""Reads where a request is bound, and rewrites its head so that the origin can read nothing else."""
+"""The steps "parse" and "normalise": where a request is bound, and a head that has no other meaning.
 
-from dataclasses import dataclass
+Every name in the head must agree with the destination (domain fronting). The origin then gets a head that
+was written anew, without the headers that could route the request elsewhere.
+"""
+
+import base64
+import hashlib
 
 from outgate.policy.hosts import Host, authority, parse_authority
 from outgate.policy.model import Reason, Request
 from outgate.policy.obligations import Obligations
-from outgate.proxy.admitted import Admitted
-from outgate.proxy.denial import Fields, Refusal
+from outgate.proxy.denial import Refusal
 from outgate.proxy.http.messages import (
     METHOD_OVERRIDES,
     PATH_OVERRIDES,
     BadMessage,
     HttpRequest,
+    HttpResponse,
+    check_fields,
+    check_request_line,
     end_to_end,
     is_routing_header,
     plain_name,
+    size_of,
     tokens,
 )
-from outgate.proxy.listener.slots import Slot
 
 _DEFAULT_PORTS = {b"http": 80, b"https": 443}
-
-
-@dataclass(frozen=True, slots=True)
-class Caller:
-    """What the door knows of the connection that a request came on."""
-
-    source: str
-    admitted: (
-        Admitted | None
-    )  # its CONNECT; without one, a request brings its own destination and credentials
-    tls: bool
-    slot: Slot
+_WEBSOCKET_GUID = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"  # RFC 6455
 
 
 class Head:
@@ -59,11 +55,8 @@ class Head:
                 self.path_overrides.append(value.decode("latin-1"))
 
 
-def origin_of(request: HttpRequest, caller: Caller) -> tuple[Host, int]:
-    """Where the request would go. Sets its scheme to the one that will be used."""
-    if caller.admitted is not None:
-        request.scheme = b"https" if caller.tls else b"http"
-        return caller.admitted.destination.host, caller.admitted.destination.port
+def origin_of(request: HttpRequest) -> tuple[Host, int]:
+    """Return the host and port of a request that names its own destination."""
     if not request.scheme:
         raise BadMessage("this port is a proxy, so the target must be a whole URL")
     if request.scheme not in _DEFAULT_PORTS:
@@ -72,14 +65,15 @@ def origin_of(request: HttpRequest, caller: Caller) -> tuple[Host, int]:
 
 
 def destination_of(request: HttpRequest, head: Head, host: Host, port: int) -> Request:
+    """Return the request as the policy sees it, or raise if its head names another destination."""
     if request.method.upper() == b"CONNECT":
         raise Refusal.because(Reason.PROTOCOL_NOT_ALLOWED, "CONNECT must be a connection's first request.")
-    # An allowed address may serve many sites, and the origin picks one by these names.
+    # Domain fronting: an allowed address may serve many sites, and the origin picks one by these names.
     if len(head.hosts) > 1:
         raise Refusal.because(Reason.HOST_MISMATCH, "The request has more than one Host header.")
-    for claim in (*head.hosts, *filter(None, [request.authority])):
-        if (claimed := parse_authority(claim.decode(errors="replace"), port)) != (host, port):
-            detail = f"The request names {authority(*claimed)}, but is bound for {authority(host, port)}."
+    for name in (*head.hosts, *filter(None, [request.authority])):
+        if (named := parse_authority(name.decode(errors="replace"), port)) != (host, port):
+            detail = f"The request names {authority(*named)}, but is bound for {authority(host, port)}."
             raise Refusal.because(Reason.HOST_MISMATCH, detail)
     has_body = request.has_body
     if head.upgrades == ["websocket"] and (
@@ -98,22 +92,26 @@ def destination_of(request: HttpRequest, head: Head, host: Host, port: int) -> R
     )
 
 
-def peculiarities(request: Request) -> Fields:
-    """What rules look at besides the method and the path, for the journal, so that a replay can too."""
-    facts = {
-        "websocket": request.upgrade == "websocket",
-        "body": request.has_body and request.method in ("GET", "HEAD"),
-        "overridden": bool(request.method_overrides or request.path_overrides),
-    }
-    return {name: True for name, holds in facts.items() if holds}
+def check_edited(request: HttpRequest) -> None:
+    """Hold a head that an addon has edited to the syntax that the parsers ask of a client."""
+    check_request_line(request.method, request.path)
+    check_fields(request.headers)
+
+
+def authority_of(scheme: bytes, host: Host, port: int) -> bytes:
+    """Return `host:port`, without the port if it is the scheme's default."""
+    return authority(host, port).encode().removesuffix(b":%d" % _DEFAULT_PORTS[scheme])
+
+
+def size_of_head(request: HttpRequest) -> int:
+    return len(request.method) + len(request.path) + size_of(request.headers)
 
 
 def prepare(request: HttpRequest, head: Head, destination: Request, obligations: Obligations | None) -> None:
     """Make the head that the origin gets. Its Host stays as it was sent, since signatures cover it."""
     host = head.hosts[0] if head.hosts else request.authority
     if not host or not host.isascii():
-        host = authority(destination.host, destination.port).encode()
-        host = host.removesuffix(b":%d" % _DEFAULT_PORTS[request.scheme])
+        host = authority_of(request.scheme, destination.host, destination.port)
     fields = [(b"Host", host)]
     for name, value in end_to_end(request.headers):
         lower = name.lower()
@@ -128,3 +126,13 @@ def prepare(request: HttpRequest, head: Head, destination: Request, obligations:
     if destination.upgrade == "websocket":
         fields += [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
     request.headers = tuple(fields)
+
+
+def check_websocket(request: HttpRequest, response: HttpResponse) -> None:
+    """Let only a real WebSocket handshake switch protocols, since the bytes after a 101 are not HTTP."""
+    key = request.header(b"sec-websocket-key").encode(errors="replace")
+    accept = base64.b64encode(hashlib.sha1(key + _WEBSOCKET_GUID, usedforsecurity=False).digest()).decode()
+    agreed = all(message.header(b"upgrade").lower() == "websocket" for message in (request, response))
+    if not (agreed and key and response.header(b"sec-websocket-accept") == accept):
+        detail = "The origin switched to a protocol that is not WebSocket, which needs `handling: raw`."
+        raise Refusal.because(Reason.PROTOCOL_NOT_ALLOWED, detail)

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from outgate.audit.events import Kind
 from outgate.policy.hosts import IPNetwork
 from outgate.policy.model import Reason
-from outgate.proxy.admission import DecisionLog
+from outgate.proxy.decision_log import DecisionLog
 from outgate.proxy.denial import Refusal
 from outgate.proxy.listener.client import ClientLeft, ClientSocket
 from outgate.proxy.listener.server import ProxyServer

@@ -15,10 +15,10 @@ from outgate.base.net import Acceptor
 from outgate.base.watchdog import essential
 from outgate.policy.decision import refusal
 from outgate.policy.model import Reason
-from outgate.proxy.admission import Admission
+from outgate.proxy.decision_log import DecisionLog
 from outgate.proxy.denial import Answer, Refusal
-from outgate.proxy.dispatch import Handlings
-from outgate.proxy.listener.client import ClientLeft, ClientSocket, SniffedProtocol
+from outgate.proxy.dispatch import Dispatcher
+from outgate.proxy.listener.client import ClientLeft, ClientSocket
 from outgate.proxy.listener.connect import HttpConnect, ProxyProtocol
 from outgate.proxy.listener.slots import ConnectionSlots, Slot, carried
 from outgate.proxy.listener.socks import Socks4, Socks5
@@ -33,9 +33,9 @@ _BUSY = Answer(503, "connection_limit_reached", retry=True, retry_after=1)
 class Overflow:
     """The first is recorded at once. Later ones share an event, with a `count` and the last source."""
 
-    def __init__(self, admission: Admission, detail: str, session: Session | None = None) -> None:
+    def __init__(self, decision_log: DecisionLog, detail: str, session: Session | None = None) -> None:
         self._session = session
-        self._admission = admission
+        self._decision_log = decision_log
         self._decision = refusal(Reason.RATE_LIMITED, detail)
         self._count = 0
         self._source = ""
@@ -53,9 +53,7 @@ class Overflow:
             return None
         subject = {"source": self._source, "count": self._count}
         self._count, self._quiet_until = 0, time.monotonic() + _EVERY_SECONDS
-        return self._admission.decision_log.record(
-            Kind.CONNECT, self._session, Refusal(self._decision, _BUSY), subject
-        )
+        return self._decision_log.record(Kind.CONNECT, self._session, Refusal(self._decision, _BUSY), subject)
 
 
 log = logging.getLogger(__name__)
@@ -67,23 +65,20 @@ _FIRST_BYTE_SECONDS = 0.5
 
 
 class ProxyServer:
-    def __init__(
-        self, admission: Admission, handlings: Handlings, timeouts: Timeouts, cap: int, tls_hops: int = 0
-    ) -> None:
+    def __init__(self, dispatcher: Dispatcher, timeouts: Timeouts, cap: int, tls_hops: int = 0) -> None:
         """`tls_hops` is how many bridges a connection may need."""
-        self._admission = admission
         self._timeouts = timeouts
         self._loop = asyncio.get_running_loop()
-        self.handlings = handlings
-        self.poller = handlings.poller
-        self._open = self.handlings.open
+        self.dispatcher = dispatcher
+        self.poller = dispatcher.poller
+        self._open = self.dispatcher.open
         self.room = ConnectionSlots(carried(cap, 2 + DESCRIPTORS * tls_hops))
         self.bridges: set[Bridge] = set()  # of the TLS listener
         self._overflow_slots = ConnectionSlots(
             _TURNED_AWAY_AT_ONCE
         )  # those who are being told that there is no room
-        self._full = Overflow(admission, FULL)
-        self._crowded = Overflow(admission, _CROWDED)
+        self._full = Overflow(dispatcher.decision_log, FULL)
+        self._crowded = Overflow(dispatcher.decision_log, _CROWDED)
         self._acceptors: list[Acceptor] = []
         self._arriving: set[asyncio.Task[None]] = set()
         self._sweeper = self._loop.call_later(timeouts.sweep, self._sweep)
@@ -143,7 +138,7 @@ class ProxyServer:
         for task in self._arriving:
             task.cancel()
         await asyncio.gather(*self._arriving, return_exceptions=True)
-        self.handlings.close()
+        self.dispatcher.close()
         for bridge in list(self.bridges):
             bridge.abort()
         self._full.record(last=True)
@@ -181,10 +176,10 @@ class ProxyServer:
         handed_on = False
         try:
             if await client.is_plain_request():
-                await self.handlings.inspect(client, None, SniffedProtocol.HTTP1)
+                await self.dispatcher.serve_plain(client)
                 handed_on = True
             else:
-                handed_on = await self.handlings.connect(client, self._protocol(client))
+                handed_on = await self.dispatcher.connect(client, self._protocol(client))
         except ClientLeft:
             pass
         except Exception:
@@ -203,5 +198,5 @@ class ProxyServer:
 
     def _protocol(self, client: ClientSocket) -> ProxyProtocol:
         if client.received.startswith(b"\x05"):
-            return Socks5(self._admission.identify)
+            return Socks5(self.dispatcher.identify)
         return Socks4() if client.received.startswith(b"\x04") else HttpConnect()

@@ -18,21 +18,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network
 
-from outgate.audit.events import Kind
 from outgate.base.net import Acceptor, reset_on_close
 from outgate.ca.leaf import Authority
 from outgate.policy.hosts import Host, InvalidHost, parse_host
 from outgate.policy.model import Connection, Reason
-from outgate.proxy.admission import Admission
-from outgate.proxy.denial import Fields, Refusal
+from outgate.proxy.denial import Refusal
 from outgate.proxy.http.http1 import Http1Server
 from outgate.proxy.http.http2 import Http2Server
 from outgate.proxy.http.messages import BadMessage, ClientLeg, HttpRequest, HttpResponse, answer
 from outgate.proxy.listener.client import ClientLeft, ClientSocket, SniffedProtocol
-from outgate.proxy.listener.connect import Captured
 from outgate.proxy.listener.nflog import RefusedPackets
 from outgate.proxy.listener.server import FULL, Overflow, ProxyServer
-from outgate.proxy.redirects import Redirects
 from outgate.proxy.timeouts import Timeouts
 from outgate.proxy.transport.socket import Tls, TlsTransport
 from outgate.resolver.fake_ip import Pool
@@ -131,8 +127,6 @@ class Shared:
     """What all captures share."""
 
     proxy_server: ProxyServer
-    admission: Admission
-    redirects: Redirects
     resolver: Resolver
     authority: Authority
     timeouts: Timeouts
@@ -158,10 +152,11 @@ class Capture:
         self._handshakes = Handshakes(shared.authority)
         self._key = f"cell {id(self)}"  # for its share of the door, since all cells have one address
         self._arriving: set[asyncio.Task[None]] = set()
-        self._full = Overflow(shared.admission, FULL, session)
-        self._crowded = Overflow(shared.admission, _CROWDED, session)
+        decision_log = shared.proxy_server.dispatcher.decision_log
+        self._full = Overflow(decision_log, FULL, session)
+        self._crowded = Overflow(decision_log, _CROWDED, session)
         self._resolver = shared.resolver.for_cell(session, self._pool, dns)
-        self._refused = RefusedPackets(refused, session, self._pool, shared.admission.recorder)
+        self._refused = RefusedPackets(refused, session, self._pool, decision_log.recorder)
         self._acceptor = Acceptor(tcp, self._accepted)
 
     def drain(self) -> None:
@@ -221,23 +216,19 @@ class Capture:
         """Whether the client's socket was handed on."""
         shared, session = self._shared, self._session
         host = self._pool.name_at(address) or parse_host(str(address))
-        subject: Fields = {"source": client.source, "via": Captured.via, "host": host.text, "port": port}
         client.slot.identified()
-        try:
-            self._refuse_unassigned(host)
-            subject["redirected_from"] = shared.redirects.led_to(session, host, port)
-            clerk = shared.proxy_server.handlings.waiting.at_door(client.left)
-            admitted = await shared.admission.admit(session, Connection(host, port), subject, clerk)
-        except Exception as error:
-            refusal = shared.admission.decision_log.record(Kind.CONNECT, session, Refusal.of(error), subject)
-        else:
-            return await shared.proxy_server.handlings.see_through(client, Captured(), admitted)
+        refusal = await shared.proxy_server.dispatcher.connect_captured(
+            client, session, Connection(host, port), self._unassigned(host)
+        )
+        if isinstance(refusal, bool):
+            return refusal
         client.slot.estranged(client.sock)  # no limit of the session's counts it any more
         await tell(client, host, port, refusal, self._handshakes, shared.timeouts)
         return False
 
-    def _refuse_unassigned(self, host: Host) -> None:
+    def _unassigned(self, host: Host) -> Refusal | None:
         """Else an address rule, or --assume-public, could send a stale pool address to a real host."""
         if host.address is not None and host.address in self._pool.network:
             detail = f"{host} stands for no name in this cell; look the name up again."
-            raise Refusal.because(Reason.INVALID_HOST, detail)
+            return Refusal.because(Reason.INVALID_HOST, detail)
+        return None

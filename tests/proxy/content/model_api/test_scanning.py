@@ -7,8 +7,8 @@ import pytest
 from outgate.policy.hosts import parse_host
 from outgate.policy.model import Request
 from outgate.proxy.content import strict_json
+from outgate.proxy.content.model_api.rule import APIS
 from outgate.proxy.content.model_api.scanning import Actions, Fetch, is_upload, scan_body, scan_head
-from outgate.proxy.content.model_api.step import APIS
 from outgate.proxy.http.messages import BadMessage
 from tests.proxy.content.model_api.requests_of import FETCHES, HONEST, PROVIDER_TOOLS, URL, tools, typed
 

@@ -6,13 +6,14 @@ import ssl
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import httpx
 import pytest
 from websockets.exceptions import ConnectionClosed
 
 from outgate.base.capacity import Caps
-from outgate.proxy.content.model_api import step
+from outgate.proxy.content.model_api import rule as api_rule
 from tests.lab.proxy_client import head
 from tests.lab.raw import read_head
 from tests.lab.waiting import DEADLINE
@@ -63,7 +64,11 @@ def send(gate, origin):
 
 @pytest.fixture
 def small_bodies(monkeypatch):
-    monkeypatch.setattr("outgate.proxy.inspect.exchange.Transfer.caps", Caps(model_request=100_000))
+    build = api_rule.ModelApiCheck.__init__
+    caps = Caps(model_request=100_000)
+    monkeypatch.setattr(
+        api_rule.ModelApiCheck, "__init__", lambda self, services: build(self, replace(services, caps=caps))
+    )
 
 
 def test_a_provider_tool_passes_only_if_it_is_named(gate, send, origin):
@@ -228,7 +233,7 @@ def test_a_prompt_of_many_megabytes_is_judged_to_its_end(send, origin):
 
 
 def test_other_requests_go_on_while_a_large_body_is_parsed(send, monkeypatch):
-    begun, go_on, scan = threading.Event(), threading.Event(), step._scan
+    begun, go_on, scan = threading.Event(), threading.Event(), api_rule._scan
 
     def slow(*arguments):
         if len(arguments[-1]) > 1_000_000:
@@ -236,7 +241,7 @@ def test_other_requests_go_on_while_a_large_body_is_parsed(send, monkeypatch):
             assert go_on.wait(DEADLINE)
         return scan(*arguments)
 
-    monkeypatch.setattr(step, "_scan", slow)
+    monkeypatch.setattr(api_rule, "_scan", slow)
     with ThreadPoolExecutor() as pool:
         large = pool.submit(send, b"{}".ljust(2_000_000))
         assert begun.wait(DEADLINE)

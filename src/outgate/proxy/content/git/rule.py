@@ -1,4 +1,4 @@
-"""Reads a push's list of refs before any of it leaves. The pack behind the list streams."""
+"""The content rule for `push`: judges a git push's list of refs before any of it leaves. The pack streams."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -9,27 +9,25 @@ from outgate.policy.model import Reason
 from outgate.policy.obligations import PushRule
 from outgate.proxy.content.git import report, routes
 from outgate.proxy.content.git.commands import MAX_LIST, Push, Update, read_push
+from outgate.proxy.content.rules import RuleServices
+from outgate.proxy.context import RequestContext
 from outgate.proxy.denial import Refusal
 from outgate.proxy.http.messages import BadMessage, end_to_end
-from outgate.proxy.inspect.context import Case
-from outgate.sessions.approvals import Approvals
 
 _FIRST_PEEK = 4096
 _RECORDED = 20  # refs on an event
 _SHOWN = 180  # characters of refs for an approver
 
 
-class PushStep:
-    def __init__(self, approvals: Approvals, redact: Redact) -> None:
-        self._redact = redact
-        self._approvals = approvals
+class GitPushCheck:
+    def __init__(self, services: RuleServices) -> None:
+        self._redact = services.recorder.redact
+        self._approvals = services.approvals
 
-    async def check(self, case: Case) -> None:
-        obligations = case.decision.obligations
-        if obligations is None or not obligations.push:
-            return
+    async def check(self, ctx: RequestContext) -> None:
+        obligations = ctx.obligations
         try:
-            push = await _read(case)
+            push = await _read(ctx)
         except BadMessage as fault:
             detail = f"The request cannot be checked against the policy's `push`: {fault}."
             raise Refusal.because(Reason.PUSH_NOT_ALLOWED, detail) from None
@@ -37,44 +35,44 @@ class PushStep:
             return
         faults = {update.ref: why for update in push.updates if (why := _fault(update, obligations.push))}
         recorded = sorted(push.updates, key=lambda update: update.ref not in faults)[:_RECORDED]
-        case.subject |= {
-            "refs": [update.ref for update in recorded],
-            "deleted": [update.ref for update in recorded if update.deletes] or None,
-            "ref_count": len(push.updates),
-        }
-        case.reply = partial(_reply, case, push, faults)
+        ctx.annotate(
+            refs=[update.ref for update in recorded],
+            deleted=[update.ref for update in recorded if update.deletes] or None,
+            ref_count=len(push.updates),
+        )
+        ctx.reply = partial(_reply, ctx, push, faults)
         if faults:
             ref, why = next(iter(faults.items()))
             detail = f"The push to {ref} was refused: {why}. The rule's `push` says what may be pushed."
             raise Refusal.because(Reason.PUSH_NOT_ALLOWED, detail)
-        case.facts["refs"] = _listed(push, self._redact)
+        ctx.describe(refs=_listed(push, self._redact))
         if any(rule.ask_new for rule in obligations.push):
-            await self._ask_if_new(case)
+            await self._ask_if_new(ctx)
 
-    async def _ask_if_new(self, case: Case) -> None:
-        request = case.destination
-        # All that an origin might choose the repository by, so another spelling counts as another repository.
+    async def _ask_if_new(self, ctx: RequestContext) -> None:
+        request = ctx.normalized
+        # The key has all that an origin might choose the repository by, so another spelling counts as new.
         key = repr(("push", request.host.text, request.port, request.target, request.path_overrides))
-        if not await self._approvals.remembers(case.session, key):
+        if not await self._approvals.remembers(ctx.session, key):
             path = request.target.partition("?")[0].removesuffix("/git-receive-pack")
-            remember = partial(self._approvals.remember, case.session, key)
-            case.ask("new_repository", {"repository": request.host.text + path}, remember)
+            remember = partial(self._approvals.remember, ctx.session, key)
+            ctx.ask("new_repository", {"repository": request.host.text + path}, remember)
 
 
-async def _read(case: Case) -> Push | None:
-    fields = end_to_end(case.request.headers)
-    if not routes.is_push(case.destination, fields):
+async def _read(ctx: RequestContext) -> Push | None:
+    fields = end_to_end(ctx.request.headers)
+    if not routes.is_push(ctx.normalized, fields):
         return None
     gzipped, size = routes.is_gzipped(fields), _FIRST_PEEK
     while True:
-        start = await case.peek_body(size)
+        start = await ctx.peek_body(size)
         if (push := read_push(start, whole=len(start) < size, gzipped=gzipped)) is not None:
             return push
         size = min(4 * size, MAX_LIST)
 
 
 def _listed(push: Push, redact: Redact) -> str:
-    """For an approver. Deletions come first and are marked as in a refspec."""
+    """List the refs for an approver. Deletions come first and are marked as in a refspec."""
     names = sorted(":" + update.ref if update.deletes else update.ref for update in push.updates)
     if len(text := " ".join(names)) <= _SHOWN:
         return text
@@ -91,9 +89,9 @@ def _fault(update: Update, rules: tuple[PushRule, ...]) -> str | None:
 
 
 def _reply(
-    case: Case, push: Push, faults: Mapping[str, str], refusal: Refusal
+    ctx: RequestContext, push: Push, faults: Mapping[str, str], refusal: Refusal
 ) -> tuple[int, str, bytes] | None:
-    if case.admitted is not None:
+    if ctx.admitted is not None:
         return None  # the push may have reached the host, so a report that no ref changed could be false
     reason = refusal.decision.reason
     otherwise = "another ref of this push was refused" if faults else reason

@@ -1,4 +1,4 @@
-"""Holds a request to a model API, or a message on its WebSocket, until it has been judged.
+"""The content rule for `api`: holds a request to a model API, or a WebSocket message, until it is judged.
 
 This stops exfiltration through the provider, which would otherwise run a tool or fetch a URL for the cell.
 A large body is parsed in one thread beside the event loop. Sessions take turns at it, so memory holds one
@@ -22,12 +22,13 @@ from outgate.proxy.content.model_api import anthropic, gemini, openai
 from outgate.proxy.content.model_api.api import Api
 from outgate.proxy.content.model_api.fetches import why_refused
 from outgate.proxy.content.model_api.scanning import Actions, is_upload, scan_body, scan_head
+from outgate.proxy.content.rules import RuleServices
+from outgate.proxy.context import RequestContext
 from outgate.proxy.denial import Answer, Refusal, Reply
 from outgate.proxy.http.body_buffer import HeldBody, too_large
 from outgate.proxy.http.body_relay import PIECE
 from outgate.proxy.http.decoding import Decoder, decoder_for
 from outgate.proxy.http.messages import BadMessage, end_to_end, plain_name
-from outgate.proxy.inspect.context import Case
 
 APIS = {ModelApi.ANTHROPIC: anthropic.API, ModelApi.OPENAI: openai.API, ModelApi.GEMINI: gemini.API}
 MAX_DEPTH = 128
@@ -39,28 +40,29 @@ _MOST_DECODING_STEPS = 100_000  # each takes 16 KiB, gives 64 KiB or ends a memb
 _FETCHES_A_TURN = 16  # of the event loop
 
 
-class ModelApiStep:
-    def __init__(self) -> None:
+class ModelApiCheck:
+    def __init__(self, services: RuleServices) -> None:
+        self._limit = services.caps.model_request
         self._thread = ThreadPoolExecutor(1, "model-api")
         self._thread_turn = asyncio.Lock()
         self._session_turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    async def check(self, case: Case) -> None:
-        rules, request = _rules(case), case.destination
+    async def check(self, ctx: RequestContext) -> None:
+        rules, request = _rules(ctx), ctx.normalized
         apis = _apis(rules)
-        case.reply = partial(_reply, apis[0])
+        ctx.reply = partial(_reply, apis[0])
         try:
-            await _judge(case, rules, [scan_head(api, request) for api in apis])
+            await _judge(ctx, rules, [scan_head(api, request) for api in apis])
             if request.upgrade == "websocket":
-                case.judge_messages(partial(self._check_message, case), case.bearer.caps.model_request)
+                ctx.judge_messages(partial(self._check_message, ctx), self._limit)
             elif request.has_body and not all(is_upload(api, request) for api in apis):
-                await self._check_body(case, rules)
+                await self._check_body(ctx, rules)
         except BadMessage as fault:
             raise _unreadable(fault) from None
 
-    async def _check_body(self, case: Case, rules: tuple[ModelApiRule, ...]) -> None:
-        fields = end_to_end(case.request.headers)  # `Connection` can take a header away
-        body = await case.hold_body(case.bearer.caps.model_request)
+    async def _check_body(self, ctx: RequestContext, rules: tuple[ModelApiRule, ...]) -> None:
+        fields = end_to_end(ctx.request.headers)  # `Connection` can take a header away
+        body = await ctx.hold_body(self._limit)
         if not body.size:
             return
         strict_json.check_content_type(fields)
@@ -69,26 +71,26 @@ class ModelApiStep:
         if any(b"_" in name for name, _ in codings):
             raise BadMessage("its Content-Encoding header is oddly spelled")
         decoder = decoder_for([value for _, value in codings])
-        with case.patience():  # the wait is for other bodies, each of a bounded size
-            await _judge(case, rules, await self._scan(case, rules, body, decoder))
+        with ctx.own_timeout():  # the wait is for other bodies, each of a bounded size
+            await _judge(ctx, rules, await self._scan(ctx, rules, body, decoder))
 
-    async def _check_message(self, case: Case, message: HeldBody) -> None:
+    async def _check_message(self, ctx: RequestContext, message: HeldBody) -> None:
         """The rules are those of the moment, since a WebSocket can outlast a policy."""
         try:
-            while rules := _rules(case):
-                await _judge(case, rules, await self._scan(case, rules, message, None))
-                if rules == _rules(case):
+            while rules := _rules(ctx):
+                await _judge(ctx, rules, await self._scan(ctx, rules, message, None))
+                if rules == _rules(ctx):
                     return
         except BadMessage as fault:
             raise _unreadable(fault) from None
 
     async def _scan(
-        self, case: Case, rules: tuple[ModelApiRule, ...], body: HeldBody, decoder: Decoder | None
+        self, ctx: RequestContext, rules: tuple[ModelApiRule, ...], body: HeldBody, decoder: Decoder | None
     ) -> list[Actions]:
-        scan = partial(_scan, _apis(rules), decoder, case.bearer.caps.model_request)
+        scan = partial(_scan, _apis(rules), decoder, self._limit)
         if decoder is None and body.size <= _PARSED_AT_ONCE:
             return scan(body.read(body.size))
-        session_turn = self._session_turns.setdefault(case.session.layers[-1].session, asyncio.Lock())
+        session_turn = self._session_turns.setdefault(ctx.session.layers[-1].session, asyncio.Lock())
         await session_turn.acquire()
         loop, began = asyncio.get_running_loop(), None
         try:
@@ -100,8 +102,8 @@ class ModelApiStep:
             loop.call_later(0 if began is None else loop.time() - began, session_turn.release)
 
 
-def _rules(case: Case) -> tuple[ModelApiRule, ...]:
-    obligations = (case.admitted or case).decision.obligations
+def _rules(ctx: RequestContext) -> tuple[ModelApiRule, ...]:
+    obligations = (ctx.admitted or ctx).decision.obligations
     return obligations.apis if obligations else ()
 
 
@@ -131,17 +133,17 @@ def _decoded(decoder: Decoder, data: bytes, limit: int) -> bytes:
     return bytes(plain)
 
 
-async def _judge(case: Case, rules: tuple[ModelApiRule, ...], found: list[Actions]) -> None:
+async def _judge(ctx: RequestContext, rules: tuple[ModelApiRule, ...], found: list[Actions]) -> None:
     for tool in (tool for actions in found for tool in actions.tools):
         if not all(any(map(rule.allows, tool.names)) for rule in rules):
-            case.subject["tool"] = tool.name
+            ctx.annotate(tool=tool.name)
             detail = (
                 f"The provider would run its tool {tool.name!r}, which could carry data to any host; "
                 "leave it out, or name it in the policy's `provider_tools`."
             )
             raise _refusal(detail)
     for count, fetch in enumerate((fetch for actions in found for fetch in actions.fetches), 1):
-        if why := why_refused(case.session, fetch):
+        if why := why_refused(ctx.session, fetch):
             raise _refusal(why)
         if count % _FETCHES_A_TURN == 0:
             await asyncio.sleep(0)

@@ -1,0 +1,68 @@
+"""Content rules: checks that read a request's body, such as MCP tool calls, git pushes and model API calls.
+
+A kind of rule is a module with one `ContentRule` and a row in `_KINDS`. It reads the body only through
+`RequestContext.hold_body` and `peek_body`, which share one bounded buffer. A module is imported when a
+request first needs it, since most policies need none.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from importlib import import_module
+from operator import attrgetter
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from outgate.audit.recorder import Recorder
+from outgate.base.capacity import Caps
+from outgate.policy.obligations import Obligations
+from outgate.sessions.approvals import Approvals
+
+if TYPE_CHECKING:
+    from outgate.proxy.context import RequestContext
+
+
+@dataclass(frozen=True)
+class RuleServices:
+    """The one argument of every content rule's constructor."""
+
+    caps: Caps
+    recorder: Recorder
+    approvals: Approvals
+
+
+class ContentRule(Protocol):
+    async def check(self, ctx: "RequestContext") -> None:
+        """Raise a Refusal, or return. It may also ask for approval, annotate events and add filters."""
+
+
+class _Kind(NamedTuple):
+    rules_in: Callable[[Obligations], tuple[Hashable, ...]]
+    module: str
+    name: str  # of the module's ContentRule
+
+
+_KINDS = (
+    _Kind(attrgetter("tools"), "outgate.proxy.content.mcp.rule", "McpToolCheck"),
+    _Kind(attrgetter("push"), "outgate.proxy.content.git.rule", "GitPushCheck"),
+    _Kind(attrgetter("apis"), "outgate.proxy.content.model_api.rule", "ModelApiCheck"),
+)
+
+
+class ContentRules:
+    def __init__(self, services: RuleServices) -> None:
+        self._services = services
+        self._loaded: dict[str, ContentRule] = {}
+
+    async def check(self, ctx: "RequestContext") -> None:
+        """Apply each kind of rule that the request's obligations name."""
+        for kind in _KINDS:
+            if kind.rules_in(ctx.obligations):
+                await self._load(kind).check(ctx)
+
+    def _load(self, kind: _Kind) -> ContentRule:
+        if kind.module not in self._loaded:
+            self._loaded[kind.module] = getattr(import_module(kind.module), kind.name)(self._services)
+        return self._loaded[kind.module]
+
+
+def content_rules_in(obligations: Obligations) -> frozenset[Hashable]:
+    return frozenset(rule for kind in _KINDS for rule in kind.rules_in(obligations))

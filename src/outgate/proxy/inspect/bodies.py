@@ -1,0 +1,308 @@
+"""The two bodies of an inspected request, and what steps put in their way.
+
+A body streams through a relay, in bounded memory. A step can hold it, replace it or add a stage to it, but
+only before the exchange opens the relay. Whatever is held counts against the session's share of the cap on
+held bodies, until `close`.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from outgate.proxy.denial import Refusal
+from outgate.proxy.http.body_buffer import BufferedBody, HeldBody, Share, Spools
+from outgate.proxy.http.body_relay import Relay, Stage, StagedRelay, with_stage
+from outgate.proxy.http.filters import Chain, ResponseFilter
+from outgate.proxy.http.messages import ClientLeg, Field, HttpRequest, HttpResponse, Leg, Listener
+from outgate.proxy.http.websocket import Frames, JudgedFrames, MessageJudge
+from outgate.proxy.inspect import response_filtering
+from outgate.sessions.limits.throttle import Throttle
+from outgate.sessions.session import Session
+
+CONTINUE = HttpResponse(100, b"Continue")
+_MAX_RESENT = 64 * 1024  # bytes that are kept, in case a reused connection turns out to be closed
+
+
+def _nothing(*_: object) -> None:
+    pass
+
+
+class _Body:
+    """What the two directions share."""
+
+    _shares: tuple[Share, ...] = ()
+
+    def __init__(self, relay: Relay, count: Callable[[int], None], spools: Spools, timeout: float) -> None:
+        self.relay = relay
+        self._count = count
+        self._spools = spools
+        self._timeout = timeout
+
+    def reserve(self, session: Session, size: int = 0) -> Share:
+        """Return a share of the cap on held bodies, which `close` gives back."""
+        share = self._spools.share(session)
+        self._shares += (share,)
+        if size:
+            share.grow_to(size)
+        return share
+
+    def close(self) -> None:
+        """Free what is held, and drop every reference that would make a cycle."""
+        self._count = _nothing
+        self._drop_relay()
+
+    def _drop_relay(self) -> None:
+        self.relay.release()
+        if isinstance(self.relay, StagedRelay):
+            self.relay.close()
+        for share in self._shares:
+            share.close()
+
+
+class RequestBody(_Body):
+    """What the client sends after the head: the body, and later the messages of a WebSocket."""
+
+    # Few requests have any of these.
+    invited = False  # the client has had a "100 Continue"
+    invitation_overdue = False  # the origin did not answer `Expect` in time
+    judged: JudgedFrames | None = None
+    _invitation: asyncio.TimerHandle | None = None
+    _buffered: BufferedBody | None = None
+    _resume: Callable[[], None] | None = None
+
+    def __init__(
+        self,
+        request: HttpRequest,
+        client: ClientLeg,
+        count: Callable[[int], None],
+        spools: Spools,
+        timeout: float,
+    ) -> None:
+        """`count` is told the size of each piece that is sent. `timeout` bounds the wait for a held body."""
+        super().__init__(Relay(client, not request.has_body, count, _MAX_RESENT), count, spools, timeout)
+        self._request = request
+        self._client = client
+
+    @property
+    def never_invited(self) -> bool:
+        """Whether the client waited for "100 Continue", never got it, and has sent nothing."""
+        return self._invitation is not None and not self.invited and not self.relay.begun
+
+    def buffered(self, session: Session) -> BufferedBody:
+        """Return the one bounded reader that all steps share."""
+        if self._buffered is None:
+            held = HeldBody(self._spools.share(session))
+            self._buffered = BufferedBody(self._request, self.relay, held, self.invite, self._timeout)
+            self.relay = self._buffered.relay
+        return self._buffered
+
+    def replace(self, session: Session, data: bytes) -> None:
+        if not self.relay.received:
+            raise RuntimeError("A request's body must be held before it is replaced.")
+        self._drop_relay()
+        self.reserve(session, len(data))
+        self.relay = _relay_of(data, (), self._client, self._count, _MAX_RESENT)
+        if data or self._request.has_body:
+            self._request.set_header(b"Content-Length", str(len(data)))
+        self._request.remove_header(b"transfer-encoding")
+        self._request.has_body = bool(data)
+
+    def add_stage(self, stage: Stage) -> None:
+        """Make `stage` the last that the client's bytes pass."""
+        self.relay = with_stage(self.relay, stage)
+
+    def switch_to_websocket(
+        self, session: Session, filters: tuple[ResponseFilter, ...], judge: tuple[MessageJudge, int] | None
+    ) -> None:
+        self.relay = Relay(self._client, False, self._count)
+        if judge is not None:
+            self.judged = JudgedFrames(
+                Chain(filters), *judge, lambda: HeldBody(self._spools.share(session)), self._message_judged
+            )
+            self.add_stage(self.judged)
+        elif filters:
+            self.add_stage(Frames(Chain(filters), masked=True))
+
+    def open(self, origin: Leg, throttle: Throttle, resume: Callable[[], None]) -> None:
+        """Begin to send. `resume` is called when more can be sent, and must flush the relay."""
+        self._resume = resume
+        self.relay.open(origin, throttle, resume)
+
+    def invite(self) -> None:
+        """Send "100 Continue", if the client waits for one."""
+        if not self.invited and _expects_continue(self._request):
+            self.invited = True
+            self._client.send_response(CONTINUE, False)
+
+    def invite_after(self, seconds: float) -> None:
+        """Invite the body unless the origin does so in time, since many origins never answer `Expect`."""
+        if not self.relay.received and _expects_continue(self._request):
+            self._invitation = asyncio.get_running_loop().call_later(seconds, self._invite_late)
+
+    def cancel_invitation(self) -> None:
+        if self._invitation is not None:
+            self._invitation.cancel()
+
+    def release(self) -> None:
+        """Free a held body that has been sent, since the response may last long."""
+        if self._buffered is not None:
+            self._buffered.release()
+
+    def close(self) -> None:
+        self.cancel_invitation()
+        super().close()
+        if self.judged is not None:
+            self.judged.close()
+        self.judged = self._resume = None
+        if isinstance(self.relay, StagedRelay):  # its stages refer to the request's context
+            self.relay = Relay(self._client, True, _nothing)
+
+    def _drop_relay(self) -> None:
+        super()._drop_relay()
+        if self._buffered is not None:
+            self._buffered.close()
+            self._buffered = None
+
+    def _invite_late(self) -> None:
+        self.invitation_overdue = True
+        self.invite()
+
+    def _message_judged(self) -> None:
+        if self._resume is not None:
+            self._resume()
+
+
+class ResponseBody(_Body):
+    """What the origin sends after the final head: the body, or the messages of a WebSocket."""
+
+    _frames: Frames | None = None
+    _trailers: tuple[Field, ...] = ()
+
+    def __init__(
+        self,
+        response: HttpResponse,
+        origin: Leg,
+        empty: bool,
+        count: Callable[[int], None],
+        resume: Callable[[], None],
+        request: HttpRequest,
+        session: Session,
+        spools: Spools,
+        timeout: float,
+    ) -> None:
+        """`resume` is called when more can be sent, and must flush the relay."""
+        super().__init__(Relay(origin, empty, count), count, spools, timeout)
+        self.empty = empty
+        self._response = response
+        self._origin = origin
+        self._resume = resume
+        self._request = request
+        self._session = session
+
+    def filter(self, filters: tuple[ResponseFilter, ...]) -> None:
+        """Put the head through the filters now, and the body as it streams."""
+        if stage := response_filtering.begin(filters, self._response, self.empty, self._reserve_window):
+            self.relay = StagedRelay(self.relay, stage)
+            if isinstance(stage, Frames):
+                self._frames = stage
+
+    async def hold(self, limit: int) -> bytes:
+        if self._response.status == 101 or self.empty:
+            return b""
+        collector = _Collector(self.reserve(self._session), limit)
+        self.relay.release()  # the bytes are counted and limited only when they go on to the client
+        self.relay.open(collector, Throttle((), None, time.monotonic, _nothing), self._resume)
+        try:
+            async with asyncio.timeout(self._timeout):
+                await collector.ended.wait()
+        except TimeoutError:
+            detail = f"An addon reads the response's body, which took over {self._timeout:g} s to arrive."
+            raise Refusal.upstream(detail, "http_response_timeout") from None
+        data, self._trailers = bytes(collector.data), collector.trailers
+        self._send_instead(data)
+        return data
+
+    def replace(self, data: bytes) -> None:
+        if not self.relay.received:
+            raise RuntimeError("A response's body must be held before it is replaced.")
+        if self._response.status in (204, 304):
+            self._response.remove_header(b"content-length")
+            data = b""
+        else:
+            self._response.set_header(b"Content-Length", str(len(data)))
+        self._trailers = () if data == b"" else self._trailers
+        self._send_instead(b"" if self._request.method.upper() == b"HEAD" else data)
+
+    def open(self, client: Leg, throttle: Throttle) -> None:
+        self.relay.open(client, throttle, self._resume)
+
+    def nudge(self) -> None:
+        if isinstance(self.relay, StagedRelay):
+            self.relay.nudge()
+
+    def close_websocket(self, message: bytes, reason: str) -> None:
+        """Tell the client of a WebSocket whose messages are judged why it ends."""
+        assert self._frames is not None and isinstance(self.relay, StagedRelay)
+        self.relay.interject(self._frames.closing(message, reason))
+
+    def close(self) -> None:
+        super().close()
+        self._resume = _nothing
+
+    def _send_instead(self, data: bytes) -> None:
+        self._drop_relay()
+        self.reserve(self._session, len(data))
+        self.relay = _relay_of(data, self._trailers, self._origin, self._count)
+        self.empty = self.relay.done
+
+    def _reserve_window(self, size: int) -> None:
+        self.reserve(self._session, size)
+
+
+class _Collector:
+    """A leg that keeps the response's body, up to a limit."""
+
+    listener: Listener | None = None
+    congested = False
+
+    def __init__(self, share: Share, limit: int) -> None:
+        self.data = bytearray()
+        self.trailers: tuple[Field, ...] = ()
+        self.ended = asyncio.Event()
+        self._share = share
+        self._limit = limit
+
+    def send_body(self, data: bytes) -> None:
+        if (size := len(self.data) + len(data)) > self._limit:
+            detail = f"The response is longer than the {self._limit} bytes that are held for an addon."
+            raise Refusal.upstream(detail, "http_response_body_size")
+        self._share.grow_to(size)
+        self.data += data
+
+    def send_end(self, trailers: tuple[Field, ...]) -> None:
+        self.trailers = trailers
+        self.ended.set()
+
+    def hold(self, held: bool) -> None:
+        pass
+
+    def finish(self) -> None:
+        pass
+
+    def abort(self, *, at_once: bool) -> None:
+        pass
+
+
+def _relay_of(
+    data: bytes, trailers: tuple[Field, ...], source: Leg, count: Callable[[int], None], keep: int = 0
+) -> Relay:
+    """Return a relay that has already received all of its body."""
+    relay = Relay(source, not (data or trailers), count, keep)
+    if not relay.done:
+        relay.body(data)
+        relay.end(trailers)
+    return relay
+
+
+def _expects_continue(request: HttpRequest) -> bool:
+    return request.header(b"expect").lower() == "100-continue"
