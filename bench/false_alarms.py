@@ -18,7 +18,7 @@ import typer
 from bench.model import Failed
 from outgate.audit.events import Kind
 from outgate.audit.findings.settings import FindingSettings
-from outgate.audit.findings.traffic_profile import BaselineFile, Usual
+from outgate.audit.findings.traffic_profile import PolicyProfile, TrafficProfileFile
 from outgate.audit.findings.watcher import Watcher
 from outgate.policy.address_guard import Guard
 from outgate.policy.rules import Policy
@@ -139,8 +139,8 @@ def _session(gate, name, argv):
 
 def _nanoseconds(kind, events):
     """Return the CPU time that the detectors add to an allowed decision."""
-    baseline, session = BaselineFile(Path()), Session("s", Policy("p", ()), Guard())
-    baseline.policies = {"p": Usual(5, 1, 1, frozenset({"origin.test:443"}))}
+    baseline, session = TrafficProfileFile(Path()), Session("s", Policy("p", ()), Guard())
+    baseline.policies = {"p": PolicyProfile(5, 1, 1, frozenset({"origin.test:443"}))}
     passed, began = Watcher(FindingSettings(), baseline, print).passed, time.thread_time()
     for event in itertools.islice(itertools.cycle(events), 200_000):
         passed(kind, session, event, "id")

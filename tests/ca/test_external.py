@@ -8,7 +8,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from outgate.base.errors import OutgateError
-from outgate.ca.external import load_given
+from outgate.ca.external import load_external
 from outgate.ca.root import key_usage
 from outgate.config import load_config
 from outgate.config.ca import CaFiles
@@ -21,7 +21,7 @@ FOR_CLIENTS = x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.CLIENT_AUTH])
 
 
 def load(directory, *texts):
-    return load_given(*mount(directory, *texts), datetime.now(UTC))
+    return load_external(*mount(directory, *texts), datetime.now(UTC))
 
 
 def alone(ca):
@@ -82,10 +82,10 @@ def test_a_loose_or_missing_key_is_refused(tmp_path, mode):
     certificate, key, _ = mount(tmp_path, *alone(ROOT))
     key.chmod(mode)
     with pytest.raises(OutgateError, match=rf"open to other users \(mode {mode:o}\)"):
-        load_given(certificate, key, (), datetime.now(UTC))
+        load_external(certificate, key, (), datetime.now(UTC))
     key.unlink()
     with pytest.raises(OutgateError, match="cannot be read"):
-        load_given(certificate, key, (), datetime.now(UTC))
+        load_external(certificate, key, (), datetime.now(UTC))
 
 
 def test_a_ca_that_will_soon_fail_or_that_strict_clients_refuse_is_a_warning(tmp_path, caplog):

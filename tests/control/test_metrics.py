@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from outgate.audit.sinks.exporter import Numbers
+from outgate.audit.sinks.exporter import SinkMetrics
 from outgate.sessions.errors import StoreUnavailable
 from tests.audit.test_flooding import new_session
 from tests.lab.embedded import embedded_gateway
@@ -104,10 +104,10 @@ def test_a_request_is_pending_only_while_it_waits(lab):
 
 
 def test_a_sinks_lasting_counts_are_not_given_as_zero_before_they_are_known(gate, monkeypatch):
-    monkeypatch.setattr(gate.inner, "exporter", SimpleNamespace(numbers={"siem": Numbers()}))
+    monkeypatch.setattr(gate.inner, "exporter", SimpleNamespace(metrics={"siem": SinkMetrics()}))
     assert value(gate, "sink_up", sink="siem") == 0
     assert b"dead_letters" not in gate.call(gate.inner.metrics)
-    gate.inner.exporter.numbers["siem"] = Numbers(up=True)
+    gate.inner.exporter.metrics["siem"] = SinkMetrics(up=True)
     assert value(gate, "sink_dead_letters_total", sink="siem") == 0
 
 

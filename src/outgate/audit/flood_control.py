@@ -38,7 +38,7 @@ class RefusalRates:
         # These hold the time at which each client's full burst is available again.
         self._sessions: dict[str, float] = {}
         self._sources: dict[str, float] = {}
-        self.untold: Counter[tuple[str, _Rate]] | None = None  # counts not yet sent to other workers
+        self.unshared: Counter[tuple[str, _Rate]] | None = None  # counts not yet sent to other workers
 
     def client(self, session: Session | None, source: str) -> str:
         """Return the key that a denial is counted under.
@@ -61,17 +61,17 @@ class RefusalRates:
             refilled[client] = now + owed - period / amount
             return owed - period
         refilled[client] = now + owed
-        if self.untold is not None and session is not None:
-            self.untold[client, (amount, period)] += 1
+        if self.unshared is not None and session is not None:
+            self.unshared[client, (amount, period)] += 1
         return None
 
-    def tell(self) -> dict[tuple[str, _Rate], int]:
+    def take_updates(self) -> dict[tuple[str, _Rate], int]:
         """Return the sessions' denial counts since the last call, for the other workers to merge."""
-        told, self.untold = self.untold or Counter(), Counter()
-        return told
+        updates, self.unshared = self.unshared or Counter(), Counter()
+        return updates
 
-    def hear(self, told: dict[tuple[str, _Rate], int], now: float) -> None:
-        for (id, (amount, period)), count in told.items():
+    def apply_updates(self, updates: dict[tuple[str, _Rate], int], now: float) -> None:
+        for (id, (amount, period)), count in updates.items():
             self._sessions[id] = max(self._sessions.get(id, now), now) + count * period / amount
 
     def forget_refilled(self, now: float) -> None:

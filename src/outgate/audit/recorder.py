@@ -188,7 +188,7 @@ class Recorder:
             self.quota.charge(payer, size)
         return True
 
-    async def follow(self) -> None:
+    async def run(self) -> None:
         """Write summaries as their windows end, until cancelled."""
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)

@@ -89,7 +89,7 @@ def judge(policy: Policy, traffic: Traffic, guard: Guard, above: Sequence[Layer]
     return check_address(layers, decision, traffic.address, traffic.port, guard) or decision
 
 
-def guard_then(traffic: Traffic, guard: Guard) -> Guard:
+def recorded_guard(traffic: Traffic, guard: Guard) -> Guard:
     """Return the address guard as it probably was when the traffic was recorded.
 
     The journal does not store the gateway's --assume-public, but traffic that passed can reveal it.

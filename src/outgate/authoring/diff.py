@@ -11,9 +11,9 @@ from outgate.audit.replay import (
     Traffic,
     count_of,
     enforcing,
-    guard_then,
     judge,
     outcome,
+    recorded_guard,
     replayable,
     traffic_of,
 )
@@ -109,7 +109,7 @@ def diff(
             found.blind[UnknownReason.SUMMARISED] += count
             continue
         found.replayed += count
-        then = guard_then(traffic, guard)
+        then = recorded_guard(traffic, guard)
         before, after = judge(old, traffic, then, above), judge(new, traffic, then, above)
         if blind := _unknown_reason(traffic, after, layers):
             found.blind[blind] += count

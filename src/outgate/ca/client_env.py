@@ -105,7 +105,7 @@ def _proxy_address(proxy_url: str) -> tuple[str, int]:
     return host, port
 
 
-def publish_given(state: StateDir, own: Sequence[bytes] | None) -> None:
+def publish_external(state: StateDir, own: Sequence[bytes] | None) -> None:
     """Store an external CA's trust set for commands that read no config. None removes it."""
     path = state.path / _EXTERNAL_FILE
     try:

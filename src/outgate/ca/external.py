@@ -22,7 +22,7 @@ _MIN_RSA_BITS = 2048
 _FOR_SERVERS = {ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.ANY_EXTENDED_KEY_USAGE}
 
 
-def load_given(certificate: Path, key: Path, also_trust: Sequence[Path], now: datetime) -> Root:
+def load_external(certificate: Path, key: Path, also_trust: Sequence[Path], now: datetime) -> Root:
     """Load the CA, or raise OutgateError. `certificate` holds the signer and then its issuers, in order."""
     if not (chain := _certificates(certificate)):
         raise _file_error(certificate, "holds no certificate", "give a PEM file")

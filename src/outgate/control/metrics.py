@@ -17,7 +17,7 @@ from outgate.audit.events import DECISION_KINDS, ApprovalAction, Kind, SecretAct
 from outgate.audit.findings.finding import FindingType
 from outgate.audit.journal.writer import Journal, Space
 from outgate.audit.shadow import FAILED, SKIPPED
-from outgate.audit.sinks.exporter import Numbers
+from outgate.audit.sinks.exporter import SinkMetrics
 from outgate.base.telemetry import Histogram, Telemetry
 from outgate.policy.model import Handling, Reason, Verdict
 from outgate.sessions.registry import SessionRegistry
@@ -50,7 +50,7 @@ class GatewayState:
     policy_current: bool
     approval_waits: Sequence[float]
     secret_fetches: Mapping[str, int]
-    sinks: Mapping[str, Numbers]
+    sinks: Mapping[str, SinkMetrics]
 
 
 def render(telemetry: Telemetry, journal: Journal, registry: SessionRegistry, now: GatewayState) -> bytes:
@@ -187,7 +187,7 @@ def _retention(space: Space) -> Iterator[Metric]:
     )
 
 
-def _sinks(sinks: Mapping[str, Numbers]) -> Iterator[Metric]:
+def _sinks(sinks: Mapping[str, SinkMetrics]) -> Iterator[Metric]:
     for kind, name, field, text in (
         (GaugeMetricFamily, "up", "up", "1 while an exporter has the sink and its last attempt worked."),
         (GaugeMetricFamily, "lag_events", "lag_events", "Events that the sink has yet to receive."),
@@ -199,7 +199,7 @@ def _sinks(sinks: Mapping[str, Numbers]) -> Iterator[Metric]:
         family = kind(f"outgate_sink_{name}", text, labels=("sink",))
         for sink, numbers in sinks.items():
             # The counts outlast a restart. A zero before the exporter's first report would read as a reset.
-            if kind is GaugeMetricFamily or numbers != Numbers():
+            if kind is GaugeMetricFamily or numbers != SinkMetrics():
                 family.add_metric([sink], getattr(numbers, field))
         if family.samples:
             yield family

@@ -15,7 +15,7 @@ from contextlib import AsyncExitStack, suppress
 from typing import TYPE_CHECKING, Self
 
 from outgate.audit.events import Kind
-from outgate.audit.findings.leaks import Sighted
+from outgate.audit.findings.leaks import DetectedLeak
 from outgate.audit.findings.responses import FindingResponder
 from outgate.audit.recorder import Recorder, load_query_key
 from outgate.base.errors import OutgateError
@@ -131,7 +131,7 @@ class Gateway:
             settings, store, self.fleet, self.registry, self.recorder, own.id, listed.id, stack
         )
         stack.callback(self.recorder.flush)  # after the proxy and the resolver have closed
-        stack.background(self.recorder.follow())
+        stack.background(self.recorder.run())
         self._watch_sessions()
         self._traffic = await stack.enter_async_context(AsyncExitStack())
         await self._listen(listeners)
@@ -175,7 +175,7 @@ class Gateway:
             policy_current=self.policies.current,
             approval_waits=self.approvals.waited(),
             secret_fetches=self._path.secret_fetches,
-            sinks=self.exporter.numbers if self.exporter else {},
+            sinks=self.exporter.metrics if self.exporter else {},
         )
         return render(self.telemetry, self.journal, self.registry, state)
 
@@ -311,13 +311,13 @@ class Gateway:
         # This link is a real circle: the watcher sees what is recorded, and its findings are recorded.
         self.recorder.watcher = responder.watcher
         self._stack.push_async_callback(responder.close)
-        self._stack.background(responder.follow())
+        self._stack.background(responder.run())
 
     def _note_limit(self, session: Session, fields: dict[str, object]) -> None:
         """Journal the limiter's event. The recorder is made after the limiter, which it charges."""
         self.recorder.note(Kind.SESSION, session, fields)
 
-    def _report_leak(self, session: Session, leak: Sighted) -> None:
+    def _report_leak(self, session: Session, leak: DetectedLeak) -> None:
         if self.recorder.watcher is not None:
             self.recorder.watcher.leaked(session, leak)
 

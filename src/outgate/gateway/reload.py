@@ -21,8 +21,8 @@ from outgate.audit.recorder import Recorder
 from outgate.base.errors import OutgateError
 from outgate.base.file_watcher import FileWatcher
 from outgate.base.state_dir import StateDir, write_atomically
-from outgate.ca.client_env import publish_given
-from outgate.ca.external import load_given
+from outgate.ca.client_env import publish_external
+from outgate.ca.external import load_external
 from outgate.ca.leaf import Authority
 from outgate.ca.root import Root, extension
 from outgate.config import Config
@@ -218,14 +218,14 @@ class CaReloader(FileWatcher[Root]):
             self._warn()
 
     def _read(self) -> Root:
-        return load_given(self._ca.certificate, self._ca.key, self._ca.also_trust, datetime.now(UTC))
+        return load_external(self._ca.certificate, self._ca.key, self._ca.also_trust, datetime.now(UTC))
 
     async def _load(self) -> Root:
         return await asyncio.to_thread(self._read)
 
     def _prepare(self, content: Root) -> None:
         if self._state is not None:
-            publish_given(self._state, content.trusted_der)
+            publish_external(self._state, content.trusted_der)
 
     def _apply(self, content: Root, *, requested: bool, recovered: bool) -> None:
         old = self.authority.root

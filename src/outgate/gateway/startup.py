@@ -23,7 +23,7 @@ from outgate.audit.session_history import session_history
 from outgate.base.errors import OutgateError
 from outgate.base.gateway_registry import Registration, is_running
 from outgate.base.net import Endpoint, bind, bind_udp_and_tcp
-from outgate.ca.client_env import publish_given
+from outgate.ca.client_env import publish_external
 from outgate.ca.leaf import Authority
 from outgate.ca.trust import upstream_roots
 from outgate.control.approval_notices import LogNotices
@@ -225,7 +225,7 @@ def open_authority(settings: Settings, stack: Stack) -> tuple[Authority, Callabl
     if settings.config.ca is None:
         authority = Authority.open(settings.state)
         if serves:
-            publish_given(settings.state, None)
+            publish_external(settings.state, None)
         return authority, lambda: None
     reloader = CaReloader(settings.config.ca, settings.state if serves else None)
     stack.background(reloader.run())

@@ -12,7 +12,7 @@ from dataclasses import replace
 import uvloop
 
 from outgate.base.net import Endpoint
-from outgate.ca.client_env import publish_given
+from outgate.ca.client_env import publish_external
 from outgate.ca.leaf import Authority
 from outgate.ca.root import Root
 from outgate.gateway.gateway import Gateway
@@ -50,7 +50,7 @@ class Guest(Gateway):
         await self.load()  # the data path keeps our own CA, which only mitmproxy sees
         own, self.authority = self.authority.root, Authority(self._hosts_ca, time.time)
         # Ours stays in the set, for the clients of a `serve` in the same state directory.
-        publish_given(self._settings.state, self._hosts_ca.trusted_der + own.trusted_der)
+        publish_external(self._settings.state, self._hosts_ca.trusted_der + own.trusted_der)
         await super()._listen(listeners)
 
 

@@ -16,7 +16,7 @@ from outgate.audit.findings.settings import (
     TunnellingSettings,
     UploadSettings,
 )
-from outgate.audit.findings.traffic_profile import Usual
+from outgate.audit.findings.traffic_profile import PolicyProfile
 from outgate.audit.findings.tunnelling import Tunnelling
 from outgate.policy.decision import refusal
 from outgate.policy.hosts import parse_host
@@ -27,7 +27,7 @@ from tests.audit.findings.watching import encoded_names
 
 METADATA = "169.254.169.254"  # only ever judged here; no test in this file has a socket
 NO_BURSTS = BurstSettings(action=Response.OFF)
-USUAL = {"ci": Usual(5, 100, 10 << 20, frozenset({"api.example.com:443"}))}
+USUAL = {"ci": PolicyProfile(5, 100, 10 << 20, frozenset({"api.example.com:443"}))}
 
 
 @pytest.mark.parametrize("host", [METADATA, "fd00:ec2::254", "metadata.google.internal"])

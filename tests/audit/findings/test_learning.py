@@ -2,7 +2,7 @@ import pytest
 
 from outgate.audit.events import time_text
 from outgate.audit.findings import learning
-from outgate.audit.findings.traffic_profile import BaselineFile, Usual, write_baseline
+from outgate.audit.findings.traffic_profile import PolicyProfile, TrafficProfileFile, write_profile
 
 
 def event(second, session, kind, **fields):
@@ -35,7 +35,7 @@ def learn(*sessions, since=None, least=1, accept_drift=False):
 
 def test_the_usual_is_what_nearly_all_sessions_stay_within():
     learned = learn(*(session(n, requests=n) for n in range(1, 20)), session(20, requests=900, host="b.test"))
-    assert learned.policies == {"ci": Usual(20, 19, 190, frozenset({"api.test:443", "b.test:443"}))}
+    assert learned.policies == {"ci": PolicyProfile(20, 19, 190, frozenset({"api.test:443", "b.test:443"}))}
 
 
 def test_what_is_left_out_is_counted():
@@ -65,7 +65,7 @@ def test_each_hour_of_default_is_a_session_and_its_name_outlives_since():
     loaded = [event(0, "default", "policy", action="loaded", name="main")]
     hours = (traffic(hour * 3600, "default", host=f"h{hour}.test") for hour in range(3))
     learned = learn(loaded, *hours, since=time_text(1000))
-    assert learned.policies == {"main": Usual(2, 1, 10, frozenset({"h1.test:443", "h2.test:443"}))}
+    assert learned.policies == {"main": PolicyProfile(2, 1, 10, frozenset({"h1.test:443", "h2.test:443"}))}
 
 
 def test_memory_is_bounded(monkeypatch):
@@ -80,9 +80,9 @@ def test_memory_is_bounded(monkeypatch):
     "content", ["", "[]", '{"version": 2}', '{"version": 1, "policies": {"ci": {"sessions": "x"}}}']
 )
 def test_a_damaged_file_is_reported_once_and_ignored(tmp_path, caplog, content):
-    path, good = tmp_path / "baseline.json", {"ci": Usual(5, 1, 2, frozenset({"a.test:443"}))}
-    file = BaselineFile(path)
-    write_baseline(path, good)
+    path, good = tmp_path / "baseline.json", {"ci": PolicyProfile(5, 1, 2, frozenset({"a.test:443"}))}
+    file = TrafficProfileFile(path)
+    write_profile(path, good)
     file.refresh()
     path.write_text(content)
     file.refresh(), file.refresh()

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from outgate.audit.display import describe
-from outgate.audit.findings.traffic_profile import Usual, write_baseline
+from outgate.audit.findings.traffic_profile import PolicyProfile, write_profile
 from outgate.base.errors import OutgateError
 from outgate.config import load_config
 from outgate.sessions.errors import StoreUnavailable
@@ -116,7 +116,7 @@ def test_a_cell_that_tunnels_loses_its_network(cell, config, tmp_path):
 def test_a_short_run_is_judged_before_its_gateway_stops(cell, config, tmp_path):
     config("{drift: {min_requests: 1, factor: 1}}")
     (state := tmp_path / "state").mkdir()
-    write_baseline(state / "baseline.json", {"run": Usual(5, 1, 0, None)})
+    write_profile(state / "baseline.json", {"run": PolicyProfile(5, 1, 0, None)})
     flags = ["--config", tmp_path / "config.yaml", "--state-dir", state]
     cell("curl", "-s", "http://origin.test/[1-2]", allow=["origin.test"], flags=flags)
     assert [one["evidence"]["observed"] for one in journal_events(state, finding="drift")] == [2]

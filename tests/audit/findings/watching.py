@@ -5,7 +5,7 @@ import random
 
 from outgate.audit.events import Kind
 from outgate.audit.findings.settings import FindingSettings
-from outgate.audit.findings.traffic_profile import BaselineFile
+from outgate.audit.findings.traffic_profile import TrafficProfileFile
 from outgate.audit.findings.watcher import Watcher
 from outgate.audit.recorder import Recorder
 from outgate.policy.address_guard import Guard
@@ -27,7 +27,7 @@ class Watching:
         self.now = 1000.0
         self.found = []
         self.session = Session("s-1", POLICY, Guard())
-        self.baseline = BaselineFile(directory / "baseline.json")
+        self.baseline = TrafficProfileFile(directory / "baseline.json")
         self.recorder = Recorder(journal, b"k" * 32, clock=lambda: self.now)
         self.watcher = self.recorder.watcher = Watcher(
             FindingSettings(**settings),

@@ -84,7 +84,7 @@ def test_a_busy_writer_is_followed_without_a_miss(directory):
         journal.close()
     """
     with writer(directory, code):
-        events = Reader(directory, undamaged).follow(lambda: None)
+        events = Reader(directory, undamaged).tail(lambda: None)
         seen = numbers(itertools.takewhile(lambda event: event.get("action") != "closed", events))
     assert seen == list(range(20_000))
 

@@ -119,9 +119,9 @@ def test_an_ended_sessions_meters_go(workers):
 
 def test_refusals_count_together():
     here, there, one = RefusalRates(), RefusalRates(), session("{refusals: 2/hour}")
-    here.untold = Counter()
+    here.unshared = Counter()
     assert [here.take(one, "s", 0) for _ in range(2)] == [None, None]
-    there.hear(here.tell(), 0)
+    there.apply_updates(here.take_updates(), 0)
     assert there.take(one, "s", 0) == 1800
 
 

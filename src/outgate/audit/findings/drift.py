@@ -7,8 +7,8 @@ with the session's first traffic.
 from collections.abc import Iterator
 
 from outgate.audit.findings.finding import Clock, Evidence, Finding, FindingType, Severity
-from outgate.audit.findings.settings import DriftSettings, under
-from outgate.audit.findings.traffic_profile import RATE_SECONDS, UPLOAD_SECONDS, Usual
+from outgate.audit.findings.settings import DriftSettings, in_domains
+from outgate.audit.findings.traffic_profile import RATE_SECONDS, UPLOAD_SECONDS, PolicyProfile
 from outgate.base.text import destination
 
 _NEVER = float("-inf")
@@ -26,11 +26,11 @@ class Drift:
         self._minute = self._hour = _NEVER  # the start of each current period
         self._destination_quiet = self._rate_quiet = self._upload_quiet = _NEVER
 
-    def reached(self, usual: Usual, host: str, port: object, id: str) -> Finding | None:
+    def reached(self, usual: PolicyProfile, host: str, port: object, id: str) -> Finding | None:
         settings, where = self._settings, destination(host, port)
         if usual.destinations is None or where in usual.destinations or not settings.destinations:
             return None
-        if (now := self._clock()) < self._destination_quiet or under(host, settings.ignore):
+        if (now := self._clock()) < self._destination_quiet or in_domains(host, settings.ignore):
             return None
         self._destination_quiet = now + settings.window
         evidence: Evidence = {
@@ -47,7 +47,7 @@ class Drift:
         if size > self._largest[0]:
             self._largest = size, id, host
 
-    def review(self, usual: Usual, under_way: list[tuple[int, str, str]]) -> Iterator[Finding]:
+    def review(self, usual: PolicyProfile, under_way: list[tuple[int, str, str]]) -> Iterator[Finding]:
         """Yield the rate and upload findings that are due.
 
         `under_way` holds the bytes sent so far, the id and the host of each open transfer.
@@ -104,7 +104,7 @@ class Drift:
 
 
 def _finding(
-    severity: Severity, detail: str, evidence: Evidence, usual: Usual, id: str, host: str | None
+    severity: Severity, detail: str, evidence: Evidence, usual: PolicyProfile, id: str, host: str | None
 ) -> Finding:
     evidence |= {"baseline_sessions": usual.sessions, "events": [id]}
     return Finding(FindingType.DRIFT, severity, detail, evidence, host)

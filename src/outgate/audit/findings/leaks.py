@@ -8,7 +8,7 @@ from outgate.audit.findings.settings import MisuseSettings
 UNREADABLE = "unreadable"  # stands in for a token format when the data could not be scanned
 
 
-class Sighted(NamedTuple):
+class DetectedLeak(NamedTuple):
     """One detection by the leak guard. It never holds the credential's value."""
 
     name: str  # names a secret or a token format, so a client cannot invent new ones
@@ -28,7 +28,7 @@ class SecretLeaks:
         self._attempts = 0
         self._quiet_until: dict[tuple[str, bool, bool], float] = {}
 
-    def seen(self, leak: Sighted) -> Finding | None:
+    def seen(self, leak: DetectedLeak) -> Finding | None:
         self._attempts += 1
         key, host, now = (leak.name, leak.known, leak.refused), leak.host[:MAX_HOST], self._clock()
         if now < self._quiet_until.get(key, now):

@@ -13,7 +13,7 @@ from itertools import accumulate
 
 from outgate.audit.events import Event, Kind, awaits_end
 from outgate.audit.findings.finding import FindingType
-from outgate.audit.findings.traffic_profile import RATE_SECONDS, UPLOAD_SECONDS, Usual, carries
+from outgate.audit.findings.traffic_profile import RATE_SECONDS, UPLOAD_SECONDS, PolicyProfile, is_transfer
 from outgate.base.text import destination
 from outgate.sessions.records import Ending
 
@@ -68,7 +68,7 @@ class _PolicyTraffic:
 
 @dataclass(frozen=True)
 class Learned:
-    policies: dict[str, Usual]
+    policies: dict[str, PolicyProfile]
     too_few: dict[str, int]  # the session count of each policy that had too few
     left_out: Counter[LeftOut]  # session counts, by cause
 
@@ -92,7 +92,7 @@ def learn(events: Iterable[Event], since: str | None, min_sessions: int, accept_
             too_few[name] = sessions
         else:
             known = None if totals.destinations is None else frozenset(totals.destinations)
-            policies[name] = Usual(sessions, _usual(totals.requests), _usual(totals.upload), known)
+            policies[name] = PolicyProfile(sessions, _usual(totals.requests), _usual(totals.upload), known)
     return Learned(policies, too_few, learner.left_out)
 
 
@@ -147,11 +147,11 @@ class _Learner:
     def _traffic_event(self, event: Event, now: float) -> None:
         if awaits_end(event["kind"], event):
             traffic = self._session_traffic(event, now)
-            traffic.requests.add(now, carries(event), RATE_SECONDS)
+            traffic.requests.add(now, is_transfer(event), RATE_SECONDS)
             if (before := len(traffic.destinations)) <= MAX_DESTINATIONS:
                 traffic.destinations.add(destination(event.get("host"), event.get("port")))
                 self._held += len(traffic.destinations) - before
-        elif event["kind"] == Kind.END and carries(event):
+        elif event["kind"] == Kind.END and is_transfer(event):
             self._session_traffic(event, now).upload.add(now, int(event.get("bytes_up", 0)), UPLOAD_SECONDS)
 
     def _session_traffic(self, event: Event, now: float) -> _SessionTraffic:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from outgate.audit.events import Kind
 from outgate.audit.findings.finding import Finding, FindingType, Severity
 from outgate.audit.findings.settings import FindingSettings, Response
-from outgate.audit.findings.traffic_profile import BaselineFile, baseline_path
+from outgate.audit.findings.traffic_profile import TrafficProfileFile, profile_path
 from outgate.audit.findings.watcher import Watcher
 from outgate.audit.recorder import Recorder
 from outgate.base.state_dir import StateDir
@@ -31,21 +31,21 @@ class FindingResponder:
     def __init__(
         self, settings: FindingSettings, state: StateDir, recorder: Recorder, lifecycle: Lifecycle
     ) -> None:
-        self.watcher = Watcher(settings, BaselineFile(baseline_path(state)), self._report)
-        self.watcher.baseline.refresh()
+        self.watcher = Watcher(settings, TrafficProfileFile(profile_path(state)), self._report)
+        self.watcher.profile.refresh()
         self._settings = settings
         self._recorder = recorder
         self._lifecycle = lifecycle
         self._tasks: set[asyncio.Task[None]] = set()
         self._publish()
 
-    async def follow(self) -> None:
+    async def run(self) -> None:
         """Evaluate traffic and reload the traffic profile periodically, until cancelled."""
         looked = time.monotonic()
         while True:
             await asyncio.sleep(SWEEP_SECONDS)
             if time.monotonic() - looked >= PROFILE_SECONDS:
-                await asyncio.to_thread(self.watcher.baseline.refresh)
+                await asyncio.to_thread(self.watcher.profile.refresh)
                 looked = time.monotonic()
             self.watcher.sweep()
             self._publish()
@@ -60,9 +60,9 @@ class FindingResponder:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def _publish(self) -> None:
-        telemetry, baseline = self._recorder.telemetry, self.watcher.baseline
+        telemetry, profile = self._recorder.telemetry, self.watcher.profile
         telemetry.detector_faults = self.watcher.faults
-        telemetry.baseline_policies, telemetry.baseline_usable = len(baseline.policies), baseline.usable
+        telemetry.baseline_policies, telemetry.baseline_usable = len(profile.policies), profile.usable
 
     def _report(self, session: Session, finding: Finding) -> None:
         task = asyncio.create_task(self._respond(session, finding))

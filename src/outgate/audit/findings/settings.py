@@ -75,6 +75,6 @@ class FindingSettings:
         return action
 
 
-def under(host: str, domains: tuple[str, ...]) -> bool:
+def in_domains(host: str, domains: tuple[str, ...]) -> bool:
     """Return whether the host is one of the domains or a subdomain of one."""
     return any(host == domain or host.endswith(f".{domain}") for domain in domains)

@@ -24,7 +24,7 @@ _NUMBERS = ("sessions", "requests_per_minute", "upload_bytes_per_hour")
 
 
 @dataclass(frozen=True, slots=True)
-class Usual:
+class PolicyProfile:
     sessions: int
     requests_per_minute: int
     upload_bytes_per_hour: int
@@ -35,10 +35,10 @@ class Usual:
         return {name: getattr(self, name) for name in _NUMBERS} | {"destinations": destinations}
 
 
-type Baseline = Mapping[str, Usual]  # by policy name
+type TrafficProfile = Mapping[str, PolicyProfile]  # by policy name
 
 
-def carries(event: Event) -> bool:
+def is_transfer(event: Event) -> bool:
     """Return whether a decision or `end` event belongs to a request or a tunnel.
 
     An inspected connection does not count, since each of its requests has events of its own.
@@ -46,25 +46,26 @@ def carries(event: Event) -> bool:
     return "method" in event or event.get("handling", "inspect") != "inspect"
 
 
-def baseline_path(state: StateDir) -> Path:
+def profile_path(state: StateDir) -> Path:
     return state.path / "baseline.json"
 
 
-def write_baseline(path: Path, baseline: Baseline) -> None:
-    document = {"version": VERSION, "policies": {name: usual.as_json() for name, usual in baseline.items()}}
+def write_profile(path: Path, profile: TrafficProfile) -> None:
+    document = {"version": VERSION, "policies": {name: usual.as_json() for name, usual in profile.items()}}
     try:
         write_atomically(path, orjson.dumps(document, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
     except OSError as error:
         raise OutgateError(
-            f"The baseline {path} cannot be written ({error.strerror}); run this as the gateway's user."
+            f"The traffic profile {path} cannot be written ({error.strerror}); "
+            "run this as the gateway's user."
         ) from error
 
 
-class BaselineFile:
+class TrafficProfileFile:
     """Holds the traffic profile in force. An unusable file is reported once and changes nothing."""
 
     def __init__(self, path: Path) -> None:
-        self.policies: Baseline = {}
+        self.policies: TrafficProfile = {}
         self.usable = True
         self._path = path
         self._stamp: object = None
@@ -93,7 +94,9 @@ class BaselineFile:
     def _ignore(self, cause: str) -> None:
         if self.usable:
             log.warning(
-                "The baseline %s %s, so it is ignored; run `outgate audit baseline`.", self._path, cause
+                "The traffic profile %s %s, so it is ignored; run `outgate audit baseline`.",
+                self._path,
+                cause,
             )
         self.usable = False
 
@@ -102,19 +105,19 @@ class _OtherVersion(Exception):
     pass
 
 
-def _parse(content: bytes) -> Baseline:
+def _parse(content: bytes) -> TrafficProfile:
     document = orjson.loads(content)
     if document["version"] != VERSION:
         raise _OtherVersion
     return {name: _usual(entry) for name, entry in document["policies"].items()}
 
 
-def _usual(entry: Event) -> Usual:
+def _usual(entry: Event) -> PolicyProfile:
     sessions, requests, upload = numbers = [entry[name] for name in _NUMBERS]
     if not all(type(number) is int and number >= 0 for number in numbers):
         raise ValueError
     if (listed := entry["destinations"]) is None:
-        return Usual(sessions, requests, upload, None)
+        return PolicyProfile(sessions, requests, upload, None)
     if type(listed) is not list or not all(type(one) is str for one in listed):
         raise ValueError
-    return Usual(sessions, requests, upload, frozenset(listed))
+    return PolicyProfile(sessions, requests, upload, frozenset(listed))

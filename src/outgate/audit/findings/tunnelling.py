@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass, field
 
 from outgate.audit.findings.finding import MAX_HOST, SAMPLES, Clock, Evidence, Finding, FindingType, Severity
-from outgate.audit.findings.settings import TunnellingSettings, under
+from outgate.audit.findings.settings import TunnellingSettings, in_domains
 
 MAX_DOMAINS = 32
 LONG = 100  # a prefix of this many characters can carry data even as words
@@ -46,7 +46,7 @@ class Tunnelling:
         prefix, name = split_domain(host)
         if len(prefix) < settings.length or len(payload := _payload(prefix)) < settings.length:
             return None
-        if under(host, settings.ignore):
+        if in_domains(host, settings.ignore):
             return None
         domain = self._domain(name, now)
         if (key := hash(payload)) in domain.payloads:

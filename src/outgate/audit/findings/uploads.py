@@ -7,7 +7,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from outgate.audit.findings.finding import Clock, Evidence, Finding, FindingType, Severity
-from outgate.audit.findings.settings import UploadSettings, under
+from outgate.audit.findings.settings import UploadSettings, in_domains
 
 MAX_HOSTS = 256  # further hosts share one counter, so that decoy hosts cannot evict a real one
 
@@ -58,7 +58,7 @@ class LargeUploads:
 
     def sent(self, size: int, id: str, host: str) -> Finding | None:
         settings, now = self._settings, self._clock()
-        if under(host, settings.ignore):
+        if in_domains(host, settings.ignore):
             return None
         key = self._key(host, now)
         window = self._windows.setdefault(key, _Window())

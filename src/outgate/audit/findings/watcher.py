@@ -15,11 +15,11 @@ from outgate.audit.events import Event, Kind
 from outgate.audit.findings.bursts import DenialBursts
 from outgate.audit.findings.drift import Drift
 from outgate.audit.findings.finding import Clock, Finding
-from outgate.audit.findings.leaks import SecretLeaks, Sighted
+from outgate.audit.findings.leaks import DetectedLeak, SecretLeaks
 from outgate.audit.findings.metadata import MetadataAttempts
 from outgate.audit.findings.misuse import SecretMisuse
 from outgate.audit.findings.settings import FindingSettings, Response
-from outgate.audit.findings.traffic_profile import BaselineFile, Usual, carries
+from outgate.audit.findings.traffic_profile import PolicyProfile, TrafficProfileFile, is_transfer
 from outgate.audit.findings.tunnelling import Tunnelling
 from outgate.audit.findings.uploads import LargeUploads, Upload, UploadMeter
 from outgate.sessions.session import Session
@@ -40,7 +40,7 @@ class _Detectors:
 
     def __init__(self, settings: FindingSettings, clock: Clock) -> None:
         self.seen: set[tuple[object, object]] = set()  # the hosts and ports allowed in this minute
-        self.usual: Usual | None = None
+        self.usual: PolicyProfile | None = None
         self.drift = Drift(settings.drift, clock)
         self.meter = None if settings.large_upload.action is Response.OFF else UploadMeter()
         self.uploads = LargeUploads(settings.large_upload, clock)
@@ -55,14 +55,14 @@ class Watcher:
     def __init__(
         self,
         settings: FindingSettings,
-        baseline: BaselineFile,
+        profile: TrafficProfileFile,
         report: Callable[[Session, Finding], None],
         clock: Clock = time.monotonic,
     ) -> None:
         self.faults = 0
-        self.baseline = baseline
+        self.profile = profile
         # forwards events to another worker
-        self.pass_on: Callable[[Session, Kind | None, Event, str | None], None] | None = None
+        self.forward: Callable[[Session, Kind | None, Event, str | None], None] | None = None
         self._settings = settings
         self._report = report
         self._clock = clock
@@ -72,7 +72,7 @@ class Watcher:
     def passed(self, kind: Kind, session: Session, event: Event, id: str) -> None:
         try:
             watch = self._busy.get(session) or self._activate(session)
-            if kind is not _DNS and carries(event):
+            if kind is not _DNS and is_transfer(event):
                 drift = watch.drift
                 drift.requests += 1
                 drift.latest = id
@@ -94,12 +94,12 @@ class Watcher:
                 self._emit(session, detector.refused(kind, event, id))
             if watch.tunnelling and "host" in event:
                 self._emit(session, watch.tunnelling.named(event["host"], False, id))
-            if self.pass_on:
-                self.pass_on(session, kind, event, id)
+            if self.forward:
+                self.forward(session, kind, event, id)
         except Exception:
             self._fault()
 
-    def leaked(self, session: Session, leak: Sighted) -> None:
+    def leaked(self, session: Session, leak: DetectedLeak) -> None:
         try:
             if self._settings.secret_leak.action is not Response.OFF:
                 watch = self._busy.get(session) or self._activate(session)
@@ -108,7 +108,7 @@ class Watcher:
         except Exception:
             self._fault()
 
-    def seen_elsewhere(self, session: Session, refused: Kind | None, event: Event, id: str | None) -> None:
+    def observe_forwarded(self, session: Session, refused: Kind | None, event: Event, id: str | None) -> None:
         """Feed an event that another worker forwarded to the detectors that aggregate many events."""
         try:
             watch = self._busy.get(session) or self._activate(session)
@@ -127,7 +127,7 @@ class Watcher:
 
     def ended(self, session: Session, event: Event, id: str) -> None:
         try:
-            if carries(event):
+            if is_transfer(event):
                 watch = self._busy.get(session) or self._activate(session)
                 size, host = event.get("bytes_up", 0), event.get("host", "")
                 watch.drift.ended(size, id, host)
@@ -154,8 +154,8 @@ class Watcher:
 
     def _count_uploads(self, session: Session, watch: _Detectors, uploads: list[Upload]) -> None:
         for size, id, host in uploads:
-            if self.pass_on:
-                self.pass_on(session, None, {"host": host, "bytes_up": size}, id)
+            if self.forward:
+                self.forward(session, None, {"host": host, "bytes_up": size}, id)
             else:
                 self._emit(session, watch.uploads.sent(size, id, host))
 
@@ -168,7 +168,7 @@ class Watcher:
 
     def _bring_up_to_date(self, session: Session, watch: _Detectors, under_way: list[Upload]) -> None:
         enabled = self._settings.drift.action is not Response.OFF
-        usual = self.baseline.policies.get(session.policy.name) if enabled else None
+        usual = self.profile.policies.get(session.policy.name) if enabled else None
         if usual and not watch.usual:  # bytes sent before the profile existed do not count
             under_way = _under_way(session)
             watch.drift.restart()
@@ -179,8 +179,8 @@ class Watcher:
     def _new_destination(self, session: Session, watch: _Detectors, host: str, port: object, id: str) -> None:
         if watch.tunnelling and (finding := watch.tunnelling.named(host, True, id)):
             self._report(session, finding)
-        if self.pass_on and len(host) > self._settings.dns_tunnelling.length:
-            self.pass_on(session, None, {"host": host}, id)
+        if self.forward and len(host) > self._settings.dns_tunnelling.length:
+            self.forward(session, None, {"host": host}, id)
         if watch.usual and port is not None:
             self._emit(session, watch.drift.reached(watch.usual, host, port, id))
 

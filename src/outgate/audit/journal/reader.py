@@ -200,7 +200,7 @@ class Reader:
                 if event is not None:  # the caller stopped before this event, so read it again
                     del self._streams[name]
 
-    def follow(self, idle: Callable[[], object]) -> Iterator[Event]:
+    def tail(self, idle: Callable[[], object]) -> Iterator[Event]:
         """Yield events forever, like `tail -f`, across new segments and streams.
 
         Call `idle` when caught up.

@@ -45,7 +45,7 @@ class ExporterConfig:
     serving: bool  # False under `run`, where stdout and stderr are the command's and nobody scrapes metrics
 
 
-class Numbers(NamedTuple):
+class SinkMetrics(NamedTuple):
     up: bool = False
     lag_events: int = 0
     lag_seconds: float = 0
@@ -103,13 +103,13 @@ def _send_metrics(link: socket.socket, config: ExporterConfig) -> None:
     while True:
         began = time.monotonic()
         with suppress(OSError, OutgateError):
-            numbers = {
-                one.name: Numbers(
+            metrics = {
+                one.name: SinkMetrics(
                     one.up, one.lag_events, one.lag_seconds, one.delivered, one.dead_letters, one.failures
                 )
                 for one in sink_states(config.state, [sink.name for sink in config.sinks])
             }
-            link.sendall(json.dumps(numbers).encode() + b"\n")
+            link.sendall(json.dumps(metrics).encode() + b"\n")
         time.sleep(max(_METRICS_SECONDS, _SLEEP_FACTOR * (time.monotonic() - began)))
 
 
@@ -131,7 +131,7 @@ _OWN_DESCRIPTORS = "/proc/self/fd/"
 class ExporterLink:
     def __init__(self, state: StateDir, sinks: Sequence[SinkSettings], *, serving: bool) -> None:
         """Register the sinks, so that retention waits for them from the gateway's first event on."""
-        self.numbers = {sink.name: Numbers() for sink in sinks}
+        self.metrics = {sink.name: SinkMetrics() for sink in sinks}
         self.left: str | None = None  # after `close`, a sentence about undelivered events
         self._state = state
         self._sinks = tuple(sinks)
@@ -185,7 +185,7 @@ class ExporterLink:
                 outcome = f"ended with status {status}"
             except OSError as error:
                 outcome = f"cannot be started ({error.strerror})"
-            self.numbers = {name: numbers._replace(up=False) for name, numbers in self.numbers.items()}
+            self.metrics = {name: metrics._replace(up=False) for name, metrics in self.metrics.items()}
             if time.monotonic() - began > _HEALTHY_SECONDS:
                 pause = _FIRST_PAUSE
             if self._serving:
@@ -210,7 +210,7 @@ class ExporterLink:
             writer.write(pickle.dumps(config) + b"." * self._stop.is_set())
             with suppress(ConnectionError):
                 while (line := await reader.readline()).endswith(b"\n"):
-                    self.numbers = {name: Numbers(*numbers) for name, numbers in json.loads(line).items()}
+                    self.metrics = {name: SinkMetrics(*metrics) for name, metrics in json.loads(line).items()}
         finally:
             self._writer = None
             writer.close()

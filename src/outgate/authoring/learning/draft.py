@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from outgate.audit.events import Event
-from outgate.audit.replay import guard_then, judge
+from outgate.audit.replay import judge, recorded_guard
 from outgate.authoring.learning.allow_list import Listing, listing
 from outgate.authoring.learning.preset_matching import PresetMatcher
 from outgate.authoring.learning.refusals import denials
@@ -49,7 +49,7 @@ def learn(events: Iterable[Event], guard: Guard, *, refused_too: bool = False) -
         policy, traffic, allowed = _loaded(draft), 0, 0
         for each, count in survey.wanted:
             traffic += count
-            allowed += count * judge(policy, each, guard_then(each, guard)).passes
+            allowed += count * judge(policy, each, recorded_guard(each, guard)).passes
     draft.header = _header(survey, traffic, allowed)
     draft.footer = _footer(survey)
     suggestions = sum(map(len, listed.apart.values()))

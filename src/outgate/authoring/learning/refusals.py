@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from outgate.audit.replay import Traffic, guard_then, judge
+from outgate.audit.replay import Traffic, judge, recorded_guard
 from outgate.authoring.learning.paths import plain
 from outgate.authoring.learning.rules import METHODS, Keys
 from outgate.authoring.recorded import counted
@@ -24,7 +24,7 @@ def denials(
     entries: dict[str, list[tuple[Keys, Policy]]] = {}  # by the host of the allow rule
     counts = Counter[tuple[str, bool]]()
     for (traffic, label), count in forbidden:
-        then = guard_then(traffic, guard)
+        then = recorded_guard(traffic, guard)
         if not (decision := judge(policy, traffic, then)).passes:
             continue
         allowed = decision.rules[0].host.text

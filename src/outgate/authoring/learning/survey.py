@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from outgate.audit.events import DECISION_KINDS, Event, Kind
 from outgate.audit.findings.finding import FindingType, Severity
 from outgate.audit.findings.tunnelling import looks_encoded, split_domain
-from outgate.audit.replay import Traffic, count_of, guard_then, replayable, traffic_of
+from outgate.audit.replay import Traffic, count_of, recorded_guard, replayable, traffic_of
 from outgate.authoring.hazards import parents, relay
 from outgate.authoring.learning.protocols import recognise
 from outgate.authoring.learning.spool import Spool
@@ -128,7 +128,7 @@ class Survey:
         elif (wanted or guarded or reason in _UNLISTED) and (site := self._site(asked.host, count)):
             if len(site.ports) <= MAX_PORTS:
                 site.ports.add(asked.port)
-            if guarded or (address and guard_then(traffic, self.guard).why_refused(address, asked.port)):
+            if guarded or (address and recorded_guard(traffic, self.guard).why_refused(address, asked.port)):
                 site.dialled_private = True
                 _note_private(site, address)
             if asked.port not in site.ports:

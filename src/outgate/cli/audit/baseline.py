@@ -41,7 +41,7 @@ def baseline(
     """Learn each policy's usual destinations, request rate and upload volume from past sessions."""
     from outgate.audit.filters import Filter
     from outgate.audit.findings.learning import LeftOut, learn
-    from outgate.audit.findings.traffic_profile import VERSION, baseline_path, write_baseline
+    from outgate.audit.findings.traffic_profile import VERSION, profile_path, write_profile
     from outgate.audit.journal.reader import Reader, has_journal
     from outgate.base.state_dir import StateDir
     from outgate.base.text import printable
@@ -57,10 +57,10 @@ def baseline(
 
     learned, path = (
         learn(Reader(state.audit, warn).read(), start, min_sessions, accept_drift),
-        baseline_path(state),
+        profile_path(state),
     )
     if learned.policies:
-        write_baseline(path, learned.policies)
+        write_profile(path, learned.policies)
     if as_json:
         document = {
             "version": VERSION,

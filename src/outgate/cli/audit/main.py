@@ -102,7 +102,7 @@ def tail(
         shown = True
     if follow:
         with suppress(KeyboardInterrupt):
-            for event in filter(wanted, reader.follow(sys.stdout.flush)):
+            for event in filter(wanted, reader.tail(sys.stdout.flush)):
                 show(event)
     elif found and not shown and lines != 0:
         _say("No event matches.")

@@ -78,4 +78,4 @@ def apply_events(
 ) -> None:
     for session_id, kind, event, id in events:
         if session := find(session_id):
-            watcher.seen_elsewhere(session, kind, event, id)
+            watcher.observe_forwarded(session, kind, event, id)

@@ -99,7 +99,7 @@ class Worker(Gateway):
             case Relayed(index, content, True):
                 updates, refusals = pickle.loads(content)
                 self._shared_limits.apply(index, updates)
-                self.recorder.rates.hear(refusals, time.monotonic())
+                self.recorder.rates.apply_updates(refusals, time.monotonic())
             case Relayed(index, content, False):
                 seen, status = pickle.loads(content)
                 if self.recorder.watcher is not None:
@@ -151,9 +151,9 @@ class Worker(Gateway):
 
     async def _listen(self, listeners: Listeners) -> None:
         self.limiter.count_with(self._shared_limits)
-        self.recorder.rates.untold = Counter()
+        self.recorder.rates.unshared = Counter()
         if self._place != FIRST and self.recorder.watcher is not None:
-            self.recorder.watcher.pass_on = self._event_replication.add
+            self.recorder.watcher.forward = self._event_replication.add
         await self.load()
         self._secret_replication = SecretReplication(
             self._path.recent_secrets, lambda told: self._send(SecretValues(told))
@@ -174,7 +174,7 @@ class Worker(Gateway):
                 self._shared_limits.forget_ended(self.registry.session)
 
     def _replicate(self) -> None:
-        if any(updates := (self._shared_limits.take_updates(), self.recorder.rates.tell())):
+        if any(updates := (self._shared_limits.take_updates(), self.recorder.rates.take_updates())):
             self._send(Relayed(self._place, pickle.dumps(updates), to_all=True))
         if (digests := self.policies.digests()) != self._digests:
             self._digests = digests

@@ -6,7 +6,7 @@ A value may go to the hosts of every secret that has it, on any port, and to no 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from outgate.audit.findings.leaks import UNREADABLE, Sighted
+from outgate.audit.findings.leaks import UNREADABLE, DetectedLeak
 from outgate.policy.decision import Decision, refusal
 from outgate.policy.hosts import Host
 from outgate.policy.leaks import DEFAULT_LEAKS, LeakAction, Leaks
@@ -15,7 +15,7 @@ from outgate.secrets.definitions import AllowedHost
 from outgate.secrets.leaks.matcher import Leak, TokenMatcher, TokenStream, ValueMatcher, ValueStream
 from outgate.sessions.session import Session
 
-type Report = Callable[[Session, Sighted], None]
+type Report = Callable[[Session, DetectedLeak], None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +104,9 @@ class LeakGuard:
         )
         for leak in sorted(actions, key=_rank, reverse=True):
             if actions[leak] is not LeakAction.OFF:
-                self._report(session, Sighted(*leak, self.redact(host), where, blocked is not None, event))
+                self._report(
+                    session, DetectedLeak(*leak, self.redact(host), where, blocked is not None, event)
+                )
         if blocked is None:
             return None
         if blocked.known:
@@ -125,7 +127,9 @@ class LeakGuard:
         actions = {session.leaks.patterns, session.leaks.known if foreign else LeakAction.OFF}
         blocked = LeakAction.BLOCK in actions
         if actions != {LeakAction.OFF}:
-            self._report(session, Sighted(UNREADABLE, False, self.redact(host.text), where, blocked, event))
+            self._report(
+                session, DetectedLeak(UNREADABLE, False, self.redact(host.text), where, blocked, event)
+            )
         detail = f"The leak guard cannot search the request: {cause}; send it uncompressed."
         return refusal(Reason.SECRET_LEAK, detail) if blocked else None
 

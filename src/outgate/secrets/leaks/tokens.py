@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from outgate.audit.findings.settings import under
+from outgate.audit.findings.settings import in_domains
 
 REACH = 512  # no format needs more bytes to be recognised, with its context
 _CONTEXT = 40
@@ -78,4 +78,4 @@ FORMATS = (
 def serves(name: str, host: str) -> bool:
     """Return whether `host` belongs to the service that issues tokens of the format `name`."""
     services = next(format.services for format in FORMATS if format.name == name)
-    return services is None or under(host, services)
+    return services is None or in_domains(host, services)
