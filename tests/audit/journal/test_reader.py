@@ -78,7 +78,7 @@ def test_later_reads_find_new_lines_segments_and_streams(open_journal, directory
 
 def test_a_busy_writer_is_followed_without_a_miss(directory):
     code = """
-        journal = Journal(folder, segment_bytes=50_000)
+        journal = Journal(directory, segment_bytes=50_000)
         for n in range(20_000):
             journal.append(Kind.DNS, "a", {"n": n})
         journal.close()
@@ -168,9 +168,9 @@ def test_more_streams_than_descriptors_can_be_merged(directory):
     code = """
         import resource
         from outgate.audit.journal.reader import Reader
-        for journal in [Journal(folder) for _ in range(30)]:
+        for journal in [Journal(directory) for _ in range(30)]:
             journal.close()
         resource.setrlimit(resource.RLIMIT_NOFILE, (10, 10))
-        print(len(list(Reader(folder, sys.exit).read())))
+        print(len(list(Reader(directory, sys.exit).read())))
     """
     assert run_writer(directory, code) == "60\n"

@@ -15,7 +15,7 @@ from tests.audit.verify.signed import KEY, OTHER_KEY, only_fault, rechained, row
 
 CRASH = """
 from tests.audit.verify.signed import KEY
-journal = Journal(folder, key=KEY, clock=lambda: 10**18)
+journal = Journal(directory, key=KEY, clock=lambda: 10**18)
 for _ in range(7):
     journal.append(Kind.CONNECT, "s1", ALLOW)
 os._exit(0)
