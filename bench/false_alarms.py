@@ -21,7 +21,7 @@ from outgate.audit.findings.settings import FindingSettings
 from outgate.audit.findings.traffic_profile import PolicyProfile, TrafficProfileFile
 from outgate.audit.findings.watcher import Watcher
 from outgate.policy.address_guard import Guard
-from outgate.policy.rules import Policy
+from outgate.policy.compiled import Policy
 from outgate.sessions.session import Session
 from tests.lab.gateway import OUTGATE
 from tests.lab.lab import Lab

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from outgate.config.loader import Config
 from outgate.gateway.reload import ReloadableBaselines
 from outgate.policy.address_guard import Guard
-from outgate.policy.baselines import Baseline, Origin, judge_under
+from outgate.policy.baselines import Baseline, Origin
 from outgate.policy.loader import parse_policy
 from outgate.policy.probes import Probe
+from outgate.policy.simulation import judge_under
 from tests.lab.embedded import embedded_gateway
 from tests.policy.asking import seeded
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from outgate.base.errors import OutgateError
 from outgate.policy.address_guard import Guard
+from outgate.policy.compiled import Policy
 from outgate.policy.engine import check_address
-from outgate.policy.rules import Policy
 from tests.policy.asking import connect, policy, query, request, seeded
 
 HOSTS = policy("""

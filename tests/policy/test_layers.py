@@ -11,11 +11,12 @@ from outgate.audit.shadow import Shadow
 from outgate.authoring.diff import diff
 from outgate.authoring.policy_tests import run_tests
 from outgate.policy.address_guard import Guard
-from outgate.policy.baselines import Baseline, Origin, judge_under
+from outgate.policy.baselines import Baseline, Origin
 from outgate.policy.hosts import parse_host
 from outgate.policy.layers import stack
 from outgate.policy.model import Connection, Reason, Verdict
 from outgate.policy.probes import Probe
+from outgate.policy.simulation import judge_under
 from outgate.sessions.session import Session
 from tests.policy.asking import policy
 

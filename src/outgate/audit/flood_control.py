@@ -19,9 +19,9 @@ from dataclasses import dataclass, field
 from outgate.audit.events import Event, Kind, Summary, time_text
 from outgate.audit.journal.encoding import MAX_FIELD
 from outgate.audit.journal.writer import AuditUnavailable
+from outgate.policy.compiled import Policy
 from outgate.policy.limits import Measure
 from outgate.policy.model import Reason
-from outgate.policy.rules import Policy
 from outgate.sessions.limits.limiter import Limiter
 from outgate.sessions.session import Session
 

@@ -11,11 +11,11 @@ from typing import NamedTuple
 from outgate.audit.events import DECISION_KINDS, Event, Kind
 from outgate.base.errors import OutgateError
 from outgate.policy.address_guard import Guard
+from outgate.policy.compiled import Policy
 from outgate.policy.decision import Decision
 from outgate.policy.hosts import InvalidHost, IPAddress, parse_host
 from outgate.policy.layers import Layer, check_address, decide, stack
 from outgate.policy.model import Connection, Destination, Handling, Mode, Query, Reason, Request, Verdict
-from outgate.policy.rules import Policy
 
 # No policy could change these denials. The last two follow a decision that has its own event.
 _BEYOND_POLICY = (

@@ -12,10 +12,10 @@ from pathlib import Path
 from outgate.audit.events import Event, Kind
 from outgate.audit.replay import enforcing, judge, outcome, replayable, traffic_of
 from outgate.policy.address_guard import Guard
+from outgate.policy.compiled import Policy
 from outgate.policy.layers import Layer
 from outgate.policy.loader import load_policy
 from outgate.policy.model import Reason, Verdict
-from outgate.policy.rules import Policy
 
 log = logging.getLogger(__name__)
 

@@ -19,10 +19,11 @@ from outgate.audit.replay import (
 )
 from outgate.policy.address_guard import Guard
 from outgate.policy.baselines import Baseline
+from outgate.policy.compiled import Policy
 from outgate.policy.decision import Decision
 from outgate.policy.layers import Layer, stack
 from outgate.policy.model import Connection, Handling, Mode, Query, Request, Verdict
-from outgate.policy.rules import Policy, Rule
+from outgate.policy.rules import Rule
 
 MAX_GROUPS = 5000  # for each kind of change, so that a flood of one hides none of another
 _EXAMPLES = 3

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from outgate.policy.address_guard import Guard
-from outgate.policy.baselines import Baseline, judge_under
+from outgate.policy.baselines import Baseline
+from outgate.policy.compiled import Policy
 from outgate.policy.decision import Decision
 from outgate.policy.model import Mode, Reason
 from outgate.policy.presets import PresetTest
 from outgate.policy.probes import PolicyTest
-from outgate.policy.rules import Policy
+from outgate.policy.simulation import judge_under
 
 
 class Status(StrEnum):

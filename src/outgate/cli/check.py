@@ -12,9 +12,9 @@ from outgate.cli.options import AssumePublicOption, JsonOption
 
 if TYPE_CHECKING:
     from outgate.policy.baselines import Baseline
+    from outgate.policy.compiled import Policy
     from outgate.policy.hosts import IPNetwork
     from outgate.policy.obligations import Obligations
-    from outgate.policy.rules import Policy
     from outgate.policy.simulation import Outcome, RuleMatch
 
 type _Above = list[tuple[Baseline, list[RuleMatch] | None]]  # each baseline, and its rules under --explain
@@ -51,10 +51,9 @@ def check(
     Exits 0 if it would be allowed, 1 if it would be denied, and 3 if it would need approval.
     """
     from outgate.policy.address_guard import Guard, parse_networks
-    from outgate.policy.baselines import judge_under
     from outgate.policy.loader import load_policy
     from outgate.policy.probes import Probe
-    from outgate.policy.simulation import explain
+    from outgate.policy.simulation import explain, judge_under
 
     try:
         probe = Probe.parse(url, method, address)

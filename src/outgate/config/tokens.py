@@ -11,9 +11,9 @@ from enum import StrEnum
 from outgate.base.errors import OutgateError
 from outgate.base.yaml import Node, shown
 from outgate.config import values
+from outgate.policy.compiled import Policy
 from outgate.policy.hosts import IPNetwork
 from outgate.policy.loader import load_policy
-from outgate.policy.rules import Policy
 
 BUILT_IN_NAME = "admin"
 

@@ -20,8 +20,8 @@ from outgate.control.problems import Problem
 from outgate.control.requests import PolicyText
 from outgate.control.session_env import SessionEnvs
 from outgate.policy.address_guard import Guard
+from outgate.policy.compiled import Policy
 from outgate.policy.loader import parse_policy
-from outgate.policy.rules import Policy
 from outgate.sessions.approvals.voting import Voting
 from outgate.sessions.errors import NoSuchSession
 from outgate.sessions.lifecycle import Lifecycle

@@ -14,10 +14,10 @@ from outgate.client import models
 from outgate.control import requests, responses
 from outgate.control.calls import Call, reply
 from outgate.control.problems import Problem
+from outgate.policy.compiled import Policy
 from outgate.policy.hosts import IPNetwork, parse_network
 from outgate.policy.loader import parse_stored_policy
 from outgate.policy.model import Mode
-from outgate.policy.rules import Policy
 from outgate.sessions.errors import StoreUnavailable
 from outgate.sessions.lifecycle import NewSession
 from outgate.sessions.records import Ending, SessionRecord

@@ -35,10 +35,10 @@ from outgate.ca.leaf import Authority
 from outgate.control.approval_notices import notifying_supervisor
 from outgate.control.run_api import on_demand
 from outgate.gateway.settings import Settings
+from outgate.policy.compiled import Policy
 from outgate.policy.decision import Decision
 from outgate.policy.loader import parse_policy
 from outgate.policy.model import Mode, Reason
-from outgate.policy.rules import Policy
 from outgate.secrets.catalog import Catalog
 from outgate.sessions.approvals import Approvals
 from outgate.sessions.errors import NoSuchSession, SessionError, StoreUnavailable

@@ -29,8 +29,8 @@ from outgate.config import Config
 from outgate.config.baselines import load_baseline, load_baselines
 from outgate.config.ca import CaFiles
 from outgate.policy.baselines import Origin
+from outgate.policy.compiled import Policy
 from outgate.policy.loader import load_policy
-from outgate.policy.rules import Policy
 from outgate.secrets.catalog import Catalog
 from outgate.sessions.session import Baselines, Session
 

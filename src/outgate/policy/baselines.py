@@ -6,14 +6,10 @@ from enum import StrEnum
 from pathlib import Path
 
 from outgate.base.errors import OutgateError
-from outgate.policy.address_guard import Guard
-from outgate.policy.layers import stack
+from outgate.policy.compiled import Policy
 from outgate.policy.loader import load_policy
 from outgate.policy.model import Mode
 from outgate.policy.obligations import Unlisted
-from outgate.policy.probes import Probe
-from outgate.policy.rules import Policy
-from outgate.policy.simulation import Outcome, judge_layers
 
 
 class Origin(StrEnum):
@@ -47,10 +43,3 @@ def enforced_baselines(paths: Sequence[Path] | None) -> list[Baseline]:
     """
     loaded = (Baseline.load(Origin.USER, path) for path in paths or ())
     return [replace(each, policy=each.policy.changed(mode=Mode.ENFORCE)) for each in loaded]
-
-
-def judge_under(
-    baselines: Sequence[Baseline], policy: Policy, probe: Probe, guard: Guard, *, dry_run: bool = False
-) -> Outcome:
-    """Return what a gateway with these baselines would decide. `dry_run` relaxes only `policy`."""
-    return judge_layers(stack(policy, dry_run=dry_run, baselines=baselines), probe, guard)

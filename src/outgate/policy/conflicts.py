@@ -13,12 +13,13 @@ from operator import or_
 from typing import NamedTuple
 
 from outgate.base.errors import OutgateError
+from outgate.policy.compiled import Policy
 from outgate.policy.globs import PrefixIndex
 from outgate.policy.index import HostRules
 from outgate.policy.model import Handling
 from outgate.policy.obligations import Credentials
 from outgate.policy.patterns import Ports
-from outgate.policy.rules import Policy, Rule
+from outgate.policy.rules import Rule
 
 
 def check_overlaps(policy: Policy) -> None:

@@ -14,13 +14,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from outgate.policy.address_guard import METADATA_NAMES, Guard
+from outgate.policy.compiled import Policy
 from outgate.policy.decision import Decision, refusal
 from outgate.policy.hosts import Host, IPAddress, IPNetwork, authority
 from outgate.policy.index import HostRules, PortRules, grants
 from outgate.policy.model import Connection, Destination, Handling, Mode, Query, Reason, Request, Verdict
 from outgate.policy.normalization import Interpretations
 from outgate.policy.obligation_matching import apply_obligations, may_ask, withholds_name
-from outgate.policy.rules import Policy, Rule
+from outgate.policy.rules import Rule
 
 _ALLOWED = "The policy allows it."
 

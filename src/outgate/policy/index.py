@@ -5,21 +5,16 @@ that the same rules cover. These are built on first use and kept, and the rules 
 policy each object that a decision touches is a CPU cache miss, so a typical decision touches few.
 """
 
-from __future__ import annotations
-
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
 
+from outgate.policy.decision import Decision
 from outgate.policy.globs import PrefixIndex
 from outgate.policy.hosts import Host, IPAddress, IPNetwork, unwrap
+from outgate.policy.normalization import Interpretations
 from outgate.policy.patterns import ALL_PORTS, HostPattern
-
-if TYPE_CHECKING:
-    from outgate.policy.decision import Decision
-    from outgate.policy.normalization import Interpretations
-    from outgate.policy.rules import Rule
+from outgate.policy.rules import Rule
 
 _FEW = 4
 _NOT_ASKED = (-1, None)

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 from outgate.policy import engine
 from outgate.policy.address_guard import Guard
+from outgate.policy.compiled import Policy
 from outgate.policy.decision import Decision, approved, with_obligations
 from outgate.policy.hosts import IPAddress
 from outgate.policy.model import Connection, Destination, Handling, Mode, Reason, Verdict
 from outgate.policy.obligations import joined
-from outgate.policy.rules import Policy
 
 if TYPE_CHECKING:
     from outgate.policy.baselines import Baseline

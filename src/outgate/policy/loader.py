@@ -10,6 +10,7 @@ from pathlib import Path
 
 from outgate.base.errors import OutgateError
 from outgate.base.yaml import MAX_BYTES, Node, parse_yaml, read_file, shown
+from outgate.policy.compiled import Policy
 from outgate.policy.conflicts import check_overlaps
 from outgate.policy.leaks import DEFAULT_LEAKS
 from outgate.policy.limits import Limit
@@ -18,7 +19,7 @@ from outgate.policy.obligations import ApprovalTerms
 from outgate.policy.presets import read_preset
 from outgate.policy.probes import PolicyTest
 from outgate.policy.rule_parser import read_asking, read_leaks, read_limits, read_rule, read_test
-from outgate.policy.rules import Policy, Rule
+from outgate.policy.rules import Rule
 from outgate.policy.snapshots import upgraded
 
 MAX_INCLUDE_DEPTH = 8

@@ -11,13 +11,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from outgate.policy import risk_score
+from outgate.policy.compiled import Policy
 from outgate.policy.decision import Decision, refusal, with_obligations
 from outgate.policy.hosts import Host, authority, parse_host
 from outgate.policy.index import PortRules
 from outgate.policy.model import Connection, Handling, Reason, Request
 from outgate.policy.normalization import Interpretations
 from outgate.policy.obligations import ApprovalTerms, Credentials, Obligations, Unlisted
-from outgate.policy.rules import Policy, Rule
+from outgate.policy.rules import Rule
 
 _LOWEST_RISK = Interpretations(Request(parse_host("any.invalid"), 443, "GET", "/"))
 

@@ -1,29 +1,22 @@
-"""A compiled policy and its rules. Both are immutable once they are built."""
+"""One compiled rule of a policy, and how it matches a request. A rule is immutable once it is built."""
 
-import hashlib
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from ipaddress import IPv4Address
-from pathlib import Path
 
 from outgate.policy.globs import PathSet
 from outgate.policy.hosts import IPNetwork
-from outgate.policy.index import RuleIndex
-from outgate.policy.leaks import DEFAULT_LEAKS, Leaks
 from outgate.policy.limits import Limit, spelled
-from outgate.policy.model import Handling, Mode, Request
+from outgate.policy.model import Handling, Request
 from outgate.policy.normalization import Interpretations
-from outgate.policy.obligations import ApprovalTerms, Credentials, ModelApiRule, PushRule, ToolRule
+from outgate.policy.obligations import Credentials, ModelApiRule, PushRule, ToolRule
 from outgate.policy.patterns import ALL_PORTS, WEB_PORTS, HostPattern, Ports
-from outgate.policy.probes import PolicyTest
 from outgate.policy.regex_paths import globs_for, reads_as_regex
 from outgate.policy.risk_score import Impact
 
 LOOPBACK = IPv4Address("127.0.0.1")  # where the name of a rule with `loopback` leads
 
 _MAX_LABEL = 120
-_NEVER_ASKING = ApprovalTerms()
 _NOT_BINDING = frozenset({"secret", "credentials", "forward_headers"})
 
 
@@ -168,56 +161,3 @@ class Rule:
             return True
         paths = interpretations.lenient_paths()
         return not paths or any(map(self.loose_paths.matches, paths))
-
-
-class Policy:
-    """A set of rules with its settings, and the indexes that `engine` searches."""
-
-    def __init__(
-        self,
-        name: str,
-        rules: Iterable[Rule],
-        mode: Mode = Mode.ENFORCE,
-        handling: Handling = Handling.INSPECT,
-        tests: tuple[PolicyTest, ...] = (),
-        files: tuple[Path, ...] = (),
-        limits: tuple[Limit, ...] = (),
-        asking: ApprovalTerms = _NEVER_ASKING,
-        leaks: Leaks = DEFAULT_LEAKS,
-    ) -> None:
-        self.name = name
-        self.mode = mode
-        self.handling = handling
-        self.tests = tests
-        self.files = files
-        self.limits = limits
-        self.asking = asking
-        self.leaks = leaks
-        # Sorted by content, so that the order of a file shows in no decision, label or digest.
-        distinct: dict[str, Rule] = {}
-        self.repeats: list[tuple[Rule, Rule]] = []  # each rule that was left out, and the one that it repeats
-        for rule in rules:
-            if (first := distinct.setdefault(rule.content, rule)) is not rule:
-                self.repeats.append((rule, first))
-        contents = sorted(distinct)
-        self.rules = tuple(distinct[content] for content in contents)
-        self.secrets = frozenset(rule.secret for rule in self.rules if rule.secret)
-        self.loopback_names = frozenset(rule.host.text for rule in self.rules if rule.loopback)
-        self.has_obligations = asking != _NEVER_ASKING or any(
-            rule.binds or rule.secret or rule.forward_headers for rule in self.rules
-        )
-        settings = (
-            mode,
-            handling,
-            *map(str, filter(None, (spelled(limits), asking.spelled(), leaks.spelled()))),
-        )
-        self.digest = hashlib.sha256("\n".join((*settings, *contents)).encode()).hexdigest()[:32]
-        self.allow = RuleIndex((rule for rule in self.rules if not rule.denies), denies=False)
-        self.deny = RuleIndex((rule for rule in self.rules if rule.denies), denies=True)
-
-    def changed(self, *, rules: Iterable[Rule] | None = None, mode: Mode | None = None) -> "Policy":
-        """Return a copy with other rules or another mode. The copy has no tests and no files."""
-        rules = self.rules if rules is None else rules
-        return Policy(
-            self.name, rules, mode or self.mode, self.handling, (), (), self.limits, self.asking, self.leaks
-        )

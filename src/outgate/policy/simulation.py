@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 from outgate.policy import risk_score
 from outgate.policy.address_guard import Guard
+from outgate.policy.baselines import Baseline
+from outgate.policy.compiled import Policy
 from outgate.policy.decision import Decision, refusal
 from outgate.policy.hosts import InvalidHost, IPAddress, parse_authority
 from outgate.policy.layers import Layer, check_address, decide, stack
@@ -15,7 +17,7 @@ from outgate.policy.leaks import DEFAULT_LEAKS, Leaks, strictest
 from outgate.policy.model import Connection, Handling, Reason, Request
 from outgate.policy.normalization import Interpretations
 from outgate.policy.probes import Probe
-from outgate.policy.rules import LOOPBACK, Policy, Rule
+from outgate.policy.rules import LOOPBACK, Rule
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,3 +135,10 @@ def _part(
             rule, False, f"the request {mismatch}" + ("; its obligations still apply" if binds else "")
         )
     return RuleMatch(rule, True, "matches")
+
+
+def judge_under(
+    baselines: Sequence[Baseline], policy: Policy, probe: Probe, guard: Guard, *, dry_run: bool = False
+) -> Outcome:
+    """Return what a gateway with these baselines would decide. `dry_run` relaxes only `policy`."""
+    return judge_layers(stack(policy, dry_run=dry_run, baselines=baselines), probe, guard)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from outgate.base.yaml import Node
+from outgate.policy.compiled import Policy
 from outgate.policy.conflicts import check_overlaps
 from outgate.policy.limits import spelled
 from outgate.policy.model import Handling
@@ -13,7 +14,7 @@ from outgate.policy.model_hosts import with_model_apis
 from outgate.policy.obligations import ModelApi, ModelApiRule
 from outgate.policy.patterns import ALL_PORTS, WEB_PORTS
 from outgate.policy.rule_parser import read_rule
-from outgate.policy.rules import Policy, Rule
+from outgate.policy.rules import Rule
 
 # The reader drops or refuses some of these unless they are escaped. YAML has no escape for a surrogate pair.
 _ESCAPED = re.compile("[^\x00-\x7e\U00010000-\U0010ffff]")  # as a range from \x7f it is slow to compile

@@ -14,11 +14,11 @@ from outgate.base.cell_protocol import Denial
 from outgate.base.errors import OutgateError
 from outgate.base.text import destination, printable
 from outgate.policy.address_guard import Guard
+from outgate.policy.compiled import Policy
 from outgate.policy.engine import decide
 from outgate.policy.hosts import InvalidHost, parse_host
 from outgate.policy.model import Connection, Verdict
 from outgate.policy.patterns import RAW_PORTS, WEB_PORTS
-from outgate.policy.rules import Policy
 from outgate.policy.snapshots import with_grants
 from outgate.runtime.result import RunResult
 

@@ -13,7 +13,7 @@ from ipaddress import IPv4Network
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, cast
 
-from outgate.policy.rules import Policy
+from outgate.policy.compiled import Policy
 from outgate.policy.snapshots import dump_policy
 from outgate.runtime import run_dir
 from outgate.runtime.backend import Booting, Launch, Report, Rootfs, Running

@@ -19,7 +19,8 @@ from typing import NamedTuple
 from outgate.secrets.definitions import Definition
 from outgate.secrets.placeholders import MARKER
 from outgate.secrets.redaction import SecretPattern
-from outgate.secrets.sources import SourceFailed, Value
+from outgate.secrets.sources import Value
+from outgate.secrets.sources.errors import SourceFailed
 from outgate.secrets.sources.web import Web
 
 log = logging.getLogger(__name__)

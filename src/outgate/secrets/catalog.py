@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 from outgate.base.errors import OutgateError
 from outgate.base.gateway_registry import secrets_files
 from outgate.base.state_dir import StateDir, write_atomically
-from outgate.policy.rules import Policy
+from outgate.policy.compiled import Policy
 
 if TYPE_CHECKING:
     from outgate.secrets.definitions import Definition

@@ -12,8 +12,8 @@ from ipaddress import IPv6Network
 from weakref import WeakValueDictionary
 
 from outgate.base.errors import OutgateError
+from outgate.policy.compiled import Policy
 from outgate.policy.hosts import IPNetwork
-from outgate.policy.rules import Policy
 from outgate.policy.snapshots import Changes, compare, dump_policy, with_grants
 from outgate.sessions.errors import NoSuchSession, SessionError, StaleRevision, StoreUnavailable, TooMany
 from outgate.sessions.records import Grant, SessionRecord, fingerprint

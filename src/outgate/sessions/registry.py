@@ -21,10 +21,10 @@ from weakref import WeakValueDictionary
 from outgate.base.errors import OutgateError
 from outgate.base.watchdog import essential, essential_task
 from outgate.policy.address_guard import Guard
+from outgate.policy.compiled import Policy
 from outgate.policy.decision import Decision, refusal
 from outgate.policy.loader import parse_stored_policy
 from outgate.policy.model import Reason
-from outgate.policy.rules import Policy
 from outgate.policy.snapshots import with_grants
 from outgate.sessions.errors import StaleCursor, StaleRevision, StoreUnavailable
 from outgate.sessions.identity import Sessions
@@ -185,6 +185,10 @@ class SessionRegistry:
     @property
     def available(self) -> bool:
         return self.store_health.available
+
+    def live_record(self, id: str) -> SessionRecord | None:
+        live = self.live.get(id)
+        return live.record if live else None
 
     def session(self, id: str) -> Session | None:
         """Return the live session with this id, which may be `default`."""

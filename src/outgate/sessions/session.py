@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Protocol
 
 from outgate.base.watchdog import essential
 from outgate.policy.address_guard import Guard
+from outgate.policy.compiled import Policy
 from outgate.policy.decision import Decision, refusal
 from outgate.policy.hosts import Host, IPAddress
 from outgate.policy.layers import Layer, check_address, decide, stack
 from outgate.policy.leaks import DEFAULT_LEAKS, strictest
 from outgate.policy.model import Destination, Reason
-from outgate.policy.rules import Policy
 
 if TYPE_CHECKING:
     from outgate.policy.baselines import Baseline

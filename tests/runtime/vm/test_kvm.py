@@ -84,11 +84,14 @@ def test_auto_takes_a_microvm_only_on_a_kvm_that_works(monkeypatch):
 
 
 @pytest.mark.needs("bwrap")
-def test_without_an_image_auto_loads_nothing_of_a_microvm(tmp_path):
+def test_without_an_image_auto_loads_only_the_entry_point_of_a_microvm(tmp_path):
     code = f"""
 import pathlib, sys
 from outgate.runtime.backend_choice import choose
 choose("auto", pathlib.Path("{tmp_path}/none"))
-print([name for name in sys.modules if ".vm" in name])
+print([name for name in sys.modules if ".vm." in name])
 """
-    assert subprocess.check_output([sys.executable, "-c", code], env=os.environ, text=True) == "[]\n"
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], env=os.environ, text=True)
+        == "['outgate.runtime.vm.backend']\n"
+    )

@@ -8,8 +8,9 @@ from outgate.secrets.cache import SecretCache, SharedValue
 from outgate.secrets.definitions import AllowedHost, Definition
 from outgate.secrets.leaks import loader
 from outgate.secrets.leaks.guard import LeakGuard
-from outgate.secrets.sources import Source, SourceFailed, Value
+from outgate.secrets.sources import Source, Value
 from outgate.secrets.sources.aws import AwsKeys
+from outgate.secrets.sources.errors import SourceFailed
 from outgate.secrets.sources.local import File, Variable
 from outgate.secrets.sources.oauth2 import OAuth2
 

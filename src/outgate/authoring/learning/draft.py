@@ -14,9 +14,9 @@ from outgate.authoring.learning.survey import Survey
 from outgate.authoring.recorded import counted
 from outgate.authoring.writer import Draft
 from outgate.policy.address_guard import Guard
+from outgate.policy.compiled import Policy
 from outgate.policy.loader import parse_policy
 from outgate.policy.model import Request
-from outgate.policy.rules import Policy
 
 _NAME = "learned"
 _MOST_NAMED = 20

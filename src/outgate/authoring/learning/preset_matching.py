@@ -11,11 +11,11 @@ from outgate.authoring.recorded import counted
 from outgate.authoring.writer import Entry
 from outgate.base.errors import OutgateError
 from outgate.base.text import destination
+from outgate.policy.compiled import Policy
 from outgate.policy.engine import decide
 from outgate.policy.model import Request
 from outgate.policy.patterns import WEB_PORTS
 from outgate.policy.presets import MAX_HOSTS, presets
-from outgate.policy.rules import Policy
 
 _MOST_PREFIXES = 3
 

@@ -10,10 +10,10 @@ from outgate.authoring.recorded import counted
 from outgate.authoring.writer import Draft, Entry, flow
 from outgate.base.errors import OutgateError
 from outgate.policy.address_guard import Guard
+from outgate.policy.compiled import Policy
 from outgate.policy.engine import decide
 from outgate.policy.loader import parse_policy
 from outgate.policy.model import Connection, Handling, Request
-from outgate.policy.rules import Policy
 
 _MOST_NARROW = 16  # for one allow rule's host, which beyond that is denied whole
 

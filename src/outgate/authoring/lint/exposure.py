@@ -8,11 +8,12 @@ from functools import cache
 from outgate.authoring.hazards import Relay, parents, relay_at, relays, shared_suffix
 from outgate.authoring.lint.findings import Code, Finding, Source, about
 from outgate.authoring.lint.shadowing import Shadows, ports_meet, ports_within
+from outgate.policy.compiled import Policy
 from outgate.policy.hosts import parse_host
 from outgate.policy.model import Handling
 from outgate.policy.model_hosts import MODEL_HOSTS
 from outgate.policy.patterns import HostPattern, Ports
-from outgate.policy.rules import Policy, Rule
+from outgate.policy.rules import Rule
 
 _HTTP_PORTS = Ports.of((port, port) for port in (80, 443, 8080, 8443))
 _READING = frozenset({"GET", "HEAD", "OPTIONS"})

@@ -10,8 +10,8 @@ from outgate.authoring.lint.findings import Code, Finding, Source
 from outgate.authoring.lint.shadowing import Shadows
 from outgate.authoring.lint.suppressions import Acceptance, acceptances
 from outgate.base.yaml import decode, read_file, shown, suggest
+from outgate.policy.compiled import Policy
 from outgate.policy.loader import load_policy, parse_policy
-from outgate.policy.rules import Policy
 
 
 class Report(NamedTuple):

@@ -10,12 +10,13 @@ from functools import cache
 from itertools import islice
 
 from outgate.authoring.lint.findings import Code, Finding, about, source_of
+from outgate.policy.compiled import Policy
 from outgate.policy.globs import PathSet, PrefixIndex
 from outgate.policy.hosts import IPNetwork
 from outgate.policy.index import HostRules, RuleIndex
 from outgate.policy.model import Handling
 from outgate.policy.patterns import ALL_PORTS, Ports
-from outgate.policy.rules import Policy, Rule
+from outgate.policy.rules import Rule
 
 MAX_TRIED = 64  # of the rules that no index tells apart; past it a warning is missed, never invented
 _FEW = 4

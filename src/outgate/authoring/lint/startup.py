@@ -10,7 +10,7 @@ from outgate.authoring.lint.findings import Finding
 from outgate.authoring.lint.suppressions import acceptances
 from outgate.base.errors import OutgateError
 from outgate.base.text import printable
-from outgate.policy.rules import Policy
+from outgate.policy.compiled import Policy
 
 MAX_SHOWN = 5
 

@@ -8,7 +8,7 @@ from outgate.base.errors import OutgateError
 from outgate.base.text import printable
 from outgate.config import Config
 from outgate.config.baselines import load_baselines
-from outgate.policy.rules import Policy
+from outgate.policy.compiled import Policy
 
 
 def check_baselines(

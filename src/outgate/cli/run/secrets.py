@@ -14,7 +14,7 @@ from outgate.secrets.shorthand import SecretFlag, merged
 from outgate.secrets.sources.local import Variable
 
 if TYPE_CHECKING:
-    from outgate.policy.rules import Policy
+    from outgate.policy.compiled import Policy
 
 _SHORTEST = 8  # a shorter value is never used, and would be found everywhere
 

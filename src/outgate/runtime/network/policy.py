@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from outgate.base.errors import OutgateError
 from outgate.base.yaml import Node
+from outgate.policy.compiled import Policy
 from outgate.policy.conflicts import check_overlaps
 from outgate.policy.model import Handling, Mode
 from outgate.policy.model_hosts import with_model_apis
 from outgate.policy.obligations import Credentials, Unlisted
 from outgate.policy.patterns import Ports
 from outgate.policy.rule_parser import read_rule
-from outgate.policy.rules import Policy, Rule
+from outgate.policy.rules import Rule
 from outgate.policy.snapshots import with_grants
 
 if TYPE_CHECKING:

@@ -16,7 +16,8 @@ from outgate.secrets.cache import DEFAULT_TTL, SHORTEST, SecretCache, SecretUnav
 from outgate.secrets.definitions import AllowedHost, Definition
 from outgate.secrets.leaks.guard import KnownValue, LeakGuard
 from outgate.secrets.placeholders import MARKER
-from outgate.secrets.sources import Source, SourceFailed
+from outgate.secrets.sources import Source
+from outgate.secrets.sources.errors import SourceFailed
 from outgate.secrets.sources.web import Web
 
 KEPT_VALUES = 64  # of each secret

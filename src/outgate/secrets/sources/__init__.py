@@ -10,14 +10,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
+from outgate.secrets.sources.errors import SourceFailed
+
 if TYPE_CHECKING:
     from outgate.secrets.sources.web import Web
 
 MAX_BYTES = 64 << 10
-
-
-class SourceFailed(Exception):
-    """A fetch failed. The message gives the operator the cause and the fix."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from outgate.secrets.sources import Source, SourceFailed, Value, seconds_until
+from outgate.secrets.sources import Source, Value, seconds_until
+from outgate.secrets.sources.errors import SourceFailed
 
 if TYPE_CHECKING:
     from outgate.secrets.sources.web import Web

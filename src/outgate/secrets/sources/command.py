@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from outgate.secrets.sources import MAX_BYTES, Footprint, Source, SourceFailed, Value, text_of
+from outgate.secrets.sources import MAX_BYTES, Footprint, Source, Value, text_of
+from outgate.secrets.sources.errors import SourceFailed
 from outgate.secrets.sources.local import variable
 
 if TYPE_CHECKING:

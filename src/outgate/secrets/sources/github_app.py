@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from outgate.secrets.sources import Footprint, Source, SourceFailed, Value, seconds_until
+from outgate.secrets.sources import Footprint, Source, Value, seconds_until
+from outgate.secrets.sources.errors import SourceFailed
 
 if TYPE_CHECKING:
     from outgate.secrets.sources.web import Web

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from outgate.secrets.sources import MAX_BYTES, Footprint, Source, SourceFailed, Value, text_of
+from outgate.secrets.sources import MAX_BYTES, Footprint, Source, Value, text_of
+from outgate.secrets.sources.errors import SourceFailed
 
 if TYPE_CHECKING:
     from outgate.secrets.sources.web import Web

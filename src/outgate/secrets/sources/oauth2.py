@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote, urlencode
 
-from outgate.secrets.sources import Footprint, Source, SourceFailed, Value
+from outgate.secrets.sources import Footprint, Source, Value
+from outgate.secrets.sources.errors import SourceFailed
 
 if TYPE_CHECKING:
     from outgate.secrets.sources.web import Web

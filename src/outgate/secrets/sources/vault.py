@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from outgate.secrets.sources import Footprint, Source, SourceFailed, Value, text_of
+from outgate.secrets.sources import Footprint, Source, Value, text_of
+from outgate.secrets.sources.errors import SourceFailed
 
 if TYPE_CHECKING:
     from outgate.secrets.sources.web import Web

@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from outgate.base.http_client import MAX_REPLY_BYTES, BadReply, HttpClient, client_context, open_socket
-from outgate.secrets.sources import SourceFailed
+from outgate.secrets.sources.errors import SourceFailed
 
 _TIMEOUT_SECONDS = 30  # longer than the cache waits for a whole fetch
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Protocol
 from weakref import WeakKeyDictionary
 
 from outgate.base.errors import OutgateError
@@ -24,10 +24,6 @@ from outgate.sessions.approvals.voting import Voting
 from outgate.sessions.errors import StoreUnavailable
 from outgate.sessions.records import SessionRecord, fingerprint
 from outgate.sessions.session import Session
-
-if TYPE_CHECKING:
-    from outgate.sessions.registry import SessionRegistry
-
 
 log = logging.getLogger(__name__)
 
@@ -192,13 +188,24 @@ class StandingNames:
 type Listener = Callable[[Approval], None]
 
 
+class LiveSessions(Protocol):
+    """What approvals need from the session registry."""
+
+    @property
+    def clock(self) -> Callable[[], float]: ...
+
+    def session(self, id: str) -> Session | None: ...
+
+    def live_record(self, id: str) -> SessionRecord | None: ...
+
+
 class Approvals:
     """The proxy's side of approvals. It holds each request until the votes decide it."""
 
     def __init__(
         self,
         store: ApprovalStore,
-        registry: "SessionRegistry",
+        registry: LiveSessions,
         record: voting.Record,
         holder: str,
         is_running: Callable[[str], bool],
@@ -359,6 +366,6 @@ class Approvals:
                 held.learn(approval, standing.get(approval.covers))
 
     def _lineage(self, session: Session | None) -> list[SessionRecord]:
-        if session is None or (live := self._registry.live.get(session.id)) is None:
+        if session is None or (record := self._registry.live_record(session.id)) is None:
             return []
-        return [live.record, *self._lineage(session.parent)]
+        return [record, *self._lineage(session.parent)]

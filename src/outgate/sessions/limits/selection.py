@@ -13,10 +13,11 @@ from enum import Enum, auto
 from typing import Protocol
 
 from outgate.base.capacity import Caps
+from outgate.policy.compiled import Policy
 from outgate.policy.decision import Decision
 from outgate.policy.layers import Layer
 from outgate.policy.limits import Limit, Measure
-from outgate.policy.rules import Policy, Rule
+from outgate.policy.rules import Rule
 from outgate.sessions.limits.leases import Leased, LeasedConnections, LeaseFetcher
 from outgate.sessions.limits.ledger import RATES, Key
 from outgate.sessions.limits.meters import Bucket, Cap, Charge, Gauge, Meter, PeriodTotal, Warn
