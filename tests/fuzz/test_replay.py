@@ -22,8 +22,7 @@ def test_a_finding_stays_mended(name, fault):
 
 
 def test_the_manual_lists_every_target():
-    manual = (
-        (Path(__file__).parents[2] / "docs/contributing/testing.md").read_text().partition("# Fuzzing")[2]
-    )
+    page = (Path(__file__).parents[2] / "docs/contributing/testing.md").read_text()
+    manual = page.partition("## Fuzzing")[2].partition("\n## ")[0]
     table = "".join(line for line in manual.splitlines() if line.startswith("|"))
     assert sorted(re.findall(r"`(\w+)`", table)) == sorted(targets())
