@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Self
 
 from outgate.audit.events import Kind
 from outgate.audit.findings.leaks import DetectedLeak
-from outgate.audit.findings.responses import FindingResponder
 from outgate.audit.recorder import Recorder, load_query_key
+from outgate.audit.responder import FindingResponder
 from outgate.base.errors import OutgateError
 from outgate.base.gateway_registry import Registration, admin_url, is_running, running_gateways
 from outgate.base.net import Endpoint
