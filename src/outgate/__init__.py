@@ -6,7 +6,8 @@ The Python API is what `__all__` lists. Every submodule is internal and may chan
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+from outgate.base.version import __version__
+
 __all__ = [
     "ApiError",
     "Approval",

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from outgate import __version__
 from outgate.base.errors import OutgateError
+from outgate.base.version import __version__
 
 # Each name is a module of this package, which has a function or command group of the same name.
 _COMMANDS = (

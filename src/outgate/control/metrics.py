@@ -12,13 +12,13 @@ from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
 
-from outgate import __version__
 from outgate.audit.events import DECISION_KINDS, ApprovalAction, Kind, SecretAction, Summary
 from outgate.audit.findings.finding import FindingType
 from outgate.audit.journal.writer import Journal, Space
 from outgate.audit.shadow import FAILED, SKIPPED
 from outgate.audit.sinks.exporter import SinkMetrics
 from outgate.base.telemetry import Histogram, Telemetry
+from outgate.base.version import __version__
 from outgate.policy.model import Handling, Reason, Verdict
 from outgate.sessions.registry import SessionRegistry
 

@@ -9,7 +9,7 @@ from typing import Any
 from aiohttp import web
 from pydantic import TypeAdapter
 
-from outgate import __version__
+from outgate.base.version import __version__
 from outgate.config.tokens import Role
 from outgate.control import problems, requests, responses
 from outgate.control.console.passes import Credential

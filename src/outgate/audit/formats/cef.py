@@ -8,10 +8,10 @@ no standard key.
 import re
 from functools import lru_cache
 
-from outgate import __version__
 from outgate.audit.events import Event
 from outgate.audit.formats.fields import MAX_INT, MAX_LONG, PRODUCT, Fields, as_json, code, identity
 from outgate.audit.formats.levels import level_of, went_wrong
+from outgate.base.version import __version__
 
 # Maps an event field to its CEF key and that key's maximum length.
 _TEXTS = {

@@ -6,10 +6,10 @@ place in ECS go under `outgate`. Text from a client never becomes a field name.
 
 from collections.abc import Callable
 
-from outgate import __version__
 from outgate.audit.events import Event, time_text
 from outgate.audit.formats.fields import MAX_LONG, PRODUCT, Fields, code, identity, present
 from outgate.audit.formats.levels import level_of, went_wrong
+from outgate.base.version import __version__
 
 VERSION = "9.4.0"
 

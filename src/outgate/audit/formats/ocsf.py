@@ -7,10 +7,10 @@ without one is a Base Event. Fields with no attribute go in `unmapped`.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from outgate import __version__
 from outgate.audit.events import Event
 from outgate.audit.formats.fields import MAX_LONG, PRODUCT, Fields, code, identity, present
 from outgate.audit.formats.levels import level_of, went_wrong
+from outgate.base.version import __version__
 
 VERSION = "1.8.0"
 

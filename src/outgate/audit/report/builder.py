@@ -5,7 +5,6 @@ Version 1 may gain fields. Any other change must increase `version`.
 
 import time
 
-from outgate import __version__
 from outgate.audit.events import DECISION_KINDS, Action, Event, Kind, time_text
 from outgate.audit.journal.reader import Reader
 from outgate.audit.report.controls import controls
@@ -22,6 +21,7 @@ from outgate.audit.report.sections import (
 )
 from outgate.audit.report.tables import Data, Listing, entry, flat, text, weight
 from outgate.base.state_dir import StateDir
+from outgate.base.version import __version__
 from outgate.policy.model import Reason
 
 VERSION = 1

@@ -4,10 +4,10 @@ import time
 
 from aiohttp import web
 
-from outgate import __version__
 from outgate.audit.sinks.states import SinkState, sink_states
 from outgate.base.state_dir import StateDir
 from outgate.base.units import moment
+from outgate.base.version import __version__
 from outgate.control.calls import Call, reply
 from outgate.control.console import schemas
 from outgate.control.events import READERS
