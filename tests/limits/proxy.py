@@ -162,8 +162,8 @@ def _(size):
 
 @tried("clients' connections", Caps.connections)
 def _(count):
-    room = ConnectionSlots(Caps.connections)
-    kept(sum(room.enter(None, "source") is not None for _ in range(count)), count)
+    slots = ConnectionSlots(Caps.connections)
+    kept(sum(slots.acquire(None, "source") is not None for _ in range(count)), count)
 
 
 @tried(
@@ -179,11 +179,11 @@ def _(count, monkeypatch, proxy_gate):
 
 @tried("one source's connections with no session yet", ConnectionSlots(Caps.connections).share)
 def _(count):
-    room, sock = ConnectionSlots(Caps.connections), SimpleNamespace(shutdown=lambda _: None)
+    slots, sock = ConnectionSlots(Caps.connections), SimpleNamespace(shutdown=lambda _: None)
     for _ in range(count):
-        room.make_way("source")
-        room.enter(sock, "source")
-    kept(len(room.slots), count)
+        slots.evict_oldest("source")
+        slots.acquire(sock, "source")
+    kept(len(slots.slots), count)
 
 
 @tried(

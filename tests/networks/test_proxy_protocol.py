@@ -107,17 +107,17 @@ def test_an_unfinished_header_runs_out_of_time(gate_with):
         assert read_rest(sock) == b""
 
 
-def test_strangers_are_counted_by_their_real_source(gate_with, origin):
+def test_unauthenticated_clients_are_counted_by_their_real_source(gate_with, origin):
     gate = gate_with(LISTED, allow_from=CLIENTS)
-    room = gate.inner._path.proxy_server.room
-    room.share = 1
+    slots = gate.inner._path.proxy_server.slots
+    slots.share = 1
     with gate.connect() as first, socket.socket() as second:
         first.sendall(v2("192.0.2.1"))
-        wait_for(lambda: "192.0.2.1" in room.unauthenticated, "the first to be seated")
+        wait_for(lambda: "192.0.2.1" in slots.unauthenticated, "the first to take a slot")
         second.settimeout(DEADLINE)
         second.connect(first.getpeername())
         second.sendall(v2("192.0.2.2"))
-        wait_for(lambda: "192.0.2.2" in room.unauthenticated, "the second to be seated")
+        wait_for(lambda: "192.0.2.2" in slots.unauthenticated, "the second to take a slot")
         assert ask(gate, v2("192.0.2.1") + GET).status == 200
         assert read_rest(first) == b""
         second.sendall(GET)

@@ -1,8 +1,7 @@
-"""Tunnels: bytes moved between two sockets unread, with half-close kept.
+"""Tunnels: bytes relayed between two sockets without inspection, with half-close preserved.
 
-No more is read than the limits have room for, so a tunnel that waits for them holds nothing.
-
-What holds a tunnel's bytes between one socket and the other: a kernel pipe, or else a buffer.
+Bytes in flight are held in a kernel pipe (splice) or, failing that, in a small buffer. No more is read than
+the limits allow, so a throttled tunnel holds nothing.
 """
 
 import fcntl
@@ -23,14 +22,14 @@ from outgate.sessions.limits.throttle import Throttle
 
 MOST_AT_ONCE = _PIPE_SIZE = 512 * 1024
 _COPY_SIZE = 64 * 1024
-_MAX_PIPES = 64  # past this, stalled tunnels hold small buffers and no further descriptors
+_MAX_PIPES = 64  # beyond this, stalled tunnels use small buffers and no further descriptors
 
 
 class SpliceBuffer(Protocol):
     held: int
 
     def empty(self, target: socket.socket) -> None:
-        """Pass on as much as the socket takes. Raises BlockingIOError if that is nothing."""
+        """Send as much as the socket accepts. Raises BlockingIOError if that is nothing."""
 
 
 class Buffer:
@@ -50,7 +49,7 @@ class Pipe:
     def __init__(self) -> None:
         self._read, self._write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self.held = 0
-        with suppress(OSError):  # a user's share of pipe memory is limited; the default size works too
+        with suppress(OSError):  # pipe memory is limited per user, and the default size works too
             fcntl.fcntl(self._write, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
 
     def fill(self, source: socket.socket, most: int) -> int:
@@ -76,21 +75,22 @@ class SpliceBuffers:
         self._may_make = _MAX_PIPES if hasattr(os, "splice") else 0
 
     def take_from(self, source: socket.socket, most: int) -> SpliceBuffer | None:
-        """Up to `most` bytes that the socket has, or None at the end of its stream. Raises as `recv` does."""
+        """Read up to `most` bytes, or return None at the end of the stream. Raises as `recv` does."""
         if not self._spare and self._may_make:
             with suppress(OSError):  # out of descriptors
                 self._spare.append(Pipe())
                 self._may_make -= 1
         if self._spare and self._spare[-1].fill(source, most):
             return self._spare.pop()
-        # Also when splice found nothing: it never passes an urgent byte, so a peer could spin the loop.
+        # This also runs when splice found nothing: splice never passes a TCP urgent byte, so a peer could
+        # otherwise make the loop spin.
         data = source.recv(min(most, _COPY_SIZE))
         return Buffer(data) if data else None
 
     def give_back(self, splice_buffer: SpliceBuffer) -> None:
         if not isinstance(splice_buffer, Pipe):
             return
-        if splice_buffer.held:  # what is left in it must never reach another tunnel
+        if splice_buffer.held:  # its leftover bytes must never reach another tunnel
             splice_buffer.close()
             self._may_make += 1
         else:
@@ -102,7 +102,7 @@ class SpliceBuffers:
 
 
 class Splicer:
-    """What all tunnels share."""
+    """The resources that all tunnels share."""
 
     def __init__(self, poller: Poller, timeouts: Timeouts) -> None:
         self.poller = poller
@@ -114,14 +114,14 @@ class Splicer:
 class _Side:
     """One socket, and the state of the bytes that come from it."""
 
-    __slots__ = ("early", "finished", "flow", "sock", "splice_buffer", "waiting", "watched")
+    __slots__ = ("early", "finished", "sock", "splice_buffer", "throttle", "waiting", "watched")
 
-    def __init__(self, sock: socket.socket, flow: Throttle) -> None:
+    def __init__(self, sock: socket.socket, throttle: Throttle) -> None:
         self.sock = sock
-        self.flow = flow
-        self.early = b""  # read by the door, and not yet debited
-        self.waiting = False  # for room under the limits
-        self.splice_buffer: SpliceBuffer | None = None  # read, and not yet taken by the other side
+        self.throttle = throttle
+        self.early = b""  # read before the tunnel began, and not yet charged
+        self.waiting = False  # throttled by a limit
+        self.splice_buffer: SpliceBuffer | None = None  # read, but not yet sent to the other side
         self.finished = False
         self.watched = 0
 
@@ -144,20 +144,18 @@ class Tunnel:
         self._active = splicer.clock()
 
     def start(self, early: bytes) -> None:
-        """Begin, with the bytes that the door already read from the client."""
+        """Start relaying, beginning with the bytes that were already read from the client."""
         self._client.early = early
-        self._settle()
+        self._update()
 
     def sweep(self, now: float) -> None:
         timeouts = self._splicer.timeouts
-        patience = (
-            timeouts.half_closed if self._client.finished or self._origin.finished else timeouts.silence
-        )
-        if now - self._active > patience:
-            self.cut(Refusal.because(Reason.UPSTREAM_ERROR, f"The tunnel was silent for {patience:g} s."))
+        timeout = timeouts.half_closed if self._client.finished or self._origin.finished else timeouts.silence
+        if now - self._active > timeout:
+            self.cut(Refusal.because(Reason.UPSTREAM_ERROR, f"The tunnel was silent for {timeout:g} s."))
 
     def drain(self) -> None:
-        """A tunnel cannot be asked to finish."""
+        """Do nothing, since a tunnel cannot be asked to finish."""
 
     def cut(self, problem: Refusal) -> None:
         if not self._admitted.ended:
@@ -172,43 +170,45 @@ class Tunnel:
         other = self._origin if side is self._client else self._client
         try:
             if events & WRITE and other.splice_buffer:
-                self._pass_on(other, side)
+                self._forward(other, side)
             if events & READ and not (side.finished or side.splice_buffer or side.waiting):
                 self._take(side, other)
-            self._settle()
+            self._update()
         except Exception as error:
             self.cut(Refusal.of(error))
 
     def _take(self, source: _Side, target: _Side) -> None:
         try:
-            if room := self._slots(source, MOST_AT_ONCE):
-                source.splice_buffer = self._splicer.splice_buffers.take_from(source.sock, room)
+            if allowed := self._allowance(source, MOST_AT_ONCE):
+                source.splice_buffer = self._splicer.splice_buffers.take_from(source.sock, allowed)
             elif source.waiting:
                 return
         except BlockingIOError:
             return
-        except OSError:  # reset: nothing more can be sent to it either
+        except OSError:  # after a reset, nothing more can be sent to it either
             target.finished = True
         if source.splice_buffer is not None:
             self._count(source, source.splice_buffer.held)
-            self._pass_on(source, target)
+            self._forward(source, target)
             return
         source.finished = True
         if not target.finished:
             _shut(target.sock)
 
-    def _slots(self, source: _Side, want: int) -> int:
-        """What may be read now. It is 0 if the side is now `waiting`, or has nothing left to send."""
+    def _allowance(self, source: _Side, want: int) -> int:
+        """Return how many bytes may be read now: 0 if the side is throttled or has nothing left to send."""
         try:
-            room = source.flow.room(want, self._resume_up if source is self._client else self._resume_down)
+            allowed = source.throttle.room(
+                want, self._resume_up if source is self._client else self._resume_down
+            )
         except OverLimit as over:
-            # A transfer that ends on its budget's last byte is whole.
+            # A transfer that ends exactly on its budget's last byte is complete, and is not cut.
             if source.early or source.sock.recv(1, socket.MSG_PEEK):
                 self._admitted.note(over.decision)
                 raise
             return 0
-        source.waiting = not room
-        return room
+        source.waiting = not allowed
+        return allowed
 
     def _resume_up(self) -> None:
         self._resume(self._client)
@@ -222,19 +222,19 @@ class Tunnel:
 
     def _send_early(self, client: _Side) -> None:
         while client.early and not (client.splice_buffer or client.waiting or client.finished):
-            if room := self._slots(client, len(client.early)):
-                client.splice_buffer, client.early = Buffer(client.early[:room]), client.early[room:]
-                self._count(client, room)
-                self._pass_on(client, self._origin)
+            if allowed := self._allowance(client, len(client.early)):
+                client.splice_buffer, client.early = Buffer(client.early[:allowed]), client.early[allowed:]
+                self._count(client, allowed)
+                self._forward(client, self._origin)
 
     def _count(self, source: _Side, size: int) -> None:
-        source.flow.take(size)
+        source.throttle.take(size)
         if source is self._client:
             self._admitted.bytes_up += size
         else:
             self._admitted.bytes_down += size
 
-    def _pass_on(self, source: _Side, target: _Side) -> None:
+    def _forward(self, source: _Side, target: _Side) -> None:
         if source.splice_buffer is None:
             return
         try:
@@ -247,7 +247,7 @@ class Tunnel:
             self._splicer.splice_buffers.give_back(source.splice_buffer)
             source.splice_buffer = None
 
-    def _settle(self) -> None:
+    def _update(self) -> None:
         client, origin = self._client, self._origin
         if client.early:
             self._send_early(client)
@@ -282,4 +282,4 @@ def _shut(sock: socket.socket) -> None:
     try:
         sock.shutdown(socket.SHUT_WR)
     except OSError:
-        return  # the peer is gone, which its own side finds out
+        return  # the peer is gone, which its own side will detect

@@ -132,7 +132,7 @@ def test_the_cap_and_a_sessions_half_of_it_count_both_workers(gate):
         wait_for_open(gate, 8)
         assert metric(gate, "outgate_max_connections") == 8
         with only(gate, 1):
-            assert "most connections" in reach(gate, "GET", "origin.test").body.decode()
+            assert "reached its cap" in reach(gate, "GET", "origin.test").body.decode()
     wait_for(lambda: status(gate, 0, first) == 200, "room again")
 
 

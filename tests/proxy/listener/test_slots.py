@@ -34,7 +34,7 @@ def settles_at(gate, count):
     wait_for(lambda: gate.inner._path.proxy_server.connections == count, f"{count} connections")
 
 
-def test_a_full_door_refuses_and_counts_without_flooding(gate, keep, monkeypatch):
+def test_a_full_gateway_refuses_and_counts_without_flooding(gate, keep, monkeypatch):
     proxy_server, held = gate.inner._path.proxy_server, []
     for host in ("origin.test:80", "dual.test:80") * 2:  # no one session may fill the gateway
         _, token = new_session(gate, POLICY)

@@ -158,7 +158,7 @@ class Worker(Gateway):
         self._secret_replication = SecretReplication(
             self._path.recent_secrets, lambda told: self._send(SecretValues(told))
         )
-        self._path.proxy_server.room.shared_count = self._inherited.counters.count(
+        self._path.proxy_server.slots.shared_count = self._inherited.counters.count(
             Row.CONNECTIONS, self._place
         )
         await super()._listen(listeners)

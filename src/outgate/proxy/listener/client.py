@@ -135,7 +135,7 @@ class ClientSocket:
 
     async def send_last(self, reply: bytes) -> None:
         """Send a final reply, and wait for the client to close: closing with unread bytes would reset it."""
-        self.slot.estranged(self.sock)  # no session limit counts a lingering connection
+        self.slot.mark_unauthenticated(self.sock)  # no session limit counts a lingering connection
         self.allow(_LINGER_SECONDS)
         with suppress(OSError):
             async with asyncio.timeout_at(self._deadline):

@@ -1,25 +1,24 @@
-"""What may come before the door: a load balancer's PROXY header, and then the listener's own TLS.
+"""The optional steps before the proxy protocol: a load balancer's PROXY header (v1 or v2), then TLS.
 
-Each step holds a seat as a stranger, and has a time limit. The door then gets a plain socket and the client's
-real address. A listener with neither step does not pass through here.
-
-The header by which a load balancer says whose connection it passes on: the PROXY protocol, v1 and v2.
+Each step goes through the accept sequence, so it counts as an unauthenticated connection and has a deadline.
+`ProxyServer` then gets a plaintext socket and the client's real address. To stop source address spoofing, a
+PROXY header is read only from the addresses in `proxy_protocol_from`.
 """
 
 import asyncio
 import ipaddress
-import logging
 import re
 import socket
 import ssl
 from collections.abc import Sequence
+from functools import partial
 
 from outgate.audit.events import Kind
 from outgate.policy.hosts import IPNetwork
 from outgate.policy.model import Reason
 from outgate.proxy.decision_log import DecisionLog
 from outgate.proxy.denial import Refusal
-from outgate.proxy.listener.client import ClientLeft, ClientSocket
+from outgate.proxy.listener.client import ClientSocket
 from outgate.proxy.listener.server import ProxyServer
 from outgate.proxy.listener.slots import Slot
 from outgate.proxy.listener.tls import ListenerCertificate
@@ -37,7 +36,10 @@ _ADDRESS_BYTES = {0x11: 4, 0x21: 16}  # TCP over IPv4, and over IPv6
 
 
 async def read_source(balancer: ClientSocket) -> str | None:
-    """Take the header, and give the client's address. None is the balancer's own check. Raises Refusal."""
+    """Consume the PROXY header, and return the client's address, or None for a health check.
+
+    Raises Refusal if the header is missing or invalid.
+    """
     start = await balancer.take(len(_V1_START))
     if start == _V1_START:
         return await _version_1(balancer)
@@ -86,8 +88,6 @@ def _refusal(fault: str) -> Refusal:
     return Refusal.because(Reason.INVALID_REQUEST, f"This address is in `proxy_protocol_from`, but {fault}.")
 
 
-log = logging.getLogger(__name__)
-
 _HEADER_SECONDS = 5
 
 
@@ -107,72 +107,65 @@ class Preamble:
         self._certificate = certificate
 
     def accepted(self, sock: socket.socket, peer: str) -> None:
-        _ = self._proxy_server.start(self._arrive(sock, peer))
+        if any(ipaddress.ip_address(peer) in network for network in self._balancers):
+            timeout = min(_HEADER_SECONDS, self._timeouts.opening)
+            self._proxy_server.run_preamble_step(sock, peer, self._read_header, timeout)
+        else:
+            self._after_header(sock, peer, b"", health_check=False)
 
-    async def _arrive(self, sock: socket.socket, peer: str) -> None:
-        handed_on = False
+    async def _read_header(self, balancer: ClientSocket) -> bool:
         try:
-            source: str | None = peer
-            early = b""
-            if any(ipaddress.ip_address(peer) in network for network in self._balancers):
-                source, early = await self._header(sock, peer)
-            if self._certificate is not None:
-                sock = await self._handshake(sock, source or peer, early, self._certificate.context())
-                early = b""
-            if source is not None:  # a health check carries nothing, or it would pass as the balancer's own
-                self._proxy_server.receive(sock, source, early)
-                handed_on = True
-        except ClientLeft:
-            pass
-        except Exception:
-            log.exception("A connection failed and was closed.")
-        finally:
-            if not handed_on:
-                sock.close()
-
-    async def _header(self, sock: socket.socket, peer: str) -> tuple[str | None, bytes]:
-        slot = self._slot(sock, peer)
-        balancer = ClientSocket(
-            self._proxy_server.poller, sock, peer, slot, min(_HEADER_SECONDS, self._timeouts.opening)
-        )
-        try:
-            return await read_source(balancer), bytes(balancer.received)
+            source = await read_source(balancer)
         except Refusal as refusal:
-            recorded = self._decision_log.record(Kind.CONNECT, None, refusal, {"source": peer})
+            recorded = self._decision_log.record(Kind.CONNECT, None, refusal, {"source": balancer.source})
             await balancer.send_last(recorded.closing_response())
-            raise ClientLeft from None
-        finally:
-            slot.leave()
+            return False
+        balancer.slot.leave()  # the next step takes a slot under the client's own address
+        early = bytes(balancer.received)
+        self._after_header(balancer.sock, source or balancer.source, early, health_check=source is None)
+        return True
 
-    async def _handshake(
-        self, sock: socket.socket, source: str, early: bytes, context: ssl.SSLContext
-    ) -> socket.socket:
-        slot = self._slot(sock, source)
+    def _after_header(self, sock: socket.socket, source: str, early: bytes, *, health_check: bool) -> None:
+        if self._certificate is None:
+            self._finish(sock, source, early, health_check)
+        else:
+            step = partial(self._handshake, self._certificate.context(), health_check)
+            self._proxy_server.run_preamble_step(sock, source, step, self._timeouts.opening, early)
+
+    async def _handshake(self, context: ssl.SSLContext, health_check: bool, client: ClientSocket) -> bool:
         try:
             async with asyncio.timeout(self._timeouts.opening):
-                bridge = await Bridge.open(sock, Tls(context), self._timeouts, early)
-        except OSError as error:
-            if isinstance(error, ssl.SSLError):
-                detail = (
-                    f"The handshake with the TLS listener failed ({error.reason}); "
-                    "give the client an https:// proxy URL, and make it trust the listener's certificate."
-                )
-                refusal = Refusal.because(Reason.CLIENT_TLS_FAILED, detail)
-                self._decision_log.record(Kind.CONNECT, None, refusal, {"source": source})
-            raise ClientLeft from None
-        finally:
-            slot.leave()
-        self._keep(bridge, sock, source)
-        return bridge.end
+                bridge = await Bridge.open(client.sock, Tls(context), self._timeouts, bytes(client.received))
+        except ssl.SSLError as error:
+            detail = (
+                f"The handshake with the TLS listener failed ({error.reason}); "
+                "give the client an https:// proxy URL, and make it trust the listener's certificate."
+            )
+            refusal = Refusal.because(Reason.CLIENT_TLS_FAILED, detail)
+            self._decision_log.record(Kind.CONNECT, None, refusal, {"source": client.source})
+            return False
+        except OSError:
+            return False
+        client.slot.leave()  # the bridge's plaintext end takes a slot in `receive`
+        self._start_bridge(bridge, client.sock, client.source)
+        self._finish(bridge.end, client.source, b"", health_check)
+        return True
 
-    def _keep(self, bridge: Bridge, sock: socket.socket, source: str) -> None:
+    def _finish(self, sock: socket.socket, source: str, early: bytes, health_check: bool) -> None:
+        if health_check:  # it may carry no request, which would get the session of the balancer's address
+            sock.close()
+        else:
+            self._proxy_server.receive(sock, source, early)
+
+    def _start_bridge(self, bridge: Bridge, sock: socket.socket, source: str) -> None:
         slot: Slot | None = None
 
         def orphaned() -> None:
-            # Its seat went with its end, and a client that never reads would hold descriptors uncounted.
+            # The slot was released with the plaintext end. Without a new one, a client that never reads could
+            # hold descriptors uncounted.
             nonlocal slot
-            self._proxy_server.room.make_way(source)
-            if (slot := self._proxy_server.room.enter(sock, source)) is None:
+            self._proxy_server.slots.evict_oldest(source)
+            if (slot := self._proxy_server.slots.acquire(sock, source)) is None:
                 bridge.abort()
 
         def gone() -> None:
@@ -183,8 +176,3 @@ class Preamble:
         bridge.on_orphaned, bridge.on_gone = orphaned, gone
         self._proxy_server.bridges.add(bridge)
         bridge.start()
-
-    def _slot(self, sock: socket.socket, source: str) -> Slot:
-        if (slot := self._proxy_server.slot_early(sock, source)) is None:
-            raise ClientLeft
-        return slot

@@ -1,132 +1,109 @@
-"""The door: accepts clients while it has room, tells which dialect each speaks, and keeps them in time.
+"""The proxy server: listens for clients, picks the proxy protocol that each speaks, and enforces timeouts.
 
-The record of clients that the door had no room for. A flood of them must not fill the journal.
+A new connection goes through the accept sequence (see `accept`), and then to `dispatch`. If no slot is free,
+it gets one of a few overflow slots, just long enough to be told so in its own protocol.
 """
 
 import asyncio
-import logging
 import socket
-import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
-from outgate.audit.events import Kind
 from outgate.base.net import Acceptor
 from outgate.base.watchdog import essential
-from outgate.policy.decision import refusal
-from outgate.policy.model import Reason
-from outgate.proxy.decision_log import DecisionLog
-from outgate.proxy.denial import Answer, Refusal
+from outgate.proxy.denial import Refusal
 from outgate.proxy.dispatch import Dispatcher
+from outgate.proxy.listener.accept import ClientAcceptor, Handler, PendingClients
 from outgate.proxy.listener.client import ClientLeft, ClientSocket
 from outgate.proxy.listener.connect import HttpConnect, ProxyProtocol
-from outgate.proxy.listener.slots import ConnectionSlots, Slot, carried
+from outgate.proxy.listener.slots import ConnectionSlots, carried
 from outgate.proxy.listener.socks import Socks4, Socks5
 from outgate.proxy.timeouts import Timeouts
 from outgate.proxy.transport.tls_bridge import DESCRIPTORS, Bridge
 from outgate.sessions.session import Session
 
-_EVERY_SECONDS = 10
-_BUSY = Answer(503, "connection_limit_reached", retry=True, retry_after=1)
-
-
-class Overflow:
-    """The first is recorded at once. Later ones share an event, with a `count` and the last source."""
-
-    def __init__(self, decision_log: DecisionLog, detail: str, session: Session | None = None) -> None:
-        self._session = session
-        self._decision_log = decision_log
-        self._decision = refusal(Reason.RATE_LIMITED, detail)
-        self._count = 0
-        self._source = ""
-        self._quiet_until = 0.0
-
-    def add(self, source: str) -> Refusal:
-        """Count a client, and give the refusal to tell it."""
-        self._count += 1
-        self._source = source
-        return self.record() or Refusal(self._decision, _BUSY)
-
-    def record(self, *, last: bool = False) -> Refusal | None:
-        """Write those counted so far, if it is time to."""
-        if not self._count or (time.monotonic() < self._quiet_until and not last):
-            return None
-        subject = {"source": self._source, "count": self._count}
-        self._count, self._quiet_until = 0, time.monotonic() + _EVERY_SECONDS
-        return self._decision_log.record(Kind.CONNECT, self._session, Refusal(self._decision, _BUSY), subject)
-
-
-log = logging.getLogger(__name__)
-
-FULL = "The gateway has its most connections open; try again shortly."
-_CROWDED = "Too many connections from this address had shown no session, so the oldest was closed."
-_TURNED_AWAY_AT_ONCE = 32
-_FIRST_BYTE_SECONDS = 0.5
+_OVERFLOW_SLOTS = 32
+_FIRST_BYTE_SECONDS = 0.5  # how long a rejected client has to reveal its protocol
 
 
 class ProxyServer:
     def __init__(self, dispatcher: Dispatcher, timeouts: Timeouts, cap: int, tls_hops: int = 0) -> None:
-        """`tls_hops` is how many bridges a connection may need."""
+        """`tls_hops` is the number of TLS bridges that one connection may need."""
         self._timeouts = timeouts
         self._loop = asyncio.get_running_loop()
         self.dispatcher = dispatcher
         self.poller = dispatcher.poller
         self._open = self.dispatcher.open
-        self.room = ConnectionSlots(carried(cap, 2 + DESCRIPTORS * tls_hops))
-        self.bridges: set[Bridge] = set()  # of the TLS listener
-        self._overflow_slots = ConnectionSlots(
-            _TURNED_AWAY_AT_ONCE
-        )  # those who are being told that there is no room
-        self._full = Overflow(dispatcher.decision_log, FULL)
-        self._crowded = Overflow(dispatcher.decision_log, _CROWDED)
+        self.slots = ConnectionSlots(carried(cap, 2 + DESCRIPTORS * tls_hops))
+        self.bridges: set[Bridge] = set()  # the TLS listener's bridges
+        self._overflow_slots = ConnectionSlots(_OVERFLOW_SLOTS)
+        self._pending: PendingClients = {}
+        self._clients = self.acceptor()
         self._acceptors: list[Acceptor] = []
-        self._arriving: set[asyncio.Task[None]] = set()
         self._sweeper = self._loop.call_later(timeouts.sweep, self._sweep)
 
     @property
     def capacity(self) -> int:
-        """The cap on connections, lowered to what the limit on descriptors can carry."""
-        return self.room.capacity
+        """The cap on connections, lowered to what the descriptor limit allows."""
+        return self.slots.capacity
 
     @property
     def connections(self) -> int:
-        """The clients' open connections, with those that have asked for nothing yet."""
-        return len(self.room.slots)
+        """The number of open client connections, including those that have sent nothing yet."""
+        return len(self.slots.slots)
 
     def listen(
-        self, listener: socket.socket, front: Callable[[socket.socket, str], None] | None = None
+        self, listener: socket.socket, preamble: Callable[[socket.socket, str], None] | None = None
     ) -> None:
-        """With a `front`, that takes each new connection, and passes it on to `receive`."""
+        """Serve a listening socket. A `preamble` gets each connection first, and passes it to `receive`."""
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # accepted sockets inherit it
-        self._acceptors.append(Acceptor(listener, front or self.receive))
+        self._acceptors.append(Acceptor(listener, preamble or self.receive))
 
-    def slot_early(self, sock: socket.socket, source: str) -> Slot | None:
-        """A place for a step before the door. Without room it is on the doorstep, to be told so later."""
-        if self.room.make_way(source):
-            self._crowded.add(source)
-        slot = self.room.enter(sock, source) or self._overflow_slots.enter(sock, source)
-        if slot is None:
-            self._full.add(source)
-        return slot
+    def acceptor(self, cell: Session | None = None) -> ClientAcceptor:
+        """Return an acceptor whose connections take this server's slots, and are drained with it."""
+        return ClientAcceptor(self.slots, self._pending, self.poller, self.dispatcher.decision_log, cell)
 
-    def start(self, arrival: Coroutine[None, None, None]) -> asyncio.Task[None]:
-        """Run the first steps of a connection. Draining waits for them, and closing cancels them."""
-        task = asyncio.Task(arrival, loop=self._loop, eager_start=True)
-        if not task.done():
-            self._arriving.add(task)
-            task.add_done_callback(self._arriving.discard)
-        return task
+    def receive(self, sock: socket.socket, source: str, early: bytes = b"") -> None:
+        """Serve a new client, from which `early` has already been read."""
+        if self._clients.accept(sock, source, self._serve, self._timeouts.opening, early):
+            return
+        refusal = self._clients.rejected.add(source)
+        if slot := self._overflow_slots.acquire(sock, source):
+            reject = partial(self._reject, refusal)
+            self._clients.start(sock, source, slot, reject, _FIRST_BYTE_SECONDS, early)
+            return
+        with sock, suppress(OSError):  # no descriptor can be spared to wait for its first bytes
+            sock.send(refusal.closing_response())
 
-    def cut(self, source: str, problem: Refusal) -> None:
-        """Cut the open connections whose seats are this source's."""
-        for connection in [one for one, slot in self._open.items() if slot.source == source]:
+    def run_preamble_step(
+        self, sock: socket.socket, source: str, step: Handler, timeout: float, early: bytes = b""
+    ) -> None:
+        """Run a step that precedes `receive`.
+
+        If the gateway is full, the step runs in an overflow slot, so that `receive` can tell the client why.
+        """
+        if self._clients.accept(sock, source, step, timeout, early):
+            return
+        if slot := self._overflow_slots.acquire(sock, source):
+            self._clients.start(sock, source, slot, step, timeout, early)
+            return
+        self._clients.rejected.add(source)
+        sock.close()
+
+    def cut(self, acceptor: ClientAcceptor, problem: Refusal) -> None:
+        """Cut all connections that came through a cell's acceptor, whether they are pending or open."""
+        for client, task in self._pending.items():
+            if client.slot.source == acceptor.cell_key:
+                task.cancel()
+        for connection in [one for one, slot in self._open.items() if slot.source == acceptor.cell_key]:
             connection.cut(problem)
 
     async def drain(self) -> None:
-        """Take no new client, and wait for those under way."""
+        """Stop accepting clients, and wait for the open connections to finish."""
         for acceptor in self._acceptors:
             acceptor.close()
-        while self._arriving or self._open or self.bridges:
+        while self._pending or self._open or self.bridges:
             for connection in list(self._open):
                 connection.drain()
             await asyncio.sleep(0.02)
@@ -135,14 +112,13 @@ class ProxyServer:
         for acceptor in self._acceptors:
             acceptor.close()
         self._sweeper.cancel()
-        for task in self._arriving:
+        for task in self._pending.values():
             task.cancel()
-        await asyncio.gather(*self._arriving, return_exceptions=True)
+        await asyncio.gather(*self._pending.values(), return_exceptions=True)
         self.dispatcher.close()
         for bridge in list(self.bridges):
             bridge.abort()
-        self._full.record(last=True)
-        self._crowded.record(last=True)
+        self._clients.record_dropped(final=True)
 
     def _sweep(self) -> None:
         self._sweeper = self._loop.call_later(self._timeouts.sweep, self._sweep)
@@ -150,51 +126,22 @@ class ProxyServer:
         for connection in list(self._open):
             try:
                 connection.sweep(now)
-            except Exception as error:  # or one faulty connection would free the others from their limits
+            except Exception as error:  # one faulty connection must not exempt the others from their timeouts
                 with essential("Cutting a connection"):
                     connection.cut(Refusal.of(error))
-        self._full.record()
-        self._crowded.record()
+        self._clients.record_dropped()
 
-    def receive(self, sock: socket.socket, source: str, early: bytes = b"") -> None:
-        """A new client, and what has been read from it already."""
-        if self.room.make_way(source):
-            self._crowded.add(source)
-        if slot := self.room.enter(sock, source):
-            client = ClientSocket(self.poller, sock, source, slot, self._timeouts.opening, early)
-            _ = self.start(self._arrive(client))
-            return
-        refusal = self._full.add(source)
-        if slot := self._overflow_slots.enter(sock, source):
-            client = ClientSocket(self.poller, sock, source, slot, _FIRST_BYTE_SECONDS, early)
-            _ = self.start(self._turn_away(client, refusal))
-            return
-        with sock, suppress(OSError):  # no descriptor is left to wait with
-            sock.send(refusal.closing_response())
+    async def _serve(self, client: ClientSocket) -> bool:
+        if await client.is_plain_request():
+            await self.dispatcher.serve_plain(client)
+            return True
+        return await self.dispatcher.connect(client, self._protocol(client))
 
-    async def _arrive(self, client: ClientSocket) -> None:
-        handed_on = False
-        try:
-            if await client.is_plain_request():
-                await self.dispatcher.serve_plain(client)
-                handed_on = True
-            else:
-                handed_on = await self.dispatcher.connect(client, self._protocol(client))
-        except ClientLeft:
-            pass
-        except Exception:
-            log.exception("A connection failed and was closed.")
-        finally:
-            if not handed_on:
-                client.close()
-
-    async def _turn_away(self, client: ClientSocket, refusal: Refusal) -> None:
-        try:
-            with suppress(ClientLeft):
-                await client.is_plain_request()  # for its first bytes
-            await client.send_last(self._protocol(client).refused(refusal))
-        finally:
-            client.close()
+    async def _reject(self, refusal: Refusal, client: ClientSocket) -> bool:
+        with suppress(ClientLeft):
+            await client.is_plain_request()  # reads the first bytes, which show the protocol
+        await client.send_last(self._protocol(client).refused(refusal))
+        return False
 
     def _protocol(self, client: ClientSocket) -> ProxyProtocol:
         if client.received.startswith(b"\x05"):

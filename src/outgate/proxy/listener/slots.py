@@ -46,7 +46,7 @@ class ConnectionSlots:
         self.slots: set[Slot] = set()
         self.unauthenticated: dict[str, dict[Slot, socket.socket]] = {}  # by source, oldest first
 
-    def enter(self, sock: socket.socket, source: str) -> "Slot | None":
+    def acquire(self, sock: socket.socket, source: str) -> "Slot | None":
         if len(self.slots) + (self.shared_count.elsewhere() if self.shared_count else 0) >= self.capacity:
             return None
         if self.shared_count:
@@ -56,7 +56,7 @@ class ConnectionSlots:
         self.unauthenticated.setdefault(source, {})[slot] = sock
         return slot
 
-    def make_way(self, source: str) -> bool:
+    def evict_oldest(self, source: str) -> bool:
         """Close the source's oldest unauthenticated connection if its share is full.
 
         Return whether it was.
@@ -86,10 +86,10 @@ class Slot:
             if not unauthenticated:
                 del self._slots.unauthenticated[self.source]
 
-    def estranged(self, sock: socket.socket) -> None:
+    def mark_unauthenticated(self, sock: socket.socket) -> None:
         """Count the connection among its source's unauthenticated ones again."""
         if self in self._slots.slots and self not in self._slots.unauthenticated.get(self.source, ()):
-            self._slots.make_way(self.source)
+            self._slots.evict_oldest(self.source)
             self._slots.unauthenticated.setdefault(self.source, {})[self] = sock
 
     def leave(self) -> None:

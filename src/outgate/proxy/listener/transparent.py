@@ -1,21 +1,17 @@
-"""One cell's traffic. The sockets that it arrives on are its identity: no address or token is looked at.
+"""Transparent capture: serves the connections of one cell, which has no proxy settings.
 
-The address that a connection was made to gives its name, and from there on it is treated as a CONNECT is.
-The gateway resolves that name itself, so the cell never chooses the address behind an allowed name.
-
-Tells a captured client why it was refused. It believes that it has reached the origin, so there is no
-CONNECT to answer: HTTP gets the refusal as its response, and TLS after a handshake with our certificate.
-
-The refusal is already in the journal. Nothing here decides, records or dials.
+The sockets that traffic arrives on identify the session; no address or token is consulted. The fake IP
+address that a connection was made to gives its name, and from there it is treated like a CONNECT. The gateway
+resolves that name itself, so a cell never chooses the address behind an allowed name, which stops SSRF.
 """
 
 import asyncio
-import logging
 import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from ipaddress import IPv4Address, IPv4Network
 
 from outgate.base.net import Acceptor, reset_on_close
@@ -26,9 +22,9 @@ from outgate.proxy.denial import Refusal
 from outgate.proxy.http.http1 import Http1Server
 from outgate.proxy.http.http2 import Http2Server
 from outgate.proxy.http.messages import BadMessage, ClientLeg, HttpRequest, HttpResponse, answer
-from outgate.proxy.listener.client import ClientLeft, ClientSocket, SniffedProtocol
+from outgate.proxy.listener.client import ClientSocket, SniffedProtocol
 from outgate.proxy.listener.nflog import RefusedPackets
-from outgate.proxy.listener.server import FULL, Overflow, ProxyServer
+from outgate.proxy.listener.server import ProxyServer
 from outgate.proxy.timeouts import Timeouts
 from outgate.proxy.transport.socket import Tls, TlsTransport
 from outgate.resolver.fake_ip import Pool
@@ -36,56 +32,70 @@ from outgate.resolver.server import Resolver
 from outgate.sessions.session import Session
 
 _WEB_PORTS = (80, 443)
-_HTTP2_SECONDS = 0.5  # for the requests right behind the first, which a GOAWAY would fail in some clients
+_HTTP2_SECONDS = 0.5  # lets pipelined requests be answered, since a GOAWAY would fail them in some clients
 _HANDSHAKES_AT_ONCE, _HANDSHAKES_A_SECOND = 200, 20
 
 
-class Handshakes:
-    """One cell's ration. No limit of its session counts refused connections, and with a new name in each
-    hello it could keep a shared gateway making keys, and push the others' certificates out of the cache."""
+class HandshakeLimiter:
+    """A token bucket on the TLS handshakes that deliver one cell's denials.
+
+    No session limit counts denied connections. With a new SNI in each, a cell could keep a shared gateway
+    generating keys, and evict other cells' certificates from the cache.
+    """
 
     def __init__(self, authority: Authority) -> None:
         self._authority = authority
-        self._left = float(_HANDSHAKES_AT_ONCE)
-        self._at = time.monotonic()
+        self._tokens = float(_HANDSHAKES_AT_ONCE)
+        self._refilled_at = time.monotonic()
 
     def begin(self, host: Host) -> Tls | None:
-        before, self._at = self._at, time.monotonic()
-        self._left = min(self._left + (self._at - before) * _HANDSHAKES_A_SECOND, _HANDSHAKES_AT_ONCE)
-        if self._left < 1:
+        before, self._refilled_at = self._refilled_at, time.monotonic()
+        self._tokens = min(
+            self._tokens + (self._refilled_at - before) * _HANDSHAKES_A_SECOND, _HANDSHAKES_AT_ONCE
+        )
+        if self._tokens < 1:
             return None
-        self._left -= 1
+        self._tokens -= 1
         return Tls(self._authority.server_context(host))
 
 
-async def tell(
-    client: ClientSocket, host: Host, port: int, refusal: Refusal, handshakes: Handshakes, timeouts: Timeouts
+async def send_denial(
+    client: ClientSocket,
+    host: Host,
+    port: int,
+    refusal: Refusal,
+    handshakes: HandshakeLimiter,
+    timeouts: Timeouts,
 ) -> None:
-    """Returns when the client has been told, or cannot be. Raises ClientLeft."""
+    """Send a captured client its denial, which is already in the journal. Raises ClientLeft.
+
+    The client believes that it has reached the origin, so there is no CONNECT to answer. An HTTP client gets
+    the denial as its response, and a TLS client gets it after a handshake with the gateway's certificate.
+    """
     # On other ports a silent client is probably waiting for a greeting.
     client.allow(timeouts.opening if port in _WEB_PORTS else timeouts.server_first)
     if (sniffed := await client.sniffed()) is SniffedProtocol.OTHER:
         return
     client.allow(timeouts.opening)
-    with suppress(OSError, Refusal):  # a failed handshake, a time-out or an invalid hello
+    with suppress(OSError, Refusal):  # a failed handshake, a timeout or an invalid ClientHello
         async with asyncio.timeout(timeouts.opening):
             tls = None
             if sniffed is SniffedProtocol.TLS:
-                with suppress(InvalidHost):  # the name that the client will check
+                with suppress(InvalidHost):  # use the name that the client will verify
                     host = parse_host(await client.server_name() or host.text)
                 if (tls := handshakes.begin(host)) is None:
                     return
             transport = await TlsTransport.open(client.sock, tls, timeouts.opening, bytes(client.received))
             try:
-                await _Telling(
+                await _DenialResponder(
                     transport, refusal, sniffed is SniffedProtocol.HTTP2 or transport.alpn == "h2"
                 ).done.wait()
             finally:
                 transport.abort()
 
 
-class _Telling:
-    """Answers and closes, so that a later request comes on a new connection and is judged."""
+class _DenialResponder:
+    """Answers with the denial and closes, so that a later request needs a new connection and decision."""
 
     def __init__(self, transport: TlsTransport, refusal: Refusal, http2: bool) -> None:
         self.done = asyncio.Event()
@@ -116,15 +126,12 @@ class _Telling:
             self._closing = asyncio.get_running_loop().call_later(_HTTP2_SECONDS, self._server.close)
 
 
-log = logging.getLogger(__name__)
-
 _DNS_PORT = 53
-_CROWDED = "Too many refused connections of this cell were still open, so the oldest was closed."
 
 
 @dataclass(frozen=True)
 class Shared:
-    """What all captures share."""
+    """The gateway's services that all captures share."""
 
     proxy_server: ProxyServer
     resolver: Resolver
@@ -149,71 +156,43 @@ class Capture:
         self._session = session
         self._closed: Callable[[Capture], None] | None = closed
         self._pool = Pool(pool)
-        self._handshakes = Handshakes(shared.authority)
-        self._key = f"cell {id(self)}"  # for its share of the door, since all cells have one address
-        self._arriving: set[asyncio.Task[None]] = set()
+        self._handshakes = HandshakeLimiter(shared.authority)
+        self._clients = shared.proxy_server.acceptor(session)
         decision_log = shared.proxy_server.dispatcher.decision_log
-        self._full = Overflow(decision_log, FULL, session)
-        self._crowded = Overflow(decision_log, _CROWDED, session)
         self._resolver = shared.resolver.for_cell(session, self._pool, dns)
         self._refused = RefusedPackets(refused, session, self._pool, decision_log.recorder)
         self._acceptor = Acceptor(tcp, self._accepted)
 
     def drain(self) -> None:
-        """Take no new connection."""
+        """Stop accepting connections."""
         self._acceptor.close()
 
     def close(self) -> None:
-        """Close the sockets and cut what is open. It may be called again."""
+        """Close the sockets and cut the open connections. This is idempotent."""
         if (closed := self._closed) is None:
             return
         self._closed = None
         self._acceptor.close()
         self._resolver.close()
-        for task in self._arriving:
-            task.cancel()
-        self._shared.proxy_server.cut(
-            self._key, Refusal.because(Reason.NO_SESSION, "The cell's network was closed.")
-        )
+        problem = Refusal.because(Reason.NO_SESSION, "The cell's network was closed.")
+        self._shared.proxy_server.cut(self._clients, problem)
         self._refused.close()
-        self._full.record(last=True)
-        self._crowded.record(last=True)
+        self._clients.record_dropped(final=True)
         closed(self)
 
     def _accepted(self, sock: socket.socket, source: str) -> None:
-        address, port = sock.getsockname()  # the porch leaves it as the cell dialled it
+        address, port = sock.getsockname()  # the gateway namespace preserves the original destination
         if port == _DNS_PORT:
             self._resolver.take(sock, source)
             return
-        proxy_server = self._shared.proxy_server
-        if proxy_server.room.make_way(self._key):
-            self._crowded.add(source)
-        if (slot := proxy_server.room.enter(sock, self._key)) is None:
-            self._full.add(source)
+        handler = partial(self._connect, IPv4Address(address), port)
+        if not self._clients.accept(sock, source, handler, self._shared.timeouts.opening):
+            self._clients.rejected.add(source)
             reset_on_close(sock)
             sock.close()
-            return
-        client = ClientSocket(proxy_server.poller, sock, source, slot, self._shared.timeouts.opening)
-        task = proxy_server.start(self._arrive(client, IPv4Address(address), port))
-        if not task.done():
-            self._arriving.add(task)
-            task.add_done_callback(self._arriving.discard)
 
-    async def _arrive(self, client: ClientSocket, address: IPv4Address, port: int) -> None:
-        handed_on = False
-        try:
-            handed_on = await self._connect(client, address, port)
-        except ClientLeft:
-            pass
-        except Exception:
-            log.exception("A captured connection failed and was closed.")
-        finally:
-            if not handed_on:
-                reset_on_close(client.sock)
-                client.close()
-
-    async def _connect(self, client: ClientSocket, address: IPv4Address, port: int) -> bool:
-        """Whether the client's socket was handed on."""
+    async def _connect(self, address: IPv4Address, port: int, client: ClientSocket) -> bool:
+        """Decide on a captured connection, and return whether its socket was passed on."""
         shared, session = self._shared, self._session
         host = self._pool.name_at(address) or parse_host(str(address))
         client.slot.identified()
@@ -222,12 +201,15 @@ class Capture:
         )
         if isinstance(refusal, bool):
             return refusal
-        client.slot.estranged(client.sock)  # no limit of the session's counts it any more
-        await tell(client, host, port, refusal, self._handshakes, shared.timeouts)
+        client.slot.mark_unauthenticated(client.sock)  # no session limit counts it any more
+        await send_denial(client, host, port, refusal, self._handshakes, shared.timeouts)
         return False
 
     def _unassigned(self, host: Host) -> Refusal | None:
-        """Else an address rule, or --assume-public, could send a stale pool address to a real host."""
+        """Return a refusal for a pool address that stands for no name.
+
+        Otherwise an address rule or --assume-public could send a stale pool address to a real host.
+        """
         if host.address is not None and host.address in self._pool.network:
             detail = f"{host} stands for no name in this cell; look the name up again."
             return Refusal.because(Reason.INVALID_HOST, detail)
