@@ -23,8 +23,8 @@ def doctor(cell, *flags, as_user=False):
     return done
 
 
-def by_name(abilities):
-    return {ability["name"]: ability for ability in abilities}
+def by_name(checks):
+    return {check["name"]: check for check in checks}
 
 
 def test_a_runtime_counts_only_if_it_starts(cell):

@@ -7,8 +7,8 @@ from outgate.cli.main import application
 @pytest.mark.parametrize(
     ("group", "summary"),
     [
-        ([], "run Run a command in a disposable cell whose only network is the gateway."),
-        (["policy"], "init Start a commented policy."),
+        ([], "run Run a command in a cell: a disposable sandbox whose only network is the gateway."),
+        (["policy"], "init Write a commented starter policy."),
         (["audit"], "tail "),
     ],
 )

@@ -48,7 +48,7 @@ class LabAuthority:
     def _mint(self, name):
         match name:
             case "untrusted.test":
-                return LabAuthority(self._directory, "Stranger")._leaf(name)
+                return LabAuthority(self._directory, "Untrusted CA")._leaf(name)
             case "expired.test":
                 return self._leaf(name, days_left=-1)
             case "wrong-name.test":

@@ -34,6 +34,6 @@ def test_a_link_is_followed_only_outside_the_workspace(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["missing/result", ".", "/dev/fd/987654321"])
-def test_an_unfit_place_is_refused_beforehand(tmp_path, name):
+def test_an_unusable_path_is_refused_beforehand(tmp_path, name):
     with pytest.raises(OutgateError, match="choose another --result"):
         ResultFile(tmp_path / Path(name), None)

@@ -22,7 +22,3 @@ def recorded(directory: Path, wanted: Filter, warn: Callable[[str], None]) -> It
         )
     reader = Reader(directory, lambda damage: warn(f"The journal is damaged: {damage}"), since=wanted.since)
     return filter(wanted, reader.read())
-
-
-def counted(count: int, noun: str, plural: str | None = None) -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

@@ -14,3 +14,7 @@ def destination(host: object, port: object) -> str:
     if port is None:
         return str(host)
     return f"[{host}]:{port}" if ":" in str(host) else f"{host}:{port}"
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

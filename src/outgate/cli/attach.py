@@ -4,20 +4,26 @@ import json
 import shlex
 import sys
 from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from outgate.cli.options import (
+    AllowOption,
     AssumePublicOption,
+    CellPolicyOption,
+    ConfigOption,
+    DryRunOption,
+    GatewayOption,
     JsonOption,
+    LabelOption,
+    PoolOption,
     StateDirOption,
     UpstreamCaOption,
     UpstreamDnsOption,
+    option,
     refuse_upstream_flags,
 )
-from outgate.cli.run.main import option
 
 if TYPE_CHECKING:
     from outgate.base.cell_protocol import OpenCell
@@ -39,25 +45,17 @@ def attach(
             help="The host's PID of a process in the sandbox.",
         ),
     ],
-    policy: Annotated[Path | None, option("FILE", "The policy file. Default: allow nothing.")] = None,
-    allow: Annotated[list[str] | None, option("HOST[:PORT]", "Allow this host too. Repeatable.")] = None,
+    policy: CellPolicyOption = None,
+    allow: AllowOption = None,
     secret: Annotated[
         list[str] | None, option("NAME=HOST", "Send HOST a secret, as `outgate run` does. Repeatable.")
     ] = None,
     ttl: Annotated[str | None, option("TIME", "End the session after this long, such as 15m.")] = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Allow and record traffic that no allow rule covers.")
-    ] = False,
-    label: Annotated[list[str] | None, option("KEY=VALUE", "A label for the journal. Repeatable.")] = None,
-    pool: Annotated[
-        str | None, option("CIDR", "The fake-IP range for DNS answers. Default: 198.18.0.0/15.")
-    ] = None,
-    gateway: Annotated[
-        bool, typer.Option("--gateway", help="Use the running `outgate serve` instead of a new gateway.")
-    ] = False,
-    config: Annotated[
-        Path | None, option("FILE", "The gateway's config file. Flags override it.", envvar="OUTGATE_CONFIG")
-    ] = None,
+    dry_run: DryRunOption = False,
+    label: LabelOption = None,
+    pool: PoolOption = None,
+    gateway: GatewayOption = False,
+    config: ConfigOption = None,
     upstream_dns: UpstreamDnsOption = None,
     upstream_ca: UpstreamCaOption = None,
     assume_public: AssumePublicOption = None,

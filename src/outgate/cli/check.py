@@ -25,7 +25,7 @@ EXAMPLE = "Example: outgate check https://api.example.com/v1 --policy policy.yam
 def check(
     url: Annotated[str, typer.Argument(metavar="URL", help="A URL, or HOST:PORT for a bare connection.")],
     policy_file: Annotated[
-        Path, typer.Option("--policy", envvar="OUTGATE_POLICY", metavar="FILE", help="The policy.")
+        Path, typer.Option("--policy", envvar="OUTGATE_POLICY", metavar="FILE", help="The policy file.")
     ],
     method: Annotated[
         str | None, typer.Option("--method", metavar="METHOD", help="The request's method. Default: GET.")

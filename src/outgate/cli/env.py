@@ -29,7 +29,7 @@ def env(
         typer.Option(
             "--format",
             metavar="FORMAT",
-            help="shell (the default), dotenv, json, or playwright: launch options.",
+            help="shell (the default), dotenv, json, or playwright for its launch options.",
         ),
     ] = None,
     tls: Annotated[

@@ -1,11 +1,18 @@
 """Options that several commands share."""
 
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from outgate.base.errors import OutgateError
+from outgate.base.text import printable
+
+
+def option(metavar: str, text: str, *names: str, envvar: str | None = None) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, envvar=envvar)
+
 
 StateDirOption = Annotated[
     Path | None,
@@ -52,6 +59,33 @@ UpstreamCaOption = Annotated[
         help="Extra CA certificates to trust for upstream servers. Repeatable.",
     ),
 ]
+
+# `run` and `attach` share these.
+CellPolicyOption = Annotated[Path | None, option("FILE", "The policy file. Default: allow nothing.")]
+AllowOption = Annotated[list[str] | None, option("HOST[:PORT]", "Allow this host too. Repeatable.")]
+DryRunOption = Annotated[
+    bool, typer.Option("--dry-run", help="Allow and record traffic that no allow rule covers.")
+]
+LabelOption = Annotated[list[str] | None, option("KEY=VALUE", "A label for the journal. Repeatable.")]
+PoolOption = Annotated[
+    str | None, option("CIDR", "The fake-IP range for DNS answers. Default: 198.18.0.0/15.")
+]
+GatewayOption = Annotated[
+    bool, typer.Option("--gateway", help="Use the running `outgate serve` instead of a new gateway.")
+]
+ConfigOption = Annotated[
+    Path | None, option("FILE", "The gateway's config file. Flags override it.", envvar="OUTGATE_CONFIG")
+]
+
+
+def parse_labels(given: Iterable[str] | None) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for text in given or ():
+        key, equals, value = text.partition("=")
+        if not (key and equals) or key in labels:
+            raise OutgateError(f"--label cannot be '{printable(text)}'; write KEY=VALUE, with each key once.")
+        labels[key] = value
+    return labels
 
 
 def refuse_upstream_flags(context: typer.Context) -> None:

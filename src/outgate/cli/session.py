@@ -8,7 +8,6 @@ import shlex
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,7 +16,8 @@ import typer
 from outgate.base.errors import OutgateError
 from outgate.base.state_dir import StateDir
 from outgate.base.text import printable
-from outgate.cli.options import JsonOption, StateDirOption
+from outgate.cli.options import JsonOption, StateDirOption, parse_labels
+from outgate.cli.output import print_lines, utc_time
 
 if TYPE_CHECKING:
     from outgate.client.client import Client
@@ -60,7 +60,7 @@ def create(
     """Create a session, and print the shell exports that use it."""
     from outgate.ca.client_env import keep_java_options
 
-    labels = _labels(label)
+    labels = parse_labels(label)
     with _client(state_dir, runs_too=False) as client:
         made = client.create(
             policy=_snapshot(policy), ttl=_ttl(ttl), labels=labels, sources=source or (), parent=parent
@@ -77,7 +77,7 @@ def create(
     ]
     # The comment comes last, because `eval $(...)` without quotes joins all the lines.
     lines.append(
-        printable(f"# Session {made.id} lasts until {_time(made.expires_at)}. To use it, eval this.")
+        printable(f"# Session {made.id} lasts until {utc_time(made.expires_at)}. To use it, eval this.")
     )
     sys.stdout.buffer.write(os.fsencode("\n".join(lines) + "\n"))
     sys.stdout.buffer.flush()
@@ -91,7 +91,7 @@ def list_live(
     as_json: JsonOption = False,
 ) -> None:
     """List the live sessions."""
-    labels = _labels(label)
+    labels = parse_labels(label)
     with _client(state_dir) as client:
         found = client.list(labels=labels, parent=parent)
     runs = _runs(state_dir)
@@ -101,7 +101,7 @@ def list_live(
         rows: list[Sequence[object]] = [("ID", "POLICY", "EXPIRES", "OPEN", "PARENT", "LABELS", "RUN")]
         for one in found:
             run = runs.get(one.id)  # only its own gateway can count its connections
-            life = ("with its run", None) if run else (_time(one.expires_at), one.connections)
+            life = ("with its run", None) if run else (utc_time(one.expires_at), one.connections)
             rows.append((one.id, one.policy_name, *life, one.parent, _label_text(one), run))
         _print_table(rows if runs else [row[:-1] for row in rows])
     else:
@@ -125,13 +125,13 @@ def show(id: Id, state_dir: StateDirOption = None, as_json: JsonOption = False) 
         ("digest", found.policy),
         ("mode", found.mode),
         ("revision", found.revision),
-        ("created", f"{_time(found.created_at)} by {found.created_by}"),
-        ("expires", _time(found.expires_at)),
+        ("created", f"{utc_time(found.created_at)} by {found.created_by}"),
+        ("expires", utc_time(found.expires_at)),
         ("parent", found.parent),
         ("sources", " ".join(found.sources)),
         ("labels", _label_text(found)),
         ("connections", found.connections),
-        *(("grant", f"{grant.host} until {_time(grant.expires_at)}") for grant in found.grants),
+        *(("grant", f"{grant.host} until {utc_time(grant.expires_at)}") for grant in found.grants),
     ]
     _print_table(rows)
     _print_usage(found.usage)
@@ -156,7 +156,7 @@ def update(
     changes = result.changes
     marked = {"+": changes.added, "-": changes.removed, "~": changes.settings}
     lines = [f"{mark} {text}" for mark, texts in marked.items() for text in texts] or ["Nothing changed."]
-    _print(*lines, f"{id} is now at revision {result.session.revision}.")
+    print_lines(*lines, f"{id} is now at revision {result.session.revision}.")
 
 
 @session.command(epilog=f"Example: outgate session allow {_ID} docs.example.com --ttl 1h")
@@ -179,8 +179,8 @@ def allow(
         _print_json(dataclasses.asdict(changed))
         return
     ends = next((grant.expires_at for grant in changed.grants if grant.host == host), None)
-    until = f" until {_time(ends)}" if ends else ""
-    _print(f"Granted {host} to {id}{until}. Deny rules and policies above its own still bind.")
+    until = f" until {utc_time(ends)}" if ends else ""
+    print_lines(f"Granted {host} to {id}{until}. Deny rules and policies above its own still bind.")
 
 
 @session.command(epilog=f"Example: outgate session reset {_ID} --measure download")
@@ -198,7 +198,7 @@ def reset(
     if as_json:
         _print_json({"usage": [dataclasses.asdict(each) for each in usage]})
         return
-    _print(f"Reset {measure or 'every limit'} of {id}.")
+    print_lines(f"Reset {measure or 'every limit'} of {id}.")
     _print_usage(usage)
 
 
@@ -210,7 +210,7 @@ def revoke(id: Id, state_dir: StateDirOption = None, as_json: JsonOption = False
     if as_json:
         _print_json({"id": id, "state": "revoked"})
     else:
-        _print(f"Revoked {id}.")
+        print_lines(f"Revoked {id}.")
 
 
 @session.command(epilog="Example: outgate session blocked")
@@ -221,7 +221,7 @@ def blocked(state_dir: StateDirOption = None, as_json: JsonOption = False) -> No
     if as_json:
         _print_json(list(map(dataclasses.asdict, found)))
     elif found:
-        rows = ((source, one.session, _time(one.ended_at)) for one in found for source in one.sources)
+        rows = ((source, one.session, utc_time(one.ended_at)) for one in found for source in one.sources)
         _print_table([("SOURCE", "SESSION", "ENDED"), *rows])
     else:
         print("No source is blocked.")
@@ -235,7 +235,7 @@ def release(id: Id, state_dir: StateDirOption = None, as_json: JsonOption = Fals
     if as_json:
         _print_json({"id": id, "sources": []})
     else:
-        _print(f"Released the sources of {id}.")
+        print_lines(f"Released the sources of {id}.")
 
 
 @contextmanager
@@ -288,29 +288,15 @@ def _snapshot(path: Path) -> str:
     return dump_policy(policy)
 
 
-def _labels(given: list[str] | None) -> dict[str, str]:
-    labels: dict[str, str] = {}
-    for text in given or ():
-        key, equals, value = text.partition("=")
-        if not (key and equals) or key in labels:
-            raise OutgateError(f"--label cannot be '{printable(text)}'; write KEY=VALUE, with each key once.")
-        labels[key] = value
-    return labels
-
-
 def _label_text(info: "SessionInfo") -> str:
     return " ".join(f"{key}={value}" for key, value in info.labels.items())
-
-
-def _time(when: datetime) -> str:
-    return f"{when.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
 def _print_usage(usage: Sequence["Usage"]) -> None:
     def row(one: "Usage") -> Sequence[object]:
         spent = f"{one.spent:,}{' B' if one.measure in _BYTE_MEASURES else ''}"
         share = f" ({one.spent / one.amount:.0%})" if one.amount else ""
-        return one.measure, one.limit, spent + share, one.resets_at and _time(one.resets_at), one.rule
+        return one.measure, one.limit, spent + share, one.resets_at and utc_time(one.resets_at), one.rule
 
     if usage:
         print()
@@ -320,11 +306,7 @@ def _print_usage(usage: Sequence["Usage"]) -> None:
 def _print_table(rows: Iterable[Sequence[object]]) -> None:
     cells = [["-" if cell in (None, "") else printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    _print(*("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
-
-
-def _print(*lines: str) -> None:
-    print("\n".join(map(printable, lines)))
+    print_lines(*("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
 
 
 def _print_json(value: object) -> None:

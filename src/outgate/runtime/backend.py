@@ -15,7 +15,7 @@ class Unavailable(NamedTuple):
     """The reason why something cannot run on this host."""
 
     cause: str
-    fix: str | None = None  # a command
+    fix: str | None = None  # a shell command that fixes it
 
 
 class Rootfs(NamedTuple):
@@ -66,7 +66,7 @@ class Report(NamedTuple):
 
     started: bool = True
     error: str | None = None
-    limit: str | None = None  # that fired, as the guest tells it
+    limit: str | None = None  # the limit that was reached, as the guest reports it
     refused: tuple[tuple[str, str], ...] = ()  # each change to the workspace that was not made, and why
 
 

@@ -34,7 +34,7 @@ class Check:
     name: str
     works: bool
     detail: str
-    fix: str | None = None  # a command
+    fix: str | None = None  # a shell command that fixes it
     emulated: bool = False  # a runtime that works, but is no boundary
 
 

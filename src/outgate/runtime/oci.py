@@ -194,7 +194,7 @@ def _call(command: list[str], directory: Path, lock: int) -> None:
 
 def _remove(directory: Path) -> None:
     if directory.exists():
-        for parent, names, _ in directory.walk():  # which takes no link for a directory
+        for parent, names, _ in directory.walk():  # `walk` does not follow links
             for name in names:
                 (parent / name).chmod(0o700)  # an image's directories may be closed even to their owner
         shutil.rmtree(directory)

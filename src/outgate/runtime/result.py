@@ -54,7 +54,7 @@ class RunResult:
     runtime: str | None = None
     started: bool = False
     command_status: int | None = None
-    signal: int | None = None  # that asked `outgate run` to end
+    signal: int | None = None  # the signal that asked `outgate run` to end
     failure: Failure | None = None
     error: str | None = None
     limit: Limit | None = None

@@ -49,7 +49,7 @@ class Files(NamedTuple):
     read_only: tuple[Path, ...] = ()
     hidden: tuple[Path, ...] = ()  # the state directory is always among them
     protected: tuple[Path, ...] = ()  # the policy, its includes, the config and the contract
-    named: tuple[Path, ...] = ()  # the others as the user wrote them, links and all
+    named: tuple[Path, ...] = ()  # the workspace, root, --ro and --hide paths, with links unresolved
     links: Mapping[Path, str] = MappingProxyType({})  # made in the cell, unless something is in their place
     written: Mapping[str, bytes] = MappingProxyType({})  # by the cell's path; in ~/ only if it is not there
     home: Path | None = None  # None is a fresh one

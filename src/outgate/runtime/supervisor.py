@@ -129,7 +129,7 @@ class Supervisor:
         rootfs = undo.enter_context(
             build_rootfs(spec, run, partial(self._await_session, link), host_tools=not is_vm)
         )
-        ended.callback(self._take_report, link)
+        ended.callback(take_report, link, self._result)
         undo.callback(self._end, link, publisher)
         run_dir.note(run.path, str(result.session), spec.command[0], spec.files.workspace)
         if os.isatty(2):
@@ -220,11 +220,12 @@ class Supervisor:
         result.outputs = tuple(Output(each.path, each.size, each.sha256) for each in collected.copied)
         result.rejected_outputs = tuple(RejectedOutput(each.path, each.why) for each in collected.rejected)
 
-    def _take_report(self, link: GatewayLink) -> None:
-        result = self._result
-        try:
-            report = link.report()
-        except GatewayLost:
-            result.gateway_lost = True
-        else:
-            result.denials, result.unlisted_denials = report.denials, report.unlisted_count
+
+def take_report(link: GatewayLink, result: RunResult) -> None:
+    """Wait for the session to end, and add its denials to `result`."""
+    try:
+        report = link.report()
+    except GatewayLost:
+        result.gateway_lost = True
+    else:
+        result.denials, result.unlisted_denials = report.denials, report.unlisted_count

@@ -55,7 +55,7 @@ class Signals:
     def hold(self) -> None:
         self._held = True
         self._catch(*_PASSED, signal.SIGTSTP)
-        for number in (signal.SIGTTIN, signal.SIGTTOU):  # stopped, we would enforce no deadline
+        for number in (signal.SIGTTIN, signal.SIGTTOU):  # a stopped supervisor enforces no deadline
             signal.signal(number, signal.SIG_IGN)
 
     def ignore(self) -> None:

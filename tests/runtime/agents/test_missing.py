@@ -10,7 +10,7 @@ import pytest
 from tests.runtime.agents.installs import link, package, write
 
 
-def mended(cell, *argv, flags=(), status=127, **options):
+def with_suggested_flags(cell, *argv, flags=(), status=127, **options):
     """The flags, and what the command prints with them."""
     failed = cell(*argv, flags=["--quiet", *flags], **options)
     assert (failed.returncode, failed.result["failure"]) == (status, "task"), failed.stderr
@@ -36,21 +36,26 @@ def environment(directory, home):
 def test_a_linked_program_in_the_home(cell, runtime):
     home = cell.directory()
     tool = link(home / "my bin/lab-tool", write(home / "share/tool-1", "#!/bin/sh\necho ran"))
-    assert mended(cell, "lab-tool", env=with_path(tool.parent)) == (["--ro", str(tool)], "ran\n")
+    assert with_suggested_flags(cell, "lab-tool", env=with_path(tool.parent)) == (
+        ["--ro", str(tool)],
+        "ran\n",
+    )
 
 
 @pytest.mark.parametrize("name", [".venv/bin/python", "python3"])
 def test_a_virtual_environment_in_the_workspace(cell, name):
     workspace = cell.directory()
     env = with_path(environment(workspace / ".venv", cell.directory()))
-    assert mended(cell, name, "-m", "own", flags=["--workspace", workspace], env=env)[1] == "own\n"
+    assert (
+        with_suggested_flags(cell, name, "-m", "own", flags=["--workspace", workspace], env=env)[1] == "own\n"
+    )
 
 
 def test_a_tool_with_an_environment_of_its_own(cell):
     home = cell.directory()
     directory = environment(home / "tools/one", home)
     tool = link(home / "bin/lab-tool", write(directory / "lab-tool", f"#!{directory}/python\nimport own"))
-    named, output = mended(cell, "lab-tool", env=with_path(tool.parent))
+    named, output = with_suggested_flags(cell, "lab-tool", env=with_path(tool.parent))
     assert (output, str(directory.parent) in named, str(home) in named) == ("own\n", True, False)
 
 
@@ -59,7 +64,7 @@ def test_a_script_whose_interpreter_is_looked_up(cell):
     runner = link(home / "bin/lab-runner", package(home / "lib/node_modules", "r", "#!/bin/sh\necho $1"))
     write(workspace / "script", "#!/usr/bin/env lab-runner\n")
     flags, env = ["--workspace", workspace], with_path(runner.parent)
-    named, output = mended(cell, "./script", flags=flags, status=126, env=env)
+    named, output = with_suggested_flags(cell, "./script", flags=flags, status=126, env=env)
     assert (named[1::2], output) == ([f"{home}/lib/node_modules/r", str(runner)], "./script\n")
 
 

@@ -44,7 +44,7 @@ def test_gvisor_is_not_for_an_ordinary_user(install, monkeypatch):
         choose("gvisor")
 
 
-def test_a_runsc_without_the_flags_is_unfit(install):
+def test_a_runsc_without_the_flags_is_unavailable(install):
     install("runsc", "catatonit", content=b"old")
     with pytest.raises(CannotStart, match="older than"):
         choose("gvisor")

@@ -46,7 +46,7 @@ spec:
           image: "{{ $image.repository }}:{{ $image.tag | default .Chart.AppVersion }}"
           {{- end }}
           imagePullPolicy: {{ $image.pullPolicy }}
-          {{- /* Not under /etc/outgate, which only root may write: a mounted volume's folder is open to more. */}}
+          {{- /* Not under /etc/outgate, which only root may write: other users may write a mounted volume. */}}
           args: [serve, --config, /config/serve.yaml]
           env:
             {{- /* Below the volume's top, which is root's, so that the gateway can make it private. */}}

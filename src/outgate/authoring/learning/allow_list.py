@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from outgate.authoring.hazards import parents, public_suffix, relays
 from outgate.authoring.learning.rules import READS, Keys, Proposal, Usage
 from outgate.authoring.learning.survey import Site, Survey
-from outgate.authoring.recorded import counted
 from outgate.authoring.writer import Entry, Value
-from outgate.base.text import destination
+from outgate.base.text import counted, destination
 from outgate.policy.hosts import parse_host
 from outgate.policy.model_hosts import MODEL_HOSTS
 
@@ -94,8 +93,8 @@ def _wildcards(survey: Survey, ruled: Mapping[str, list[Proposal]]) -> dict[str,
     for name, proposals in ruled.items():
         if _reads(proposals):
             siblings.setdefault(name.partition(".")[2], []).append(name)
-    unfit = [name for name, site in survey.sites.items() if name not in ruled or site.tunnelled]
-    barred = {parent for name in (*unfit, *relays(), *survey.closed) for parent in parents(name)}
+    excluded = [name for name, site in survey.sites.items() if name not in ruled or site.tunnelled]
+    barred = {parent for name in (*excluded, *relays(), *survey.closed) for parent in parents(name)}
     return {
         parent: names
         for parent, names in siblings.items()

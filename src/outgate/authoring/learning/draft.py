@@ -11,8 +11,8 @@ from outgate.authoring.learning.preset_matching import PresetMatcher
 from outgate.authoring.learning.refusals import denials
 from outgate.authoring.learning.rules import Usage
 from outgate.authoring.learning.survey import Survey
-from outgate.authoring.recorded import counted
 from outgate.authoring.writer import Draft
+from outgate.base.text import counted
 from outgate.policy.address_guard import Guard
 from outgate.policy.compiled import Policy
 from outgate.policy.loader import parse_policy

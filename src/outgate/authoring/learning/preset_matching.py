@@ -7,10 +7,9 @@ from posixpath import commonpath
 
 from outgate.audit.replay import Traffic
 from outgate.authoring.learning.survey import Site, Survey
-from outgate.authoring.recorded import counted
 from outgate.authoring.writer import Entry
 from outgate.base.errors import OutgateError
-from outgate.base.text import destination
+from outgate.base.text import counted, destination
 from outgate.policy.compiled import Policy
 from outgate.policy.engine import decide
 from outgate.policy.model import Request
@@ -37,14 +36,14 @@ class PresetMatcher:
             for name, preset in presets().items()
             if not preset.registry
         ]
-        unfit = [
+        excluded = [
             site
             for site in survey.sites.values()
             if site.guarded or site.tunnelled or survey.doubt(site.host)
         ]
         # A service preset would bring such a host in with it.
-        services = [one for one in self._all if not any(one.policy.allow.for_host(x.host) for x in unfit)]
-        left_out = {site.host for site in unfit}
+        services = [one for one in self._all if not any(one.policy.allow.for_host(x.host) for x in excluded)]
+        left_out = {site.host for site in excluded}
         hosts_offered = Counter[str]()
         for name, site in sorted(survey.sites.items()):
             if site.host not in left_out:

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from outgate.audit.replay import Traffic, judge, recorded_guard
 from outgate.authoring.learning.paths import plain
 from outgate.authoring.learning.rules import METHODS, Keys
-from outgate.authoring.recorded import counted
 from outgate.authoring.writer import Draft, Entry, flow
 from outgate.base.errors import OutgateError
+from outgate.base.text import counted
 from outgate.policy.address_guard import Guard
 from outgate.policy.compiled import Policy
 from outgate.policy.engine import decide

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from outgate.audit.replay import Traffic
 from outgate.authoring.learning.paths import Patterns, plain
-from outgate.authoring.recorded import counted
 from outgate.authoring.writer import Value
+from outgate.base.text import counted
 from outgate.policy.model import Connection, Handling, Request
 from outgate.policy.patterns import WEB_PORTS
 

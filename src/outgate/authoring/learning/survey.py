@@ -71,7 +71,7 @@ class Survey:
         self.first = self.last = ""
         self._refused_too = refused_too
         self._flags: dict[str, str] = {}  # by host, or by "." and a domain
-        self._room = Counter[str]()
+        self._hosts_by_kind = Counter[str]()
 
     def close(self) -> None:
         for spool in (self.wanted, self.unwanted, self.forbidden):
@@ -151,10 +151,10 @@ class Survey:
     def _site(self, host: Host, count: int) -> Site | None:
         if (site := self.sites.get(host.text)) is None:
             kind = "address" if host.address else "encoded" if looks_encoded(host.text) else "name"
-            if self._room[kind] >= (MAX_HOSTS if kind == "name" else MAX_ODD_HOSTS):
+            if self._hosts_by_kind[kind] >= (MAX_HOSTS if kind == "name" else MAX_ODD_HOSTS):
                 self.overflow += count
                 return None
-            self._room[kind] += 1
+            self._hosts_by_kind[kind] += 1
             site = self.sites[host.text] = Site(host)
         return site
 

@@ -24,6 +24,7 @@ from outgate.base.gateway_registry import is_running, running_gateways
 from outgate.base.state_dir import StateDir
 from outgate.base.text import destination, printable
 from outgate.base.units import parse_duration
+from outgate.cli.output import utc_time
 from outgate.client.models import ApiError, Approval
 from outgate.control.approval_info import describe
 from outgate.runtime.run_dir import runs
@@ -85,7 +86,9 @@ def result(approval: Approval) -> str:
     else:
         text = f"was {approval.state} by {names}."
     if approval.stands_until:
-        until = "the session ends" if approval.votes[-1].scope == "session" else _time(approval.stands_until)
+        until = (
+            "the session ends" if approval.votes[-1].scope == "session" else utc_time(approval.stands_until)
+        )
         text += f" Until {until}, that covers {approval.standing_covers}."
     return printable(f"Request {approval.id} {text}")
 
@@ -128,11 +131,7 @@ def _rows(one: Approval, run: str | None) -> Iterator[tuple[str, str]]:
     else:
         yield "state", " ".join(filter(None, (f"{one.state}.", one.detail)))
         if one.stands_until:
-            yield "stands", f"until {_time(one.stands_until)} at most, for {one.standing_covers}"
-
-
-def _time(when: datetime) -> str:
-    return f"{when.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
+            yield "stands", f"until {utc_time(one.stands_until)} at most, for {one.standing_covers}"
 
 
 type Voting = LocalVoting | Client

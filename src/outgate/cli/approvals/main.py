@@ -34,7 +34,7 @@ class NotReleased(OutgateError):
 
 @approvals.command("list", epilog="Example: outgate approvals list --json")
 def list_waiting(
-    session: Annotated[str | None, typer.Option(metavar="ID", help="Only this session's.")] = None,
+    session: Annotated[str | None, typer.Option(metavar="ID", help="Only this session's requests.")] = None,
     state_dir: StateDirOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -64,7 +64,7 @@ def show(id: Id, state_dir: StateDirOption = None, as_json: JsonOption = False) 
 
 @approvals.command(epilog="Example: outgate approvals watch")
 def watch(
-    session: Annotated[str | None, typer.Option(metavar="ID", help="Only this session's.")] = None,
+    session: Annotated[str | None, typer.Option(metavar="ID", help="Only this session's requests.")] = None,
     state_dir: StateDirOption = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print each request as a JSON line, with no prompt.")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from outgate.base.errors import OutgateError
+from outgate.base.text import counted
 from outgate.cli.options import JsonOption, StateDirOption
 
 if TYPE_CHECKING:
@@ -85,18 +86,14 @@ def _lines(learned: "Learned", min_sessions: int) -> "Iterator[str]":
     for name, usual in learned.policies.items():
         known = usual.destinations
         places = (
-            "too many destinations to call any new" if known is None else _some(len(known), "destination")
+            "too many destinations to call any new" if known is None else counted(len(known), "destination")
         )
         yield (
-            f"{name}: {_some(usual.sessions, 'session')}, {places}, "
-            f"up to {_some(usual.requests_per_minute, 'request')} a minute "
+            f"{name}: {counted(usual.sessions, 'session')}, {places}, "
+            f"up to {counted(usual.requests_per_minute, 'request')} a minute "
             f"and {size_text(usual.upload_bytes_per_hour)} sent an hour."
         )
     for name, sessions in learned.too_few.items():
-        yield f"{name}: left out, with {_some(sessions, 'session')} of the {min_sessions} needed."
+        yield f"{name}: left out, with {counted(sessions, 'session')} of the {min_sessions} needed."
     for cause, sessions in learned.left_out.items():
-        yield f"Left out {_some(sessions, 'session')} {_LEFT_OUT[cause]}."
-
-
-def _some(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+        yield f"Left out {counted(sessions, 'session')} {_LEFT_OUT[cause]}."

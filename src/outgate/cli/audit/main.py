@@ -15,6 +15,7 @@ from outgate.audit.events import Kind
 from outgate.base.errors import OutgateError
 from outgate.cli.audit import baseline, report, sinks, verify
 from outgate.cli.options import JsonOption, StateDirOption
+from outgate.cli.output import print_notice
 
 if TYPE_CHECKING:
     from outgate.audit.events import Event
@@ -105,7 +106,7 @@ def tail(
             for event in filter(wanted, reader.tail(sys.stdout.flush)):
                 show(event)
     elif found and not shown and lines != 0:
-        _say("No event matches.")
+        print_notice("No event matches.")
     sys.stdout.flush()
 
 
@@ -167,7 +168,7 @@ def _find_journal(state_dir: Path | None, next_step: str | None) -> tuple[Path, 
     directory = StateDir.locate(state_dir).audit
     if not (found := has_journal(directory)):
         next_step = next_step or "run `outgate serve` first, or name its state directory with --state-dir"
-        _say(f"There is no journal in {directory}; {next_step}.")
+        print_notice(f"There is no journal in {directory}; {next_step}.")
     return directory, found
 
 
@@ -185,10 +186,4 @@ def _printer(as_json: bool) -> "Callable[[Event], object]":
 
 @lru_cache(maxsize=1024)  # following reads the newest segments a second time
 def _warn_of(damage: "Damage") -> None:
-    _say(f"The journal is damaged: {damage}")
-
-
-def _say(text: str) -> None:
-    from outgate.base.text import printable
-
-    print(f"outgate: {printable(text)}", file=sys.stderr)
+    print_notice(f"The journal is damaged: {damage}")

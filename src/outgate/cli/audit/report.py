@@ -10,6 +10,7 @@ import typer
 
 from outgate.base.errors import OutgateError
 from outgate.cli.options import JsonOption, StateDirOption
+from outgate.cli.output import print_notice
 
 EXAMPLE = "Example: outgate audit report --since 7d --out week.html"
 
@@ -60,13 +61,13 @@ def report(
         sys.stdout.flush()
     else:
         _write(out, content)
-        _say(f"Wrote {out}.")
+        print_notice(f"Wrote {out}.")
     if data["chain"]["state"] == "damaged":
-        _say("The journal is damaged, and the report says so; see `outgate audit verify`.")
+        print_notice("The journal is damaged, and the report says so; see `outgate audit verify`.")
     elif data["chain"]["cause"]:
-        _say(f"The journal could not be verified. {data['chain']['cause']}")
+        print_notice(f"The journal could not be verified. {data['chain']['cause']}")
     if not data["summary"]["events"]:
-        _say("No event matches, so the report is empty; check --session, --since and --until.")
+        print_notice("No event matches, so the report is empty; check --session, --since and --until.")
 
 
 def _write(path: Path, content: bytes) -> None:
@@ -78,9 +79,3 @@ def _write(path: Path, content: bytes) -> None:
         raise OutgateError(
             f"The report cannot be written to {path} ({error.strerror}); name another file with --out."
         ) from error
-
-
-def _say(text: str) -> None:
-    from outgate.base.text import printable
-
-    print(f"outgate: {printable(text)}", file=sys.stderr)

@@ -11,6 +11,7 @@ import typer
 
 from outgate.base.errors import OutgateError
 from outgate.cli.options import JsonOption, StateDirOption
+from outgate.cli.output import print_lines
 
 if TYPE_CHECKING:
     from outgate.audit.sinks.settings import SinkSettings
@@ -25,7 +26,7 @@ def sinks(
     name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Only this sink.")] = None,
     config_file: Annotated[
         Path | None,
-        typer.Option("--config", envvar="OUTGATE_CONFIG", metavar="FILE", help="The gateway's settings."),
+        typer.Option("--config", envvar="OUTGATE_CONFIG", metavar="FILE", help="The gateway's config file."),
     ] = None,
     test: Annotated[
         bool, typer.Option("--test", help="Send a test event to NAME, or to every sink. Needs --config.")
@@ -118,7 +119,7 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
             notes.append(f"{name}: not in this config; events are kept for it until `--forget {name}`.")
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
-    _print(*lines, *[""] * bool(notes), *notes)
+    print_lines(*lines, *[""] * bool(notes), *notes)
 
 
 def _test(chosen: list["SinkSettings"], as_json: bool) -> None:
@@ -147,7 +148,7 @@ def _test(chosen: list["SinkSettings"], as_json: bool) -> None:
         print(json.dumps(results, indent=2))
     else:
         sent = f"sent test event {event['id']}"
-        _print(*(f"{name}: {f'FAILED. {why}' if why else sent}" for name, why in errors.items()))
+        print_lines(*(f"{name}: {f'FAILED. {why}' if why else sent}" for name, why in errors.items()))
     if any(errors.values()):
         raise typer.Exit(1)
 
@@ -176,10 +177,4 @@ def _forget(state: "StateDir", config: "Config | None", name: str, as_json: bool
     if as_json:
         print(json.dumps({"name": name, "undelivered": missed}))
     else:
-        _print(f"Forgot sink {name}. Events that it had not received: {missed:,}.")
-
-
-def _print(*lines: str) -> None:
-    from outgate.base.text import printable
-
-    print("\n".join(map(printable, lines)))  # an error may quote a server
+        print_lines(f"Forgot sink {name}. Events that it had not received: {missed:,}.")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from outgate.base.errors import OutgateError
+from outgate.base.text import counted
 from outgate.cli.options import JsonOption, StateDirOption
 
 if TYPE_CHECKING:
@@ -80,8 +81,8 @@ def _has_segments(directory: Path) -> bool:
 
 
 def _describe(result: "Verification", key: str, checkpoints: int, ignored: int) -> "Iterator[str]":
-    size = f"{_count(result.events, 'event')} in {_count(result.streams, 'stream')}, key {key}"
-    yield f"Intact: {size}." if result.intact else f"DAMAGED: {_count(len(result.faults), 'fault')}; {size}."
+    size = f"{counted(result.events, 'event')} in {counted(result.streams, 'stream')}, key {key}"
+    yield f"Intact: {size}." if result.intact else f"DAMAGED: {counted(len(result.faults), 'fault')}; {size}."
     for fault in result.faults:
         place = {"stream ": fault.stream, "seq ": fault.seq, "file ": fault.file, "line ": fault.line}
         yield f"{fault.kind}: " + ", ".join(
@@ -89,18 +90,14 @@ def _describe(result: "Verification", key: str, checkpoints: int, ignored: int) 
         )
         yield f"  {fault.detail}"
     if result.unsigned_tail or result.intact:
-        yield f"Not yet covered by a signature: {_count(result.unsigned_tail, 'event')}."
+        yield f"Not yet covered by a signature: {counted(result.unsigned_tail, 'event')}."
     if result.signed_by_recovery:
-        yield f"Signed only by the recovery after a crash: {_count(result.signed_by_recovery, 'event')}."
+        yield f"Signed only by the recovery after a crash: {counted(result.signed_by_recovery, 'event')}."
     for stream in result.endless:
         yield f"Stream {stream} has no end and no lock file: it was copied while open, or its tail was cut."
     if checkpoints:
-        yield f"Compared with {_count(checkpoints, 'checkpoint')} from the SIEM."
+        yield f"Compared with {counted(checkpoints, 'checkpoint')} from the SIEM."
     elif result.intact:
         yield "To rule out a cut tail or a deleted stream, add --checkpoint with events from the SIEM."
     if ignored:
-        yield f"Ignored: {_count(ignored, 'record')} that this key did not sign."
-
-
-def _count(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'' if number == 1 else 's'}"
+        yield f"Ignored: {counted(ignored, 'record')} that this key did not sign."

@@ -81,9 +81,9 @@ def _section(title: str, checks: Sequence["Check"]) -> None:
     if not checks:
         return
     typer.secho(title, bold=True)
-    for ability in checks:
-        mark = typer.style("yes", fg="green") if ability.works else typer.style("no ", fg="red")
-        typer.echo(f"  {mark}  {ability.name:19}{ability.detail}")
-        if ability.fix:
-            typer.echo(f"{'':26}Fix: {ability.fix}")
+    for check in checks:
+        mark = typer.style("yes", fg="green") if check.works else typer.style("no ", fg="red")
+        typer.echo(f"  {mark}  {check.name:19}{check.detail}")
+        if check.fix:
+            typer.echo(f"{'':26}Fix: {check.fix}")
     typer.echo()

@@ -34,7 +34,7 @@ _NEVER_KNOWN = "A replay does not judge limits, secrets, headers, bodies or quer
 
 def command(
     old: Annotated[Path, typer.Argument(metavar="OLD", help="The current policy.", show_default=False)],
-    new: Annotated[Path, typer.Argument(metavar="NEW", help="The candidate.", show_default=False)],
+    new: Annotated[Path, typer.Argument(metavar="NEW", help="The proposed policy.", show_default=False)],
     session: SessionOption = None,
     since: SinceOption = None,
     until: UntilOption = None,
@@ -42,7 +42,8 @@ def command(
         list[str] | None,
         typer.Option(
             metavar="WHAT",
-            help="Exit 1 for allowed, refused, asked, unknown, or none. Default: the first three.",
+            help="The changes that exit 1: allowed, refused, asked, unknown, or none. "
+            "Default: the first three.",
         ),
     ] = None,
     baseline: BaselineOption = None,
@@ -104,7 +105,7 @@ def _data(found: "Difference") -> dict[str, object]:
 
 
 def _lines(found: "Difference") -> "Iterator[str]":
-    from outgate.authoring.recorded import counted
+    from outgate.base.text import counted
 
     changed = f"{found.totals.total():,}" if found.totals else "none"
     yield f"Replayed {counted(found.replayed, 'decision')}; {changed} would change."
@@ -130,8 +131,7 @@ def _lines(found: "Difference") -> "Iterator[str]":
 
 
 def _row(key: "Key", group: "Group") -> tuple[str, ...]:
-    from outgate.authoring.recorded import counted
-    from outgate.base.text import destination
+    from outgate.base.text import counted, destination
 
     why = f"was {key.old.reason}" if key.new.verdict in ("allow", "would_deny") else key.new.reason
     what = " ".join(filter(None, (key.method, *group.paths[:1], "..." if group.paths[1:] else None)))

@@ -16,7 +16,7 @@ EXAMPLE = "Example: outgate policy lint policy.yaml --ignore tunnel"
 
 
 def command(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="The policies.")],
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="The policy files.")],
     ignore: Annotated[
         list[str] | None, typer.Option("--ignore", metavar="CODE", help="Drop all warnings with this code.")
     ] = None,

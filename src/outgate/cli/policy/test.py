@@ -17,7 +17,7 @@ EXAMPLE = "Example: outgate policy test policy.yaml"
 
 
 def command(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="The policies.")],
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="The policy files.")],
     strict: Annotated[
         bool, typer.Option("--strict", help="Also fail where a policy's rules override a preset's test.")
     ] = False,

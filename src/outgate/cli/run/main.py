@@ -4,15 +4,23 @@ import gc
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from outgate.cli.options import (
+    AllowOption,
     AssumePublicOption,
+    CellPolicyOption,
+    ConfigOption,
+    DryRunOption,
+    GatewayOption,
+    LabelOption,
+    PoolOption,
     StateDirOption,
     UpstreamCaOption,
     UpstreamDnsOption,
+    option,
     refuse_upstream_flags,
 )
 
@@ -20,21 +28,20 @@ EXAMPLE = "Example: outgate run --allow api.example.com --workspace . -- python3
 SETTINGS = {"allow_interspersed_args": False}  # the flags after CMD are its own
 
 
-def option(metavar: str, text: str, *names: str, envvar: str | None = None) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text, envvar=envvar)
-
-
 def run(
     context: typer.Context,
-    command: Annotated[list[str] | None, typer.Argument(metavar="-- CMD...", show_default=False)] = None,
+    command: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="-- CMD...", help="The command to run, after --.", show_default=False),
+    ] = None,
     agent: Annotated[
         str | None, option("NAME|FILE", "Run claude, codex or a profile's agent. CMD is then its arguments.")
     ] = None,
     home: Annotated[
         str | None, option("NAME", "Keep the cell's home directory between runs, under this name.")
     ] = None,
-    policy: Annotated[Path | None, option("FILE", "The policy file. Default: allow nothing.")] = None,
-    allow: Annotated[list[str] | None, option("HOST[:PORT]", "Allow this host too. Repeatable.")] = None,
+    policy: CellPolicyOption = None,
+    allow: AllowOption = None,
     secret: Annotated[
         list[str] | None,
         option(
@@ -58,9 +65,7 @@ def run(
         option("[HOSTPORT:]PORT", "Forward a port of 127.0.0.1 to the cell's TCP port. Repeatable."),
     ] = None,
     timeout: Annotated[str | None, option("TIME", "End the cell after this long, such as 90s.")] = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Allow and record traffic that no allow rule covers.")
-    ] = False,
+    dry_run: DryRunOption = False,
     learn: Annotated[
         Path | None, option("FILE", "Do a dry run, and write the policy that allows it to this new file.")
     ] = None,
@@ -68,7 +73,7 @@ def run(
     summary: Annotated[
         Path | None, option("FILE", "Append a Markdown summary of the traffic to this file.")
     ] = None,
-    label: Annotated[list[str] | None, option("KEY=VALUE", "A label for the journal. Repeatable.")] = None,
+    label: LabelOption = None,
     env: Annotated[
         list[str] | None, option("KEY[=VALUE]", "Set or pass on an environment variable. Repeatable.")
     ] = None,
@@ -80,16 +85,10 @@ def run(
         Path | None,
         option("DIR", "The microVM image to boot; see `outgate image`.", envvar="OUTGATE_VM_IMAGE"),
     ] = None,
-    pool: Annotated[
-        str | None, option("CIDR", "The fake-IP range for DNS answers. Default: 198.18.0.0/15.")
-    ] = None,
-    gateway: Annotated[
-        bool, typer.Option("--gateway", help="Use the running `outgate serve` instead of a new gateway.")
-    ] = False,
+    pool: PoolOption = None,
+    gateway: GatewayOption = False,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print errors only, and no summary.")] = False,
-    config: Annotated[
-        Path | None, option("FILE", "The gateway's config file. Flags override it.", envvar="OUTGATE_CONFIG")
-    ] = None,
+    config: ConfigOption = None,
     upstream_dns: UpstreamDnsOption = None,
     upstream_ca: UpstreamCaOption = None,
     assume_public: AssumePublicOption = None,

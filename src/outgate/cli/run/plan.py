@@ -12,6 +12,7 @@ from outgate.base.gateway_registry import baseline_files
 from outgate.base.state_dir import StateDir, has_system_directory
 from outgate.base.text import printable
 from outgate.base.units import parse_duration
+from outgate.cli.options import parse_labels
 from outgate.cli.run.flags import Flags
 from outgate.policy.address_guard import Guard, parse_networks
 from outgate.runtime.backend_choice import BACKENDS
@@ -145,7 +146,7 @@ def make_plan(flags: Flags) -> tuple[Plan, RunPolicy]:
         _pool(flags.pool),
         _image(flags, contract),
         flags.dry_run and mode != "deny",
-        _labels(flags.labels),
+        parse_labels(flags.labels),
         on_host_tools=bool(agent or home),
         is_agent=agent is not None,
     )
@@ -250,16 +251,6 @@ def _env(given: tuple[str, ...]) -> dict[str, str]:
         if equals or key in os.environ:
             env[key] = value if equals else os.environ[key]
     return env
-
-
-def _labels(given: tuple[str, ...]) -> dict[str, str]:
-    labels: dict[str, str] = {}
-    for text in given:
-        key, equals, value = text.partition("=")
-        if not (key and equals) or key in labels:
-            raise _bad("--label", text, "write KEY=VALUE, with each key once")
-        labels[key] = value
-    return labels
 
 
 def _real(path: Path) -> Path:

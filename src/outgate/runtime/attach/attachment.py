@@ -11,11 +11,11 @@ from outgate.runtime import run_dir
 from outgate.runtime.attach.netns_helper import joined
 from outgate.runtime.attach.target import Sandbox
 from outgate.runtime.network import namespace
-from outgate.runtime.network.gateway_link import GatewayLink, GatewayLost
+from outgate.runtime.network.gateway_link import GatewayLink
 from outgate.runtime.result import RunResult
 from outgate.runtime.run_dir import RunDirectory
 from outgate.runtime.spec import CannotStart
-from outgate.runtime.supervisor import Plan
+from outgate.runtime.supervisor import Plan, take_report
 from outgate.runtime.watch import Signals
 
 _IGNORED = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP)
@@ -70,12 +70,7 @@ class Attachment:
         run_dir.note(run.path, cell.session, sandbox.name, None)
         ready(cell)
         link.end({"pid": sandbox.pid, "detail": self._wait(sandbox, link)})
-        try:
-            report = link.report()
-        except GatewayLost:
-            result.gateway_lost = True
-        else:
-            result.denials, result.unlisted_denials = report.denials, report.unlisted_count
+        take_report(link, result)
         result.exit_status = 1 if result.gateway_lost else 128 + result.signal if result.signal else 0
         if link.undelivered:
             self._say(link.undelivered)

@@ -72,7 +72,7 @@ def _gain_rights(sandbox: Sandbox) -> None:
     """
     if os.geteuid() == 0:
         return
-    forbid_dumps()  # the sandbox's root is about to be our peer
+    forbid_dumps()  # or root in the sandbox could trace this process
     try:
         owner = fcntl.ioctl(sandbox.network, _GET_OWNER)
         if os.path.samestat(os.fstat(owner), os.stat("/proc/self/ns/user")):

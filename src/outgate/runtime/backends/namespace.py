@@ -31,7 +31,13 @@ from outgate.runtime.namespaces import user_namespaces_off
 from outgate.runtime.rootfs import scratch_bytes
 from outgate.runtime.spec import CannotStart
 
-_NAMESPACES = ("ipc", "uts", "cgroup", "mnt", "user")  # the user's last: it ends our power over the others
+_NAMESPACES = (
+    "ipc",
+    "uts",
+    "cgroup",
+    "mnt",
+    "user",
+)  # user last, as entering it drops our rights to the rest
 
 
 class Namespace:

@@ -150,7 +150,7 @@ def _anchor(
     end: socket.socket,
     kept: Sequence[int],
 ) -> NoReturn:
-    gc.disable()  # a collected socket of the supervisor's would close a number that is in use again
+    gc.disable()  # collecting an inherited socket would close a descriptor that has been reused
     supervisor = SupervisorChannel(end)
     try:
         linux.die_with_parent()

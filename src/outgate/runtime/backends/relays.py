@@ -10,7 +10,7 @@ from pathlib import Path
 from outgate.runtime.backends import command, requirements
 from outgate.runtime.spec import CannotStart, Published
 
-IN_CELL = "/dev/busybox"  # it knows itself by this name
+IN_CELL = "/dev/busybox"  # busybox must be run under this name
 _LISTEN = "-" + "l" * 64  # the number of l's is its backlog
 
 

@@ -20,7 +20,7 @@ _FLAGS = (
     "--host-fifo=none",
     "--file-access-mounts=shared",
     "--oci-seccomp",
-    "--ignore-cgroups",  # it is in the cell's already
+    "--ignore-cgroups",  # runsc is already in the cell's cgroups
 )
 
 

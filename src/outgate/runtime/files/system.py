@@ -11,7 +11,7 @@ from pathlib import Path
 from outgate.runtime.files.tree import KERNEL_DIRECTORIES, Tree
 from outgate.runtime.spec import User
 
-NAME = "cell"  # of the user, its group and the host
+NAME = "cell"  # the name of the cell's user, its group and its host
 HOME = f"/home/{NAME}"
 
 _TOOLS = "usr bin sbin lib lib32 lib64 libx32 opt nix/store gnu/store"

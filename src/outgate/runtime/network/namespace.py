@@ -133,7 +133,7 @@ def take_down(cell_network: int, network: int) -> None:
     os.setns(cell_network, os.CLONE_NEWNET)
     with _in_network(network), suppress(CannotStart), _running("nft", "-f", NO_LOOPBACK_DNS_RULES):
         pass
-    with suppress(CannotStart):  # a root inside may have been first
+    with suppress(CannotStart):  # root in the sandbox may have removed it already
         _ip([f"link delete {DEVICE}"])
 
 

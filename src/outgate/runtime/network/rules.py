@@ -20,7 +20,7 @@ GATEWAY_ADDRESS, CELL_ADDRESS = IPv4Address("192.0.0.1"), IPv4Address("192.0.0.2
 GATEWAY_ADDRESS_V6, CELL_ADDRESS_V6 = IPv6Address("fd6f:7574:6761::1"), IPv6Address("fd6f:7574:6761::2")
 DEVICE = "cell"  # the gateway namespace's end of the link
 GATEWAY_MAC, CELL_MAC = "02:00:c0:00:00:01", "02:00:c0:00:00:02"
-CELL_INDEX = 3001  # of the cell's end
+CELL_INDEX = 3001  # the interface index of the cell's end
 CAPTURE_PORT = 1
 DNS_PORT = 53
 LOG_GROUP = 1
@@ -34,7 +34,7 @@ table inet capture {{
         meta nfproto ipv4 meta l4proto tcp tproxy ip to 127.0.0.1:{CAPTURE_PORT} accept
         meta nfproto ipv4 udp dport {DNS_PORT} tproxy ip to 127.0.0.1:{DNS_PORT} accept
 
-        # What a network stack says of its own accord is no attempt of the cell's.
+        # Packets that a network stack sends by itself are not recorded as attempts.
         icmpv6 type {{ nd-neighbor-solicit, nd-neighbor-advert }} accept
         icmpv6 type {{ nd-router-solicit, mld-listener-report, mld-listener-done, mld2-listener-report }} drop
         icmp type destination-unreachable drop

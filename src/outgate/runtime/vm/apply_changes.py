@@ -55,8 +55,8 @@ class ChangeApplier:
         self._scratch = f".outgate-{os.urandom(8).hex()}"
         self._modes: dict[str, int] = {}  # of read-only directories, which stay open to us until the end
         self._closed = 0
-        self._short = False  # of a file
-        self._undo = ExitStack()  # of the entry in hand
+        self._short = False  # whether a file could not be taken
+        self._undo = ExitStack()  # cleans up the current entry
         self._file: tuple[int, int, str, int] | None = None  # with its directory, path and time
 
     def take(self, kind: int, payload: bytes) -> None:

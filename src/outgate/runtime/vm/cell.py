@@ -50,7 +50,7 @@ class VmCell(ReapedProcess):
         self._stopped = False
         self._report = memfd_create("report")
         self.booted, self._announce = os.pipe()
-        (rootfs := launch.directory / "view.img").touch(0o600)
+        (rootfs := launch.directory / "rootfs.img").touch(0o600)
         shown = {_KERNEL: image.kernel, _INITRD: image.initrd, _IMAGE: image.root, _ROOTFS: rootfs}
         try:
             super().__init__(launch, shown, self._hold, kept=(self._report, self._announce))
@@ -98,7 +98,7 @@ class VmCell(ReapedProcess):
         for number, _ in supervisor.signals(maker.pid):
             if number not in BEFORE_START_IGNORED:
                 return 128 + number
-        if not control.recv(1):  # it has said why
+        if not control.recv(1):  # the host agent failed, and has reported why
             return status_of(host_agent)
         if maker.wait():
             raise CannotStart("mksquashfs could not copy the cell's files; it must be version 4.5 or later.")

@@ -214,7 +214,7 @@ def _check_kind(found: os.stat_result) -> None:
         raise _Refused("it is a symbolic link")
     if not stat.S_ISREG(found.st_mode):
         raise _Refused("it is not a regular file")
-    if found.st_nlink != 1:  # it may be another name for a file that was not declared
+    if found.st_nlink != 1:  # a hard link could exfiltrate an undeclared file
         raise _Refused("it is a hard link")
 
 

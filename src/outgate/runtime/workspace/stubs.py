@@ -61,7 +61,7 @@ def _make(parent: int, name: str, content: bytes | None) -> None:
         with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o1644, dir_fd=parent), "wb") as file:
             file.write(content)
     owner = os.fstat(parent)
-    with suppress(OSError):  # an ordinary user can give nothing away
+    with suppress(OSError):  # an ordinary user cannot change a file's owner
         os.chown(name, owner.st_uid, owner.st_gid, dir_fd=parent, follow_symlinks=False)
 
 

@@ -21,7 +21,7 @@ class Changes:
         self._gone: list[str] = []
 
     def send(self) -> None:
-        sys.setrecursionlimit(10_000)  # a path has room for 2,048 levels
+        sys.setrecursionlimit(10_000)  # a path can have 2,048 levels
         if self._wanted and self._look(WRITTEN, ""):
             self._directory("", replaced=False)
         for path in self._gone:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import _socket
 import os
 
-_MOST = 128  # open at once
+_MOST = 128  # connections open at once
 _NOBODY = 65534
 _PIECE = 64 << 10
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from outgate.runtime.files.safe_paths import opened
 
 _FORMAT = 2  # raise it when the same inputs would give another part
-_KEPT = 4  # of each kind
+_KEPT = 4  # parts of each kind
 
 
 def fingerprint(path: Path) -> str:

@@ -1,0 +1,19 @@
+"""Prints what commands report. A cell or a server may have chosen the text, so it is escaped first."""
+
+import sys
+from datetime import UTC, datetime
+
+from outgate.base.text import printable
+
+
+def print_lines(*lines: str) -> None:
+    print("\n".join(map(printable, lines)))
+
+
+def print_notice(text: str) -> None:
+    """Print a line on stderr, which keeps stdout for the command's result."""
+    print(f"outgate: {printable(text)}", file=sys.stderr)
+
+
+def utc_time(when: datetime) -> str:
+    return f"{when.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
