@@ -1,4 +1,4 @@
-"""The figures of docs/guides/deployment.md, from real gateways and a real valkey-server in the sealed lab.
+"""Measures the figures of docs/contributing/performance.md#a-fleet, with real gateways and Valkey.
 
 Run it as `python -m bench.fleet [SESSIONS]`.
 """
