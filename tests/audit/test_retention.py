@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from outgate.audit.events import Kind
 from outgate.audit.journal.encoding import encode
-from outgate.audit.journal.files import pruned
+from outgate.audit.journal.files import prune_records_in
 from outgate.audit.journal.reader import Reader, latest
 from outgate.audit.journal.writer import AuditUnavailable
 from outgate.audit.retention.pruner import Pruner
@@ -66,6 +66,11 @@ def undamaged(directory):
     events, damage = read(directory)
     assert not damage
     return events
+
+
+def pruned(directory):
+    """The furthest prune record of each stream."""
+    return dict(sorted(found for segment in segments(directory) for found in prune_records_in(segment)))
 
 
 def test_the_oldest_go_first_and_leave_a_prune_record(directory, open_pruned):

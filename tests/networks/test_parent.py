@@ -24,14 +24,14 @@ RAW_RULE = "[{host: dual.test, ports: [7], handling: raw}]"
 @pytest.fixture(scope="module")
 def squids(shared_lab):
     with (
-        middleboxes.squid(shared_lab.world, 3128, "443") as stock,
+        middleboxes.squid(shared_lab.world, 3128, "443") as default,
         middleboxes.squid(shared_lab.world, 3129, "22 80 443") as willing,
     ):
-        yield stock, willing
+        yield default, willing
 
 
 @pytest.fixture
-def stock_squid(squids):
+def default_squid(squids):
     """It refuses CONNECT to any port but 443, as Squid does by default."""
     squids[0].reset()
     return squids[0]
@@ -73,7 +73,7 @@ def carries_every_handling(gate):
 
 
 @pytest.mark.needs("squid", "curl", "sshd")
-def test_squid_is_given_only_vetted_addresses(gateway, config_file, parent, squid, origin, sshd):
+def test_squid_is_given_only_checked_addresses(gateway, config_file, parent, squid, origin, sshd):
     gate = gateway(f"version: 1\nallow: {EVERY_HANDLING}", "--config", config_file(parent(squid.url)))
     carries_every_handling(gate)
     for target in (f"{at.ORIGIN}:443", f"{at.ORIGIN}:80", f"{at.RAW}:22"):
@@ -124,25 +124,25 @@ def test_a_parent_behind_tls_is_verified(gate_with, parent, squid, ca, dns, orig
 
 
 @pytest.mark.needs("squid")
-def test_squids_refusals_say_what_to_change(gate_with, parent, stock_squid, origin):
-    upstream_error(reach(gate_with(parent(stock_squid.url)), "GET", "origin.test"), "or set `forward_http`")
+def test_squids_refusals_say_what_to_change(gate_with, parent, default_squid, origin):
+    upstream_error(reach(gate_with(parent(default_squid.url)), "GET", "origin.test"), "or set `forward_http`")
     for more in ("", "forward_http: true"):
-        gate = gate_with(parent(stock_squid.url, more, password="wrong"))
+        gate = gate_with(parent(default_squid.url, more, password="wrong"))
         upstream_error(reach(gate, "GET", "origin.test"), "wants other credentials")
     assert not origin.connections
 
 
 @pytest.mark.needs("squid")
-def test_forwarded_http_is_still_vetted_and_shows_no_page_of_squids(
-    gate_with, parent, stock_squid, origin, private_canary
+def test_forwarded_http_is_still_checked_and_shows_no_page_of_squids(
+    gate_with, parent, default_squid, origin, private_canary
 ):
     rules = "[origin.test, private.test, closed.test]"
-    gate = gate_with(parent(stock_squid.url, "forward_http: true"), rules)
+    gate = gate_with(parent(default_squid.url, "forward_http: true"), rules)
     with gate.connect() as sock:
         for body in ("one", "two"):
             sock.sendall(head("POST", "http://origin.test/echo", "Content-Length: 3") + body.encode())
             assert read_reply(sock).body == body.encode()
-    stock_squid.wait_for_line(f"POST http://origin.test/echo 200 {USER}")
+    default_squid.wait_for_line(f"POST http://origin.test/echo 200 {USER}")
     assert BASIC not in str([request.headers for request in origin.requests])
     upstream_error(reach(gate, "GET", "closed.test"), "ERR_CONNECT_FAIL")
     upstream_error(ask(gate, head("TRACE", "http://origin.test/", "Max-Forwards: 0")), "refused CONNECT")
@@ -151,13 +151,13 @@ def test_forwarded_http_is_still_vetted_and_shows_no_page_of_squids(
 
 
 @pytest.mark.needs("squid", "curl")
-def test_send_names_needs_no_dns(gate_with, parent, stock_squid, origin):
+def test_send_names_needs_no_dns(gate_with, parent, default_squid, origin):
     rules = "[origin.test, {host: dual.test, handling: tunnel}, localhost]"
-    gate = gate_with(parent(stock_squid.url, "send_names: true"), rules)
+    gate = gate_with(parent(default_squid.url, "send_names: true"), rules)
     for url in ("https://origin.test/", "https://dual.test/", "http://origin.test/"):
         assert gate.run("curl", "-fsS", url).stdout == "hello"
     for line in ("CONNECT origin.test:443", "CONNECT dual.test:443", "GET http://origin.test/"):
-        stock_squid.wait_for_line(f"{line} 200 {USER}")
+        default_squid.wait_for_line(f"{line} 200 {USER}")
     assert not gate.events(kind="dns")
     refused(gate, reach(gate, "GET", "canary.test"), "host_not_allowed")
     assert reach(gate, "CONNECT", "localhost:443").status != 200

@@ -175,7 +175,7 @@ def _named(event: Event, name: str) -> str | None:
 
 def size_text(count: object) -> str:
     if isinstance(count, int):
-        for unit, size in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        for unit, size in (("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
             if count >= size:
                 return f"{count / size:.1f} {unit}"
     return f"{count} B"

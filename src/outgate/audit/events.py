@@ -72,6 +72,12 @@ def awaits_end(kind: str, fields: Mapping[str, object]) -> bool:
     return kind in _LASTING_KINDS and fields.get("verdict") in _PASSING_VERDICTS
 
 
+def count_of(event: Event) -> int:
+    """Return how many decisions or attempts the event stands for."""
+    count = event.get("count")
+    return count if type(count) is int and count > 0 else 1
+
+
 def reports(event: Event, action: Action) -> bool:
     return bool(event["kind"] == Kind.JOURNAL and event.get("action") == action)
 

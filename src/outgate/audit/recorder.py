@@ -6,14 +6,11 @@ and userinfo and fragments are dropped. Known secret values and token formats ar
 
 import asyncio
 import hmac
-import os
 import re
 import secrets
-import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from outgate.audit.events import Event, Kind, Summary
@@ -21,6 +18,7 @@ from outgate.audit.findings.watcher import Watcher
 from outgate.audit.flood_control import OTHER_SOURCES, DenialAggregator, Quota, RefusalRates
 from outgate.audit.journal.chain import line_ending
 from outgate.audit.journal.encoding import MAX_FIELD
+from outgate.audit.journal.files import create_if_absent
 from outgate.audit.journal.writer import AuditUnavailable, Journal
 from outgate.audit.redaction import Redact, redacted
 from outgate.audit.summaries import DenialTally, DryRunTally
@@ -300,7 +298,7 @@ def load_query_key(state: StateDir) -> bytes:
     path = state.path / "query.key"
     try:
         if not path.exists():
-            _create_key(path)
+            create_if_absent(path, secrets.token_bytes(_KEY_BYTES))
         key = path.read_bytes()
     except OSError as error:
         raise OutgateError(
@@ -309,12 +307,3 @@ def load_query_key(state: StateDir) -> bytes:
     if len(key) != _KEY_BYTES:
         raise OutgateError(f"The key {path} is damaged; delete it, and a new one will be made.")
     return key
-
-
-def _create_key(path: Path) -> None:
-    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=f".{path.name}.") as file:
-        file.write(secrets.token_bytes(_KEY_BYTES))
-        file.flush()
-        os.fsync(file.fileno())
-        with suppress(FileExistsError):  # another gateway was first, so its key is used
-            os.link(file.name, path)

@@ -75,11 +75,6 @@ def traffic_of(event: Event) -> Traffic | None:
     )
 
 
-def count_of(event: Event) -> int:
-    count = event.get("count")
-    return count if type(count) is int and count > 0 else 1
-
-
 def judge(policy: Policy, traffic: Traffic, guard: Guard, above: Sequence[Layer] = ()) -> Decision:
     """Return what a session with this policy would decide, under the layers `above` it."""
     layers = stack(policy, inherited=above)

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from outgate.audit.events import Event
+from outgate.audit.events import Event, count_of
 from outgate.audit.replay import (
     Traffic,
-    count_of,
     enforcing,
     judge,
     outcome,

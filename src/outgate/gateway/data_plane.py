@@ -27,8 +27,8 @@ from outgate.proxy.inspect.credentials import SecretSteps
 from outgate.proxy.inspect.leak_guard import LeakStep
 from outgate.proxy.inspect.pool import IdleConnections
 from outgate.proxy.listener.server import ProxyServer
-from outgate.proxy.listener.slots import carried
-from outgate.proxy.listener.transparent import Capture, Shared
+from outgate.proxy.listener.slots import within_descriptor_limit
+from outgate.proxy.listener.transparent import Capture, CaptureServices
 from outgate.proxy.pipeline import Pipeline
 from outgate.proxy.redirects import Redirects
 from outgate.resolver.lookup import LookupLimits, Lookups, system_upstreams
@@ -89,7 +89,9 @@ class DataPath:
         self.leaks = leaks
         self._follower = SecretFollower(self.leaks, self._secret_cache)
         names = NameGuard(leaks, self._follower)
-        limits = LookupLimits(in_flight=carried(LookupLimits.in_flight, 3))  # a socket for each try
+        limits = LookupLimits(
+            in_flight=within_descriptor_limit(LookupLimits.in_flight, 3)
+        )  # a socket for each try
         lookups = Lookups(
             upstream.name_servers, limits=limits, telemetry=recorder.telemetry, tls=upstream.dns_context
         )
@@ -121,7 +123,7 @@ class DataPath:
             redirects=Redirects(addresses, recorder.redact),
         )
         contexts = upstream.http1_context, upstream.http2_context
-        spares = IdleConnections(carried(_SPARE_ORIGINS, 8))
+        spares = IdleConnections(within_descriptor_limit(_SPARE_ORIGINS, 8))
         inspector = Inspector(pipeline, limiter, authority, *contexts, timeouts, self.spools, spares)
         dispatcher = Dispatcher(pipeline, inspector, timeouts)
         self.proxy_server = ProxyServer(dispatcher, timeouts, settings.caps.connections, tls_hops)
@@ -129,7 +131,7 @@ class DataPath:
             sessions, lookups, recorder, limiter, has_approval=approvals.covers_name, names=names
         )
         limiter.share_connections(self.proxy_server.capacity)
-        self._shared = Shared(self.proxy_server, self.resolver, authority, timeouts)
+        self._shared = CaptureServices(self.proxy_server, self.resolver, authority, timeouts)
         self._captures: set[Capture] = set()
 
     async def learn_secrets(self) -> None:

@@ -38,7 +38,7 @@ from outgate.gateway.settings import Settings
 from outgate.gateway.tasks import Stack
 from outgate.policy.address_guard import Guard
 from outgate.policy.loader import load_policy
-from outgate.proxy.listener.slots import carried
+from outgate.proxy.listener.slots import within_descriptor_limit
 from outgate.secrets.catalog import Catalog
 from outgate.sessions.approvals import Approvals
 from outgate.sessions.approvals.store import PendingCaps
@@ -255,7 +255,9 @@ async def open_store(
 def open_limiter(
     settings: Settings, store: Store, note: Callable[[Session, dict[str, object]], None], stack: Stack
 ) -> Limiter:
-    caps = replace(settings.caps, requests=carried(settings.caps.requests))  # Each may dial its origin.
+    caps = replace(
+        settings.caps, requests=within_descriptor_limit(settings.caps.requests)
+    )  # Each may dial its origin.
     limiter = Limiter(store.ledger, note, caps, store.clock)
     stack.push_async_callback(limiter.close)
     stack.background(limiter.run())

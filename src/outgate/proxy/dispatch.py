@@ -19,7 +19,7 @@ from outgate.proxy.dialer import dial
 from outgate.proxy.inspect.connection import Inspector
 from outgate.proxy.listener.client import ClientLeft, ClientSocket, SniffedProtocol
 from outgate.proxy.listener.client_hello import HANDSHAKE_RECORD
-from outgate.proxy.listener.connect import Answers, Captured, ProxyProtocol
+from outgate.proxy.listener.connect import Captured, ProxyProtocol, ProxyReplies
 from outgate.proxy.listener.slots import Slot
 from outgate.proxy.pipeline import Pipeline
 from outgate.proxy.timeouts import Timeouts
@@ -48,7 +48,9 @@ class _Opening:
 
     __slots__ = ("_pipeline", "_successor", "_task", "client", "ctx", "protocol")
 
-    def __init__(self, client: ClientSocket, protocol: Answers, via: str | None, pipeline: Pipeline) -> None:
+    def __init__(
+        self, client: ClientSocket, protocol: ProxyReplies, via: str | None, pipeline: Pipeline
+    ) -> None:
         self.client = client
         self.protocol = protocol
         self.ctx = RequestContext(Kind.CONNECT, client.source, client, client.slot, via=via)
@@ -102,7 +104,7 @@ class Dispatcher:
         try:
             ask = await protocol.ask(client)
             ctx.intent = ask.intent
-            destination = await self._pipeline.identify_connection(ctx, ask.target, ask.token, ask.objection)
+            destination = await self._pipeline.identify_connection(ctx, ask.target, ask.token, ask.refusal)
             admitted = await self._pipeline.admit_connection(ctx, destination, opening.cut)
         except ClientLeft:
             raise
@@ -166,9 +168,10 @@ class Dispatcher:
         """Check what the client speaks. Return the protocol to inspect, or None for a tunnel."""
         ctx, client = opening.ctx, opening.client
         opening.establish(admitted)
-        client.allow(self._timeouts.server_first if admitted.session.dry_run else self._timeouts.opening)
+        timeouts = self._timeouts
+        client.set_timeout(timeouts.server_first if admitted.session.dry_run else timeouts.opening)
         sniffed = await client.sniffed()
-        client.allow(self._timeouts.opening)
+        client.set_timeout(timeouts.opening)
         if sniffed is SniffedProtocol.OTHER:
             await self._pipeline.admit_opaque(ctx, admitted)
             return None
@@ -198,7 +201,7 @@ class Dispatcher:
 
     def _closed(self, connection: OpenConnection) -> None:
         if connection in self.open:
-            self.open.pop(connection).leave()
+            self.open.pop(connection).release()
 
 
 def _last_bytes(client: ClientSocket, refusal: Refusal) -> bytes:

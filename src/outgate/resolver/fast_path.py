@@ -19,7 +19,7 @@ from outgate.policy.model import Reason
 from outgate.resolver.answers import Answer
 from outgate.resolver.fake_ip import Pool
 from outgate.resolver.lookup import Lookups
-from outgate.resolver.screening import NameScreen
+from outgate.resolver.screening import NameLeakCheck
 from outgate.resolver.wire import HEADER_SIZE, Question, empty_reply, pool_reply, read_question, records_reply
 from outgate.sessions.limits.limiter import Limiter
 from outgate.sessions.limits.selection import Use
@@ -45,7 +45,7 @@ class _Entry:
 
 class FastPath:
     def __init__(
-        self, lookups: Lookups, recorder: Recorder, limiter: Limiter, names: NameScreen | None
+        self, lookups: Lookups, recorder: Recorder, limiter: Limiter, names: NameLeakCheck | None
     ) -> None:
         self._names = names
         self._edition = names and names.edition

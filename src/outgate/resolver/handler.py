@@ -29,7 +29,7 @@ from outgate.resolver.answers import AAAA, A, Answer, Outcome
 from outgate.resolver.fake_ip import Pool
 from outgate.resolver.fast_path import Datagram, FastPath, Identify
 from outgate.resolver.lookup import Lookups
-from outgate.resolver.screening import NameScreen
+from outgate.resolver.screening import NameLeakCheck
 from outgate.resolver.wire import (
     HEADER_SIZE,
     RESPONSE_FLAG,
@@ -90,7 +90,7 @@ class Responder:
         limiter: Limiter,
         max_waiting: int,
         has_approval: HasApproval | None = None,
-        names: NameScreen | None = None,
+        names: NameLeakCheck | None = None,
     ) -> None:
         self._lookups = lookups
         self._recorder = recorder
@@ -157,7 +157,9 @@ class Responder:
             return None
         return self._names.judge(session, _as_asked(question), "a DNS name")
 
-    async def _refresh(self, exchange: _Exchange, session: Session, query: Query, names: NameScreen) -> bytes:
+    async def _refresh(
+        self, exchange: _Exchange, session: Session, query: Query, names: NameLeakCheck
+    ) -> bytes:
         await names.refresh()
         exchange.leak = self._leak_in(exchange.question, session)
         try:

@@ -6,7 +6,7 @@ from outgate.policy.decision import Decision
 from outgate.sessions.session import Session
 
 
-class NameScreen(Protocol):
+class NameLeakCheck(Protocol):
     @property
     def current(self) -> bool:
         """Whether the guard has loaded every secret value that it can. If not, await `refresh` first."""

@@ -18,7 +18,7 @@ from outgate.resolver.fake_ip import Pool
 from outgate.resolver.fast_path import Datagram, Identify
 from outgate.resolver.handler import HasApproval, Reply, Responder
 from outgate.resolver.lookup import Lookups
-from outgate.resolver.screening import NameScreen
+from outgate.resolver.screening import NameLeakCheck
 from outgate.resolver.wire import MAX_QUERY_SIZE
 from outgate.sessions.identity import Sessions
 from outgate.sessions.limits.limiter import Limiter
@@ -253,7 +253,7 @@ class Resolver:
         limiter: Limiter,
         *,
         has_approval: HasApproval | None = None,
-        names: NameScreen | None = None,
+        names: NameLeakCheck | None = None,
         tcp_limits: TcpLimits | None = None,
         max_waiting: int = 4096,
     ) -> None:

@@ -99,7 +99,7 @@ def socks(data):
 
         ask = await Socks5(identify).ask(client)
         assert identified == [ask.token]
-        return ask.target, ask.token, ask.objection is not None
+        return ask.target, ask.token, ask.refusal is not None
 
     if not (heard := _heard(read, data)) or heard[0][2]:
         return False

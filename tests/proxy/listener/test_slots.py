@@ -7,7 +7,7 @@ import pytest
 
 from outgate.base.capacity import Caps
 from outgate.base.net import reset_on_close
-from outgate.proxy.listener.slots import carried
+from outgate.proxy.listener.slots import within_descriptor_limit
 from outgate.proxy.timeouts import Timeouts
 from tests.lab.embedded import embedded_gateway
 from tests.lab.proxy_client import head, reach, read_reply, read_rest
@@ -96,4 +96,4 @@ def test_unauthenticated_clients_are_evicted_and_those_with_a_session_stay(gate,
 @pytest.mark.parametrize(("descriptors", "capacity"), [(256, 64), (1024, 256), (1 << 20, 20_000)])
 def test_the_cap_fits_the_descriptors(monkeypatch, descriptors, capacity):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (descriptors, descriptors))
-    assert carried(20_000) == capacity
+    assert within_descriptor_limit(20_000) == capacity

@@ -17,7 +17,8 @@ import io
 import os
 import re
 import secrets
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -124,6 +125,16 @@ def last_line(path: Path) -> bytes | None:
         if found:
             return found
     return None
+
+
+def create_if_absent(path: Path, content: bytes) -> None:
+    """Create a private file atomically. If another process was first, its content stays."""
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".new.") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+        with suppress(FileExistsError):
+            os.link(file.name, path)
 
 
 def fsync_path(path: Path) -> None:
@@ -234,14 +245,6 @@ _MAX_SEARCHES = 8
 class PruneRecord(NamedTuple):
     through: int  # the seq of the last line removed
     hash: str  # that line's hash, which is the `prev` of the next
-
-
-def pruned(directory: Path) -> Mapping[str, PruneRecord]:
-    """Return the furthest prune record of each stream. This searches the whole journal."""
-    found: dict[str, PruneRecord] = {}
-    for stream, record in _prune_records(directory):
-        found[stream] = max(record, found.get(stream, record))
-    return found
 
 
 def prune_record_of(directory: Path, stream: str, seq: int) -> PruneRecord | None:

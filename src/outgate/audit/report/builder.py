@@ -5,7 +5,7 @@ Version 1 may gain fields. Any other change must increase `version`.
 
 import time
 
-from outgate.audit.events import DECISION_KINDS, Action, Event, Kind, time_text
+from outgate.audit.events import DECISION_KINDS, Action, Event, Kind, count_of, time_text
 from outgate.audit.journal.reader import Reader
 from outgate.audit.report.controls import controls
 from outgate.audit.report.scope import Scope
@@ -19,7 +19,7 @@ from outgate.audit.report.sections import (
     Traffic,
     is_own_lookup,
 )
-from outgate.audit.report.tables import Data, Listing, entry, flat, text, weight
+from outgate.audit.report.tables import Data, Listing, entry, flat, text
 from outgate.base.state_dir import StateDir
 from outgate.base.version import __version__
 from outgate.policy.model import Reason
@@ -131,8 +131,10 @@ class _Builder:
     def _decision(self, event: Event, verdict: str) -> None:
         self._traffic.decision(event, verdict)
         self._policies.decision(event, verdict)
-        self._sessions.count(event, {verdict: weight(event)})
-        self._timeline.add(text(event, "last") or event["time"], verdict, weight(event), text(event, "first"))
+        self._sessions.count(event, {verdict: count_of(event)})
+        self._timeline.add(
+            text(event, "last") or event["time"], verdict, count_of(event), text(event, "first")
+        )
         if event.get("reason") == Reason.METADATA_ADDRESS:
             self._note(event, _brief(event, verdict, "reason", "host", "path", "count"), priority=0.5)
         elif event.get("reason") == Reason.SECRET_MISUSE:

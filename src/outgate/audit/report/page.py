@@ -13,6 +13,7 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from outgate.audit.display import size_text
 from outgate.audit.report.sections import VERDICTS
 from outgate.audit.report.tables import Data
 from outgate.base.text import destination, printable
@@ -50,7 +51,6 @@ def _round_up(peak: int) -> int:
 
 
 _PACKAGE = "outgate.audit.report"
-_SIZES = (("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10))
 _SPANS = (("day", 86400), ("hour", 3600), ("minute", 60), ("second", 1))
 
 
@@ -63,7 +63,7 @@ def render_page(report: Data) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters |= {"n": "{:,}".format, "size": _size, "when": _when, "span": _span, "where": _where}
+    pages.filters |= {"n": "{:,}".format, "size": size_text, "when": _when, "span": _span, "where": _where}
     style = (files(_PACKAGE) / "templates" / "report.css").read_text(encoding="utf-8")
     return pages.get_template("report.html").render(
         report,
@@ -77,10 +77,6 @@ def _shown(value: object) -> object:
     if isinstance(value, Markup):
         return value
     return "" if value is None else printable(str(value))
-
-
-def _size(count: int) -> str:
-    return next((f"{count / size:,.1f} {unit}" for unit, size in _SIZES if count >= size), f"{count} B")
 
 
 def _when(time: str | None) -> str | None:

@@ -9,11 +9,11 @@ from collections.abc import Callable, Mapping
 from datetime import datetime
 from pathlib import Path
 
-from outgate.audit.events import Action, Event, Kind, SecretAction, time_text
+from outgate.audit.events import Action, Event, Kind, SecretAction, count_of, time_text
 from outgate.audit.journal.checkpoints import load_public_key
 from outgate.audit.journal.reader import Damage
 from outgate.audit.report.scope import Scope
-from outgate.audit.report.tables import SHOWN, TRACKED, Data, Groups, Key, Listing, flat, number, text, weight
+from outgate.audit.report.tables import SHOWN, TRACKED, Data, Groups, Key, Listing, flat, number, text
 from outgate.audit.verify import verify_journal
 from outgate.base.errors import OutgateError
 from outgate.base.state_dir import StateDir
@@ -89,7 +89,7 @@ class Traffic:
         self._handlings = Groups(("handling",), ("count", *BYTES), _by_count)
 
     def decision(self, event: Event, verdict: str) -> None:
-        kind, count = event["kind"], weight(event)
+        kind, count = event["kind"], count_of(event)
         where = text(event, "host"), number(event, "port")
         self._decisions[verdict, kind] += count
         if verdict != "deny":
@@ -185,7 +185,7 @@ class Policies:
         self._close((Kind.POLICY, text(event, "stream")), text(event, "since") or text(event, "time"))
 
     def decision(self, event: Event, verdict: str) -> None:
-        self._versions[text(event, "policy"),][verdict] += weight(event)
+        self._versions[text(event, "policy"),][verdict] += count_of(event)
 
     def finish(self) -> Data:
         for holder in list(self._open):
@@ -307,7 +307,7 @@ class Secrets:
         return self._groups.data()
 
     def _count(self, event: Event, what: str) -> None:
-        self._groups[text(event, "secret"), text(event, "host")][what] += weight(event)
+        self._groups[text(event, "secret"), text(event, "host")][what] += count_of(event)
 
 
 def _rank(_: Key, counts: Counter[str]) -> float:

@@ -91,11 +91,6 @@ def number(event: Event, name: str) -> int | None:
     return value if type(value) is int and value >= 0 else None
 
 
-def weight(event: Event) -> int:
-    """Return how many decisions or attempts the event stands for."""
-    return number(event, "count") or 1
-
-
 def flat(value: object) -> dict[str, object]:
     """Return a copy of bounded size, whose values are numbers, strings and lists of them."""
     if not isinstance(value, dict):

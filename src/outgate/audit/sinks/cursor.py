@@ -13,16 +13,14 @@ import fcntl
 import json
 import os
 import re
-import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from outgate.audit.events import Event
-from outgate.audit.journal.files import fsync_path
+from outgate.audit.journal.files import create_if_absent, fsync_path
 from outgate.base.errors import OutgateError
 from outgate.base.state_dir import StateDir, write_atomically
 
@@ -90,12 +88,7 @@ class SinkDirectory:
         if self._cursor.exists():
             return
         self.make()
-        with tempfile.NamedTemporaryFile(dir=self.path, prefix=".new.") as file:
-            file.write(Cursor(type).encode())
-            file.flush()
-            os.fsync(file.fileno())
-            with suppress(FileExistsError):
-                os.link(file.name, self._cursor)
+        create_if_absent(self._cursor, Cursor(type).encode())
 
     def forget(self) -> None:
         self._finished.unlink(missing_ok=True)

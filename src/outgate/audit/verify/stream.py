@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from outgate.audit.events import Action, Kind
 from outgate.audit.journal.checkpoints import MAX_UNSIGNED, Checkpoint, key_id
 from outgate.audit.journal.encoding import NO_PREVIOUS_LINE
-from outgate.audit.journal.files import PruneRecord, is_partial
+from outgate.audit.journal.files import PruneRecord, is_partial, prune_record_in
 from outgate.audit.verify.diagnosis import Break, diagnose
 from outgate.audit.verify.results import Fault, FaultKind
 from outgate.audit.verify.stored_lines import Line
@@ -101,9 +101,8 @@ class StreamVerifier:
             before, line = line, self._after
 
     def _note_prune_record(self, line: Line) -> None:
-        stream, through, hash = (line.get(name) for name in ("pruned_stream", "through", "hash"))
-        if isinstance(stream, str) and isinstance(through, int) and isinstance(hash, str):
-            record = PruneRecord(through, hash)
+        if found := prune_record_in(line.content):
+            stream, record = found
             self._prune_records[stream] = max(record, self._prune_records.get(stream, record))
 
     def _violation(self, line: Line) -> Fault | None:

@@ -8,10 +8,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from outgate.audit.events import DECISION_KINDS, Event, Kind
+from outgate.audit.events import DECISION_KINDS, Event, Kind, count_of
 from outgate.audit.findings.finding import FindingType, Severity
 from outgate.audit.findings.tunnelling import looks_encoded, split_domain
-from outgate.audit.replay import Traffic, count_of, recorded_guard, replayable, traffic_of
+from outgate.audit.replay import Traffic, recorded_guard, replayable, traffic_of
 from outgate.authoring.hazards import parents, relay
 from outgate.authoring.learning.protocols import recognise
 from outgate.authoring.learning.spool import Spool

@@ -5,10 +5,10 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from outgate.audit.events import DECISION_KINDS, Event, Kind
+from outgate.audit.events import DECISION_KINDS, Event, Kind, count_of
 from outgate.audit.findings.finding import Severity
 from outgate.audit.report.sections import BYTES, is_own_lookup
-from outgate.audit.report.tables import number, text, weight
+from outgate.audit.report.tables import number, text
 from outgate.base.text import destination
 from outgate.control.console.periods import Series
 from outgate.policy.model import Handling, Verdict
@@ -68,7 +68,7 @@ class Digest:
         recent[event["id"]] = event
         if len(recent) > DECISIONS_EACH:
             recent.popitem(last=False)
-        counts = {verdict: weight(event)}
+        counts = {verdict: count_of(event)}
         if (second := self._count(event, counts)) and verdict in (Verdict.DENY, Verdict.WOULD_DENY):
             key = text(event, "host"), number(event, "port"), str(text(event, "reason")), verdict
             cause = _touch(self.causes, key, self.causes.get(key) or Cause(event))

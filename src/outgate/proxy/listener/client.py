@@ -57,16 +57,16 @@ class ClientSocket:
         self.slot = slot
         self.received = bytearray(early)
         self._poller, self._loop = poller, poller.loop
-        self.allow(timeout)
+        self.set_timeout(timeout)
 
     def close(self) -> None:
-        self.slot.leave()
+        self.slot.release()
         self.sock.close()
 
     def left(self) -> bool:
         return has_left(self.sock)
 
-    def allow(self, seconds: float) -> None:
+    def set_timeout(self, seconds: float) -> None:
         self._deadline = self._loop.time() + seconds
 
     async def is_plain_request(self) -> bool:
@@ -121,7 +121,7 @@ class ClientSocket:
                 await self._read_more()
         except BadClientHello as error:
             raise Refusal.because(
-                Reason.PROTOCOL_NOT_ALLOWED, f"The TLS hello is invalid: {error}."
+                Reason.PROTOCOL_NOT_ALLOWED, f"The TLS ClientHello is invalid: {error}."
             ) from None
         return hello.server_name
 
@@ -136,7 +136,7 @@ class ClientSocket:
     async def send_last(self, reply: bytes) -> None:
         """Send a final reply, and wait for the client to close: closing with unread bytes would reset it."""
         self.slot.mark_unauthenticated(self.sock)  # no session limit counts a lingering connection
-        self.allow(_LINGER_SECONDS)
+        self.set_timeout(_LINGER_SECONDS)
         with suppress(OSError):
             async with asyncio.timeout_at(self._deadline):
                 await self._loop.sock_sendall(self.sock, reply)

@@ -37,14 +37,14 @@ _CONNECT_LINE = re.compile(rb"CONNECT (.*) HTTP/1\.[01]\r?")
 _HEADER_LINE = re.compile(rb"(%s):([^\r]*)\r?" % TOKEN)
 
 
-class Ask(NamedTuple):
+class ConnectRequest(NamedTuple):
     target: str  # `host:port` as the client gave it
     token: str | None
-    objection: Refusal | None = None  # denies it whatever the policy says, in the token's session
+    refusal: Refusal | None = None  # denies it whatever the policy says, in the token's session
     intent: bytes | None = None
 
 
-class Answers(Protocol):
+class ProxyReplies(Protocol):
     @property
     def established(self) -> bytes:
         """The reply that tells the client to proceed."""
@@ -53,12 +53,12 @@ class Answers(Protocol):
         """Return the reply that ends the connection."""
 
 
-class ProxyProtocol(Answers, Protocol):
+class ProxyProtocol(ProxyReplies, Protocol):
     @property
     def via(self) -> str | None:
         """The protocol's name in events."""
 
-    async def ask(self, client: ClientSocket) -> Ask:
+    async def ask(self, client: ClientSocket) -> ConnectRequest:
         """Read the client's request. Raises Refusal or ClientLeft."""
 
 
@@ -76,7 +76,7 @@ class HttpConnect:
     via = None
     established = b"HTTP/1.1 200 Connection established\r\n\r\n"
 
-    async def ask(self, client: ClientSocket) -> Ask:
+    async def ask(self, client: ClientSocket) -> ConnectRequest:
         if not client.received.startswith(CONNECT):
             detail = "This port is an HTTP and SOCKS5 proxy; give the client its URL with `http://`."
             raise Refusal.because(Reason.INVALID_REQUEST, detail)
@@ -92,7 +92,7 @@ class HttpConnect:
                 authorizations.append(field[2])
             elif name == INTENT and intent is None:
                 intent = field[2].strip()
-        return Ask(line[1].decode(errors="replace"), token_of(authorizations), None, intent)
+        return ConnectRequest(line[1].decode(errors="replace"), token_of(authorizations), None, intent)
 
     def refused(self, refusal: Refusal) -> bytes:
         return refusal.closing_response()

@@ -16,7 +16,7 @@ from ipaddress import IPv4Address, IPv6Address
 from outgate.audit.events import Kind
 from outgate.audit.journal.writer import AuditUnavailable
 from outgate.audit.recorder import Recorder
-from outgate.policy.decision import refusal
+from outgate.policy.decision import Decision, refusal
 from outgate.policy.hosts import IPAddress
 from outgate.policy.model import Reason
 from outgate.proxy.denial import Fields
@@ -134,9 +134,9 @@ class RefusedPackets:
                 if error.errno != errno.ENOBUFS:  # ENOBUFS only means that some were dropped
                     break
             else:
-                self._record(self._fields(attempt))
+                self._record(_REFUSED, self._fields(attempt))
         if unread := unread + self._newly_dropped():
-            self._record({"count": unread})
+            self._record(_UNREAD, {"count": unread})
 
     def _newly_dropped(self) -> int:
         before = self._dropped
@@ -156,7 +156,6 @@ class RefusedPackets:
             "protocol": attempt.protocol,
         }
 
-    def _record(self, fields: Fields) -> None:
-        decision = _UNREAD if "count" in fields else _REFUSED
+    def _record(self, decision: Decision, fields: Fields) -> None:
         with suppress(AuditUnavailable):  # the journal has counted the loss
             self._recorder.refusal(Kind.CONNECT, self._session, decision, fields | {"via": "capture"})

@@ -120,7 +120,7 @@ class Preamble:
             recorded = self._decision_log.record(Kind.CONNECT, None, refusal, {"source": balancer.source})
             await balancer.send_last(recorded.closing_response())
             return False
-        balancer.slot.leave()  # the next step takes a slot under the client's own address
+        balancer.slot.release()  # the next step takes a slot under the client's own address
         early = bytes(balancer.received)
         self._after_header(balancer.sock, source or balancer.source, early, health_check=source is None)
         return True
@@ -146,7 +146,7 @@ class Preamble:
             return False
         except OSError:
             return False
-        client.slot.leave()  # the bridge's plaintext end takes a slot in `receive`
+        client.slot.release()  # the bridge's plaintext end takes a slot in `receive`
         self._start_bridge(bridge, client.sock, client.source)
         self._finish(bridge.end, client.source, b"", health_check)
         return True
@@ -171,7 +171,7 @@ class Preamble:
         def gone() -> None:
             self._proxy_server.bridges.discard(bridge)
             if slot is not None:
-                slot.leave()
+                slot.release()
 
         bridge.on_orphaned, bridge.on_gone = orphaned, gone
         self._proxy_server.bridges.add(bridge)

@@ -17,7 +17,7 @@ from outgate.proxy.dispatch import Dispatcher
 from outgate.proxy.listener.accept import ClientAcceptor, Handler, PendingClients
 from outgate.proxy.listener.client import ClientLeft, ClientSocket
 from outgate.proxy.listener.connect import HttpConnect, ProxyProtocol
-from outgate.proxy.listener.slots import ConnectionSlots, carried
+from outgate.proxy.listener.slots import ConnectionSlots, within_descriptor_limit
 from outgate.proxy.listener.socks import Socks4, Socks5
 from outgate.proxy.timeouts import Timeouts
 from outgate.proxy.transport.tls_bridge import DESCRIPTORS, Bridge
@@ -35,7 +35,7 @@ class ProxyServer:
         self.dispatcher = dispatcher
         self.poller = dispatcher.poller
         self._open = self.dispatcher.open
-        self.slots = ConnectionSlots(carried(cap, 2 + DESCRIPTORS * tls_hops))
+        self.slots = ConnectionSlots(within_descriptor_limit(cap, 2 + DESCRIPTORS * tls_hops))
         self.bridges: set[Bridge] = set()  # the TLS listener's bridges
         self._overflow_slots = ConnectionSlots(_OVERFLOW_SLOTS)
         self._pending: PendingClients = {}

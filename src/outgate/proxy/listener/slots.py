@@ -21,7 +21,7 @@ _MAX_RESERVE = 512  # descriptors for pipes, lookups, the journal, the store, th
 _SMALL_SHARE = 64
 
 
-def carried(wanted: int, each: int = 2) -> int:
+def within_descriptor_limit(wanted: int, each: int = 2) -> int:
     """Return `wanted`, or fewer if the descriptor limit allows fewer at `each` descriptors apiece."""
     descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if descriptors == resource.RLIM_INFINITY:
@@ -65,7 +65,7 @@ class ConnectionSlots:
         if unauthenticated is None or len(unauthenticated) < self.share:
             return False
         slot, sock = next(iter(unauthenticated.items()))
-        slot.leave()
+        slot.release()
         with suppress(OSError):
             sock.shutdown(socket.SHUT_RDWR)  # its owner sees the end of the stream, and closes it
         return True
@@ -92,7 +92,7 @@ class Slot:
             self._slots.evict_oldest(self.source)
             self._slots.unauthenticated.setdefault(self.source, {})[self] = sock
 
-    def leave(self) -> None:
+    def release(self) -> None:
         self.identified()
         if self._slots.shared_count and self in self._slots.slots:
             self._slots.shared_count.add(-1)

@@ -12,7 +12,7 @@ from ipaddress import ip_address
 from outgate.policy.model import Reason
 from outgate.proxy.denial import Refusal
 from outgate.proxy.listener.client import ClientSocket
-from outgate.proxy.listener.connect import Ask
+from outgate.proxy.listener.connect import ConnectRequest
 
 _NO_AUTHENTICATION, _PASSWORD = 0, 2
 _NO_METHOD, _BAD_CREDENTIALS = b"\x05\xff", b"\x01\x01"
@@ -56,12 +56,14 @@ class Socks5:
         # only that has a "failure" reply.
         self._refusal_reply: bytes | None = bytes([5, _NO_AUTHENTICATION]) + Reply.FAILURE.packet()
 
-    async def ask(self, client: ClientSocket) -> Ask:
+    async def ask(self, client: ClientSocket) -> ConnectRequest:
         token = await self._authenticate(client)
         self._refusal_reply = None
         version, command, _, kind = await client.take(4)
         if version != 5:
-            return Ask("", token, Refusal.because(Reason.INVALID_REQUEST, "The request is not SOCKS5."))
+            return ConnectRequest(
+                "", token, Refusal.because(Reason.INVALID_REQUEST, "The request is not SOCKS5.")
+            )
         if kind == _NAME:
             host = (await _length_prefixed(client)).decode(errors="replace")
         elif kind in _ADDRESS_SIZES:
@@ -69,14 +71,14 @@ class Socks5:
         else:
             self._refusal_reply = Reply.ADDRESS_NOT_SUPPORTED.packet()
             detail = f"SOCKS5 has no address type {kind}."
-            return Ask("", token, Refusal.because(Reason.INVALID_REQUEST, detail))
+            return ConnectRequest("", token, Refusal.because(Reason.INVALID_REQUEST, detail))
         port = int.from_bytes(await client.take(2))
         target = f"[{host}]:{port}" if ":" in host and not host.startswith("[") else f"{host}:{port}"
         if command == _CONNECT:
-            return Ask(target, token)
+            return ConnectRequest(target, token)
         self._refusal_reply = Reply.COMMAND_NOT_SUPPORTED.packet()
         detail = f"SOCKS5 {_COMMANDS.get(command, f'command {command}')} is not supported; only CONNECT is."
-        return Ask(target, token, Refusal.because(Reason.PROTOCOL_NOT_ALLOWED, detail))
+        return ConnectRequest(target, token, Refusal.because(Reason.PROTOCOL_NOT_ALLOWED, detail))
 
     def refused(self, refusal: Refusal) -> bytes:
         if self._refusal_reply is not None:
@@ -117,7 +119,7 @@ class Socks4:
     via = "socks4"
     established = b""
 
-    async def ask(self, client: ClientSocket) -> Ask:
+    async def ask(self, client: ClientSocket) -> ConnectRequest:
         detail = "SOCKS4 is not supported; give the client the proxy's URL with `socks5h://` or `http://`."
         raise Refusal.because(Reason.INVALID_REQUEST, detail)
 

@@ -73,10 +73,10 @@ async def send_denial(
     the denial as its response, and a TLS client gets it after a handshake with the gateway's certificate.
     """
     # On other ports a silent client is probably waiting for a greeting.
-    client.allow(timeouts.opening if port in _WEB_PORTS else timeouts.server_first)
+    client.set_timeout(timeouts.opening if port in _WEB_PORTS else timeouts.server_first)
     if (sniffed := await client.sniffed()) is SniffedProtocol.OTHER:
         return
-    client.allow(timeouts.opening)
+    client.set_timeout(timeouts.opening)
     with suppress(OSError, Refusal):  # a failed handshake, a timeout or an invalid ClientHello
         async with asyncio.timeout(timeouts.opening):
             tls = None
@@ -130,7 +130,7 @@ _DNS_PORT = 53
 
 
 @dataclass(frozen=True)
-class Shared:
+class CaptureServices:
     """The gateway's services that all captures share."""
 
     proxy_server: ProxyServer
@@ -142,7 +142,7 @@ class Shared:
 class Capture:
     def __init__(
         self,
-        shared: Shared,
+        services: CaptureServices,
         session: Session,
         sockets: tuple[socket.socket, socket.socket, socket.socket],
         pool: IPv4Network,
@@ -152,14 +152,14 @@ class Capture:
         for sock in sockets:
             sock.setblocking(False)
         tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # accepted sockets inherit it
-        self._shared = shared
+        self._services = services
         self._session = session
         self._closed: Callable[[Capture], None] | None = closed
         self._pool = Pool(pool)
-        self._handshakes = HandshakeLimiter(shared.authority)
-        self._clients = shared.proxy_server.acceptor(session)
-        decision_log = shared.proxy_server.dispatcher.decision_log
-        self._resolver = shared.resolver.for_cell(session, self._pool, dns)
+        self._handshakes = HandshakeLimiter(services.authority)
+        self._clients = services.proxy_server.acceptor(session)
+        decision_log = services.proxy_server.dispatcher.decision_log
+        self._resolver = services.resolver.for_cell(session, self._pool, dns)
         self._refused = RefusedPackets(refused, session, self._pool, decision_log.recorder)
         self._acceptor = Acceptor(tcp, self._accepted)
 
@@ -175,7 +175,7 @@ class Capture:
         self._acceptor.close()
         self._resolver.close()
         problem = Refusal.because(Reason.NO_SESSION, "The cell's network was closed.")
-        self._shared.proxy_server.cut(self._clients, problem)
+        self._services.proxy_server.cut(self._clients, problem)
         self._refused.close()
         self._clients.record_dropped(final=True)
         closed(self)
@@ -186,23 +186,23 @@ class Capture:
             self._resolver.take(sock, source)
             return
         handler = partial(self._connect, IPv4Address(address), port)
-        if not self._clients.accept(sock, source, handler, self._shared.timeouts.opening):
+        if not self._clients.accept(sock, source, handler, self._services.timeouts.opening):
             self._clients.rejected.add(source)
             reset_on_close(sock)
             sock.close()
 
     async def _connect(self, address: IPv4Address, port: int, client: ClientSocket) -> bool:
         """Decide on a captured connection, and return whether its socket was passed on."""
-        shared, session = self._shared, self._session
+        services, session = self._services, self._session
         host = self._pool.name_at(address) or parse_host(str(address))
         client.slot.identified()
-        refusal = await shared.proxy_server.dispatcher.connect_captured(
+        refusal = await services.proxy_server.dispatcher.connect_captured(
             client, session, Connection(host, port), self._unassigned(host)
         )
         if isinstance(refusal, bool):
             return refusal
         client.slot.mark_unauthenticated(client.sock)  # no session limit counts it any more
-        await send_denial(client, host, port, refusal, self._handshakes, shared.timeouts)
+        await send_denial(client, host, port, refusal, self._handshakes, services.timeouts)
         return False
 
     def _unassigned(self, host: Host) -> Refusal | None:

@@ -9,7 +9,7 @@ _CACHED = 4096
 
 
 class NameGuard:
-    """Implements the gateway's `NameScreen`. A clean name is not searched again until the values change."""
+    """Implements `NameLeakCheck`. A clean name is not searched again until the values change."""
 
     def __init__(self, guard: LeakGuard, secret_loader: SecretFollower) -> None:
         self._guard = guard
