@@ -98,6 +98,7 @@ class RequestContext:
     # content rules
     annotations: Fields | None = None  # added to the events, and never read
     reply: Callable[[Refusal], Reply | None] | None = None  # words a refusal in the client's own protocol
+    judged_other_hosts: bool = False  # URLs in the body passed the policy, so any change outdates that
     approval_facts: Mapping[str, str] | None = None
     approval_causes: tuple[ApprovalCause, ...] = ()
     filters: tuple[ResponseFilter, ...] = ()
@@ -206,6 +207,8 @@ class RequestContext:
 
     def _covers(self, now: Obligations) -> bool:
         if isinstance(self.destination, Request) and _checks(self.obligations) != _checks(now):
+            return False
+        if self.judged_other_hosts:
             return False
         if (asked := self.asked) is None:
             return True

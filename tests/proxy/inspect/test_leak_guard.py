@@ -7,6 +7,7 @@ import queue
 import random
 import ssl
 import tarfile
+import threading
 from contextlib import contextmanager, suppress
 from urllib.parse import quote
 
@@ -77,7 +78,7 @@ def session(gate, http2=False, **policy):
     proxy = f"http://{made['id']}:{made['token']}@{gate.proxy}"
     trust = ssl.create_default_context(cafile=gate.ca_path)
     with httpx.Client(proxy=proxy, verify=trust, trust_env=False, timeout=60, http2=http2) as client:
-        client.id = made["id"]
+        client.id, client.proxy_url = made["id"], proxy
         yield client
 
 
@@ -340,3 +341,55 @@ def test_every_worker_knows_a_value_from_its_start(lab, echo, tmp_path):
         with session(gate) as client:
             assert outcome(client.post("https://origin.test/", content=VALUE)) == LEAK
             assert outcome(client.post("https://origin.test/", content=OTHER)) == PASSED
+
+
+OFF = {"known": "off", "patterns": "off"}
+
+
+def set_leaks(gate, client, leaks, **more):
+    policy = {"version": 1, "allow": RULES, "leaks": leaks, **more}
+    assert gate.api("PUT", f"/v1/sessions/{client.id}/policy", json={"policy": policy}).status_code == 200
+
+
+@pytest.mark.parametrize("tightened", [True, False])
+@pytest.mark.parametrize(
+    ("leaks", "coding"),
+    [(OFF, "identity"), ({"known": "report"}, "identity"), ({"known": "report"}, "snappy")],
+)
+def test_an_open_upload_meets_a_policy_that_tightens_the_guard(gate, raw_origin, leaks, coding, tightened):
+    begun, arrived = threading.Event(), queue.Queue()
+    rest = VALUE.encode()[::-1] if coding == "snappy" else VALUE.encode()  # a coding can hide the value
+
+    def handler(sock):
+        read_head(sock)
+        sock.recv(1)
+        begun.set()
+        data = b""
+        with suppress(ConnectionError):
+            data = sock.recv(100)
+            sock.sendall(OK)
+        arrived.put(data)
+
+    def body():
+        yield b"a"
+        assert begun.wait(DEADLINE)
+        if tightened:
+            set_leaks(gate, client, {"known": "block"})
+        yield rest
+
+    headers = {"Content-Encoding": coding, "Content-Length": str(1 + len(rest))}
+    with session(gate, leaks=leaks) as client:
+        answer = client.post(f"http://raw.test:{raw_origin(handler).port}/", content=body(), headers=headers)
+    assert outcome(answer) == (LEAK if tightened else PASSED)
+    assert arrived.get(timeout=DEADLINE) == (b"" if tightened else rest)
+
+
+def test_an_open_websocket_meets_a_policy_that_turns_the_guard_on(gate, echo):
+    with session(gate, leaks=OFF) as client, connect("ws://origin.test/ws", proxy=client.proxy_url) as peer:
+        peer.send(VALUE)
+        assert peer.recv(DEADLINE)
+        set_leaks(gate, client, {"known": "block"})
+        with pytest.raises(ConnectionClosed):
+            peer.send(VALUE)
+            peer.recv(DEADLINE)
+    assert gate.wait_for_event(kind="end", session=client.id, websocket=True)["reason"] == "secret_leak"

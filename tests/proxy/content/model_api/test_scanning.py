@@ -1,6 +1,7 @@
 """What is found in the requests of each API. No socket is opened."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -54,7 +55,7 @@ def test_the_domains_of_a_hosted_container_are_judged_as_urls():
         tools(typed("shell", environment={"type": "local", "Type": "container_auto"})),
     ],
 )
-def test_a_body_with_no_single_reading(body):
+def test_a_body_with_no_single_interpretation(body):
     with pytest.raises(BadMessage):
         scanned("openai", body)
 
@@ -69,6 +70,7 @@ def test_a_body_with_no_single_reading(body):
         ("openai", request("/backend-api/wham/tasks"), ["agent"]),
         ("anthropic", request("/v1/sessions/a/events"), ["agent"]),
         ("anthropic", request("/v1/sessions", "GET"), []),
+        ("gemini", request("/v1beta/models/m:generateContent?a=b&cached%43ontent=c"), ["cached_content"]),
         ("openai", request("/v1/vector_stores/a/search?alpha"), []),
         ("gemini", request("/v1beta/models/m-2.5:streamGenerateContent?alt=sse&$alt=sse&a=b.c"), []),
     ],
@@ -81,6 +83,43 @@ def test_a_route_that_is_a_provider_tool(api, asked, names):
 def test_googles_parameters_cannot_stand_in_for_the_body(query):
     with pytest.raises(BadMessage):
         scan_head(APIS["gemini"], request(f"/v1beta/models/m:generateContent?{query}", "GET"))
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://3405803777/a",
+        "https://canary%2Etest/a",
+        "https://canary\u3002test/a",
+        "https:/canary.test/a",
+        "https:canary.test/a",
+        "https:///canary.test/a",
+        "\0ht\ttps://canary.test/a",
+        f"https://{'a' * 300}@canary.test/",
+    ],
+    ids=lambda url: ascii(url[:25]),
+)
+def test_a_url_in_place_of_base64_is_found_in_any_spelling(url):
+    assert list(scanned("openai", {"file": {"file_data": url}}).fetches) == [Fetch(url, "GET")]
+
+
+def test_padding_cannot_hide_a_url_in_place_of_base64():
+    assert scanned("openai", {"file_data": "QUJD\n" * 10_000}) == Actions()
+    with pytest.raises(BadMessage, match="longer than"):
+        scanned("openai", {"file_data": " " * 20_000 + URL})
+
+
+def test_a_huge_key_is_not_copied_for_each_member_under_it():
+    longest = 0
+
+    class Measuring(frozenset):
+        def isdisjoint(self, names):
+            nonlocal longest
+            longest = max(longest, *(len(name) for name in names if name.endswith("member")), 0)
+            return super().isdisjoint(names)
+
+    scan_body(replace(APIS["openai"], inert=Measuring()), {"k" * 100_000: {"member": 1}})
+    assert 0 < longest < 1000
 
 
 def test_only_a_plain_path_is_an_upload():

@@ -1,5 +1,6 @@
 """`api:` rules through a real gateway, over HTTP and on a WebSocket."""
 
+import asyncio
 import gzip
 import json
 import ssl
@@ -7,6 +8,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -139,6 +141,8 @@ def test_a_url_that_parsers_read_differently_is_refused(gate, send):
         "//canary.test/",
         "https://canary.test\\@a.test/",
         "https://a.test@canary.test/",
+        "https://a.test#@canary.test/",
+        "https://a.test?@canary.test/",
         "https://a.test/\r\nHost: canary.test",
         "file:///etc/hostname",
         "data://canary.test/",
@@ -248,6 +252,23 @@ def test_other_requests_go_on_while_a_large_body_is_parsed(send, monkeypatch):
         assert send(HELLO) == (200, None) and not large.done()
         go_on.set()
         assert large.result() == (200, None)
+
+
+async def test_a_client_that_hangs_up_keeps_its_turn_until_the_thread_is_done(monkeypatch):
+    begun, go_on = threading.Event(), threading.Event()
+    monkeypatch.setattr(api_rule, "_scan", lambda *_: (begun.set(), go_on.wait(DEADLINE)))
+    check = api_rule.ModelApiCheck(SimpleNamespace(caps=Caps()))
+    ctx = SimpleNamespace(session=SimpleNamespace(layers=[SimpleNamespace(session="a")]))
+    body = SimpleNamespace(size=1 << 20, read=bytes)
+    scanning = asyncio.create_task(check._scan(ctx, (), body, None))
+    assert await asyncio.to_thread(begun.wait, DEADLINE)
+    scanning.cancel()
+    await asyncio.wait([scanning])
+    try:
+        assert check._thread_turn.locked() and check._session_turns["a"].locked()
+    finally:
+        go_on.set()
+    assert await asyncio.wait_for(check._scan(ctx, (), body, None), DEADLINE)
 
 
 def websocket(gate):

@@ -13,14 +13,15 @@ from outgate.proxy.content.model_api.scanning import Fetch
 from outgate.sessions.session import Session
 
 # URL parsers disagree on the host when there is a user name, a backslash, an escape or a control character.
+# Some also read past a `?` or `#` to an `@`.
 _is_plain = re.compile(
-    r"(?:https?|wss?)://[A-Za-z0-9_.:\[\]-]+(?:[/?#][^\\\x00-\x1f\x7f]*)?", re.IGNORECASE | re.ASCII
+    r"(?:https?|wss?)://(?![^/]*@)[A-Za-z0-9_.:\[\]-]+(?:[/?#][^\\\x00-\x1f\x7f]*)?", re.IGNORECASE | re.ASCII
 ).fullmatch
 _BUCKET = re.compile(r"\Ags://")
 
 
 def why_refused(session: Session, fetch: Fetch) -> str | None:
-    """A sentence for the client, which quotes only the URL's host and port. None if the URL may be used."""
+    """Return why the URL is refused, quoting only its host and port, or None if it may be used."""
     url = _BUCKET.sub("https://storage.googleapis.com/", fetch.url)
     unclear = "The provider would fetch a URL that is not plain http or https; send the content itself."
     if not _is_plain(url):

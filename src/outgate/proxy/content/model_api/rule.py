@@ -9,6 +9,7 @@ for more than half of the time.
 import asyncio
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from weakref import WeakValueDictionary
 
@@ -75,7 +76,7 @@ class ModelApiCheck:
             await _judge(ctx, rules, await self._scan(ctx, rules, body, decoder))
 
     async def _check_message(self, ctx: RequestContext, message: HeldBody) -> None:
-        """The rules are those of the moment, since a WebSocket can outlast a policy."""
+        """Judge a message by the rules of the moment, since a WebSocket can outlast a policy."""
         try:
             while rules := _rules(ctx):
                 await _judge(ctx, rules, await self._scan(ctx, rules, message, None))
@@ -92,14 +93,26 @@ class ModelApiCheck:
             return scan(body.read(body.size))
         session_turn = self._session_turns.setdefault(ctx.session.layers[-1].session, asyncio.Lock())
         await session_turn.acquire()
-        loop, began = asyncio.get_running_loop(), None
-        try:
-            async with self._thread_turn:
-                began = loop.time()
-                return await loop.run_in_executor(self._thread, scan, body.read(body.size))
-        finally:
-            # A few compressed kilobytes can take a second, so the session then rests for as long as it took.
-            loop.call_later(0 if began is None else loop.time() - began, session_turn.release)
+        loop = asyncio.get_running_loop()
+        with ExitStack() as on_failure:
+            on_failure.callback(session_turn.release)
+            await self._thread_turn.acquire()
+            on_failure.callback(self._thread_turn.release)
+            work = loop.run_in_executor(self._thread, scan, body.read(body.size))
+            on_failure.pop_all()
+        # The turn lasts until the thread is done, or a client could keep it busy by hanging up early.
+        work.add_done_callback(partial(self._end_turn, session_turn, loop.time()))
+        return await asyncio.shield(work)
+
+    def _end_turn(
+        self, session_turn: asyncio.Lock, began: float, work: asyncio.Future[list[Actions]]
+    ) -> None:
+        """A few compressed kilobytes can take a second, so the session then rests for as long as it took."""
+        loop = work.get_loop()
+        self._thread_turn.release()
+        loop.call_later(loop.time() - began, session_turn.release)
+        if not work.cancelled():
+            work.exception()  # or the loop would log it if the client has left
 
 
 def _rules(ctx: RequestContext) -> tuple[ModelApiRule, ...]:
@@ -143,6 +156,7 @@ async def _judge(ctx: RequestContext, rules: tuple[ModelApiRule, ...], found: li
             )
             raise _refusal(detail)
     for count, fetch in enumerate((fetch for actions in found for fetch in actions.fetches), 1):
+        ctx.judged_other_hosts = True
         if why := why_refused(ctx.session, fetch):
             raise _refusal(why)
         if count % _FETCHES_A_TURN == 0:

@@ -30,8 +30,12 @@ _URL_KEYS = ("url", "urls", "uri", "uris")
 _MEDIA = keys("image audio video document image_url audio_url video_url input_image input_audio input_file")
 _MCP_NAMES = ("mcp", "mcp_server", "mcp_servers", "mcp_toolset")
 _VERSION = re.compile(r"(?:_preview)?(?:_[0-9]{8}|_[0-9]{4}_[0-9]{2}_[0-9]{2})?\Z")
+_PARAMETER_NAMES = re.compile(r"(?:^|[&;])([^&;=]+)")
 _receives_data = re.compile("mcp|server|webhook|callback|gcsuri").search
-_looks_like_url = re.compile(r"\s*(?:[A-Za-z][A-Za-z0-9+.-]{0,30}:)?[/\\]{2}[^/\\]{0,255}[.:]").match
+# Base64 and file ids have no colon. Parsers skip tabs and line breaks, and take any slashes after `https:`.
+_has_scheme = re.compile(r"(?:https?|wss?|ftp|file):|[a-z][a-z0-9+.-]*:[/\\]", re.IGNORECASE).match
+_is_scheme_relative = re.compile(r"[/\\]{2}[^/\\]{0,255}[.:]").match
+_SKIPPED_IN_URLS = re.compile(r"\A[^!-~]+|[\t\r\n]")
 _is_inline = re.compile(r"data:(?!//)", re.IGNORECASE).match
 
 
@@ -41,7 +45,7 @@ class ProviderTool:
 
     @property
     def name(self) -> str:
-        """Without its version. A policy that has this name allows every version."""
+        """The name without its version. A policy that has this name allows every version."""
         return "mcp" if self.spelled in _MCP_NAMES else _VERSION.sub("", self.spelled)
 
     @property
@@ -58,14 +62,14 @@ class Fetch:
 
 @dataclass(slots=True)
 class Actions:
-    """Each is listed once, in the order in which it was found."""
+    """What a request would have the provider do. Each entry is listed once, in the order of finding."""
 
     tools: dict[ProviderTool, None] = field(default_factory=dict)
     fetches: dict[Fetch, None] = field(default_factory=dict)
 
 
 def scan_head(api: Api, request: Request) -> Actions:
-    """What the request's target asks for, whatever its body says."""
+    """Return what the request's target asks for, whatever its body says."""
     targets = [target.partition("?") for target in (request.target, *request.path_overrides)]
     if api.overriding_query and any(api.overriding_query.search(unquote(query)) for *_, query in targets):
         raise BadMessage("its query has a parameter that could change its body")
@@ -75,7 +79,12 @@ def scan_head(api: Api, request: Request) -> Actions:
     paths = " ".join(unquote(unquote(path)) for path, *_ in targets)
     segments = set(re.findall(r"[\w-]+", paths.upper().casefold()))
     tools = (tool for route, tool in api.routes.items() if segments.issuperset(route.split()))
-    return Actions(dict.fromkeys(map(ProviderTool, tools)))
+    found = Actions(dict.fromkeys(map(ProviderTool, tools)))
+    if api.overriding_query:  # such a server also takes the body's outermost members from the query
+        for name in _PARAMETER_NAMES.findall("&".join(unquote(query) for *_, query in targets)):
+            if tool := api.settings.get(folded(name)) or api.settings.get(f".{folded(name)}"):
+                found.tools[ProviderTool(tool)] = None
+    return found
 
 
 def is_upload(api: Api, request: Request) -> bool:
@@ -84,7 +93,7 @@ def is_upload(api: Api, request: Request) -> bool:
 
 
 def scan_body(api: Api, body: object) -> Actions:
-    """`body` is a request's JSON, or that of one WebSocket message."""
+    """Return what the JSON of a request, or of one WebSocket message, asks for."""
     if not isinstance(body, dict):
         raise BadMessage("its body is not a JSON object")
     scanner = _Scanner(api)
@@ -93,7 +102,7 @@ def scan_body(api: Api, body: object) -> Actions:
 
 
 class _Scanner:
-    """`key` is the folded key that a value stands under, and `method` how a URL in it would be used."""
+    """Walks one body. `key` is the folded key that a value stands under, and `method` how a URL there is used."""
 
     def __init__(self, api: Api) -> None:
         self.found = Actions()
@@ -115,6 +124,7 @@ class _Scanner:
 
     def _visit_members(self, members: Members, parent: str, method: str) -> None:
         api = self._api
+        parent = parent[:MAX_NAME]  # or a huge key would be copied once for each member under it
         # A type is trusted only in a list of blocks. Elsewhere a server may ignore it and act on the rest.
         block = self._type(members) if parent == "content" else ""
         for key, value in members.items():
@@ -152,13 +162,15 @@ class _Scanner:
                 self._visit_members(tool, "tools", "POST" if any(map(_receives_data, names)) else "GET")
                 continue
             else:
-                inner = [tool.get("tools")]  # of a namespace; the rest of a client's tool is its own affair
+                inner = [
+                    tool.get("tools")
+                ]  # of a namespace; the provider acts on nothing else in a client's tool
             for tools in inner:
                 if tools is not None:
                     self._visit_tools(tools)
 
     def _visit_free_form(self, value: object) -> None:
-        """Only the media parts in the client's own data are acted on."""
+        """Visit only the media parts in the client's own data, since the provider acts on nothing else."""
         if isinstance(value, list):
             for item in value:
                 self._visit_free_form(item)
@@ -198,6 +210,13 @@ class _Scanner:
     def _check_count(self) -> None:
         if len(self.found.tools) + len(self.found.fetches) > MAX_ACTIONS:
             raise BadMessage(f"it has more than {MAX_ACTIONS} provider tools and URLs")
+
+
+def _looks_like_url(text: str) -> bool:
+    # A longer run of ignorable characters counts as a URL too, which is then refused for its length.
+    start = _SKIPPED_IN_URLS.sub("", text[:MAX_URL])
+    padded = len(text) > MAX_URL and len(start) < MAX_NAME
+    return padded or bool(_has_scheme(start) or _is_scheme_relative(start))
 
 
 def _listed(value: object) -> list[object]:
