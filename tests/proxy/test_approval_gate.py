@@ -386,7 +386,7 @@ def test_an_approved_connection_lasts_while_the_policy_only_asks(gate, dns, raw_
     gate.wait_for_event(kind="end", reason="denied_by_rule")
 
 
-def test_a_tunnel_waits_at_the_door(gate, ca):
+def test_a_tunnel_waits_before_it_is_established(gate, ca):
     replace_policy(gate, "version: 1\nallow: [{host: origin.test, handling: tunnel, approval: always}]")
     with sent(gate, head("CONNECT", "origin.test:443")) as sock:
         vote(gate)

@@ -159,7 +159,7 @@ FAULTS = [pytest.param(awaitable(raises), id="raises"), pytest.param(hangs, id="
 
 
 @pytest.mark.parametrize("fault", [*FAULTS, pytest.param(awaitable(does_nothing), id="does nothing")])
-def test_a_faulty_request_hook_is_a_denial(impatient, canary, fault, monkeypatch):
+def test_a_faulty_request_step_is_a_denial(impatient, canary, fault, monkeypatch):
     monkeypatch.setattr(Pipeline, "admit_request", fault)
     reply = ask(impatient, head("POST", "http://canary.test:8080/", "Content-Length: 4") + b"loot")
     refused(impatient, reply, "internal_error", 503)
@@ -167,7 +167,7 @@ def test_a_faulty_request_hook_is_a_denial(impatient, canary, fault, monkeypatch
 
 
 @pytest.mark.parametrize("fault", [*FAULTS, pytest.param(awaitable(does_nothing), id="does nothing")])
-def test_a_faulty_response_hook_lets_no_response_through(impatient, fault, monkeypatch):
+def test_a_faulty_response_step_lets_no_response_through(impatient, fault, monkeypatch):
     monkeypatch.setattr(Pipeline, "admit_response", fault)
     reply = ask(impatient, head("GET", f"http://origin.test/redirect?to=http://{at.PRIVATE}/"))
     refused(impatient, reply, "internal_error", 503)

@@ -104,7 +104,8 @@ def check_addresses(ctx: RequestContext, found: Addresses) -> Addresses:
     """Return the addresses that may be dialled, or raise a Refusal if every one is forbidden."""
     if not found:
         return ()
-    refusals = [ctx.session.check_address(ctx.decision, address, ctx.destination.port) for address in found]
+    check, decision, port = ctx.session.check_address, ctx.decision, ctx.destination.port
+    refusals = [check(decision, address, port) for address in found]
     if not any(refusals):
         return found
     if permitted := tuple(one for one, refused in zip(found, refusals, strict=True) if refused is None):

@@ -151,9 +151,13 @@ class RequestContext:
 
     def event_fields(self) -> Fields:
         """Build the fields that all of its journal events share."""
-        fields: Fields = {"source": self.source, "via": self.via, "host": self.host, "port": self.port}
-        if self.method is not None:
-            fields["method"], fields["path"], fields["query"] = self.method, self.path, self.query
+        fields: Fields = {"source": self.source, "host": self.host, "port": self.port}
+        if self.method is None:
+            fields["via"] = self.via
+        else:
+            fields["method"], fields["path"] = self.method, self.path
+            if self.query is not None:
+                fields["query"] = self.query
             request = getattr(self, "destination", None)
             if isinstance(request, Request):  # what else rules look at, so that a replay can too
                 if request.upgrade == "websocket":

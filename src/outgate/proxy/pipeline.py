@@ -27,7 +27,7 @@ import time
 from outgate.audit.events import Kind
 from outgate.policy.decision import approved, without_secret
 from outgate.policy.hosts import Host, address_text, parse_authority
-from outgate.policy.model import Connection, Handling, Reason
+from outgate.policy.model import Connection, Handling, Reason, Request
 from outgate.proxy.addon_hooks import Addons
 from outgate.proxy.addresses import AddressResolver, check_addresses
 from outgate.proxy.admitted import Admitted, Cut
@@ -89,12 +89,12 @@ class Pipeline:
         finally:  # also for a bad host, so that the refusal is on the session's record
             if ctx.outer is None:
                 ctx.session = await self.identify(ctx.source, token_of(head.authorizations))
-        self._normalise(ctx, head, host, port)
+        destination = self._normalise(ctx, head, host, port)
         if self._addons is not None and ctx.session.barred is None:
-            head = await self._run_addons(ctx, self._addons)
+            head, destination = await self._run_addons(ctx, self._addons)
         admitted = await self._admit(ctx, cut)
         obligations = admitted.decision.obligations
-        request_head.prepare(ctx.request, head, ctx.normalized, obligations)
+        request_head.prepare(ctx.request, head, destination, obligations)
         if self._secrets.defined or obligations is not None:
             await self._secrets.attach(ctx)
         if ctx.request.has_body:
@@ -151,7 +151,7 @@ class Pipeline:
                 self._secrets.check_placeholders(ctx)
         self._leaks.check_name(ctx)
 
-        for _ in range(LEASE_TRIES):
+        for waits in range(LEASE_TRIES):  # noqa: B007
             self._decide(ctx)
             try:
                 self._meet_limits(ctx)
@@ -162,6 +162,8 @@ class Pipeline:
             raise Refusal(NO_LEASE)
 
         try:
+            if waits:
+                ctx.refresh()
             await self._clear(ctx)
             fields = ctx.event_fields()
             event = self._journal(ctx, fields)
@@ -173,9 +175,8 @@ class Pipeline:
 
     async def _clear(self, ctx: RequestContext) -> None:
         """Run the steps between the limits and the journal. The policy is confirmed after every wait."""
-        is_request = ctx.kind is Kind.REQUEST
-        if ctx.decision.obligations is not None:
-            if is_request:
+        if ctx.decision.obligations is not None or not ctx.decision.passes:
+            if ctx.kind is Kind.REQUEST:
                 self._secrets.check_credentials(ctx)
                 await self._content_rules.check(ctx)
                 ctx.refresh()
@@ -187,10 +188,10 @@ class Pipeline:
 
         if (found := self._addresses.known(ctx)) is None:
             found = await self._addresses.resolve(ctx)
-        ctx.confirm()
+            ctx.confirm()
         ctx.addresses = check_addresses(ctx, found)
 
-        if is_request and ctx.decision.obligations is not None and ctx.decision.obligations.secret:
+        if ctx.decision.obligations is not None and ctx.obligations.secret and ctx.kind is Kind.REQUEST:
             await self._secrets.fetch(ctx)
             ctx.confirm()
             ctx.addresses = check_addresses(ctx, found)
@@ -201,7 +202,8 @@ class Pipeline:
         # Response rules and scrubbing come first, or a secret echoed in a Location would be looked up.
         if ctx.filters:
             ctx.response_body.filter(ctx.filters)
-        ctx.body.release()
+        if ctx.request.has_body:
+            ctx.body.release()
         switched = response.status == 101
         if ctx.addon_hooks is not None:
             await ctx.addon_hooks.on_response(response)
@@ -267,15 +269,17 @@ class Pipeline:
         target = self._recorder.target_fields(ctx.request.path.decode("latin-1"))
         ctx.path, ctx.query = str(target["path"]), str(target["query"]) if "query" in target else None
 
-    def _normalise(self, ctx: RequestContext, head: Head, host: Host, port: int) -> None:
+    def _normalise(self, ctx: RequestContext, head: Head, host: Host, port: int) -> Request:
         if take_marker(ctx.request, ctx.session, host):
             ctx.redirected = True
             self._note_request_line(ctx)
         destination = ctx.destination = request_head.destination_of(ctx.request, head, host, port)
         ctx.redirected_from = self._redirects.led_to(ctx.session, host, port, destination.target)
-        ctx.slot.identified()
+        if ctx.outer is None:
+            ctx.slot.identified()
+        return destination
 
-    async def _run_addons(self, ctx: RequestContext, addons: Addons) -> Head:
+    async def _run_addons(self, ctx: RequestContext, addons: Addons) -> tuple[Head, Request]:
         """Run the addons, and then parse and normalise whatever they leave, as if a client had sent it."""
         request, host, port = ctx.request, ctx.destination.host, ctx.destination.port
         request.authority = request.authority or request_head.authority_of(request.scheme, host, port)
@@ -289,8 +293,8 @@ class Pipeline:
             ctx.rerouted = (request.scheme, host, port) != (before[0], ctx.destination.host, ctx.port)
             ctx.host, ctx.port = host.text, port
         head = Head(request)
-        ctx.destination = request_head.destination_of(request, head, host, port)
-        return head
+        destination = ctx.destination = request_head.destination_of(request, head, host, port)
+        return head, destination
 
     def _decide(self, ctx: RequestContext) -> None:
         started = time.perf_counter()

@@ -1,4 +1,4 @@
-"""JSON that every parser reads alike, at a bounded cost. Anything else is a BadMessage."""
+"""Parses only JSON that every parser reads alike, at a bounded cost. Anything else is a BadMessage."""
 
 import json
 import re
@@ -20,14 +20,14 @@ _is_json = re.compile(rb'application/json(?:\s*;\s*charset=(?:utf-8|"utf-8"))?',
 
 
 def check_content_type(fields: tuple[Field, ...]) -> None:
-    """Under another type or charset, a server would read the same bytes as something else."""
+    """Refuse another type or charset, under which a server would read the same bytes differently."""
     types = [value for name, value in fields if plain_name(name) == b"content-type"]
     if len(types) != 1 or not _is_json(types[0]):
         raise BadMessage("its Content-Type is not application/json in UTF-8")
 
 
 def load(data: bytes, *, max_values: int = MAX_VALUES, max_depth: int = MAX_DEPTH) -> object:
-    """The value, with each number kept as it was written, in an `orjson.Fragment`."""
+    """Return the value, with each number kept as it was written, in an `orjson.Fragment`."""
     _check_size(data, max_values, max_depth)
     try:
         value = json.loads(
@@ -54,7 +54,7 @@ def _check_size(data: bytes, max_values: int, max_depth: int) -> None:
 
 
 def _outside_strings(data: bytes) -> Iterator[bytes]:
-    """It works a piece at a time, since other threads can run only between two calls into C."""
+    """Yield what is outside strings, in pieces, since other threads run only between calls into C."""
     at = inside = 0
     while at < len(data):
         piece = data[at : at + _PIECE].replace(b"\\\\", b"")

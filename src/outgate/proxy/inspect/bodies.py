@@ -30,13 +30,10 @@ def _nothing(*_: object) -> None:
 class _Body:
     """What the two directions share."""
 
+    relay: Relay
+    _spools: Spools
     _shares: tuple[Share, ...] = ()
-
-    def __init__(self, relay: Relay, count: Callable[[int], None], spools: Spools, timeout: float) -> None:
-        self.relay = relay
-        self._count = count
-        self._spools = spools
-        self._timeout = timeout
+    _buffered: BufferedBody | None = None
 
     def reserve(self, session: Session, size: int = 0) -> Share:
         """Return a share of the cap on held bodies, which `close` gives back."""
@@ -46,15 +43,13 @@ class _Body:
             share.grow_to(size)
         return share
 
-    def close(self) -> None:
-        """Free what is held, and drop every reference that would make a cycle."""
-        self._count = _nothing
-        self._drop_relay()
-
     def _drop_relay(self) -> None:
         self.relay.release()
         if isinstance(self.relay, StagedRelay):
             self.relay.close()
+        if self._buffered is not None:
+            self._buffered.close()
+            self._buffered = None
         for share in self._shares:
             share.close()
 
@@ -67,7 +62,6 @@ class RequestBody(_Body):
     invitation_overdue = False  # the origin did not answer `Expect` in time
     judged: JudgedFrames | None = None
     _invitation: asyncio.TimerHandle | None = None
-    _buffered: BufferedBody | None = None
     _resume: Callable[[], None] | None = None
 
     def __init__(
@@ -79,7 +73,8 @@ class RequestBody(_Body):
         timeout: float,
     ) -> None:
         """`count` is told the size of each piece that is sent. `timeout` bounds the wait for a held body."""
-        super().__init__(Relay(client, not request.has_body, count, _MAX_RESENT), count, spools, timeout)
+        self.relay = Relay(client, not request.has_body, count, _MAX_RESENT)
+        self._count, self._spools, self._timeout = count, spools, timeout
         self._request = request
         self._client = client
 
@@ -149,19 +144,16 @@ class RequestBody(_Body):
             self._buffered.release()
 
     def close(self) -> None:
-        self.cancel_invitation()
-        super().close()
+        """Free what is held, and drop every reference that would make a cycle."""
+        self._drop_relay()
+        self._count, self._resume = _nothing, None
+        if self._invitation is not None:
+            self._invitation.cancel()
         if self.judged is not None:
             self.judged.close()
-        self.judged = self._resume = None
+            self.judged = None
         if isinstance(self.relay, StagedRelay):  # its stages refer to the request's context
             self.relay = Relay(self._client, True, _nothing)
-
-    def _drop_relay(self) -> None:
-        super()._drop_relay()
-        if self._buffered is not None:
-            self._buffered.close()
-            self._buffered = None
 
     def _invite_late(self) -> None:
         self.invitation_overdue = True
@@ -191,7 +183,8 @@ class ResponseBody(_Body):
         timeout: float,
     ) -> None:
         """`resume` is called when more can be sent, and must flush the relay."""
-        super().__init__(Relay(origin, empty, count), count, spools, timeout)
+        self.relay = Relay(origin, empty, count)
+        self._count, self._spools, self._timeout = count, spools, timeout
         self.empty = empty
         self._response = response
         self._origin = origin
@@ -246,8 +239,8 @@ class ResponseBody(_Body):
         self.relay.interject(self._frames.closing(message, reason))
 
     def close(self) -> None:
-        super().close()
-        self._resume = _nothing
+        self._drop_relay()
+        self._count = self._resume = _nothing
 
     def _send_instead(self, data: bytes) -> None:
         self._drop_relay()

@@ -274,7 +274,7 @@ class SecretSteps:
                 self._note(ctx, "scrubbed", name)
 
         scrubbing = RedactionFilter(Scrubber(echoes, found), stores=stores)
-        scrubbing.ask_plainly(ctx.request, max((echo.reach for echo in echoes()), default=REACH_STEP))
+        scrubbing.prepare_request(ctx.request, max((echo.reach for echo in echoes()), default=REACH_STEP))
         ctx.filter_response(scrubbing)
 
     def _note(self, ctx: RequestContext, action: str, name: str, detail: str | None = None) -> None:

@@ -103,7 +103,7 @@ class Exchange:
             origin.send_request(request, not request.has_body)
             if request.has_body:
                 self._up.invite_after(self._timeouts.expect)
-            self._up.open(origin, admitted.permit.up, self._resume_up)
+                self._up.open(origin, admitted.permit.up, self._resume_up)
         except Exception as error:
             self._stop(_refusal_for(error, from_client=self._down is None), at_once=False)
 

@@ -1,4 +1,4 @@
-"""The names of a held body's fields, for whoever approves it. No value is kept.
+"""Lists the names of a held body's fields for the approver. No value is kept.
 
 A list that may be incomplete ends in MORE, so that padding cannot hide a field unnoticed.
 """
@@ -34,7 +34,7 @@ _find_part_name = re.compile(
 
 
 async def field_names(request: HttpRequest, body: HeldBody, redact: Redact = str) -> tuple[str, ...]:
-    """A name is redacted before it is cut, or the start of a credential would remain."""
+    """Return the names. Each is redacted before it is cut, or the start of a credential would remain."""
     if not body.size:
         return ()
     if request.header(b"content-encoding", "identity").lower() != "identity":
@@ -67,7 +67,7 @@ def _bounded(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def _members(data: bytes, redact: Redact) -> Iterator[str]:
-    """Outer names first, inner ones as `outer.inner`. An array's items count as the array."""
+    """Yield outer names first, and inner ones as `outer.inner`. An array's items count as the array."""
     try:
         queue: deque[tuple[str, int, object]] = deque([("", 1, orjson.loads(data))])
     except orjson.JSONDecodeError:

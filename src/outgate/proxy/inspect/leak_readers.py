@@ -34,10 +34,10 @@ type Work = Iterator[None]
 class Reader(ABC):
     @abstractmethod
     def read(self, data: bytes) -> Work:
-        """Raises BadMessage if there is something in the stream that it cannot search."""
+        """Search the next piece. Raise BadMessage if the stream holds something that cannot be searched."""
 
     def finish(self) -> None:  # noqa: B027
-        """The same, at the stream's end."""
+        """Raise BadMessage if the stream has ended in the middle of a coding."""
 
 
 class BodyReader(Reader):
@@ -98,7 +98,7 @@ class BodyReader(Reader):
 
 
 class PlainReader(Reader):
-    """For a stream whose coding cannot be read."""
+    """Searches only the bytes as they are sent, for a stream whose coding cannot be read."""
 
     def __init__(self, search: Search) -> None:
         self._search = search
@@ -176,7 +176,7 @@ class _Files:
 
 
 class _AwsChunks(Decoder):
-    """S3's `aws-chunked`, which AWS's clients use for uploads. Its trailers are passed on with the data."""
+    """Decodes `aws-chunked`, in which AWS's clients upload. Its trailers are passed on with the data."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -198,7 +198,7 @@ class _AwsChunks(Decoder):
 
 
 def _inflated(inflater: Any, data: bytes) -> Iterator[bytes]:
-    """Raises zlib.error at damage, once it has given out what comes before it."""
+    """Yield the inflated pieces. At damage, yield what comes before it and then raise zlib.error."""
     while True:
         saved = inflater.copy()
         try:
@@ -213,7 +213,7 @@ def _inflated(inflater: Any, data: bytes) -> Iterator[bytes]:
 
 
 def _before_damage(inflater: Any, data: bytes) -> bytes:
-    """What the longest start of `data` that is not damaged inflates to, found by bisection."""
+    """Inflate the longest undamaged start of `data`, which is found by bisection."""
     output = b""
     while half := len(data) // 2:
         trial = inflater.copy()

@@ -1,4 +1,4 @@
-"""The upstream connections of one client connection: made by the dialer, verified, and kept for reuse."""
+"""The upstream connections of one client connection, which are dialled, verified and kept for reuse."""
 
 import asyncio
 import ssl

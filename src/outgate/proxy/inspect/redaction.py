@@ -1,4 +1,4 @@
-"""Scrubs every part of a response from a host that may know a secret."""
+"""Scrubs echoed secrets from every part of a response whose host may know one."""
 
 import re
 from http import HTTPStatus
@@ -36,7 +36,7 @@ class RedactionFilter(ResponseFilter):
         self._trim: Trim | None = None
         self._boundaries: MessageBoundaries | None = None
 
-    def ask_plainly(self, request: HttpRequest, margin: int) -> None:
+    def prepare_request(self, request: HttpRequest, margin: int) -> None:
         """Change the request so that an echo comes back whole and readable."""
         self._margin = margin
         if _ENVELOPES.match(request.header(b"content-type")):

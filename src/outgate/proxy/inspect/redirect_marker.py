@@ -71,7 +71,7 @@ def mark_redirects(response: HttpResponse, ctx: RequestContext) -> None:
 
 
 def _marked(url: str, ctx: RequestContext) -> str:
-    """The URL to give the client: with the marker if it needs one, and with a host that has one reading."""
+    """Return the URL for the client, with the marker if it needs one and with an unambiguous host."""
     session, here, scheme = ctx.session, ctx.destination.host, ctx.request.scheme.decode()
 
     def needs_marker(host: Host) -> bool:
@@ -119,7 +119,7 @@ def _escaped(text: str, safe: str) -> str:
 
 
 def _has_secret_for(session: Session, host: Host) -> bool:
-    """On any port, since HSTS or the host's own redirect leads from one port to another."""
+    """Look at every port, since HSTS or the host's own redirect leads from one port to another."""
     return any(rule.secret for entry in session.policy.allow.for_host(host) for rule in entry.rules)
 
 

@@ -1,4 +1,4 @@
-"""Puts a response through a case's filters: its head at once, and its body as it streams.
+"""The steps "response rules" and "scrub": put a response's head and its streaming body through filters.
 
 Nothing is collected: each piece goes on as soon as the filters give it out, so events never wait here.
 """

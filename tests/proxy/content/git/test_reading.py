@@ -71,7 +71,7 @@ UNREADABLE = {
 
 
 @pytest.mark.parametrize("kind", UNREADABLE)
-def test_a_list_with_no_single_reading(kind):
+def test_a_list_with_no_single_interpretation(kind):
     with pytest.raises(BadMessage):
         read_push(UNREADABLE[kind], whole=kind != "too long")
 

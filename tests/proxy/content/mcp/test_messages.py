@@ -1,4 +1,4 @@
-"""What is read from a client's message, and what is refused for having a second reading."""
+"""What is read from a client's message, and what is refused for having a second interpretation."""
 
 import pytest
 
@@ -99,7 +99,7 @@ UNREADABLE = {
 
 
 @pytest.mark.parametrize("kind", UNREADABLE)
-def test_a_body_with_no_single_reading(kind):
+def test_a_body_with_no_single_interpretation(kind):
     body, why = UNREADABLE[kind]
     with pytest.raises(BadMessage, match=why):
         read(body)

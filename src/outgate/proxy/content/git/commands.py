@@ -45,7 +45,7 @@ class _Short(Exception):
 
 
 def read_push(start: bytes, *, whole: bool, gzipped: bool = False) -> Push | None:
-    """`start` is the body's first bytes, or the `whole` of it. None means that more are needed."""
+    """Parse the body's first bytes, or the `whole` of it. Return None if more bytes are needed."""
     too_long = len(start) >= MAX_LIST
     if gzipped:
         start, whole = _inflate(start, whole)
@@ -102,17 +102,17 @@ class _Packets:
 
 def _read_list(packets: _Packets) -> Push:
     lines = iter(packets)
-    client_socket = next((line for line in lines if not _is_shallow(line)), None)
-    if client_socket is None:
+    opening = next((line for line in lines if not _is_shallow(line)), None)
+    if opening is None:
         return Push((), frozenset())
-    first, _, offered = client_socket.partition(b"\0")
+    first, _, offered = opening.partition(b"\0")
     if not _is_capabilities(offered):
         raise BadMessage("its capabilities are not plain text")
     capabilities = frozenset(offered.decode().split())
     digits = 64 if "object-format=sha256" in capabilities else 40
     if first == b"push-cert":
         commands = _certified(list(lines))
-    elif first.endswith(b"\n") and first != client_socket:
+    elif first.endswith(b"\n") and first != opening:
         raise BadMessage("it names an invalid ref")
     else:
         commands = [first, *lines]
@@ -120,7 +120,7 @@ def _read_list(packets: _Packets) -> Push:
 
 
 def _certified(lines: list[bytes]) -> list[bytes]:
-    """The commands of a signed push. git joins its packets, so each must be exactly one line."""
+    """Return the commands of a signed push. git joins its packets, so each must be exactly one line."""
     blank = lines.index(b"\n") if b"\n" in lines else 0
     signature = next((n for n, line in enumerate(lines) if line.startswith(b"-----BEGIN ")), 0)
     commands = lines[blank + 1 : signature]

@@ -1,4 +1,4 @@
-"""A refused push, in the form that git prints."""
+"""Words the refusal of a push as a status report, which git prints."""
 
 from collections.abc import Mapping
 
@@ -12,7 +12,7 @@ _BAND = 995  # what one packet holds in the smaller of the two side-bands
 
 
 def report(push: Push, reasons: Mapping[str, str], message: str) -> bytes | None:
-    """`reasons` has a few words for each ref. None if the client asked for no report."""
+    """Return the report, or None if the client asked for none. `reasons` has a few words for each ref."""
     if not push.capabilities & {"report-status", "report-status-v2"}:
         return None  # it would take any 200 for success
     lines = ["unpack ok\n", *(f"ng {ref} {reason}\n" for ref, reason in reasons.items())]

@@ -1,4 +1,4 @@
-"""Whether any origin could take a request for a push, by its head."""
+"""Decides from a request's head whether any origin could take it for a push."""
 
 import re
 from urllib.parse import unquote
@@ -18,7 +18,7 @@ _find_repository_file = re.compile(
 
 
 def is_push(request: Request, fields: tuple[Field, ...]) -> bool:
-    """True for smart HTTP's push. A push by other means, whose refs cannot be judged, is a BadMessage."""
+    """Return whether it is a smart HTTP push. Raise BadMessage for any other push, as its refs are unread."""
     interpretations = Interpretations(request)
     methods = interpretations.methods()
     if methods <= _READS and not request.has_body:

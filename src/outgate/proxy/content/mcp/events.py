@@ -1,4 +1,4 @@
-"""A stream of server-sent events, whose data passes through a Listing as it comes."""
+"""Filters a stream of server-sent events: each event's data passes through a `Listing` as it comes."""
 
 import re
 from collections.abc import Callable
@@ -13,7 +13,7 @@ _LINES = re.compile(rb"([^\r\n]*+)(\r\n|\r|\n|\Z)")
 
 
 class EventStream:
-    """`announced` hears the URL to which a client of the older HTTP+SSE transport will post."""
+    """`announced` is given the URL to which a client of the older HTTP+SSE transport will post."""
 
     def __init__(self, shown: Callable[[str], bool], announced: Callable[[bytes], None]) -> None:
         self._shown = shown
@@ -21,12 +21,12 @@ class EventStream:
         self._listing = Listing(shown)
         self._line = b""
         self._event = self._data = b""
-        self._between = True  # events
+        self._between = True  # no event has begun
         self._after_return = False
         self._waiting: list[bytes] = []
 
     def add(self, message: bytes) -> bool:
-        """Queue a message of our own for the next gap between events. False if too many wait."""
+        """Queue a message of our own for the next gap between events. Return False if too many wait."""
         if len(self._waiting) == _MAX_WAITING:
             return False
         self._waiting.append(b"event: message\ndata: %s\n\n" % message)

@@ -48,7 +48,7 @@ def check_head(method: str, has_body: bool, fields: tuple[Field, ...]) -> None:
 
 
 def id_of(value: object) -> Id:
-    """The id that an error about this value must carry, if it is a request."""
+    """Return the id that an error about this value must carry, if it is a request."""
     if isinstance(value, dict) and "method" in value:
         id = value.get("id")
         if isinstance(id, str | orjson.Fragment) and len(orjson.dumps(id)) <= _MAX_ID:
@@ -77,7 +77,7 @@ def read_message(value: object) -> Message:
 
 
 def check_mirrors(message: Message, fields: tuple[Field, ...]) -> None:
-    """A router in front of the server may act on these headers and never look at the body."""
+    """Refuse `Mcp-*` headers that disagree with the body, since a router may act on the headers alone."""
     methods, names = (_values(fields, name) for name in _MIRRORS)
     if methods and (message.method is None or methods != [message.method.encode()]):
         raise BadMessage("its Mcp-Method header does not match its body")
@@ -88,7 +88,7 @@ def check_mirrors(message: Message, fields: tuple[Field, ...]) -> None:
 
 
 def is_plain_name(name: str) -> bool:
-    """Whether a server that trims or normalises a tool's name would still find the same tool."""
+    """Return whether a server that trims or normalises a tool's name would still find the same tool."""
     return (
         0 < len(name) <= _MAX_NAME
         and name.isprintable()

@@ -1,4 +1,4 @@
-"""The filter on everything that an MCP server answers.
+"""Removes the tools that a session may not call from everything that an MCP server answers.
 
 Any response may hold the list of tools: a stream is resumed with a GET, the older transport answers every
 request on one, and a client that reuses an id gets an answer on another request's stream.

@@ -102,7 +102,7 @@ def scan_body(api: Api, body: object) -> Actions:
 
 
 class _Scanner:
-    """Walks one body. `key` is the folded key that a value stands under, and `method` how a URL there is used."""
+    """Walks one body. `key` is the folded key above a value, and `method` how a URL there would be used."""
 
     def __init__(self, api: Api) -> None:
         self.found = Actions()
