@@ -52,6 +52,8 @@ class Prepared(NamedTuple):
 
 
 class Recorder:
+    """Builds and redacts events, writes them to the journal, and feeds the metrics and detectors."""
+
     def __init__(
         self,
         journal: Journal,

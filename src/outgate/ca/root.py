@@ -36,6 +36,8 @@ type SigningKey = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
 
 @dataclass(frozen=True)
 class Root:
+    """A CA's signing key and certificates."""
+
     key: SigningKey
     chain: tuple[x509.Certificate, ...]  # from the signing certificate up to the trust anchor
     trusted: tuple[x509.Certificate, ...]  # what clients are told to trust, that anchor first

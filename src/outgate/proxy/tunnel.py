@@ -127,6 +127,8 @@ class _Side:
 
 
 class Tunnel:
+    """Relays bytes between a client and an origin, within the limits, until both have finished."""
+
     __slots__ = ("_active", "_admitted", "_client", "_closed", "_origin", "_splicer")
 
     def __init__(

@@ -83,6 +83,8 @@ class _Exchange:
 
 
 class Responder:
+    """Turns a query packet into a reply, for every DNS listener of a gateway."""
+
     def __init__(
         self,
         lookups: Lookups,

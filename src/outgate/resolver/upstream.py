@@ -213,6 +213,8 @@ def system_upstreams(resolv_conf: Path = Path("/etc/resolv.conf")) -> list[Endpo
 
 
 class Upstreams:
+    """The upstream DNS servers, with retries and failover between them."""
+
     def __init__(
         self,
         servers: Sequence[Endpoint],

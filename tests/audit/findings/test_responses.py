@@ -75,7 +75,7 @@ def test_a_revocation_that_the_store_refused_is_tried_again(lab, config, monkeyp
 
         monkeypatch.setattr(gate.inner.lifecycle, "revoke", down)
         reach(gate, "GET", "canary.test", credentials)
-        assert "tried again" in gate.wait_for_event(kind="finding")["not_revoked"]
+        assert "is retried" in gate.wait_for_event(kind="finding")["not_revoked"]
         assert reach(gate, "GET", "origin.test", credentials).status == 407
         monkeypatch.undo()
         gate.wait_for_event(session=id, action="revoked")

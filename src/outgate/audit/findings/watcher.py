@@ -52,6 +52,8 @@ class _Detectors:
 
 
 class Watcher:
+    """Holds the detectors of all sessions, and passes each finding to `report`."""
+
     def __init__(
         self,
         settings: FindingSettings,

@@ -163,6 +163,8 @@ class WriteFailure(NamedTuple):
 
 
 class Stream:
+    """Appends events to one stream's hash chain, and begins a new segment when one is full."""
+
     def __init__(
         self,
         directory: Path,

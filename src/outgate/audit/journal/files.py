@@ -155,6 +155,8 @@ def _read(path: Path, offset: int, size: int) -> bytes:
 
 
 class StreamLock:
+    """The flock that marks a stream as having a live writer."""
+
     def __init__(self, directory: Path, stream: str) -> None:
         self._path = lock_path(directory, stream)
         self._scratch = scratch_path(directory, stream)

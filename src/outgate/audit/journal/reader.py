@@ -25,6 +25,8 @@ from outgate.base.errors import OutgateError
 
 @dataclass(frozen=True)
 class Damage:
+    """A place where the journal cannot be read, or its chain is broken."""
+
     path: Path
     line: int | None
     problem: str

@@ -96,6 +96,8 @@ class _Outage:
 
 
 class Journal:
+    """This process's stream of the journal. Its methods are thread-safe."""
+
     def __init__(
         self,
         directory: Path,

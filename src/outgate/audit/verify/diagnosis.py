@@ -15,6 +15,8 @@ from outgate.audit.verify.stored_lines import Line
 
 @dataclass(frozen=True)
 class Break:
+    """The first line that does not fit its stream, with what was expected there."""
+
     stream: str
     seq: int  # the seq that the line should have
     prev: str | None  # the `prev` that it should have; unknown at the start of a pruned stream

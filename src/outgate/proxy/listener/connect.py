@@ -45,6 +45,8 @@ class ConnectRequest(NamedTuple):
 
 
 class ProxyReplies(Protocol):
+    """How a proxy protocol answers its client."""
+
     @property
     def established(self) -> bytes:
         """The reply that tells the client to proceed."""
@@ -54,6 +56,8 @@ class ProxyReplies(Protocol):
 
 
 class ProxyProtocol(ProxyReplies, Protocol):
+    """A proxy protocol, such as HTTP CONNECT or SOCKS5."""
+
     @property
     def via(self) -> str | None:
         """The protocol's name in events."""

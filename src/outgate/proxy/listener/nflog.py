@@ -96,6 +96,8 @@ _UNREAD = refusal(
 
 
 class RefusedPackets:
+    """Reads one cell's NFLOG socket, and journals each rejected packet as a denial."""
+
     def __init__(self, sock: socket.socket, session: Session, pool: Pool, recorder: Recorder) -> None:
         self._sock = sock
         self._session = session

@@ -28,6 +28,8 @@ _FIRST_BYTE_SECONDS = 0.5  # how long a rejected client has to reveal its protoc
 
 
 class ProxyServer:
+    """Owns the proxy's listening sockets, and all client connections until they close."""
+
     def __init__(self, dispatcher: Dispatcher, timeouts: Timeouts, cap: int, tls_hops: int = 0) -> None:
         """`tls_hops` is the number of TLS bridges that one connection may need."""
         self._timeouts = timeouts

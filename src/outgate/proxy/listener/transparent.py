@@ -140,6 +140,8 @@ class CaptureServices:
 
 
 class Capture:
+    """Serves one cell's three sockets: captured TCP, DNS, and the reports of rejected packets."""
+
     def __init__(
         self,
         services: CaptureServices,

@@ -78,6 +78,8 @@ _REMEMBERED = 256
 
 
 class Parent:
+    """The parent proxy: decides which traffic goes through it, and connects that traffic."""
+
     def __init__(
         self,
         settings: ParentSettings,
