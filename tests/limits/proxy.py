@@ -173,7 +173,7 @@ def _(count):
 )
 def _(count, monkeypatch, proxy_gate):
     monkeypatch.setattr(transparent, "time", SimpleNamespace(monotonic=lambda: 0.0))
-    ration = transparent.Handshakes(proxy_gate.inner._path._shared.authority)
+    ration = transparent.HandshakeLimiter(proxy_gate.inner._path._shared.authority)
     kept(sum(ration.begin(parse_host("a.test")) is not None for _ in range(count)), count)
 
 

@@ -29,7 +29,7 @@ class _Client(ClientSocket):
     def send(self, reply):
         self.told += reply
 
-    async def _more(self):
+    async def _read_more(self):
         if not self.pieces:
             raise ClientLeft
         self.received += self.pieces.pop()
