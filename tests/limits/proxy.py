@@ -173,8 +173,8 @@ def _(count):
 )
 def _(count, monkeypatch, proxy_gate):
     monkeypatch.setattr(transparent, "time", SimpleNamespace(monotonic=lambda: 0.0))
-    ration = transparent.HandshakeLimiter(proxy_gate.inner._path._shared.authority)
-    kept(sum(ration.begin(parse_host("a.test")) is not None for _ in range(count)), count)
+    limiter = transparent.HandshakeLimiter(proxy_gate.inner._path._shared.authority)
+    kept(sum(limiter.begin(parse_host("a.test")) is not None for _ in range(count)), count)
 
 
 @tried("one source's connections with no session yet", ConnectionSlots(Caps.connections).share)
@@ -218,7 +218,7 @@ def idle_origins(gate, raw_origin, clients, hosts):
 
 
 def _open_origins(inspection):
-    return sum(not origin.connection.closed for origin in inspection._origins._open)
+    return sum(not origin.connection.closed for origin in inspection._pool._open)
 
 
 def names_of_raw(lab, count):
