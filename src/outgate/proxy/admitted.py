@@ -5,10 +5,11 @@ is dialled. It stays registered with its session until it ends, which is how a p
 reaches open traffic.
 """
 
+import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from outgate.audit.events import Kind
 from outgate.audit.journal.writer import AuditUnavailable
@@ -18,13 +19,37 @@ from outgate.policy.decision import Decision, approved
 from outgate.policy.hosts import IPAddress, address_text
 from outgate.policy.model import Connection, Handling, Reason, Request
 from outgate.proxy.denial import Fields, Refusal
+from outgate.proxy.http.http1 import Http1Client
+from outgate.proxy.transport.socket import TlsTransport
 from outgate.sessions.limits.meters import OverLimit
-
-if TYPE_CHECKING:
-    from outgate.proxy.context import RequestContext
-    from outgate.proxy.parent.route import Parent
+from outgate.sessions.limits.permit import Permit
+from outgate.sessions.session import Session
 
 type Cut = Callable[[Refusal], None]  # stops the traffic at once, and ends its `Admitted`
+
+
+class Judged(Protocol):
+    """What the pipeline's steps have settled. `RequestContext` has these fields."""
+
+    kind: Kind
+    session: Session
+    destination: Connection | Request
+    decision: Decision
+    approved: bool
+    addresses: tuple[IPAddress, ...]
+    permit: Permit
+
+
+class ParentRoute(Protocol):
+    """The way through a parent proxy, which `parent.route` implements."""
+
+    def carries(self, admitted: "Admitted") -> bool: ...
+
+    def forwards(self, admitted: "Admitted") -> bool: ...
+
+    async def forwarder(self, admitted: "Admitted") -> tuple[TlsTransport, Http1Client]: ...
+
+    async def dial(self, admitted: "Admitted", timeout: float) -> socket.socket: ...
 
 
 class Admitted:
@@ -55,10 +80,10 @@ class Admitted:
     def __init__(
         self,
         id: str,
-        ctx: "RequestContext",
+        ctx: Judged,
         fields: Fields,
         recorder: Recorder,
-        parent: "Parent | None",
+        parent: ParentRoute | None,
         cut: Cut,
     ) -> None:
         """`id` is that of the decision event, and `fields` are those that its later events repeat."""
@@ -99,7 +124,7 @@ class Admitted:
         """Note the address in use. None means that the parent proxy got the name and chose the address."""
         self.address, self.resolved_by = address, None if address else "parent"
 
-    def supersede(self, id: str, ctx: "RequestContext", fields: Fields) -> None:
+    def supersede(self, id: str, ctx: Judged, fields: Fields) -> None:
         """Write the `end` event of the first decision, and carry on under the one that `ctx` has now."""
         self._record_end(None)
         self.id, self.fields, self.destination, self.addresses = id, fields, ctx.destination, ctx.addresses

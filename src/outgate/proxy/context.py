@@ -5,6 +5,7 @@ fields, and nothing reads an event's fields back. The policy can change whenever
 decides again and refuses traffic for which the finished steps are no longer enough.
 """
 
+import dataclasses
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,9 +17,7 @@ from outgate.policy.hosts import IPAddress
 from outgate.policy.leaks import Leaks, strictest
 from outgate.policy.model import Connection, Handling, Reason, Request
 from outgate.policy.obligations import ApprovalNeed, Obligations
-from outgate.proxy.addon_hooks import AddonHooks
 from outgate.proxy.admitted import Admitted
-from outgate.proxy.content.rules import content_rules_in
 from outgate.proxy.denial import Answer, Fields, Refusal, Reply
 from outgate.proxy.http.body_buffer import HeldBody
 from outgate.proxy.http.filters import ResponseFilter
@@ -33,6 +32,7 @@ if TYPE_CHECKING:
     from outgate.secrets.cache import Value
 
 _NO_OBLIGATIONS = Obligations()
+_APPROVAL_TERMS = ("need", "score", "approvers", "timeout")
 _CHANGED = refusal(Reason.REQUEST_NOT_ALLOWED, "The policy changed while this was being judged; try again.")
 _OUTDATED = refusal(Reason.APPROVAL_DENIED, "The policy changed after approval was asked for; try again.")
 _RETRY = Answer(503, "http_request_denied", retry=True, retry_after=1)
@@ -43,6 +43,26 @@ type Granted = Callable[[], Awaitable[None]]
 class Client(Protocol):
     def left(self) -> bool:
         """Return whether the client has stopped sending for good."""
+
+
+class AddonHooks(Protocol):
+    """The addons' hooks for one request."""
+
+    async def on_request(self) -> None:
+        """Run before the decision, so whatever this leaves in `ctx.request` is judged and sent.
+
+        The request's `scheme` and `authority` are filled in. To send it elsewhere, change them and the Host
+        header. `ctx.hold_body` reads the body, after which `ctx.replace_body` may replace it.
+        """
+
+    async def on_response(self, response: HttpResponse) -> None:
+        """Run after secrets were scrubbed, and before redirects are judged. Edit `response` in place.
+
+        `ctx.hold_response` reads the scrubbed body, after which `ctx.replace_response` may replace it.
+        """
+
+    def on_end(self, problem: Refusal | None) -> None:
+        """Learn that the request is over, and what stopped it early. This must not raise."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -311,6 +331,11 @@ def allowed_or_asking(decision: Decision) -> Decision:
     return decision
 
 
-def _checks(obligations: Obligations) -> tuple[object, ...]:
-    rules = content_rules_in(obligations)
-    return obligations.secret, obligations.injected_only, obligations.forward_headers, rules
+def _checks(obligations: Obligations) -> list[object]:
+    """Return every obligation but the terms of approval, so that a new kind is compared without a change."""
+    values = (
+        getattr(obligations, one.name)
+        for one in dataclasses.fields(obligations)
+        if one.name not in _APPROVAL_TERMS
+    )
+    return [frozenset(value) if isinstance(value, tuple) else value for value in values]

@@ -5,19 +5,17 @@ A kind of rule is a module with one `ContentRule` and a row in `_KINDS`. It read
 request first needs it, since most policies need none.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 from operator import attrgetter
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from outgate.audit.recorder import Recorder
 from outgate.base.capacity import Caps
 from outgate.policy.obligations import Obligations
+from outgate.proxy.context import RequestContext
 from outgate.sessions.approvals import Approvals
-
-if TYPE_CHECKING:
-    from outgate.proxy.context import RequestContext
 
 
 @dataclass(frozen=True)
@@ -30,12 +28,12 @@ class RuleServices:
 
 
 class ContentRule(Protocol):
-    async def check(self, ctx: "RequestContext") -> None:
+    async def check(self, ctx: RequestContext) -> None:
         """Raise a Refusal, or return. It may also ask for approval, annotate events and add filters."""
 
 
 class _Kind(NamedTuple):
-    rules_in: Callable[[Obligations], tuple[Hashable, ...]]
+    rules_in: Callable[[Obligations], tuple[object, ...]]
     module: str
     name: str  # of the module's ContentRule
 
@@ -52,7 +50,7 @@ class ContentRules:
         self._services = services
         self._loaded: dict[str, ContentRule] = {}
 
-    async def check(self, ctx: "RequestContext") -> None:
+    async def check(self, ctx: RequestContext) -> None:
         """Apply each kind of rule that the request's obligations name."""
         for kind in _KINDS:
             if kind.rules_in(ctx.obligations):
@@ -62,7 +60,3 @@ class ContentRules:
         if kind.module not in self._loaded:
             self._loaded[kind.module] = getattr(import_module(kind.module), kind.name)(self._services)
         return self._loaded[kind.module]
-
-
-def content_rules_in(obligations: Obligations) -> frozenset[Hashable]:
-    return frozenset(rule for kind in _KINDS for rule in kind.rules_in(obligations))
