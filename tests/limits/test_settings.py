@@ -15,7 +15,11 @@ HASH = "a" * 64
 
 def test_a_smaller_room_lowers_the_bodies_that_are_not_stated(tmp_path):
     assert config(tmp_path, "caps: {held_bodies: 64MiB, signed_body: 1 MB}").caps == Caps(
-        held_bodies=64 << 20, approved_body=16 << 20, signed_body=1_000_000, model_request=16 << 20
+        held_bodies=64 << 20,
+        approved_body=16 << 20,
+        signed_body=1_000_000,
+        addon_body=16 << 20,
+        model_request=16 << 20,
     )
 
 

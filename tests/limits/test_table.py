@@ -13,6 +13,7 @@ from outgate.control.problems import Problem
 from outgate.proxy.denial import Refusal
 from outgate.proxy.http.messages import BadMessage
 from tests.limits import (  # noqa: F401
+    addons,
     api,
     approvals,
     bodies,

@@ -74,4 +74,6 @@ class Inventory(Gateway):
         finally:
             self.process.kill()
         self._copier.wait(DEADLINE)
-        assert "has crashed" not in self.stderr and "/outgate/stock/" not in self.stderr, self.stderr
+        assert "has crashed" not in self.stderr and "/outgate/mitmproxy_addon/" not in self.stderr, (
+            self.stderr
+        )

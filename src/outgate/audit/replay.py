@@ -23,6 +23,9 @@ _BEYOND_POLICY = (
     Reason.INVALID_HOST,
     Reason.INVALID_REQUEST,
     Reason.HOST_MISMATCH,
+    Reason.ADDON_REFUSED,
+    Reason.ADDON_ANSWERED,
+    Reason.ADDON_FAILED,
     Reason.CLIENT_TLS_FAILED,
     Reason.REDIRECT_BLOCKED,
 )

@@ -15,5 +15,6 @@ class Caps:
     held_bodies: int = 2 << 30  # bytes in each worker, with decoders' windows
     approved_body: int = 256 << 20
     signed_body: int = 128 << 20
+    addon_body: int = 32 << 20
     mcp_message: int = 4 << 20  # what the official SDK's server accepts
     model_request: int = 100 << 20  # what Gemini accepts; Anthropic and OpenAI accept less

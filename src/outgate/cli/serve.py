@@ -1,7 +1,8 @@
 """`outgate serve` builds a gateway's settings from flags, then variables, then the config file."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,6 +11,9 @@ from outgate.base.errors import OutgateError
 from outgate.base.text import printable
 from outgate.base.units import parse_duration
 from outgate.cli.options import AssumePublicOption, StateDirOption, UpstreamCaOption, UpstreamDnsOption
+
+if TYPE_CHECKING:
+    from outgate.config import Config
 
 EXAMPLE = "Example: outgate serve --policy policy.yaml --listen 127.0.0.1:8080"
 
@@ -77,6 +81,21 @@ def serve(
             help="Allow and record traffic that no allow rule covers.",
         ),
     ] = None,
+    addons: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--addon",
+            envvar="OUTGATE_ADDON",
+            metavar="FILE",
+            help="A mitmproxy addon to run on inspected requests. Repeatable.",
+        ),
+    ] = None,
+    addon_options: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--addon-option", metavar="NAME=VALUE", help="Set an option that an addon declares. Repeatable."
+        ),
+    ] = None,
     upstream_dns: UpstreamDnsOption = None,
     upstream_ca: UpstreamCaOption = None,
     assume_public: AssumePublicOption = None,
@@ -120,6 +139,8 @@ def serve(
         config = with_store_variable(gateway_config(config_file))
     else:  # the demo gateway, which can dial no real host
         config = load_config(config_file) if config_file else Config()
+    if addons or addon_options:
+        config = _with_addons(config, addons or [], addon_options or [])
     servers = parse_name_servers(upstream_dns)
     drain_seconds = None if drain is None else _drain_seconds(drain)
     settings = Settings(
@@ -140,6 +161,23 @@ def serve(
     )
     settings.withdraw_secrets()
     run_gateway(settings, config.drain if drain_seconds is None else drain_seconds, workers or config.workers)
+
+
+def _with_addons(config: "Config", paths: list[Path], settings: list[str]) -> "Config":
+    """`--addon` replaces the config's list, and `--addon-option` replaces the options that it names."""
+    if bad := [text for text in settings if "=" not in text]:
+        raise OutgateError(f"--addon-option cannot be '{printable(bad[0][:40])}'; write NAME=VALUE.")
+    given = [(name.strip(), value) for name, _, value in (text.partition("=") for text in settings)]
+    addons = tuple(path.expanduser().absolute() for path in paths) or config.addons
+    if "addons" in config.locks:
+        if set(addons) <= set(config.addons) and set(given) <= set(config.addon_options):
+            return config
+        raise OutgateError(
+            f"{config.locks['addons']} locks `addons`, so --addon and --addon-option cannot change them; "
+            "leave them out, or have them set in that file."
+        )
+    kept = [option for option in config.addon_options if option[0] not in dict(given)]
+    return replace(config, addons=addons, addon_options=(*kept, *given))
 
 
 def _drain_seconds(text: str) -> float:

@@ -7,7 +7,7 @@ from outgate.config import values
 
 LEAST_HELD = 64 << 20  # a session's share must hold the window of one Brotli response
 
-_BODIES = ("approved_body", "signed_body", "mcp_message", "model_request")
+_BODIES = ("approved_body", "signed_body", "addon_body", "mcp_message", "model_request")
 
 
 def read_caps(node: Node, what: str) -> Caps:

@@ -52,6 +52,8 @@ class Config:
     allow_from: tuple[IPNetwork, ...] = ()
     upstream_dns: tuple[Endpoint, ...] = ()
     upstream_ca: tuple[Path, ...] = ()
+    addons: tuple[Path, ...] = ()
+    addon_options: tuple[tuple[str, str], ...] = ()  # a name is repeated for each entry of a list
     parent_proxy: "ParentSettings | None" = None
     listen_tls: "TlsListener | None" = None
     proxy_protocol_from: tuple[IPNetwork, ...] = ()
@@ -97,8 +99,8 @@ class Config:
 
     @property
     def followed_files(self) -> tuple[Path, ...]:
-        """The CA's files, which no cell may change, since a running gateway reloads them."""
-        return self.ca.paths if self.ca else ()
+        """The files that no cell may change: the CA's, which a gateway reloads, and its addons."""
+        return (*(self.ca.paths if self.ca else ()), *self.addons)
 
 
 def load_config(path: Path) -> Config:
@@ -158,6 +160,12 @@ def _advertise(node: Node, what: str) -> str:
     return authority(host, port)
 
 
+def _addon_options(node: Node, what: str) -> tuple[tuple[str, str], ...]:
+    if not isinstance(node.value, dict):
+        raise node.error(f"{what} must be a mapping; write it like `addon_options: {{team: payments}}`")
+    return tuple((name, one.text(f"`{name}`")) for name, value in node.value.items() for one in value.items())
+
+
 def _tls_files(node: Node, what: str) -> TlsFiles:
     fields = node.fields(what, ("certificate", "key"))
     if len(fields) < 2:
@@ -181,6 +189,8 @@ _SECTIONS: dict[str, Callable[[Node, str], Any]] = {
     "allow_from": values.networks,
     "upstream_dns": _upstream_dns,
     "upstream_ca": values.paths,
+    "addons": values.paths,
+    "addon_options": _addon_options,
     "parent_proxy": _later("networks", "read_parent_proxy"),
     "listen_tls": _later("networks", "read_listen_tls"),
     "proxy_protocol_from": values.networks,

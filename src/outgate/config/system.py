@@ -30,9 +30,10 @@ SYSTEM_CONFIG = SYSTEM_DIRECTORY / "config.yaml"
 # Each of these changes where an allowed name leads, or who may answer for it.
 ROUTING = ("assume_public", "upstream_dns", "upstream_ca", "parent_proxy")
 RECORDING = ("state_dir", "journal", "findings")
+ADDONS = ("addons", "addon_options")
 
-_KEYS = ("baseline", "publish", "sinks", *ROUTING, *RECORDING)
-_TRUSTED_FILES = ("baseline", "upstream_ca", "ca", "certificate")
+_KEYS = ("baseline", "publish", "sinks", *ROUTING, *RECORDING, *ADDONS)
+_TRUSTED_FILES = ("baseline", "upstream_ca", "ca", "certificate", "addons")
 _CREDENTIAL_FILES = ("file", "key")
 _RELAY = "send to a relay on this host that holds the credential, such as a syslog daemon"
 
@@ -90,7 +91,7 @@ def _checked(key: str, node: Node) -> Iterator[Path]:
             yield from _checked(key, entry)
     elif isinstance(node.value, dict):
         for name, entry in node.value.items():
-            yield from _checked("" if key == "headers" else name, entry)
+            yield from _checked("" if key in ("headers", "addon_options") else name, entry)
     elif key == "env":
         raise node.error(f"a variable is the user's to set; write `file: PATH`, or {_RELAY}")
     elif node.value is not None and key in (*_TRUSTED_FILES, *_CREDENTIAL_FILES, "path"):
@@ -165,6 +166,8 @@ def _under(system: System, config: Config, fields: Mapping[str, Node]) -> Config
         for key in (*ROUTING, *RECORDING)
         if key in system.stated or (theirs.baseline and key in ROUTING)
     }
+    if theirs.addons:  # another addon would share their process, and an option could turn a check off
+        locked |= {key: getattr(theirs, key) for key in ADDONS}
     if _forbids_publishing(theirs):
         locked["publish"] = False
     for key, value in locked.items():

@@ -16,6 +16,7 @@ from outgate.ca.leaf import Authority, upstream_context
 from outgate.gateway.settings import Settings
 from outgate.policy.address_guard import Guard
 from outgate.policy.hosts import IPAddress
+from outgate.proxy.addon_hooks import Addons
 from outgate.proxy.addresses import AddressResolver
 from outgate.proxy.approval_gate import ApprovalGate
 from outgate.proxy.content.rules import ContentRules, RuleServices
@@ -83,6 +84,7 @@ class DataPath:
         approvals: Approvals,
         guard: Guard,
         leaks: LeakGuard,
+        addons: Addons | None,
     ) -> None:
         timeouts = settings.timeouts
         self._secret_cache = SecretCache(settings.config.secrets, upstream.http1_context)
@@ -112,7 +114,7 @@ class DataPath:
         addresses = AddressResolver(lookups, decision_log, limiter, leak_step, timeouts.decision, parent)
         pipeline = Pipeline(
             sessions=sessions,
-            addons=None,
+            addons=addons,
             leaks=leak_step,
             limiter=limiter,
             content_rules=ContentRules(RuleServices(settings.caps, recorder, approvals)),

@@ -44,6 +44,7 @@ from outgate.sessions.session import Session
 
 if TYPE_CHECKING:
     from outgate.gateway.data_plane import Upstream
+    from outgate.proxy.addon_hooks import Addons
     from outgate.proxy.listener.transparent import Capture
 
 _OWN_ADDRESSES_SECONDS = 2
@@ -147,10 +148,23 @@ class Gateway:
         self._update_own_addresses()
         self._stack.background(self._refresh_own_addresses())
         parts = self.authority, self._sessions, self.recorder, self.limiter, self.approvals
-        self._path = DataPath(self._settings, upstream, *parts, self.guard, self._leaks)
+        addons = await self._start_addons() if self.policies.addons else None
+        self._path = DataPath(self._settings, upstream, *parts, self.guard, self._leaks, addons)
         self._traffic.push_async_callback(self._path.close)
         await self._path.learn_secrets()
         self.loaded = True
+
+    async def _start_addons(self) -> "Addons":
+        from outgate.proxy.addons.hooks import MitmproxyAddons
+        from outgate.proxy.addons.process import Supervisor
+        from outgate.proxy.addons.protocol import Start
+
+        settings, body_cap = self._settings, self._settings.caps.addon_body
+        start = Start(self.policies.addons, settings.config.addon_options, settings.timeouts.addon, body_cap)
+        supervisor = Supervisor(start)
+        await supervisor.start()
+        self._traffic.push_async_callback(supervisor.close)  # after the last request has ended
+        return MitmproxyAddons(supervisor, body_cap)
 
     def _import_data_path(self) -> "Upstream":
         from outgate.gateway.data_plane import Upstream

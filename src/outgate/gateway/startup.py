@@ -38,6 +38,7 @@ from outgate.gateway.settings import Settings
 from outgate.gateway.tasks import Stack
 from outgate.policy.address_guard import Guard
 from outgate.policy.loader import load_policy
+from outgate.proxy.addons.files import read_addons
 from outgate.proxy.listener.slots import within_descriptor_limit
 from outgate.secrets.catalog import Catalog
 from outgate.sessions.approvals import Approvals
@@ -153,6 +154,7 @@ class Policies:
             self.baselines = ReloadableBaselines(settings.config)
         self.reloaders: list[PolicyFileWatcher] = []
         config = settings.config
+        self.addons = read_addons(config.addons, config.addon_options)
         self.secrets = Catalog(config.secrets, config.hidden_files, config.followed_files)
         if settings.policy is not None:
             settings.refuse_open_relay()

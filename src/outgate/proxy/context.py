@@ -21,7 +21,7 @@ from outgate.proxy.admitted import Admitted
 from outgate.proxy.denial import Answer, Fields, Refusal, Reply
 from outgate.proxy.http.body_buffer import HeldBody
 from outgate.proxy.http.filters import ResponseFilter
-from outgate.proxy.http.messages import HttpRequest, HttpResponse
+from outgate.proxy.http.messages import Field, HttpRequest, HttpResponse
 from outgate.proxy.http.websocket import MessageJudge
 from outgate.proxy.inspect.bodies import RequestBody, ResponseBody
 from outgate.proxy.listener.slots import Slot
@@ -254,9 +254,9 @@ class RequestContext:
         with self.own_timeout():
             return await self.body.buffered(self.session).peek(size)
 
-    def replace_body(self, data: bytes) -> None:
+    def replace_body(self, data: bytes, trailers: tuple[Field, ...] = ()) -> None:
         """Put `data` in place of the body, which must have been held. It sets Content-Length."""
-        self.body.replace(self.session, data)
+        self.body.replace(self.session, data, trailers)
 
     async def hold_response(self, limit: int) -> bytes:
         """Read the response's whole body, as the filters leave it, or raise a Refusal."""
@@ -264,10 +264,10 @@ class RequestContext:
         with self.own_timeout():
             return await self.response_body.hold(limit)
 
-    def replace_response(self, data: bytes) -> None:
+    def replace_response(self, data: bytes, trailers: tuple[Field, ...] | None = None) -> None:
         """Put `data` in place of the response's body, which must have been held. It sets Content-Length."""
         assert self.response_body is not None
-        self.response_body.replace(data)
+        self.response_body.replace(data, trailers)
 
     def annotate(self, **fields: object) -> None:
         """Add fields to the request's journal events."""

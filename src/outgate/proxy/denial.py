@@ -47,6 +47,7 @@ _ANSWERS = {
     Reason.AUDIT_UNAVAILABLE: _UNDECIDED,
     Reason.STORE_UNAVAILABLE: _UNDECIDED,
     Reason.SECRET_UNAVAILABLE: _UNDECIDED,
+    Reason.ADDON_FAILED: _UNDECIDED,
     Reason.INTERNAL_ERROR: _UNDECIDED,
 }
 _SUBJECT = ("host", "port", "method", "path")

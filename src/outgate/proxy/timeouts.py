@@ -7,7 +7,8 @@ from dataclasses import dataclass
 class Timeouts:
     opening: float = 30  # for each of a new client's CONNECT, ClientHello, handshake and first request
     server_first: float = 2  # in a dry run, until a silent client is assumed to wait for a greeting
-    decision: float = 30  # for a lookup, and for a hook of the addon with its lookups
+    decision: float = 30  # for a lookup, and for the steps of a request with their lookups
+    addon: float = 10  # for the addons' hooks on one head or one body
     body: float = 600  # for a request body that must be read before the decision
     drain: float = 600  # for the rest of a denied body, if the client reads no response before that
     dial: float = 20  # for an origin's TCP connection, and again for its TLS handshake

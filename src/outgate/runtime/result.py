@@ -23,7 +23,7 @@ Limit = Literal["wall_time", "memory", "processes", "disk", "output"]
 Failure = Literal["task", "policy", "capacity"]
 
 _CAPACITY = {"rate_limited", "budget_exhausted", "audit_unavailable", "store_unavailable"}
-_NOT_A_REFUSAL = {"upstream_error", "client_tls_failed", "internal_error"}
+_NOT_A_REFUSAL = {"upstream_error", "client_tls_failed", "internal_error", "addon_answered", "addon_failed"}
 
 
 @dataclass(frozen=True)

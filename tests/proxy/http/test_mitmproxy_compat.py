@@ -45,7 +45,7 @@ def test_one_module_alone_imports_what_is_not_public():
     users = {
         path.name
         for path in Path(outgate.__file__).parent.rglob("*.py")
-        if path.parent.name != "mitmproxy_addon"
+        if path.parent.name not in ("mitmproxy_addon", "addons")
         for name in imports_of(path)
         if name.split(".")[0] in ("mitmproxy", "h11", "h2", "hpack", "hyperframe")
         and (".".join(name.split(".")[:2]) not in PUBLIC or "._" in name)

@@ -19,6 +19,8 @@ _NOT_COUNTED = frozenset(
         Reason.SECRET_UNAVAILABLE,
         Reason.APPROVAL_TIMEOUT,
         Reason.INTERNAL_ERROR,
+        Reason.ADDON_ANSWERED,
+        Reason.ADDON_FAILED,
         Reason.NO_SESSION,
         Reason.RATE_LIMITED,
         Reason.BUDGET_EXHAUSTED,

@@ -41,7 +41,7 @@ def level_of(event: Event) -> Level:
     if kind == "finding":
         return _OF_FINDINGS.get(str(event.get("severity")), MEDIUM)
     verdict = event.get("verdict")
-    if verdict == "allow":
+    if verdict == "allow" or event.get("reason") == "addon_answered":
         return INFORMATIONAL
     if verdict == "deny":
         return HIGH if event.get("reason") in _SEVERE_REASONS else MEDIUM

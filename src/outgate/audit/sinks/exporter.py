@@ -19,18 +19,18 @@ import pickle
 import signal
 import socket
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from outgate.audit.sinks.cursor import SinkDirectory
 from outgate.audit.sinks.delivery import Delivery
 from outgate.audit.sinks.settings import SinkSettings
 from outgate.audit.sinks.states import sink_states, unsent_events
+from outgate.base.children import start_module
 from outgate.base.errors import OutgateError
 from outgate.base.state_dir import StateDir
 from outgate.base.text import printable
@@ -125,7 +125,7 @@ _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 10
 _HEALTHY_SECONDS = 5  # after an exporter has lived this long, the restart backoff is reset
 _LONGEST_LINE = 1 << 24
-_OWN_DESCRIPTORS = "/proc/self/fd/"
+_MODULE = "outgate.audit.sinks.exporter"
 
 
 class ExporterLink:
@@ -201,7 +201,7 @@ class ExporterLink:
         with theirs:
             reader, writer = await asyncio.open_connection(sock=ours, limit=_LONGEST_LINE)
             try:
-                process = _start(theirs, config.serving)
+                process = start_module(_MODULE, theirs, None if config.serving else subprocess.DEVNULL)
             except OSError:
                 writer.close()
                 raise
@@ -220,24 +220,6 @@ class ExporterLink:
                     break
                 await asyncio.sleep(0.002)
         return 1 if process.returncode is None else process.returncode
-
-
-def _start(link: socket.socket, serving: bool) -> subprocess.Popen[bytes]:
-    options: dict[str, Any] = {}
-    kept = {path.removeprefix(_OWN_DESCRIPTORS) for path in sys.path if path.startswith(_OWN_DESCRIPTORS)}
-    if kept:  # under sudo, Outgate's code may be in a home that only these descriptors can reach
-        options = {
-            "env": os.environ | {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))},
-            "pass_fds": [int(path.partition("/")[0]) for path in kept],
-        }
-    # Without -P, Python would import modules from the working directory, which may be a cell's workspace.
-    return subprocess.Popen(
-        ["/proc/self/exe" if kept else sys.executable, "-P", "-m", "outgate.audit.sinks.exporter"],
-        stdin=link.fileno(),
-        stdout=None if serving else subprocess.DEVNULL,
-        start_new_session=True,
-        **options,
-    )
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ TOKEN = rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+"
 
 type Field = tuple[bytes, bytes]
 
+FRAMING = frozenset({b"content-length", b"transfer-encoding"})
 METHOD_OVERRIDES = frozenset({b"x-http-method-override", b"x-http-method", b"x-method-override"})
 PATH_OVERRIDES = frozenset({b"x-original-url", b"x-rewrite-url"})
 _HOP_BY_HOP = frozenset(

@@ -18,6 +18,7 @@ from h11._readers import ChunkedReader, ContentLengthReader, Http10Reader
 from h11._receivebuffer import ReceiveBuffer
 
 from outgate.proxy.http.messages import (
+    FRAMING,
     MAX_HEAD,
     BadMessage,
     Field,
@@ -36,7 +37,6 @@ _STATUS_LINE = re.compile(rb"(HTTP/1\.[01]) ([1-9]\d\d)( [^\x00\r]*)?")
 _is_length = re.compile(rb"0|[1-9][0-9]{0,99}").fullmatch
 _FRAME_HEADER = 9
 _KNOWN_SETTINGS = frozenset(SettingCodes)
-_FRAMING = frozenset({b"content-length", b"transfer-encoding"})
 _BAD_FRAMING = "its Content-Length and Transfer-Encoding headers do not give it one clear length"
 
 
@@ -155,7 +155,7 @@ def _stated_length(message: HttpMessage, *, default: int = 0) -> int | None:
     Framing that two servers could read differently is refused, which stops request smuggling.
     """
     check_fields(message.headers)
-    framing = [(lower, value) for name, value in message.headers if (lower := name.lower()) in _FRAMING]
+    framing = [(lower, value) for name, value in message.headers if (lower := name.lower()) in FRAMING]
     if not framing:
         return default
     if len(framing) > 1:

@@ -91,16 +91,18 @@ class RequestBody(_Body):
             self.relay = self._buffered.relay
         return self._buffered
 
-    def replace(self, session: Session, data: bytes) -> None:
+    def replace(self, session: Session, data: bytes, trailers: tuple[Field, ...] = ()) -> None:
         if not self.relay.received:
             raise RuntimeError("A request's body must be held before it is replaced.")
         self._drop_relay()
         self.reserve(session, len(data))
-        self.relay = _relay_of(data, (), self._client, self._count, _MAX_RESENT)
-        if data or self._request.has_body:
+        self.relay = _relay_of(data, trailers, self._client, self._count, _MAX_RESENT)
+        if trailers:  # HTTP/1 has trailers only after a chunked body
+            self._request.remove_header(b"content-length")
+        elif data or self._request.has_body:
             self._request.set_header(b"Content-Length", str(len(data)))
         self._request.remove_header(b"transfer-encoding")
-        self._request.has_body = bool(data)
+        self._request.has_body = bool(data or trailers)
 
     def add_stage(self, stage: Stage) -> None:
         """Make `stage` the last that the client's bytes pass."""
@@ -168,7 +170,7 @@ class ResponseBody(_Body):
     """What the origin sends after the final head: the body, or the messages of a WebSocket."""
 
     _frames: Frames | None = None
-    _trailers: tuple[Field, ...] = ()
+    trailers: tuple[Field, ...] = ()  # of a held body
 
     def __init__(
         self,
@@ -211,20 +213,21 @@ class ResponseBody(_Body):
         except TimeoutError:
             detail = f"An addon reads the response's body, which took over {self._timeout:g} s to arrive."
             raise Refusal.upstream(detail, "http_response_timeout") from None
-        data, self._trailers = bytes(collector.data), collector.trailers
+        data, self.trailers = bytes(collector.data), collector.trailers
         self._send_instead(data)
         return data
 
-    def replace(self, data: bytes) -> None:
+    def replace(self, data: bytes, trailers: tuple[Field, ...] | None = None) -> None:
         if not self.relay.received:
             raise RuntimeError("A response's body must be held before it is replaced.")
-        if self._response.status in (204, 304):
+        bodiless = self._response.status in (204, 304)
+        dropped = bodiless or self._request.method.upper() == b"HEAD"
+        self.trailers = () if dropped else self.trailers if trailers is None else trailers
+        if bodiless or self.trailers:  # HTTP/1 has trailers only after a chunked body
             self._response.remove_header(b"content-length")
-            data = b""
         else:
             self._response.set_header(b"Content-Length", str(len(data)))
-        self._trailers = () if data == b"" else self._trailers
-        self._send_instead(b"" if self._request.method.upper() == b"HEAD" else data)
+        self._send_instead(b"" if dropped else data)
 
     def open(self, client: Leg, throttle: Throttle) -> None:
         self.relay.open(client, throttle, self._resume)
@@ -245,7 +248,7 @@ class ResponseBody(_Body):
     def _send_instead(self, data: bytes) -> None:
         self._drop_relay()
         self.reserve(self._session, len(data))
-        self.relay = _relay_of(data, self._trailers, self._origin, self._count)
+        self.relay = _relay_of(data, self.trailers, self._origin, self._count)
         self.empty = self.relay.done
 
     def _reserve_window(self, size: int) -> None:
