@@ -10,7 +10,7 @@ from urllib.parse import quote_plus
 import typer
 
 from outgate.proxy.http.body_relay import PIECE
-from outgate.proxy.inspect.leak_readers import BodyReader
+from outgate.proxy.steps.leak_readers import BodyReader
 from outgate.secrets.leaks.guard import LeakGuard
 
 _HEAD = (

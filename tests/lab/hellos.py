@@ -3,7 +3,7 @@
 import contextlib
 import ssl
 
-from outgate.proxy.listener.client_hello import MAX_CLIENT_HELLO
+from outgate.proxy.client.client_hello import MAX_CLIENT_HELLO
 
 
 def sized(width, data):

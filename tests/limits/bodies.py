@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from outgate.base.capacity import HELD_SHARES, Caps
+from outgate.proxy.body.body_buffer import Spools
 from outgate.proxy.content import strict_json
 from outgate.proxy.content.git import commands
 from outgate.proxy.content.mcp import listing, requests
-from outgate.proxy.http.body_buffer import Spools
 from tests.lab.http1_peer import answering, chunk, request, tunnel
 from tests.lab.waiting import wait_for
 from tests.limits.proxy import answer_to, padded

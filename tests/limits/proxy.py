@@ -12,12 +12,13 @@ from hyperframe.frame import RstStreamFrame
 from outgate.base.capacity import Caps
 from outgate.gateway import data_plane
 from outgate.policy.hosts import parse_host
+from outgate.proxy.client import client_hello
+from outgate.proxy.client.slots import ConnectionSlots
 from outgate.proxy.http import http2
 from outgate.proxy.http.messages import MAX_HEAD
 from outgate.proxy.http.mitmproxy_compat import Http1Parser
 from outgate.proxy.inspect import exchange, pool
-from outgate.proxy.listener import client_hello, preamble, transparent
-from outgate.proxy.listener.slots import ConnectionSlots
+from outgate.proxy.listener import preamble, transparent
 from outgate.proxy.parent import handshake
 from tests.lab import addresses, hellos
 from tests.lab.http1_peer import OK, answering, ask, inspecting, read_message, read_to_end, request, tunnel

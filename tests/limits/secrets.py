@@ -4,7 +4,7 @@ import asyncio
 from types import SimpleNamespace
 
 from outgate.proxy.http.messages import BadMessage
-from outgate.proxy.inspect import leak_readers
+from outgate.proxy.steps import leak_readers
 from outgate.secrets import cache
 from outgate.secrets.definitions import Definition
 from outgate.secrets.leaks import loader
@@ -52,7 +52,7 @@ elsewhere(
     "a request's body, decoded",
     leak_readers.FREE_BYTES,
     leak_readers.MAX_RATIO,
-    test="proxy/inspect/test_leak_readers.py::test_a_bomb_is_given_up_at_the_bound_and_read_in_small_steps",
+    test="proxy/steps/test_leak_readers.py::test_a_bomb_is_given_up_at_the_bound_and_read_in_small_steps",
 )
 elsewhere(
     "the values of a secret that the leak guard knows",

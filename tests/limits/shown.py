@@ -5,8 +5,8 @@ from outgate.base import net
 from outgate.base.capacity import Caps
 from outgate.mitmproxy_addon import backpressure, buffers, streaming
 from outgate.policy import obligations
+from outgate.proxy.client.slots import ConnectionSlots
 from outgate.proxy.http import http2
-from outgate.proxy.listener.slots import ConnectionSlots
 from outgate.proxy.timeouts import Timeouts
 from outgate.runtime import rootfs, watch
 from outgate.runtime.network import port_forward, rules

@@ -9,9 +9,9 @@ import pytest
 from outgate.ca.leaf import Authority
 from outgate.policy.address_guard import Guard
 from outgate.proxy import dialer
-from outgate.proxy.inspect import request_head
-from outgate.proxy.listener.client_hello import ClientHelloReader
+from outgate.proxy.client.client_hello import ClientHelloReader
 from outgate.proxy.pipeline import Pipeline
+from outgate.proxy.steps import request_head
 from outgate.proxy.timeouts import Timeouts
 from outgate.resolver.lookup import LookupFailed, Lookups
 from outgate.sessions import session as sessions

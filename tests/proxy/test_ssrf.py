@@ -21,10 +21,10 @@ from outgate.proxy.context import RequestContext
 from outgate.proxy.decision_log import DecisionLog
 from outgate.proxy.denial import Refusal
 from outgate.proxy.http.messages import HttpRequest
-from outgate.proxy.inspect.credentials import SecretSteps
-from outgate.proxy.inspect.leak_guard import LeakStep
 from outgate.proxy.pipeline import Pipeline
 from outgate.proxy.redirects import Redirects
+from outgate.proxy.steps.credentials import SecretSteps
+from outgate.proxy.steps.leak_guard import LeakStep
 from outgate.secrets.cache import SecretCache
 from outgate.secrets.leaks.guard import LeakGuard
 from outgate.secrets.leaks.loader import SecretFollower

@@ -19,19 +19,19 @@ from outgate.policy.hosts import IPAddress
 from outgate.proxy.addon_hooks import Addons
 from outgate.proxy.addresses import AddressResolver
 from outgate.proxy.approval_gate import ApprovalGate
+from outgate.proxy.body.body_buffer import Spools
+from outgate.proxy.client.slots import within_descriptor_limit
 from outgate.proxy.content.rules import ContentRules, RuleServices
 from outgate.proxy.decision_log import DecisionLog
 from outgate.proxy.dispatch import Dispatcher
-from outgate.proxy.http.body_buffer import Spools
 from outgate.proxy.inspect.connection import Inspector
-from outgate.proxy.inspect.credentials import SecretSteps
-from outgate.proxy.inspect.leak_guard import LeakStep
 from outgate.proxy.inspect.pool import IdleConnections
 from outgate.proxy.listener.server import ProxyServer
-from outgate.proxy.listener.slots import within_descriptor_limit
 from outgate.proxy.listener.transparent import Capture, CaptureServices
 from outgate.proxy.pipeline import Pipeline
 from outgate.proxy.redirects import Redirects
+from outgate.proxy.steps.credentials import SecretSteps
+from outgate.proxy.steps.leak_guard import LeakStep
 from outgate.resolver.lookup import LookupLimits, Lookups, system_upstreams
 from outgate.resolver.server import Resolver
 from outgate.resolver.upstream import TlsServer

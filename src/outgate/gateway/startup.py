@@ -39,7 +39,7 @@ from outgate.gateway.tasks import Stack
 from outgate.policy.address_guard import Guard
 from outgate.policy.loader import load_policy
 from outgate.proxy.addons.files import read_addons
-from outgate.proxy.listener.slots import within_descriptor_limit
+from outgate.proxy.client.slots import within_descriptor_limit
 from outgate.secrets.catalog import Catalog
 from outgate.sessions.approvals import Approvals
 from outgate.sessions.approvals.store import PendingCaps

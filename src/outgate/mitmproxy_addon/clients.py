@@ -14,8 +14,8 @@ from mitmproxy.net.http import http1
 
 from outgate.base.net import source_text
 from outgate.mitmproxy_addon.hosting import Hosting
+from outgate.proxy.client.connect import token_of
 from outgate.proxy.http.messages import INTENT
-from outgate.proxy.listener.connect import token_of
 
 type Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 

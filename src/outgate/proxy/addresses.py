@@ -16,7 +16,7 @@ from outgate.policy.rules import LOOPBACK
 from outgate.proxy.context import RequestContext, allowed_or_asking
 from outgate.proxy.decision_log import DecisionLog
 from outgate.proxy.denial import Fields, Refusal
-from outgate.proxy.inspect.leak_guard import LeakStep
+from outgate.proxy.steps.leak_guard import LeakStep
 from outgate.resolver.lookup import LookupFailed, Lookups
 from outgate.sessions.limits.leases import NO_LEASE
 from outgate.sessions.limits.limiter import LEASE_TRIES, Limiter, NeedsLease

@@ -18,7 +18,7 @@ from outgate.proxy.context import RequestContext
 from outgate.proxy.decision_log import DecisionLog
 from outgate.proxy.denial import Refusal
 from outgate.proxy.http.messages import INTENT, plain_name
-from outgate.proxy.inspect.field_names import field_names
+from outgate.proxy.steps.field_names import field_names
 from outgate.sessions.approvals import Answer, Approvals, NotApproved, Question
 
 LEFT = refusal(Reason.APPROVAL_DENIED, "The client left before the request was approved.")

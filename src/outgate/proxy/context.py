@@ -18,13 +18,13 @@ from outgate.policy.leaks import Leaks, strictest
 from outgate.policy.model import Connection, Handling, Reason, Request
 from outgate.policy.obligations import ApprovalNeed, Obligations
 from outgate.proxy.admitted import Admitted
+from outgate.proxy.body.bodies import RequestBody, ResponseBody
+from outgate.proxy.body.body_buffer import HeldBody
+from outgate.proxy.body.websocket import MessageJudge
+from outgate.proxy.client.slots import Slot
 from outgate.proxy.denial import Answer, Fields, Refusal, Reply
-from outgate.proxy.http.body_buffer import HeldBody
 from outgate.proxy.http.filters import ResponseFilter
 from outgate.proxy.http.messages import Field, HttpRequest, HttpResponse
-from outgate.proxy.http.websocket import MessageJudge
-from outgate.proxy.inspect.bodies import RequestBody, ResponseBody
-from outgate.proxy.listener.slots import Slot
 from outgate.sessions.limits.permit import Permit
 from outgate.sessions.session import Session
 

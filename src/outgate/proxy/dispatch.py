@@ -13,14 +13,14 @@ from outgate.audit.events import Kind
 from outgate.policy.hosts import parse_host
 from outgate.policy.model import Connection, Handling, Reason
 from outgate.proxy.admitted import Admitted
+from outgate.proxy.client.client_hello import HANDSHAKE_RECORD
+from outgate.proxy.client.connect import Captured, ProxyProtocol, ProxyReplies
+from outgate.proxy.client.slots import Slot
+from outgate.proxy.client.socket import ClientLeft, ClientSocket, SniffedProtocol
 from outgate.proxy.context import RequestContext
 from outgate.proxy.denial import Refusal
 from outgate.proxy.dialer import dial
 from outgate.proxy.inspect.connection import Inspector
-from outgate.proxy.listener.client import ClientLeft, ClientSocket, SniffedProtocol
-from outgate.proxy.listener.client_hello import HANDSHAKE_RECORD
-from outgate.proxy.listener.connect import Captured, ProxyProtocol, ProxyReplies
-from outgate.proxy.listener.slots import Slot
 from outgate.proxy.pipeline import Pipeline
 from outgate.proxy.timeouts import Timeouts
 from outgate.proxy.transport.poller import Poller

@@ -32,18 +32,18 @@ from outgate.proxy.addon_hooks import Addons
 from outgate.proxy.addresses import AddressResolver, check_addresses
 from outgate.proxy.admitted import Admitted, Cut
 from outgate.proxy.approval_gate import ApprovalGate
+from outgate.proxy.client.connect import token_of
 from outgate.proxy.content.rules import ContentRules
 from outgate.proxy.context import RequestContext
 from outgate.proxy.decision_log import CHALLENGE, DecisionLog
 from outgate.proxy.denial import Fields, Refusal
 from outgate.proxy.http.messages import HttpResponse, end_to_end
-from outgate.proxy.inspect import request_head
-from outgate.proxy.inspect.credentials import SecretSteps
-from outgate.proxy.inspect.leak_guard import LeakStep
-from outgate.proxy.inspect.redirect_marker import mark_redirects, take_marker
-from outgate.proxy.inspect.request_head import Head
-from outgate.proxy.listener.connect import token_of
+from outgate.proxy.redirect_marker import mark_redirects, take_marker
 from outgate.proxy.redirects import Redirects
+from outgate.proxy.steps import request_head
+from outgate.proxy.steps.credentials import SecretSteps
+from outgate.proxy.steps.leak_guard import LeakStep
+from outgate.proxy.steps.request_head import Head
 from outgate.sessions.identity import Sessions
 from outgate.sessions.limits.leases import NO_LEASE
 from outgate.sessions.limits.limiter import LEASE_TRIES, Limiter, NeedsLease

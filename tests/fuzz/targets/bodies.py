@@ -11,13 +11,13 @@ from urllib.parse import parse_qsl
 import brotli
 from wsproto.frame_protocol import FrameProtocol, ParseFailed
 
+from outgate.proxy.body.websocket import Frames
 from outgate.proxy.content.git.commands import read_push
 from outgate.proxy.http.body_relay import PIECE
 from outgate.proxy.http.decoding import decoder_for
 from outgate.proxy.http.filters import ResponseFilter
 from outgate.proxy.http.messages import BadMessage, HttpRequest
-from outgate.proxy.http.websocket import Frames
-from outgate.proxy.inspect.field_names import MORE, field_names
+from outgate.proxy.steps.field_names import MORE, field_names
 from tests.fuzz.target import completed, however_split, target
 
 if sys.version_info >= (3, 14):

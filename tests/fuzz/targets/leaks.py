@@ -5,7 +5,7 @@ import gzip
 import zlib
 
 from outgate.proxy.http.messages import BadMessage
-from outgate.proxy.inspect.leak_readers import BodyReader, MessageReader
+from outgate.proxy.steps.leak_readers import BodyReader, MessageReader
 from outgate.secrets.leaks.escapes import Unescaper, unescaped
 from outgate.secrets.leaks.guard import LeakGuard
 from tests.fuzz.target import however_split, splittings, target

@@ -11,15 +11,15 @@ from wsproto.frame_protocol import FrameProtocol, ParseFailed
 from outgate.policy.decision import Decision
 from outgate.policy.hosts import parse_host
 from outgate.policy.model import Reason, Verdict
+from outgate.proxy.body.body_buffer import HeldBody
+from outgate.proxy.body.websocket import JudgedFrames
 from outgate.proxy.content import strict_json
 from outgate.proxy.content.model_api.fetches import why_refused
 from outgate.proxy.content.model_api.rule import APIS
 from outgate.proxy.content.model_api.scanning import Fetch, ProviderTool, scan_body
 from outgate.proxy.denial import Refusal
-from outgate.proxy.http.body_buffer import HeldBody
 from outgate.proxy.http.filters import ResponseFilter
 from outgate.proxy.http.messages import BadMessage
-from outgate.proxy.http.websocket import JudgedFrames
 from tests.fuzz.target import however_split, target, text_of
 from tests.proxy.content.model_api.requests_of import FETCHES, HONEST, PROVIDER_TOOLS, URL, said, typed
 

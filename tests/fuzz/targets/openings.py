@@ -8,9 +8,9 @@ from ipaddress import ip_address
 import h11
 from mitmproxy.proxy.layers.tls import parse_client_hello
 
+from outgate.proxy.client.connect import HttpConnect, token_of
+from outgate.proxy.client.socket import ClientLeft, ClientSocket, SniffedProtocol
 from outgate.proxy.denial import Refusal
-from outgate.proxy.listener.client import ClientLeft, ClientSocket, SniffedProtocol
-from outgate.proxy.listener.connect import HttpConnect, token_of
 from outgate.proxy.listener.preamble import read_source
 from outgate.proxy.listener.socks import Socks5
 from tests.fuzz.target import completed, however_split, target

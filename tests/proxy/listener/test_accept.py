@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from outgate.proxy.client.slots import ConnectionSlots
+from outgate.proxy.client.socket import ClientLeft
 from outgate.proxy.listener.accept import ClientAcceptor
-from outgate.proxy.listener.client import ClientLeft
-from outgate.proxy.listener.slots import ConnectionSlots
 from outgate.proxy.transport.poller import Poller
 
 

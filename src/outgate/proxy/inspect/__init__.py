@@ -1,1 +1,1 @@
-"""Inspected requests: TLS is terminated, and each request and response is checked."""
+"""Carries inspected traffic: it terminates TLS, and takes each request through the pipeline."""

@@ -9,16 +9,16 @@ from outgate.audit.events import Kind
 from outgate.ca.leaf import Authority
 from outgate.policy.model import Reason
 from outgate.proxy.admitted import Admitted
+from outgate.proxy.body.body_buffer import Spools
+from outgate.proxy.client.slots import KeepAlive
+from outgate.proxy.client.socket import ClientLeft, ClientSocket, SniffedProtocol
 from outgate.proxy.context import RequestContext
 from outgate.proxy.denial import Refusal
-from outgate.proxy.http.body_buffer import Spools
 from outgate.proxy.http.http1 import Http1Server
 from outgate.proxy.http.http2 import Http2Server
 from outgate.proxy.http.messages import BadMessage, ClientLeg, HttpRequest, answer
 from outgate.proxy.inspect.exchange import Exchange
 from outgate.proxy.inspect.pool import IdleConnections, UpstreamPool
-from outgate.proxy.listener.client import ClientLeft, ClientSocket, SniffedProtocol
-from outgate.proxy.listener.slots import KeepAlive
 from outgate.proxy.pipeline import Pipeline
 from outgate.proxy.timeouts import Timeouts
 from outgate.proxy.transport.socket import Tls, TlsTransport

@@ -11,9 +11,10 @@ from collections.abc import Callable, Coroutine
 from outgate.policy.model import Reason
 from outgate.proxy.admitted import Admitted
 from outgate.proxy.approval_gate import LEFT
+from outgate.proxy.body.bodies import CONTINUE, RequestBody, ResponseBody
+from outgate.proxy.body.body_buffer import Spools
 from outgate.proxy.context import RequestContext
 from outgate.proxy.denial import Refusal
-from outgate.proxy.http.body_buffer import Spools
 from outgate.proxy.http.body_relay import Relay
 from outgate.proxy.http.messages import (
     BadMessage,
@@ -28,10 +29,9 @@ from outgate.proxy.http.messages import (
     end_to_end,
     size_of,
 )
-from outgate.proxy.inspect.bodies import CONTINUE, RequestBody, ResponseBody
 from outgate.proxy.inspect.pool import UpstreamPool
-from outgate.proxy.inspect.request_head import size_of_head
 from outgate.proxy.pipeline import Pipeline
+from outgate.proxy.steps.request_head import size_of_head
 from outgate.proxy.timeouts import Timeouts
 
 MAX_INTERIM_RESPONSES = 100

@@ -1,1 +1,1 @@
-"""Accepts client connections, and reads what each asks for: CONNECT, SOCKS or a cell's captured traffic."""
+"""Accepts client connections: on the proxy's listeners, over SOCKS, or from a cell's captured traffic."""

@@ -16,10 +16,10 @@ from outgate.audit.events import Kind
 from outgate.base.net import reset_on_close
 from outgate.policy.decision import refusal
 from outgate.policy.model import Reason
+from outgate.proxy.client.slots import ConnectionSlots, Slot
+from outgate.proxy.client.socket import ClientLeft, ClientSocket
 from outgate.proxy.decision_log import DecisionLog
 from outgate.proxy.denial import Answer, Refusal
-from outgate.proxy.listener.client import ClientLeft, ClientSocket
-from outgate.proxy.listener.slots import ConnectionSlots, Slot
 from outgate.proxy.transport.poller import Poller
 from outgate.sessions.session import Session
 

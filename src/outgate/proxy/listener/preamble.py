@@ -16,11 +16,11 @@ from functools import partial
 from outgate.audit.events import Kind
 from outgate.policy.hosts import IPNetwork
 from outgate.policy.model import Reason
+from outgate.proxy.client.slots import Slot
+from outgate.proxy.client.socket import ClientSocket
 from outgate.proxy.decision_log import DecisionLog
 from outgate.proxy.denial import Refusal
-from outgate.proxy.listener.client import ClientSocket
 from outgate.proxy.listener.server import ProxyServer
-from outgate.proxy.listener.slots import Slot
 from outgate.proxy.listener.tls import ListenerCertificate
 from outgate.proxy.timeouts import Timeouts
 from outgate.proxy.transport.socket import Tls

@@ -12,12 +12,12 @@ from functools import partial
 
 from outgate.base.net import Acceptor
 from outgate.base.watchdog import essential
+from outgate.proxy.client.connect import HttpConnect, ProxyProtocol
+from outgate.proxy.client.slots import ConnectionSlots, within_descriptor_limit
+from outgate.proxy.client.socket import ClientLeft, ClientSocket
 from outgate.proxy.denial import Refusal
 from outgate.proxy.dispatch import Dispatcher
 from outgate.proxy.listener.accept import ClientAcceptor, Handler, PendingClients
-from outgate.proxy.listener.client import ClientLeft, ClientSocket
-from outgate.proxy.listener.connect import HttpConnect, ProxyProtocol
-from outgate.proxy.listener.slots import ConnectionSlots, within_descriptor_limit
 from outgate.proxy.listener.socks import Socks4, Socks5
 from outgate.proxy.timeouts import Timeouts
 from outgate.proxy.transport.tls_bridge import DESCRIPTORS, Bridge

@@ -10,9 +10,9 @@ from enum import IntEnum
 from ipaddress import ip_address
 
 from outgate.policy.model import Reason
+from outgate.proxy.client.connect import ConnectRequest
+from outgate.proxy.client.socket import ClientSocket
 from outgate.proxy.denial import Refusal
-from outgate.proxy.listener.client import ClientSocket
-from outgate.proxy.listener.connect import ConnectRequest
 
 _NO_AUTHENTICATION, _PASSWORD = 0, 2
 _NO_METHOD, _BAD_CREDENTIALS = b"\x05\xff", b"\x01\x01"

@@ -18,11 +18,11 @@ from outgate.base.net import Acceptor, reset_on_close
 from outgate.ca.leaf import Authority
 from outgate.policy.hosts import Host, InvalidHost, parse_host
 from outgate.policy.model import Connection, Reason
+from outgate.proxy.client.socket import ClientSocket, SniffedProtocol
 from outgate.proxy.denial import Refusal
 from outgate.proxy.http.http1 import Http1Server
 from outgate.proxy.http.http2 import Http2Server
 from outgate.proxy.http.messages import BadMessage, ClientLeg, HttpRequest, HttpResponse, answer
-from outgate.proxy.listener.client import ClientSocket, SniffedProtocol
 from outgate.proxy.listener.nflog import RefusedPackets
 from outgate.proxy.listener.server import ProxyServer
 from outgate.proxy.timeouts import Timeouts

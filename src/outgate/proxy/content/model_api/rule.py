@@ -18,6 +18,7 @@ import orjson
 from outgate.policy.decision import refusal
 from outgate.policy.model import Reason
 from outgate.policy.obligations import ModelApi, ModelApiRule
+from outgate.proxy.body.body_buffer import HeldBody, too_large
 from outgate.proxy.content import strict_json
 from outgate.proxy.content.model_api import anthropic, gemini, openai
 from outgate.proxy.content.model_api.api import Api
@@ -26,7 +27,6 @@ from outgate.proxy.content.model_api.scanning import Actions, is_upload, scan_bo
 from outgate.proxy.content.rules import RuleServices
 from outgate.proxy.context import RequestContext
 from outgate.proxy.denial import Answer, Refusal, Reply
-from outgate.proxy.http.body_buffer import HeldBody, too_large
 from outgate.proxy.http.body_relay import PIECE
 from outgate.proxy.http.decoding import Decoder, decoder_for
 from outgate.proxy.http.messages import BadMessage, end_to_end, plain_name

@@ -9,13 +9,13 @@ import asyncio
 import time
 from collections.abc import Callable
 
+from outgate.proxy.body import response_filtering
+from outgate.proxy.body.body_buffer import BufferedBody, HeldBody, Share, Spools
+from outgate.proxy.body.websocket import Frames, JudgedFrames, MessageJudge
 from outgate.proxy.denial import Refusal
-from outgate.proxy.http.body_buffer import BufferedBody, HeldBody, Share, Spools
 from outgate.proxy.http.body_relay import Relay, Stage, StagedRelay, with_stage
 from outgate.proxy.http.filters import Chain, ResponseFilter
 from outgate.proxy.http.messages import ClientLeg, Field, HttpRequest, HttpResponse, Leg, Listener
-from outgate.proxy.http.websocket import Frames, JudgedFrames, MessageJudge
-from outgate.proxy.inspect import response_filtering
 from outgate.sessions.limits.throttle import Throttle
 from outgate.sessions.session import Session
 

@@ -7,10 +7,10 @@ from contextlib import suppress
 from enum import Enum, auto
 
 from outgate.policy.model import Reason
+from outgate.proxy.client.client_hello import HANDSHAKE_RECORD, BadClientHello, ClientHelloReader
+from outgate.proxy.client.slots import Slot
 from outgate.proxy.denial import Refusal
 from outgate.proxy.http.messages import MAX_HEAD, TOKEN
-from outgate.proxy.listener.client_hello import HANDSHAKE_RECORD, BadClientHello, ClientHelloReader
-from outgate.proxy.listener.slots import Slot
 from outgate.proxy.transport.poller import Poller
 from outgate.proxy.transport.socket import has_left
 

@@ -23,7 +23,7 @@ from outgate.proxy.context import RequestContext
 from outgate.proxy.denial import Refusal, aws_reply
 from outgate.proxy.http.filters import ResponseFilter
 from outgate.proxy.http.messages import Field, HttpRequest, HttpResponse, plain_name
-from outgate.proxy.inspect.redaction import RedactionFilter
+from outgate.proxy.steps.redaction import RedactionFilter
 from outgate.secrets import placeholders
 from outgate.secrets.cache import Recent, SecretCache, SecretUnavailable, Value
 from outgate.secrets.definitions import SLOT, Basic, Definition, Header, SigV4

@@ -13,7 +13,7 @@ from urllib.parse import unquote_plus
 import orjson
 
 from outgate.audit.redaction import Redact
-from outgate.proxy.http.body_buffer import HeldBody
+from outgate.proxy.body.body_buffer import HeldBody
 from outgate.proxy.http.messages import HttpRequest
 
 MORE = "…"

@@ -7,7 +7,7 @@ import pytest
 
 from outgate.proxy.http.body_relay import PIECE
 from outgate.proxy.http.messages import BadMessage
-from outgate.proxy.inspect.leak_readers import FREE_BYTES, MAX_RATIO, BodyReader, MessageReader
+from outgate.proxy.steps.leak_readers import FREE_BYTES, MAX_RATIO, BodyReader, MessageReader
 from tests.lab.echo_origin import CODINGS
 
 TEXT = b"filler " * 50 + b"the-value" + b" filler" * 50

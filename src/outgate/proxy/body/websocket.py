@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, NamedTuple
 
-from outgate.proxy.http.body_buffer import HeldBody, too_large
+from outgate.proxy.body.body_buffer import HeldBody, too_large
 from outgate.proxy.http.body_relay import PIECE
 from outgate.proxy.http.filters import ResponseFilter
 from outgate.proxy.http.messages import BadMessage, Field

@@ -5,11 +5,11 @@ Nothing is collected: each piece goes on as soon as the filters give it out, so 
 
 from collections.abc import Callable
 
+from outgate.proxy.body.websocket import Frames
 from outgate.proxy.http.body_relay import Stage
 from outgate.proxy.http.decoding import Decoder, decoder_for
 from outgate.proxy.http.filters import Chain, ResponseFilter
 from outgate.proxy.http.messages import Field, HttpResponse, plain_name
-from outgate.proxy.http.websocket import Frames
 
 _DIGESTS = (b"content-md5", b"content-digest", b"repr-digest", b"digest", b"x-amz-checksum-", b"x-amz-crc32")
 

@@ -10,11 +10,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
+from outgate.proxy.body.body_buffer import Share
 from outgate.proxy.context import RequestContext
 from outgate.proxy.denial import Refusal
-from outgate.proxy.http.body_buffer import Share
 from outgate.proxy.http.messages import BadMessage, Field
-from outgate.proxy.inspect.leak_readers import BodyReader, MessageReader, PlainReader, Reader, Search, Work
+from outgate.proxy.steps.leak_readers import BodyReader, MessageReader, PlainReader, Reader, Search, Work
 from outgate.secrets import placeholders
 from outgate.secrets.leaks.guard import LeakGuard, LeakStream
 from outgate.secrets.leaks.loader import SecretFollower

@@ -9,9 +9,9 @@ import re
 from typing import NamedTuple, Protocol
 
 from outgate.policy.model import Reason
+from outgate.proxy.client.socket import CONNECT, ClientSocket
 from outgate.proxy.denial import Refusal
 from outgate.proxy.http.messages import INTENT, TOKEN
-from outgate.proxy.listener.client import CONNECT, ClientSocket
 
 
 def token_of(authorizations: list[bytes]) -> str | None:

@@ -15,8 +15,8 @@ import httpx
 import pytest
 
 from outgate.proxy.http.messages import HttpResponse
-from outgate.proxy.inspect.credentials import Rejection
-from outgate.proxy.inspect.redaction import RedactionFilter
+from outgate.proxy.steps.credentials import Rejection
+from outgate.proxy.steps.redaction import RedactionFilter
 from outgate.secrets.cache import Recent, SecretCache
 from outgate.secrets.definitions import Definition
 from outgate.secrets.redaction import Scrubber, SecretPattern

@@ -10,10 +10,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from outgate.proxy.body.websocket import Payloads
 from outgate.proxy.http.body_relay import PIECE
 from outgate.proxy.http.decoding import Decoder, decoder_for
 from outgate.proxy.http.messages import BadMessage, Field, tokens
-from outgate.proxy.http.websocket import Payloads
 
 MAX_CODINGS = 2
 MAX_RATIO = 1100  # deflate cannot pass it

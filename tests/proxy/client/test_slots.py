@@ -7,7 +7,7 @@ import pytest
 
 from outgate.base.capacity import Caps
 from outgate.base.net import reset_on_close
-from outgate.proxy.listener.slots import within_descriptor_limit
+from outgate.proxy.client.slots import within_descriptor_limit
 from outgate.proxy.timeouts import Timeouts
 from tests.lab.embedded import embedded_gateway
 from tests.lab.proxy_client import head, reach, read_reply, read_rest

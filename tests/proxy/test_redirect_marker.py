@@ -15,7 +15,7 @@ from tests.lab.raw import read_head
 from tests.lab.valkey import Valkey
 from tests.lab.waiting import DEADLINE
 from tests.mitmproxy_addon.running import Inventory
-from tests.proxy.inspect.test_credentials import client_of
+from tests.proxy.steps.test_credentials import client_of
 
 VALUE = "tok_4Zq9Lm7Xw7Rv2Ke8Pd3"
 SECRET = f"Bearer {VALUE}"

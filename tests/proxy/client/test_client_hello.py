@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from outgate.proxy.listener.client_hello import BadClientHello, ClientHelloReader
+from outgate.proxy.client.client_hello import BadClientHello, ClientHelloReader
 from tests.lab.hellos import BAD, DECOY_ECH, NAMED, extension, hello, real_hello, records, sni
 
 

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from outgate.proxy.http.body_buffer import HeldBody, Share, Spools
+from outgate.proxy.body.body_buffer import HeldBody, Share, Spools
 from outgate.proxy.http.messages import HttpRequest
-from outgate.proxy.inspect.field_names import MORE, field_names
+from outgate.proxy.steps.field_names import MORE, field_names
 
 FORM = "application/x-www-form-urlencoded"
 MULTIPART = 'multipart/form-data; boundary="b"'

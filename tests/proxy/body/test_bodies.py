@@ -10,12 +10,12 @@ import pytest
 
 from outgate.policy.decision import refusal
 from outgate.policy.model import Reason
+from outgate.proxy.body.websocket import Frames
 from outgate.proxy.denial import Refusal
 from outgate.proxy.http.body_relay import PIECE
 from outgate.proxy.http.decoding import decoder_for
 from outgate.proxy.http.filters import ResponseFilter
 from outgate.proxy.http.messages import BadMessage
-from outgate.proxy.http.websocket import Frames
 from outgate.proxy.pipeline import Pipeline
 from tests.lab.http1_peer import (
     answering,

@@ -1,0 +1,1 @@
+"""A client's connection: its slot, its socket, its CONNECT request and its TLS ClientHello."""
