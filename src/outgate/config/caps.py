@@ -13,13 +13,13 @@ _BODIES = ("approved_body", "signed_body", "addon_body", "mcp_message", "model_r
 def read_caps(node: Node, what: str) -> Caps:
     fields = node.fields(what, _READERS)
     stated = {key: _READERS[key](cap, f"`{key}`") for key, cap in fields.items()}
-    room = stated.get("held_bodies", Caps.held_bodies)
-    if room < LEAST_HELD:
+    held = stated.get("held_bodies", Caps.held_bodies)
+    if held < LEAST_HELD:
         raise fields["held_bodies"].error(
             f"`held_bodies` leaves no room to decode a response; write at least {size_text(LEAST_HELD)}"
         )
     # A body larger than a session's share would be told to try again, for ever.
-    share = room // HELD_SHARES
+    share = held // HELD_SHARES
     for key in _BODIES:
         if stated.setdefault(key, min(getattr(Caps, key), share)) > share:
             raise fields[key].error(

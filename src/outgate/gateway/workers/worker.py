@@ -156,7 +156,7 @@ class Worker(Gateway):
             self.recorder.watcher.forward = self._event_replication.add
         await self.load()
         self._secret_replication = SecretReplication(
-            self._path.recent_secrets, lambda told: self._send(SecretValues(told))
+            self._path.recent_secrets, lambda content: self._send(SecretValues(content))
         )
         self._path.proxy_server.slots.shared_count = self._inherited.counters.count(
             Row.CONNECTIONS, self._place
