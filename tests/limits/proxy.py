@@ -16,7 +16,7 @@ from outgate.proxy.client import client_hello
 from outgate.proxy.client.slots import ConnectionSlots
 from outgate.proxy.http import http2
 from outgate.proxy.http.messages import MAX_HEAD
-from outgate.proxy.http.mitmproxy_compat import Http1Parser
+from outgate.proxy.http.parsing import Http1Parser
 from outgate.proxy.inspect import exchange, pool
 from outgate.proxy.listener import preamble, transparent
 from outgate.proxy.parent import handshake

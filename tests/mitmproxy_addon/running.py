@@ -17,8 +17,8 @@ def script():
     return subprocess.check_output([*OUTGATE, "addon"], text=True).strip()
 
 
-def command(directory, ca, *arguments, program="mitmdump"):
-    """It runs a copy of the script, which a test may change."""
+def command(directory, ca, *arguments, program="mitmdump", before=()):
+    """It runs a copy of the script, which a test may change. The arguments in `before` precede that."""
     options = {
         "confdir": directory / "mitmproxy",
         "outgate_state_dir": directory / "state",
@@ -28,15 +28,15 @@ def command(directory, ca, *arguments, program="mitmdump"):
         "outgate_assume_public": ",".join(addresses.PUBLIC_NETWORKS),
     }
     return [
-        *(Path(sys.executable).with_name(program), "-s", shutil.copy(script(), directory)),
+        *(Path(sys.executable).with_name(program), *before, "-s", shutil.copy(script(), directory)),
         *("--listen-host", "127.0.0.1", "--listen-port", "0"),
         *(word for name, value in options.items() for word in ("--set", f"{name}={value}")),
         *arguments,
     ]
 
 
-class Inventory(Gateway):
-    def __init__(self, directory, ca, policy_text, *arguments, program="mitmdump", env=None):
+class Mitmproxy(Gateway):
+    def __init__(self, directory, ca, policy_text, *arguments, program="mitmdump", env=None, before=()):
         self.directory = directory
         self.state_dir = directory / "state"
         self.policy_path = directory / "policy.yaml"
@@ -51,7 +51,7 @@ class Inventory(Gateway):
             self._copier = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=file)
         with self._copier.stdin as output:
             self.process = subprocess.Popen(
-                command(directory, ca, *policy, *arguments, program=program),
+                command(directory, ca, *policy, *arguments, program=program, before=before),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

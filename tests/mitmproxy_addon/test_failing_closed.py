@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from tests.lab.waiting import DEADLINE, wait_for
-from tests.mitmproxy_addon.running import Inventory
+from tests.mitmproxy_addon.running import Mitmproxy
 
 pytestmark = pytest.mark.needs("curl")
 
@@ -58,7 +58,7 @@ def stock(shared_lab, tmp_path_factory):
     directory = tmp_path_factory.mktemp("neighbour")
     (directory / "neighbour.py").write_text(NEIGHBOUR)
     policy = POLICY.replace("origin.test", "origin.test, moved.test")
-    running = Inventory(directory, shared_lab.ca, policy, "-s", directory / "neighbour.py")
+    running = Mitmproxy(directory, shared_lab.ca, policy, "-s", directory / "neighbour.py")
     yield running
     running.stop()
 
@@ -66,15 +66,15 @@ def stock(shared_lab, tmp_path_factory):
 @pytest.fixture
 def start(ca, tmp_path, request):
     def start(*arguments, **options):
-        running = Inventory(tmp_path, ca, POLICY, *arguments, **options)
+        running = Mitmproxy(tmp_path, ca, POLICY, *arguments, **options)
         request.addfinalizer(running.stop)
         return running
 
     return start
 
 
-def fetch(gate, url, secret_flag="nothing", *arguments):
-    header = f"X-Do: {secret_flag}"
+def fetch(gate, url, action="nothing", *arguments):
+    header = f"X-Do: {action}"
     return gate.run("curl", "-fsS", "-H", header, "--proxy-header", header, *arguments, url)
 
 
@@ -87,11 +87,11 @@ def assert_still_guarded(gate, canary):
 
 @pytest.mark.parametrize("scheme", ["http", "https"])
 @pytest.mark.parametrize(
-    ("secret_flag", "host"), [("raise", "canary.test"), ("halt", "canary.test"), ("move", "origin.test")]
+    ("action", "host"), [("raise", "canary.test"), ("halt", "canary.test"), ("move", "origin.test")]
 )
-def test_another_addon_cannot_lead_to_a_denied_host(stock, scheme, secret_flag, host, canary, dns, origin):
+def test_another_addon_cannot_lead_to_a_denied_host(stock, scheme, action, host, canary, dns, origin):
     before = len(stock.events(verdict="deny"))
-    assert fetch(stock, f"{scheme}://{host}/", secret_flag).returncode != 0
+    assert fetch(stock, f"{scheme}://{host}/", action).returncode != 0
     assert len(stock.events(verdict="deny")) > before
     assert "canary.test" not in dns.names and not origin.requests
     canary.assert_untouched()
@@ -99,12 +99,12 @@ def test_another_addon_cannot_lead_to_a_denied_host(stock, scheme, secret_flag, 
 
 def test_nor_by_a_connect_a_parent_or_the_last_hook(stock, canary, dns):
     dns.set("moved.test", "CNAME origin.test.")
-    for url, secret_flag in [("https://origin.test/", "move-connect"), ("https://moved.test/", "nothing")]:
+    for url, action in [("https://origin.test/", "move-connect"), ("https://moved.test/", "nothing")]:
         before = len(stock.events(host="canary.test", verdict="deny"))
-        assert fetch(stock, url, secret_flag).returncode != 0
+        assert fetch(stock, url, action).returncode != 0
         assert len(stock.events(host="canary.test", verdict="deny")) > before
     assert fetch(stock, "http://origin.test/", "via").returncode == 0
-    assert stock.events(kind="connect", host="origin.test", port=80)  # the door took the parent's place
+    assert stock.events(kind="connect", host="origin.test", port=80)  # the gateway took the parent's place
     assert "canary.test" not in dns.names
     canary.assert_untouched()
 
@@ -141,6 +141,43 @@ def test_the_script_may_be_reloaded_broken_and_deleted_and_the_policy_is_followe
     assert_still_guarded(gate, canary)
     gate.policy_path.write_text("version: 1\n")
     wait_for(lambda: "403" in fetch(gate, "https://origin.test/").stderr, "the new policy")
+
+
+WITNESS = """
+import importlib, pkgutil, sys
+import mitmproxy
+from mitmproxy import http
+
+assert "outgate" not in sys.modules
+for found in pkgutil.walk_packages(mitmproxy.proxy.__path__, "mitmproxy.proxy."):
+    importlib.import_module(found.name)
+
+def members():
+    modules = [each for name, each in sys.modules.items() if name.split(".")[0] in ("mitmproxy", "h2", "h11")]
+    classes = [each for module in modules for each in vars(module).values() if isinstance(each, type)]
+    return {
+        (f"{getattr(owner, '__module__', '')}.{owner.__name__}", name): value
+        for owner in (*modules, *classes)
+        for name, value in vars(owner).items()
+        if callable(value) or isinstance(value, (property, classmethod))
+    }
+
+BEFORE = members()
+
+def response(flow):
+    if flow.request.path == "/control":
+        http.Message.copy = http.MessageData.__post_init__ = lambda self: None
+    owners, now = {owner for owner, _ in BEFORE}, members()
+    changed = [key for key in {*BEFORE, *now} if key[0] in owners and now.get(key) is not BEFORE.get(key)]
+    flow.response.text = " ".join(sorted(name for _, name in changed)) or "nothing"
+"""
+
+
+def test_no_class_or_function_of_mitmproxy_is_patched(start, tmp_path):
+    (tmp_path / "witness.py").write_text(WITNESS)
+    gate = start(before=("-s", tmp_path / "witness.py"))
+    assert fetch(gate, "https://origin.test/").stdout == "nothing"
+    assert fetch(gate, "https://origin.test/control").stdout == "__post_init__ copy"
 
 
 def test_nothing_passes_while_the_journal_cannot_be_written(stock, origin):

@@ -17,7 +17,7 @@ from tests.lab.http2_peer import http2_client
 from tests.lab.proxy_client import connected, head, read_exactly, read_reply
 from tests.lab.raw import read_head
 from tests.lab.waiting import DEADLINE
-from tests.mitmproxy_addon.running import Inventory
+from tests.mitmproxy_addon.running import Mitmproxy
 
 pytestmark = pytest.mark.needs("curl")
 
@@ -61,7 +61,7 @@ def response(flow):
 def stock(shared_lab, tmp_path_factory):
     directory = tmp_path_factory.mktemp("memory")
     (directory / "neighbour.py").write_text(NEIGHBOUR)
-    running = Inventory(directory, shared_lab.ca, POLICY, "-s", directory / "neighbour.py")
+    running = Mitmproxy(directory, shared_lab.ca, POLICY, "-s", directory / "neighbour.py")
     yield running
     running.stop()
 
@@ -103,10 +103,10 @@ def upload(stock, url, path, stated, *flags):
         return stock.run("curl", "-sS", "-H", "Expect:", "-T", source, *flags, url, stdin=file)
 
 
-def flood(sock, size=HUGE, piece=bytes(MIB), patience=1):
+def flood(sock, size=HUGE, piece=bytes(MIB), timeout=1):
     """Send until the peer stops reading or hangs up. Returns how much it took."""
     sent = 0
-    sock.settimeout(patience)
+    sock.settimeout(timeout)
     with contextlib.suppress(OSError):
         while sent < size:
             sock.sendall(piece)
@@ -178,7 +178,7 @@ def test_a_download_of_text_with_no_length_arrives_whole(stock, bulk, scheme, ve
     def handler(sock):
         read_head(sock)
         sock.sendall(b"HTTP/1.1 200 OK\r\nContent-Type: text/plain\r\nTransfer-Encoding: chunked\r\n\r\n")
-        flood(sock, piece=b"100000\r\n" + bytes(MIB) + b"\r\n", patience=DEADLINE)
+        flood(sock, piece=b"100000\r\n" + bytes(MIB) + b"\r\n", timeout=DEADLINE)
         sock.sendall(b"0\r\n\r\n")
 
     bulk(handler)
@@ -238,7 +238,7 @@ def test_bytes_that_cannot_move_on_are_not_read_without_end(stock, origin, dns, 
 def test_an_endless_client_hello_is_cut(stock):
     with growing_less_than(stock), connected(stock, "origin.test:443") as sock:
         record = b"\x16\x03\x01\x40\x00" + b"\x01\xff\xff\xff" * 4096
-        assert flood(sock, piece=record, patience=DEADLINE) < HUGE
+        assert flood(sock, piece=record, timeout=DEADLINE) < HUGE
     stock.wait_for_stderr("a head or a ClientHello is longer than 1 MiB")
 
 
@@ -258,7 +258,7 @@ def test_an_endless_websocket_message_is_cut(stock):
         assert b" 101 " in read_head(sock)
         frame = b"\xfe\xff\xff" + bytes(4 + 0xFFFF)  # masked with zeros, and never the last
         sock.sendall(b"\x02" + frame)
-        assert flood(sock, piece=b"\x00" + frame, patience=DEADLINE) < HUGE
+        assert flood(sock, piece=b"\x00" + frame, timeout=DEADLINE) < HUGE
     stock.wait_for_stderr("a WebSocket message is longer than 32 MiB")
 
 
@@ -287,7 +287,7 @@ def test_past_the_total_the_client_that_holds_most_is_cut(stock):
     with growing_less_than(stock, MAX_TOTAL + LITTLE), stock.connect() as other, stock.connect() as sock:
         other.sendall(head("PUT", "http://origin.test/echo", "Host: origin.test", "Content-Length: 2") + b"o")
         sock.sendall(start)
-        assert MAX_TOTAL - 2 * MIB <= flood(sock, 2 * MAX_TOTAL, patience=DEADLINE) < 2 * MAX_TOTAL
+        assert MAX_TOTAL - 2 * MIB <= flood(sock, 2 * MAX_TOTAL, timeout=DEADLINE) < 2 * MAX_TOTAL
         other.sendall(b"k")
         assert b" 200 " in read_head(other)
         assert read_exactly(other, 2) == b"ok"

@@ -13,7 +13,7 @@ from tests.lab.proxy_client import head, read_exactly
 from tests.lab.raw import read_head
 from tests.lab.waiting import DEADLINE, wait_for
 from tests.lab.websocket_peer import connect
-from tests.mitmproxy_addon.running import Inventory
+from tests.mitmproxy_addon.running import Mitmproxy
 
 pytestmark = pytest.mark.needs("curl")
 
@@ -107,7 +107,7 @@ def both(shared_lab, tmp_path_factory):
         serve = shared_lab.gateway(POLICY, "--config", config, env=env)
         started.callback(serve.stop)
         options = ("--set", f"outgate_config={config}", "--flow-detail", "3")
-        stock = Inventory(directory, shared_lab.ca, POLICY, *options, env=env)
+        stock = Mitmproxy(directory, shared_lab.ca, POLICY, *options, env=env)
         started.callback(stock.stop)
         yield serve, stock
 

@@ -2,5 +2,5 @@
 
 No hook decides anything, since mitmproxy goes on after a hook fails and any addon can undo another's work.
 A whole gateway runs in the process instead, and each connection that mitmproxy would open to an origin is a
-socket pair to that gateway's door. So what is judged is what mitmproxy sends, after every addon and edit.
+socket pair to that gateway's proxy. So the policy judges what mitmproxy sends, after every addon and edit.
 """

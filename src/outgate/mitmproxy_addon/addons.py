@@ -18,7 +18,7 @@ from outgate.base.net import Endpoint
 from outgate.ca.root import CERTIFICATE_FILE, Root
 from outgate.gateway.reload import DRY_RUN_NOTICE
 from outgate.mitmproxy_addon.clients import Clients, Refused
-from outgate.mitmproxy_addon.hosting import Guest, Hosting
+from outgate.mitmproxy_addon.hosting import GatewayThread, HostedGateway
 from outgate.mitmproxy_addon.options import declare, read_settings
 from outgate.mitmproxy_addon.streaming import hold_if_small, should_stream
 from outgate.mitmproxy_addon.unsafe import TRUSTED_CA, fixed_values, refuse_changes, refuse_unsafe
@@ -26,15 +26,15 @@ from outgate.mitmproxy_addon.unsafe import TRUSTED_CA, fixed_values, refuse_chan
 log = logging.getLogger(__name__)
 
 # mitmproxy turns on every debug log and mitmweb shows them. These would print secrets and tokens there.
-_TALKATIVE = ("aiohttp", "botocore", "httpcore", "httpx", "urllib3")
+_VERBOSE_LOGGERS = ("aiohttp", "botocore", "httpcore", "httpx", "urllib3")
 _FLAG = re.compile(r"--(admin|upstream-ca|upstream-dns|assume-public|state-dir)\b")
 
 
 class First:
     name = "outgate-first"
 
-    def __init__(self, hosting: Hosting, clients: Clients) -> None:
-        self._hosting = hosting
+    def __init__(self, thread: GatewayThread, clients: Clients) -> None:
+        self._thread = thread
         self._clients = clients
         self._fixed: dict[str, object] | None = None
 
@@ -43,7 +43,7 @@ class First:
         declare(loader)
 
     def configure(self, updated: Collection[str]) -> None:
-        """mitmproxy takes a refused change back, and no other addon has seen it."""
+        """Refuse an unsafe option. mitmproxy reverts the change before any other addon sees it."""
         try:
             if self._fixed is None:
                 refuse_unsafe(ctx.options, updated)
@@ -68,17 +68,17 @@ class First:
         hold_if_small(flow.request)
 
     def responseheaders(self, flow: http.HTTPFlow) -> None:
-        """An addon that needs the whole body can set `stream` back."""
+        """Stream large and endless bodies. An addon that needs a whole body can set `stream` back."""
         if flow.response is not None:
             flow.response.stream = flow.response.stream or should_stream(flow.response)
             hold_if_small(flow.response)
 
     async def done(self) -> None:
-        await self._hosting.stop()
+        await self._thread.stop()
 
     async def _start(self) -> None:
         os.environ.pop("SSLKEYLOGFILE", None)  # mitmproxy has read it, and the gateway's libraries must not
-        for name in _TALKATIVE:
+        for name in _VERBOSE_LOGGERS:
             logging.getLogger(name).setLevel(logging.WARNING)
         server = ctx.master.addons.get("proxyserver")  # type: ignore[no-untyped-call]
         proxies = [_endpoint(*address[:2]) for address in server.listen_addrs()]
@@ -86,13 +86,13 @@ class First:
         listeners = [_endpoint(*one.laddr) for one in sockets if one.status == psutil.CONN_LISTEN]
         settings = read_settings(ctx.options, proxies)
         settings.withdraw_secrets()
-        gateway = Guest(settings, [*proxies, *listeners], _mitmproxys_ca())
+        gateway = HostedGateway(settings, [*proxies, *listeners], _mitmproxys_ca())
         # The only server whose TLS mitmproxy ever ends is the gateway.
         trusted = {TRUSTED_CA: str(settings.state.path / CERTIFICATE_FILE)}
         self._fixed = fixed_values(ctx.options) | trusted
         ctx.options.update(**trusted)  # type: ignore[no-untyped-call]
-        await self._hosting.start(gateway, ctx.master.shutdown)
-        self._hosting.open()
+        await self._thread.start(gateway, ctx.master.shutdown)
+        self._thread.open()
         log.info(
             "Outgate judges all traffic by %s; the journal is in %s.", settings.policy, settings.state.audit
         )

@@ -30,7 +30,7 @@ class BoundedHandler(ProxyConnectionHandler):
 
     @contextmanager
     def bounded_by(self, budget: MemoryBudget) -> Iterator[None]:
-        """Stands in for a constructor, since mitmproxy has made the object."""
+        """Set the handler up, in place of a constructor, since mitmproxy has made the object."""
         self._budget, self._usage, self._changed, self._ended = budget, Usage(), asyncio.Event(), False
         try:
             yield

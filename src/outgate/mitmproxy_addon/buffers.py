@@ -53,7 +53,7 @@ class Holder(Protocol):
 
 
 class MemoryBudget:
-    """What all clients hold together."""
+    """The bytes that mitmproxy holds for all clients together."""
 
     def __init__(self) -> None:
         self._usages: dict[Holder, Usage] = {}

@@ -1,6 +1,6 @@
-"""Speaks to the gateway's door for each of mitmproxy's clients, as that client would have.
+"""Connects to the gateway's proxy on behalf of each of mitmproxy's clients, with that client's credentials.
 
-Nothing here is trusted: a mistake or a missed hook gives the door something that it refuses.
+The gateway trusts nothing here, so a mistake or a missed hook only produces a request that it refuses.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from mitmproxy.connection import Client, Server
 from mitmproxy.net.http import http1
 
 from outgate.base.net import source_text
-from outgate.mitmproxy_addon.hosting import Hosting
+from outgate.mitmproxy_addon.hosting import GatewayThread
 from outgate.proxy.client.connect import token_of
 from outgate.proxy.http.messages import INTENT
 
@@ -29,7 +29,7 @@ class Refused(ConnectionError):
 
 
 @dataclass
-class _Visit:
+class _ClientState:
     headers: list[tuple[bytes, bytes]] = field(default_factory=list)  # for each CONNECT made in its name
     connected: bool = False  # it has sent CONNECT
     untouched: bool = False  # its rule says `tunnel` or `raw`
@@ -37,59 +37,59 @@ class _Visit:
 
 
 class Clients:
-    def __init__(self, hosting: Hosting) -> None:
-        self._hosting = hosting
-        self._visits: WeakKeyDictionary[Client, _Visit] = WeakKeyDictionary()
+    def __init__(self, thread: GatewayThread) -> None:
+        self._thread = thread
+        self._states: WeakKeyDictionary[Client, _ClientState] = WeakKeyDictionary()
 
     async def connect(self, client: Client, request: http.Request) -> None:
-        """Put a client's CONNECT to the door before it is answered. Raises Refused."""
+        """Have the gateway judge a client's CONNECT before mitmproxy answers it, or raise Refused."""
         self.leave(client)
-        visit = self._visits[client] = _Visit(_for_the_proxy(request), connected=True)
+        state = self._states[client] = _ClientState(_for_the_proxy(request), connected=True)
         target = _authority(request.host, request.port)
-        streams = await self._knock(client)
-        visit.spare = target, streams
-        await _ask(streams, target, visit)
-        token = token_of([value for name, value in visit.headers if name == b"proxy-authorization"])
-        visit.untouched = not await self._hosting.inspects(_source(client), token, target)
+        streams = await self._connect_to_gateway(client)
+        state.spare = target, streams
+        await _send_connect(streams, target, state)
+        token = token_of([value for name, value in state.headers if name == b"proxy-authorization"])
+        state.untouched = not await self._thread.inspects(_source(client), token, target)
 
     def address(self, client: Client, request: http.Request) -> None:
-        """mitmproxy has cut a plain request's target down to its path, and the door needs the whole URL."""
-        visit = self._visit(client)
-        if not visit.connected:
-            visit.headers = _for_the_proxy(request)
+        """Restore a plain request's whole URL, which the gateway needs and mitmproxy has cut to its path."""
+        state = self._state(client)
+        if not state.connected:
+            state.headers = _for_the_proxy(request)
             if request.scheme == "http":
                 request.data.authority = _encoded(_authority(request.host, request.port))
 
     def is_untouched(self, client: Client) -> bool:
-        return self._visit(client).untouched
+        return self._state(client).untouched
 
     async def open(self, client: Client, server: Server) -> Streams:
         if server.address is None or server.transport_protocol != "tcp":
             raise ConnectionError("Outgate carries only TCP, to a named destination.")
-        visit, target = self._visit(client), _authority(*server.address[:2])
-        if visit.spare is not None and visit.spare[0] == target:
-            (_, streams), visit.spare = visit.spare, None
+        state, target = self._state(client), _authority(*server.address[:2])
+        if state.spare is not None and state.spare[0] == target:
+            (_, streams), state.spare = state.spare, None
             return streams
-        streams = await self._knock(client)
-        if visit.connected or server.tls:
-            await _ask(streams, target, visit)
+        streams = await self._connect_to_gateway(client)
+        if state.connected or server.tls:
+            await _send_connect(streams, target, state)
         return streams
 
     def leave(self, client: Client) -> None:
-        if (visit := self._visits.get(client)) and visit.spare is not None:
-            (_, (_, writer)), visit.spare = visit.spare, None
+        if (state := self._states.get(client)) and state.spare is not None:
+            (_, (_, writer)), state.spare = state.spare, None
             writer.close()
 
-    def _visit(self, client: Client) -> _Visit:
-        return self._visits.setdefault(client, _Visit())
+    def _state(self, client: Client) -> _ClientState:
+        return self._states.setdefault(client, _ClientState())
 
-    async def _knock(self, client: Client) -> Streams:
-        return await asyncio.open_connection(sock=await self._hosting.knock(_source(client)))
+    async def _connect_to_gateway(self, client: Client) -> Streams:
+        return await asyncio.open_connection(sock=await self._thread.connect(_source(client)))
 
 
-async def _ask(streams: Streams, target: str, visit: _Visit) -> None:
+async def _send_connect(streams: Streams, target: str, state: _ClientState) -> None:
     reader, writer = streams
-    lines = [b"CONNECT %s HTTP/1.1" % _encoded(target), *(b"%s: %s" % header for header in visit.headers)]
+    lines = [b"CONNECT %s HTTP/1.1" % _encoded(target), *(b"%s: %s" % header for header in state.headers)]
     try:
         writer.write(b"".join(_BREAKS_A_LINE.sub(b"%", line) + b"\r\n" for line in lines) + b"\r\n")
         response = http1.read_response_head((await reader.readuntil(b"\r\n\r\n")).splitlines()[:-1])

@@ -78,7 +78,7 @@ class _ReplayHandler(_Diverted, ReplayHandler):
 
 
 def divert_clients(server: Proxyserver, opener: Opener) -> None:
-    """mitmproxy registers each client's handler before it reads from the client."""
+    """Take over each client's handler when mitmproxy registers it, before any byte is read."""
     register, budget = server.register_connection, MemoryBudget()
 
     @contextmanager

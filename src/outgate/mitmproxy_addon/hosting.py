@@ -24,7 +24,7 @@ from outgate.policy.model import Connection, Handling
 log = logging.getLogger(__name__)
 
 
-class Guest(Gateway):
+class HostedGateway(Gateway):
     """A gateway whose proxy listener is mitmproxy's."""
 
     def __init__(self, settings: Settings, hosts_listeners: Sequence[Endpoint], hosts_ca: Root) -> None:
@@ -54,19 +54,19 @@ class Guest(Gateway):
         await super()._listen(listeners)
 
 
-class Hosting:
-    """Its methods are for mitmproxy's loop."""
+class GatewayThread:
+    """Starts, reaches and stops the gateway. Call its methods on mitmproxy's loop."""
 
     _loop: asyncio.AbstractEventLoop
     _stop: asyncio.Event
 
     def __init__(self) -> None:
-        self._gateway: Guest | None = None
+        self._gateway: HostedGateway | None = None
         self._opened = asyncio.Event()
         self._ended: Future[None] | None = None
 
-    async def start(self, gateway: Guest, on_end: Callable[[], None]) -> None:
-        """Raises what stopped the gateway from starting. `on_end` is called on its thread."""
+    async def start(self, gateway: HostedGateway, on_end: Callable[[], None]) -> None:
+        """Start the gateway, or raise what stopped it. `on_end` is called on the gateway's thread."""
         started: Future[None] = Future()
         ended = self._ended = Future()
 
@@ -94,7 +94,7 @@ class Hosting:
         await asyncio.wrap_future(started)
 
     def open(self) -> None:
-        """Let on the connections that have waited for the start."""
+        """Release the connections that have waited for the start."""
         self._opened.set()
 
     async def stop(self) -> None:
@@ -105,8 +105,8 @@ class Hosting:
         if self._ended is not None:
             await asyncio.wrap_future(self._ended)
 
-    async def knock(self, source: str) -> socket.socket:
-        """A connection to the door, from a client at `source`."""
+    async def connect(self, source: str) -> socket.socket:
+        """Return a socket to the gateway's proxy, which sees it as a client at `source`."""
         gateway = await self._running()
         ours, theirs = socket.socketpair()
         theirs.setblocking(False)
@@ -117,7 +117,7 @@ class Hosting:
         question = (await self._running()).inspects(source, token, target)
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(question, self._loop))
 
-    async def _running(self) -> Guest:
+    async def _running(self) -> HostedGateway:
         await self._opened.wait()
         if self._gateway is None:
             raise ConnectionError("Outgate's gateway is not running, so nothing may pass.")

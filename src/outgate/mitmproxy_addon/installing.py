@@ -11,7 +11,7 @@ from outgate.base.errors import OutgateError
 from outgate.mitmproxy_addon.addons import First, Last
 from outgate.mitmproxy_addon.clients import Clients
 from outgate.mitmproxy_addon.diversion import divert_clients, divert_replays
-from outgate.mitmproxy_addon.hosting import Hosting
+from outgate.mitmproxy_addon.hosting import GatewayThread
 
 
 def install() -> None:
@@ -26,9 +26,9 @@ def install() -> None:
     playback = chain.get("clientplayback")  # type: ignore[no-untyped-call]
     if server.is_running or playback.playback_task is not None:
         raise OutgateError("connections may already be open; give the script when mitmproxy starts.")
-    hosting = Hosting()
-    clients = Clients(hosting)
+    thread = GatewayThread()
+    clients = Clients(thread)
     divert_clients(server, clients.open)
     divert_replays(playback, clients.open)
-    chain.chain.insert(0, chain.register(First(hosting, clients)))  # type: ignore[no-untyped-call]
+    chain.chain.insert(0, chain.register(First(thread, clients)))  # type: ignore[no-untyped-call]
     chain.add(Last(clients))  # type: ignore[no-untyped-call]

@@ -8,7 +8,7 @@ import h11
 from outgate.policy.hosts import Host
 from outgate.proxy.denial import Refusal
 from outgate.proxy.http.messages import BadMessage
-from outgate.proxy.http.mitmproxy_compat import Http1Parser
+from outgate.proxy.http.parsing import Http1Parser
 from outgate.proxy.parent import handshake
 from outgate.proxy.parent.settings import ParentSettings, Scheme
 from tests.fuzz.target import completed, however_split, target

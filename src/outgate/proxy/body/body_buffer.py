@@ -1,8 +1,7 @@
-"""Reads a request's body, or its start, before anything goes upstream, and then sends on what it has read.
+"""Holds a request's body, or its start, until it has been judged, and then sends on exactly what was read.
 
-Where a request's body waits while it is judged: a little in memory, the rest in a file with no name.
-
-A session, with its descendants, gets a quarter of the room, so one cannot keep the others' bodies out.
+A small body stays in memory, and a larger one goes to a file with no name. All held bodies count against
+`caps.held_bodies`. A session and its descendants get a quarter of that, so one cannot starve the others.
 """
 
 import asyncio
@@ -24,7 +23,7 @@ from outgate.proxy.http.messages import Field, HttpRequest
 from outgate.sessions.session import Session
 
 _IN_MEMORY = 64 * 1024
-_FILES = 256  # a file counts as at least this part of the room, which bounds their descriptors
+_FILES = 256  # a file counts as at least this part of the cap, which bounds their descriptors
 _TOO_LARGE = Answer(413, "http_request_denied")
 
 
@@ -34,6 +33,8 @@ def too_large(limit: int) -> Refusal:
 
 
 class Spools:
+    """The account of all held bytes in one worker, by session."""
+
     def __init__(self, directory: Path, caps: Caps | None = None) -> None:
         self.directory = directory
         self.caps = caps or Caps()
@@ -62,7 +63,7 @@ class Spools:
 
 
 class Share:
-    """What one body, or one decoder's window, has of the room."""
+    """The part of `caps.held_bodies` that one body, or one decoder's window, uses."""
 
     def __init__(self, spools: Spools, owner: str) -> None:
         self.spools = spools
@@ -79,7 +80,7 @@ class Share:
 
 
 class HeldBody:
-    """It can be read until the response's head has been filtered."""
+    """A body's bytes and their digest. It can be read until the response's head has been filtered."""
 
     def __init__(self, share: Share) -> None:
         self.size = 0
@@ -101,7 +102,7 @@ class HeldBody:
         return os.pread(self._file.fileno(), max(min(limit, self.size - start), 0), start)
 
     def open(self) -> BinaryIO:
-        """A seekable reader with a position of its own. It need not be closed."""
+        """Return a seekable reader with a position of its own. It need not be closed."""
         return io.BufferedReader(_Reader(self))
 
     def append(self, data: bytes) -> None:
@@ -162,17 +163,17 @@ _TOO_SLOW = Answer(408, "http_request_error", retry=True)
 
 
 class BufferedBody:
-    """The stage of its own `relay`, which takes the place of the plain one."""
+    """The stage that holds a request's body. Its `relay` takes the place of the plain one."""
 
     def __init__(
-        self, request: HttpRequest, plain: Relay, body: HeldBody, invite: Callable[[], None], patience: float
+        self, request: HttpRequest, plain: Relay, body: HeldBody, invite: Callable[[], None], timeout: float
     ) -> None:
         """`invite` tells a client that waits for "100 Continue" to send."""
         self._stated = int(request.header(b"content-length") or 0)
         self._body = body
         self._invite = invite
-        self._patience = patience
-        self._deadline = asyncio.get_running_loop().time() + patience
+        self._timeout = timeout
+        self._deadline = asyncio.get_running_loop().time() + timeout
         self._behind = bytearray()  # what came when nobody asked for more
         self._wanted = 0  # bytes that `body` should reach
         self._limit: int | None = None  # set if all of it is held
@@ -192,7 +193,7 @@ class BufferedBody:
         return self._body.read(size)
 
     def release(self) -> None:
-        """Give the room back if all of the body has left, since a response may last long."""
+        """Free the body once all of it has been sent, since a response may last long."""
         if self.relay.done:
             self._body.close()
 
@@ -241,7 +242,7 @@ class BufferedBody:
                 async with asyncio.timeout_at(self._deadline):
                     await self._arrived.wait()
             except TimeoutError:
-                detail = f"The body must be read to judge the request, and took over {self._patience:g} s."
+                detail = f"The body must be read to judge the request, and took over {self._timeout:g} s."
                 raise Refusal(refusal(Reason.INVALID_REQUEST, detail), _TOO_SLOW) from None
 
 

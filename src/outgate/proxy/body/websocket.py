@@ -1,6 +1,6 @@
 """Puts the messages that one end of a WebSocket sends through a filter, and frames them anew (RFC 6455).
 
-A message that arrives in pieces leaves in fragments. Only `JudgedFrames` holds one whole.
+A message that arrives in pieces leaves in fragments. Only `JudgedFrames` holds a whole message.
 """
 
 import asyncio
@@ -52,7 +52,7 @@ class Frames:
         return b"", ()  # a client drops a message that has not ended
 
     def closing(self, message: bytes, reason: str) -> bytes:
-        """The frames that end the WebSocket for a breach of policy: a last text message, and a close."""
+        """Return the frames that end the WebSocket for a policy violation: a text message and a close."""
         short = reason.encode(errors="replace")[: _SHORT - 2].decode(errors="ignore").encode()
         last = self._frame(_TEXT, True, message) if self._opcode is None else b""
         return last + self._frame(_CLOSE, True, _POLICY_VIOLATION + short)
@@ -93,7 +93,7 @@ class Frames:
         return self._pass_on(data, self._left is None and self._final)
 
     def _pass_on(self, data: bytes, last: bool) -> bytes:
-        """The frame for a piece of the open message, or nothing if the filter holds the piece back."""
+        """Return the frame for a piece of the open message, or nothing if the filter holds it back."""
         piece = self._filter.body(data)
         if last:
             piece += self._filter.end()

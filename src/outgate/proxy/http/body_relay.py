@@ -1,8 +1,8 @@
-"""One direction of a request's exchange: a body on its way from one leg to the other, in bounded memory.
+"""Moves a body from one leg to the other in bounded memory, at the pace of the target and of the limits.
 
-A relay with a stage in its way, which can give out far more than has just come in: a spool, or a decoder.
-
-A stage is asked for its next piece only once the last has left, so a bomb costs no more memory than a piece.
+A `StagedRelay` passes the body through a stage, such as a decoder or a held body, which can give out far more
+than has just come in. A stage is asked for its next piece only once the last has been sent, so a
+decompression bomb costs no more memory than one piece.
 """
 
 import asyncio
@@ -14,9 +14,9 @@ from outgate.sessions.limits.throttle import Throttle
 
 
 class Relay:
-    """Until it is opened, while the target is congested and while a limit has no room, the source is held.
+    """One direction of an exchange. Every method that sends may raise OverLimit.
 
-    Whatever sends may raise OverLimit.
+    The source is paused until the relay is opened, and while the target or a limit is behind.
     """
 
     __slots__ = (
@@ -85,7 +85,7 @@ class Relay:
         self.pace()
 
     def release(self) -> None:
-        """Its exchange is over, and is freed at once if this no longer refers to it."""
+        """Drop the references to the exchange, so that it is freed without the garbage collector."""
         self._count, self._wake = lambda _: None, lambda: None
 
     def body(self, data: bytes) -> None:
@@ -117,7 +117,7 @@ class Relay:
         self.pace()
 
     def drained(self) -> None:
-        """The target has caught up."""
+        """Go on, as the target has caught up."""
         self.pace()
 
     def pace(self) -> None:
@@ -156,10 +156,10 @@ class Stage(Protocol):
     def put(self, data: bytes) -> None: ...
 
     def take(self) -> bytes | None:
-        """The next piece, which may be empty. None until more is put or, if it is full, until it wakes."""
+        """Return the next piece, which may be empty, or None until more is put or a full stage wakes."""
 
     def finish(self, trailers: tuple[Field, ...]) -> tuple[bytes, tuple[Field, ...]]:
-        """The last piece and the trailers, once the source has ended and all else was taken."""
+        """Return the last piece and the trailers, once the source has ended and all else was taken."""
 
 
 class _Piped:
@@ -191,7 +191,7 @@ class _Piped:
 
 
 def with_stage(relay: Relay, stage: Stage) -> Relay:
-    """`relay`, which has not been opened, with `stage` as the last that its bytes pass."""
+    """Return `relay`, which has not been opened, with `stage` as the last that its bytes pass."""
     if not isinstance(relay, StagedRelay):
         return StagedRelay(relay, stage)
     relay._stage = _Piped(relay._stage, stage)
@@ -202,7 +202,7 @@ class StagedRelay(Relay):
     __slots__ = ("_ending", "_next_turn", "_pumping", "_stage")
 
     def __init__(self, plain: Relay, stage: Stage) -> None:
-        """Takes the place of a relay that has not been opened."""
+        """Take the place of a relay that has not been opened."""
         assert plain._target is None and not plain.done
         super().__init__(plain._source, False, plain._count, plain._keep)
         self.received, self._held, self._ending = plain.received, plain._held, plain._trailers

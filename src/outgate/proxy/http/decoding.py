@@ -13,7 +13,7 @@ _DAMAGED = "its compressed body is damaged"
 
 
 class Decoder:
-    """Itself it decodes nothing, which is the coding `identity`."""
+    """The decoder of the coding `identity`, and the base class of the others."""
 
     window = 0  # bytes that the origin can make it hold, if that is much
 
@@ -28,11 +28,11 @@ class Decoder:
         self._input += data
 
     def read(self) -> bytes | None:
-        """The next piece, which may be empty. None until more is fed."""
+        """Return the next piece, which may be empty, or None until more is fed."""
         return self._next(PIECE) or None
 
     def finish(self) -> None:
-        """Raises BadMessage if the coding has not ended where the body has."""
+        """Raise BadMessage if the coding has not ended where the body has."""
 
     def _next(self, size: int) -> bytes:
         data = bytes(self._input[:size])
@@ -77,7 +77,7 @@ class _Compressed(Decoder):
         raise NotImplementedError
 
     def _decode(self, data: bytes) -> tuple[bytes, bytes | None]:
-        """A piece; and, if the member has ended, the bytes after it."""
+        """Return a piece and, if the member has ended, the bytes after it."""
         raise NotImplementedError
 
 
@@ -136,7 +136,7 @@ _DECODERS = {b"gzip": _Gzip, b"x-gzip": _Gzip, b"deflate": _Deflate, b"br": _Bro
 
 
 def decoder_for(content_encodings: list[bytes]) -> Decoder | None:
-    """None if the body is not encoded. Raises BadMessage if a client might read what we cannot."""
+    """Return None if the body is not encoded. Raise BadMessage for a coding that cannot be read here."""
     named = [name for value in content_encodings for name in tokens(value) if name not in (b"", b"identity")]
     if not named:
         return None

@@ -1,10 +1,10 @@
-"""What a step may do to a response on its way to the client. `Case.filter_response` adds one."""
+"""What a step may do to a response on its way to the client. `RequestContext.filter_response` adds one."""
 
 from outgate.proxy.http.messages import Field, HttpResponse
 
 
 class ResponseFilter:
-    """Passes everything on; a subclass overrides what it needs. Whatever it raises cuts the response."""
+    """A filter that changes nothing, for subclasses to override. An exception in one cuts the response."""
 
     keeps_length = False  # it gives out as many bytes as it takes, so a Content-Length stays true
     decoded = True  # read after `head`; if no filter that wants the body has it, the body keeps its coding
@@ -13,23 +13,23 @@ class ResponseFilter:
         """Edit the status line or the headers, or raise a Refusal. Also called for each 1xx."""
 
     def wants_body(self, response: HttpResponse) -> bool:
-        """Asked after `head` if a body follows. For a 101 it stands for the origin's WebSocket messages."""
+        """Return whether to filter the body that follows `head`, or after a 101 the origin's messages."""
         return False
 
     def body(self, data: bytes) -> bytes:
-        """Takes decoded bytes. It may hold some back, which delays them until the origin sends more."""
+        """Filter decoded bytes. It may hold some back, which delays them until the origin sends more."""
         return data
 
     def end(self) -> bytes:
-        """What was held back. On a WebSocket this ends each message, and `body` then gets the next."""
+        """Return what was held back. On a WebSocket this is called at the end of each message."""
         return b""
 
     def trailers(self, fields: tuple[Field, ...]) -> tuple[Field, ...]:
-        """Called whether or not it wants the body."""
+        """Filter the trailers. This is called whether or not the filter wants the body."""
         return fields
 
     def control(self, payload: bytes) -> bytes:
-        """The whole payload of a WebSocket's ping, pong or close, which may come inside a message."""
+        """Filter the payload of a WebSocket's ping, pong or close, which may come inside a message."""
         return payload
 
 

@@ -1,11 +1,7 @@
-"""What HTTP/1 connections to clients and to origins share. Each is the leg of its current request.
+"""HTTP/1 connections, to a client and to an origin. Each is the leg of its current request.
 
-Bodies are framed anew on the way out, and a body that does not match its stated length ends the connection.
-So a request can never hide a second one.
-
-The HTTP/1 connection that faces an origin. It is used again only after a clean end both ways.
-
-The HTTP/1 connection that faces a client. Pipelined requests are taken one at a time.
+Bodies are framed anew on the way out, and a body that does not match its stated length ends the connection,
+which stops request smuggling.
 """
 
 import asyncio
@@ -25,13 +21,15 @@ from outgate.proxy.http.messages import (
     check_length,
     tokens,
 )
-from outgate.proxy.http.mitmproxy_compat import UNTIL_CLOSE, Http1Parser
+from outgate.proxy.http.parsing import UNTIL_CLOSE, Http1Parser
 from outgate.proxy.transport.socket import TlsTransport
 
 _CHUNKED = (b"Transfer-Encoding", b"chunked")
 
 
 class Http1:
+    """The framing and flow control that both ends share."""
+
     def __init__(self, transport: TlsTransport) -> None:
         self.listener: Listener | None = None
         self._transport = transport
@@ -95,7 +93,7 @@ class Http1:
         return [_CHUNKED] if self._chunking else []
 
     def _switch(self) -> None:
-        """From here on it is a WebSocket's bytes both ways."""
+        """Pass bytes on unframed from now on, as the connection has become a WebSocket."""
         self._owed, self._chunking, self._last = None, False, True
         self._step = self._read_switched
 
@@ -185,6 +183,8 @@ def _lines(first: bytes, fields: tuple[Field, ...]) -> bytes:
 
 
 class Http1Client(Http1):
+    """A connection to an origin. It is reused only after a clean end in both directions."""
+
     def __init__(self, transport: TlsTransport) -> None:
         super().__init__(transport)
         self._request: HttpRequest | None = None
@@ -254,6 +254,8 @@ class Http1Client(Http1):
 
 
 class Http1Server(Http1):
+    """A connection from a client. Pipelined requests are taken one at a time."""
+
     def __init__(self, transport: TlsTransport, requests: Requests) -> None:
         super().__init__(transport)
         self._requests = requests
@@ -309,7 +311,7 @@ class Http1Server(Http1):
         if self._last:
             self._transport.close(linger=True)
         elif not self._reading_body and (self._eof or len(self._parser)):
-            # On the loop's next turn, so that a long pipeline neither recurses nor starves other clients.
+            # Wait for the loop's next turn, so that a long pipeline neither recurses nor starves others.
             asyncio.get_running_loop().call_soon(self._take_next)
         elif not self._reading_body:
             self._step = self._read_head

@@ -1,12 +1,7 @@
-"""HTTP/2 connections, to a client and to an origin.
+"""HTTP/2 connections, to a client and to an origin, and their streams.
 
 Memory is bounded by the number of streams and by their windows, never by the connection's own window, which
 a few stalled streams would use up for all. A malformed message ends its stream, and no other.
-
-An HTTP/2 stream: the leg of one request.
-
-A peer gets more window only as its bytes are passed on, so a stalled reader holds one window and delays no
-other stream. Its body must match its Content-Length, which the next hop may use to frame it.
 """
 
 import time
@@ -32,7 +27,7 @@ from outgate.proxy.http.messages import (
     check_fields,
     check_length,
 )
-from outgate.proxy.http.mitmproxy_compat import H2Connection, http2_request, http2_response
+from outgate.proxy.http.parsing import H2Connection, http2_request, http2_response
 from outgate.proxy.transport.socket import TlsTransport
 
 _FIRST_WINDOW = 65535  # the protocol's default
@@ -41,6 +36,12 @@ _BATCH = 128 * 1024
 
 
 class Stream:
+    """The leg of one request.
+
+    A peer gets more window only as its bytes are passed on, so a stalled reader holds one window and delays
+    no other stream. A body must match its Content-Length, which the next hop may use to frame it.
+    """
+
     half_closed = False
 
     def __init__(self, connection: "Http2", id: int) -> None:
@@ -165,7 +166,7 @@ class Stream:
             self._connection.finished(self)
 
     def _push(self) -> None:
-        """Send as much as the peer's windows and the wire allow."""
+        """Send as much as the peer's windows and the transport allow."""
         h2, queued = self._h2, self._queued
         try:
             while queued and not self._connection.transport.congested:
@@ -324,7 +325,7 @@ class Http2:
 
 
 class Http2Server(Http2):
-    """Faces a client."""
+    """A connection from a client."""
 
     def __init__(self, transport: TlsTransport, requests: Requests) -> None:
         super().__init__(transport, client_side=False)
@@ -372,7 +373,7 @@ class Http2Server(Http2):
             self._requests.on_request(stream, request, ended)
 
     def _count_reset(self) -> None:
-        """Stops "rapid reset": streams opened and dropped at once cost us work and the client nothing."""
+        """Stop a rapid reset attack: streams that are opened and dropped at once cost only the gateway."""
         now = time.monotonic()
         earned, self._last_reset = (now - self._last_reset) * _RESETS_PER_SECOND, now
         self._spare_resets = min(self._spare_resets + earned, _SPARE_RESETS) - 1
@@ -381,7 +382,7 @@ class Http2Server(Http2):
 
 
 class Http2Client(Http2):
-    """Faces an origin."""
+    """A connection to an origin."""
 
     def __init__(self, transport: TlsTransport) -> None:
         super().__init__(transport, client_side=True)

@@ -1,8 +1,8 @@
-"""What an HTTP message may contain, whichever version carried it.
+"""The records for HTTP requests and responses, and the rules on what they may contain in any HTTP version.
 
-Every message is parsed and written anew, so an origin never sees bytes that could be split another way.
-
-A leg: one side of one request, whether an HTTP/1 connection or an HTTP/2 stream carries it.
+Every message is parsed and written anew, so an origin never gets bytes that it could split in another way
+(request smuggling). A leg is one side of one request: an HTTP/1 connection or an HTTP/2 stream, which faces
+either the client or the origin.
 """
 
 import re
@@ -105,11 +105,11 @@ class HttpResponse(HttpMessage):
 
 
 class BadMessage(Exception):
-    """Its text completes the sentence "The request is invalid: ...", and quotes nothing from the peer."""
+    """A message is malformed. The text completes "The request is invalid: ...", and quotes no peer."""
 
 
 def check_length(owed: int | None, ended: bool) -> None:
-    """`owed` is what is left of a body's stated length."""
+    """Raise if a body is longer or shorter than stated. `owed` is what is left of its Content-Length."""
     if owed is not None and owed < 0:
         raise BadMessage("its body is longer than its Content-Length")
     if owed and ended:
@@ -124,7 +124,7 @@ def check_request_line(method: bytes, target: bytes) -> None:
 
 
 def size_of(fields: Iterable[Field]) -> int:
-    """The bytes that these take in HTTP/1."""
+    """Return the number of bytes that the headers take in HTTP/1."""
     return sum(len(name) + len(value) + 4 for name, value in fields)
 
 
@@ -139,7 +139,7 @@ def check_fields(fields: Iterable[Field]) -> None:
 
 
 def plain_name(name: bytes) -> bytes:
-    """A header's name as the most lenient origin reads it: CGI makes `_` and `-` the same."""
+    """Return a header's name as the most lenient origin reads it: CGI makes `_` and `-` the same."""
     return name.lower().replace(b"_", b"-")
 
 
@@ -153,7 +153,7 @@ def tokens(value: bytes) -> list[bytes]:
 
 
 def end_to_end(fields: tuple[Field, ...]) -> tuple[Field, ...]:
-    """The headers that go on to the next hop. `X-Outgate-*` never does, so nobody can speak in our name."""
+    """Return the headers for the next hop. `X-Outgate-*` is dropped, so that no peer can forge ours."""
     named = {token for name, value in fields if name.lower() == b"connection" for token in tokens(value)}
     dropped = _HOP_BY_HOP | (named - _NEVER_DROPPED) if named else _HOP_BY_HOP
     return tuple(
@@ -166,6 +166,7 @@ def end_to_end(fields: tuple[Field, ...]) -> tuple[Field, ...]:
 
 
 def passable_trailers(fields: Iterable[Field]) -> tuple[Field, ...]:
+    """Return the trailers that may go on: none that routes, frames or authenticates a message."""
     return tuple(
         field
         for field in fields
@@ -211,8 +212,10 @@ class OriginLeg(Leg, Protocol):
 
 
 class Listener(Protocol):
+    """The exchange that a leg reports to."""
+
     def on_response(self, response: HttpResponse, ended: bool) -> None:
-        """A head from the origin: any number of 1xx, then the final one. `ended` means no body follows."""
+        """Take a head from the origin: any 1xx, and then the final one. `ended` means no body follows."""
 
     def on_body(self, leg: Leg, data: bytes) -> None: ...
 
@@ -224,7 +227,7 @@ class Listener(Protocol):
 
 
 class Requests(Protocol):
-    """Takes the requests of a client's connection."""
+    """The receiver of the requests of a client's connection."""
 
     def on_request(self, leg: ClientLeg, request: HttpRequest, ended: bool) -> None: ...
 

@@ -21,7 +21,7 @@ from outgate.proxy.denial import Refusal
 from outgate.proxy.dialer import alternating, race
 from outgate.proxy.http.http1 import Http1Client
 from outgate.proxy.http.messages import Field, HttpMessage, HttpRequest, HttpResponse
-from outgate.proxy.http.mitmproxy_compat import Http1Parser
+from outgate.proxy.http.parsing import Http1Parser
 from outgate.proxy.parent.handshake import Unreached, ask_http, ask_socks, authorization, wrong_credentials
 from outgate.proxy.parent.settings import ParentSettings, Scheme
 from outgate.proxy.timeouts import Timeouts

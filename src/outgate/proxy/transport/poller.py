@@ -37,14 +37,14 @@ class Poller:
         self._watchers[descriptor] = ready, subject
 
     def forget(self, descriptor: int) -> None:
-        """Before it is closed."""
+        """Stop watching a socket. Call this before the socket is closed."""
         if self._watchers.pop(descriptor, None):
             self._kernel.unregister(descriptor)
 
     async def first_ready(
         self, socks: Collection[socket.socket], seconds: float, *, to_write: bool = False
     ) -> socket.socket | None:
-        """What `listening.first_ready` does, for less."""
+        """Wait until one of the sockets is ready, with fewer system calls than the loop's own watchers."""
         first: _First = self.loop.create_future()
         timer = self.loop.call_later(seconds, _settle, (first, None), 0)
         try:
@@ -70,7 +70,7 @@ def _settle(wait: tuple[_First, socket.socket | None], _: int) -> None:
 
 
 class Portable:
-    """What the poller needs of epoll, on a system that has kqueue instead."""
+    """The part of epoll that the poller needs, on a system that has kqueue instead."""
 
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()

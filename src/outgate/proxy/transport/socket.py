@@ -1,8 +1,7 @@
 """A socket on the event loop, with or without TLS, that can be half closed.
 
-asyncio's own TLS transport can neither do that nor start from bytes that the door has already read.
-
-Whether a peer has closed, half closed or reset a connection, without reading what it sent before.
+asyncio's own TLS transport can neither do that nor start from bytes that the listener has already read. This
+module also tells whether a peer has closed, half closed or reset a connection, without reading its bytes.
 """
 
 import asyncio
@@ -46,18 +45,18 @@ class Reader(Protocol):
     def received_eof(self) -> None: ...
 
     def drained(self) -> None:
-        """The wire is no longer congested."""
+        """The transport is no longer congested."""
 
     def lost(self) -> None:
-        """The connection broke. Not called once the wire was closed on purpose."""
+        """The connection broke. Not called once the transport was closed on purpose."""
 
     def release(self) -> None:
-        """The last call. Break reference cycles, which only the collector would free."""
+        """This is the last call. Break reference cycles, which only the collector would free."""
 
 
 class Tls:
     def __init__(self, context: ssl.SSLContext, server_name: str | None = None) -> None:
-        """The client's end if it has a name to verify, else the server's."""
+        """With a name to verify this is the client's end of TLS, and without one the server's."""
         self.incoming, self.outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self.session = context.wrap_bio(self.incoming, self.outgoing, server_name is None, server_name)
 
@@ -65,13 +64,13 @@ class Tls:
 class TlsTransport(asyncio.Protocol):
     _transport: asyncio.Transport
 
-    def __init__(self, sock: socket.socket, tls: Tls | None, patience: float) -> None:
+    def __init__(self, sock: socket.socket, tls: Tls | None, close_timeout: float) -> None:
         self.congested = False
         self.closed = False
         self.on_gone: Callable[[], None] | None = None  # called when the socket is closed, by whoever
         self._sock = sock
         self._tls = tls
-        self._patience = patience
+        self._close_timeout = close_timeout
         self._loop = asyncio.get_running_loop()
         self._handshake: asyncio.Future[None] | None = None
         self._reader: Reader | None = None
@@ -80,9 +79,11 @@ class TlsTransport(asyncio.Protocol):
         self._closing: asyncio.TimerHandle | None = None
 
     @classmethod
-    async def open(cls, sock: socket.socket, tls: Tls | None, patience: float, early: bytes = b"") -> Self:
-        """Take over a socket and shake hands. `patience` is how long a closing wire waits for its peer."""
-        transport = cls(sock, tls, patience)
+    async def open(
+        cls, sock: socket.socket, tls: Tls | None, close_timeout: float, early: bytes = b""
+    ) -> Self:
+        """Take over a socket and do the TLS handshake. A close waits `close_timeout` for the peer."""
+        transport = cls(sock, tls, close_timeout)
         transport._keep(early)
         await transport._loop.create_connection(lambda: transport, sock=sock)
         if tls is not None:
@@ -162,10 +163,10 @@ class TlsTransport(asyncio.Protocol):
         if linger and not self._eof:
             self._transport.write_eof()
             self.resume()
-            self._closing = self._loop.call_later(_QUIET_SECONDS, self._linger, self._patience)
+            self._closing = self._loop.call_later(_QUIET_SECONDS, self._linger, self._close_timeout)
         else:
             self._transport.close()
-            self._closing = self._loop.call_later(self._patience, self.abort)
+            self._closing = self._loop.call_later(self._close_timeout, self.abort)
 
     def cut(self) -> None:
         """Abort, after a moment in which a last short answer can leave."""
@@ -202,7 +203,7 @@ class TlsTransport(asyncio.Protocol):
             return False
         if self._reader is None:
             self._fail_handshake()
-        elif self._mid_record:  # many peers end TLS without a goodbye, but this one was cut short
+        elif self._mid_record:  # many peers end TLS without close_notify, but this one was cut short
             return False
         elif not already:
             self._reader.received_eof()
@@ -235,14 +236,16 @@ class TlsTransport(asyncio.Protocol):
         # Not from inside a write, where the loop may call this.
         self._loop.call_soon(self._tell_drained)
 
-    def _linger(self, patience: float) -> None:
+    def _linger(self, close_timeout: float) -> None:
         heard, self._heard = self._heard, False
         if not heard and not self.backlog:
             self._transport.close()
-        elif patience <= _QUIET_SECONDS:
+        elif close_timeout <= _QUIET_SECONDS:
             self.abort()
         else:
-            self._closing = self._loop.call_later(_QUIET_SECONDS, self._linger, patience - _QUIET_SECONDS)
+            self._closing = self._loop.call_later(
+                _QUIET_SECONDS, self._linger, close_timeout - _QUIET_SECONDS
+            )
 
     def _read_the_rest(self) -> None:
         """A failed write ends reading too, while the peer's last answer may still wait in the kernel."""

@@ -1,8 +1,8 @@
 """TLS that only wraps a hop: from a client to the TLS listener, or from the gateway to a parent proxy.
 
-A bridge ends that TLS and gives out one end of a socket pair, so the door, tunnels and inspection work on
-plain sockets. It holds a wire's buffer each way at most, passes half-close and resets on, and outlives its
-end only to deliver the last bytes.
+A bridge ends that TLS and gives out one end of a socket pair, so the listener, tunnels and inspection work on
+plain sockets. It holds at most one transport's buffer in each direction, passes half-close and resets on, and
+outlives its end only to deliver the last bytes.
 """
 
 import asyncio
@@ -29,8 +29,8 @@ class _End(socket.socket):
             self.on_reset()
 
 
-class _Lane:
-    """Reads one wire into the other."""
+class _Direction:
+    """Copies the bytes of one transport to the other."""
 
     def __init__(
         self, source: TlsTransport, target: TlsTransport, ended: Callable[[], None], lost: Callable[[], None]
@@ -70,14 +70,14 @@ class Bridge:
         self._timeouts = timeouts
         self._loop = asyncio.get_running_loop()
         self._orphaned = False
-        self._inward = _Lane(outer, inner, self._settle, self._outer_lost)
-        self._outward = _Lane(inner, outer, self._settle, self._settle)
+        self._inward = _Direction(outer, inner, self._settle, self._outer_lost)
+        self._outward = _Direction(inner, outer, self._settle, self._settle)
         self._timer = self._loop.call_later(timeouts.sweep, self._sweep)
         end.on_reset = self.abort
 
     @classmethod
     async def open(cls, sock: socket.socket, tls: Tls, timeouts: Timeouts, early: bytes = b"") -> Self:
-        """Take over a socket and shake hands. The caller sets the deadline, and then calls `start`."""
+        """Take over a socket and do the handshake. The caller sets the deadline, and then calls `start`."""
         outer = await TlsTransport.open(sock, tls, timeouts.idle, early)
         pair: tuple[socket.socket, ...] = ()
         try:

@@ -1,7 +1,7 @@
 """The script for mitmproxy's `-s`; `outgate addon` prints its path.
 
 Users keep that path in their service files, so the script must stay where it is.
-It has a folder to itself because mitmproxy puts a script's folder first on `sys.path`.
+It has a directory to itself because mitmproxy puts a script's directory first on `sys.path`.
 """
 
 import os

@@ -1,6 +1,4 @@
-"""What `outgate.proxy.http.mitmproxy_compat` relies on in mitmproxy, h11 and h2, and that nothing else of
-mitmproxy acts.
-"""
+"""What the parsers accept and rely on in h11 and h2, and that `serve` uses nothing of mitmproxy."""
 
 import ast
 import importlib.metadata
@@ -17,13 +15,11 @@ from hyperframe import frame as frames
 
 import outgate
 from outgate.proxy.http.messages import MAX_HEAD, BadMessage, HttpRequest
-from outgate.proxy.http.mitmproxy_compat import CHUNKED, UNTIL_CLOSE, H2Connection, Http1Parser
+from outgate.proxy.http.parsing import CHUNKED, UNTIL_CLOSE, H2Connection, Http1Parser
 from tests.lab.http1_peer import ask, chunk, request, tunnel
 from tests.lab.http2_peer import PREFACE
 
 PUBLIC = {
-    "mitmproxy.http",
-    "mitmproxy.connection",
     *(f"h2.{name}" for name in ("config", "errors", "events", "exceptions", "settings")),
 }
 
@@ -41,7 +37,7 @@ def imports_of(path):
 
 
 def test_one_module_alone_imports_what_is_not_public():
-    """Apart from the addon, which runs inside a stock mitmproxy and has tests of its own against that."""
+    """Apart from the two addon hosts, which have tests of their own against mitmproxy."""
     users = {
         path.name
         for path in Path(outgate.__file__).parent.rglob("*.py")
@@ -50,7 +46,7 @@ def test_one_module_alone_imports_what_is_not_public():
         if name.split(".")[0] in ("mitmproxy", "h11", "h2", "hpack", "hyperframe")
         and (".".join(name.split(".")[:2]) not in PUBLIC or "._" in name)
     }
-    assert users == {"mitmproxy_compat.py"}
+    assert users == {"parsing.py"}
 
 
 def parsing(data):

@@ -41,7 +41,7 @@ _BAD_FRAMING = "its Content-Length and Transfer-Encoding headers do not give it 
 
 
 class Http1Parser:
-    """Bytes in; heads, body pieces and trailers out. Whatever is malformed or endless is a BadMessage."""
+    """Parses bytes into heads, body pieces and trailers. Malformed or endless input raises BadMessage."""
 
     def __init__(self) -> None:
         self._buffer = ReceiveBuffer()
@@ -57,7 +57,7 @@ class Http1Parser:
         return bytes(self._buffer.maybe_extract_at_most(len(self._buffer)) or b"")
 
     def request(self) -> tuple[HttpRequest, int | None] | None:
-        """The next request and its body's length. An absolute target's authority is kept as it was sent."""
+        """Return the next request and its body's length, or None until more is fed."""
         if not (lines := self._head()):
             return None
         if not (line := _REQUEST_LINE.fullmatch(lines[0])):
@@ -91,7 +91,7 @@ class Http1Parser:
         return response, self._expect_body(length)
 
     def body(self) -> bytes | tuple[Field, ...] | None:
-        """A piece of the body, the trailers that end it, or None until more is fed."""
+        """Return a piece of the body, the trailers that end it, or None until more is fed."""
         try:
             event = self._body(self._buffer)
         except h11.ProtocolError:
@@ -212,11 +212,11 @@ class H2Connection(h2.connection.H2Connection):
         return events
 
     def release(self) -> None:
-        """It will receive no more. Its table of its own methods would keep it until the collector runs."""
+        """Break the reference cycle through h2's table of methods, once no more will be received."""
         self._frame_dispatch_table.clear()
 
     def _begin_new_stream(self, stream_id: int, allowed_ids: Any) -> h2.stream.H2Stream:
-        """Lengths are left to us: h2 misses some wrong ones, and ends every stream for a 304's right one."""
+        """Turn h2's length check off: it misses some wrong lengths, and fails on a 304's right one."""
         stream = super()._begin_new_stream(stream_id, allowed_ids)
         stream._initialize_content_length = _ignore  # type: ignore[method-assign]
         return stream
@@ -229,7 +229,7 @@ class H2Connection(h2.connection.H2Connection):
         return super()._receive_settings_frame(frame)
 
     def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[h2.events.Event]]:
-        """Lets streams finish after the peer's GOAWAY, which h2 takes for the end of them all."""
+        """Let streams finish after the peer's GOAWAY, which h2 takes for the end of them all."""
         event = h2.events.ConnectionTerminated()
         event.error_code, event.last_stream_id = frame.error_code, frame.last_stream_id
         return [], [event]
