@@ -9,7 +9,7 @@ from outgate.policy.loader import parse_policy
 from outgate.policy.model import Connection
 from outgate.sessions.limits.limiter import Limiter
 from outgate.sessions.limits.meters import OverLimit
-from outgate.sessions.limits.selection import DEFAULTS, Use
+from outgate.sessions.limits.selection import DEFAULTS, TrafficKind
 from outgate.sessions.session import Session
 from tests.limits.rows import Refused, kept, tried
 
@@ -42,24 +42,24 @@ def admit(limiter, count, use, *, name="a.test", close=True, sessions=1):
 @tried("a session's requests", *default(Measure.REQUESTS), scaled=1200, says="{}/min")
 def _(count, monkeypatch):
     monkeypatch.setitem(DEFAULTS, Measure.REQUESTS, Limit(Measure.REQUESTS, 1200, 60))
-    admit(still(), count, Use.REQUEST)
+    admit(still(), count, TrafficKind.REQUEST)
 
 
 @tried("a session's DNS queries", *default(Measure.DNS), scaled=1200, says="{}/min")
 def _(count, monkeypatch):
     monkeypatch.setitem(DEFAULTS, Measure.DNS, Limit(Measure.DNS, 1200, 60))
-    admit(still(), count, Use.QUERY)
+    admit(still(), count, TrafficKind.QUERY)
 
 
 @tried("a session's connections", *default(Measure.CONNECTIONS), says="{}")
 def _(count):
-    admit(still(), count, Use.TUNNEL, close=False)
+    admit(still(), count, TrafficKind.TUNNEL, close=False)
 
 
 @tried("a session's names under wildcards", *default(Measure.NAMES), scaled=500, says="{}/hour")
 def _(count, monkeypatch):
     monkeypatch.setitem(DEFAULTS, Measure.NAMES, Limit(Measure.NAMES, 500, 3600))
-    admit(still(), count, Use.TUNNEL, name="n{}.a.test")
+    admit(still(), count, TrafficKind.TUNNEL, name="n{}.a.test")
 
 
 @tried("a session's events", *default(Measure.JOURNAL), says="1GiB/day")
@@ -72,17 +72,17 @@ def _(size):
 
 @tried("inspected requests under way", Caps.requests, says="{}")
 def _(count):
-    admit(still(), count, Use.REQUEST, close=False, sessions=4)
+    admit(still(), count, TrafficKind.REQUEST, close=False, sessions=4)
 
 
 @tried("one session's part of those requests", Caps.requests // 2, says="{}")
 def _(count):
-    admit(still(), count, Use.REQUEST, close=False)
+    admit(still(), count, TrafficKind.REQUEST, close=False)
 
 
 @tried("one session's part of those connections", Caps.connections // 2, scaled=500, says="{}")
 def _(count):
-    admit(still(connections=1000), count, Use.TUNNEL, close=False)
+    admit(still(connections=1000), count, TrafficKind.TUNNEL, close=False)
 
 
 @tried("a session's refusals", *flood_control._DEFAULT)

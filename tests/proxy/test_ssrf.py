@@ -27,7 +27,7 @@ from outgate.proxy.steps.credentials import SecretSteps
 from outgate.proxy.steps.leak_guard import LeakStep
 from outgate.secrets.cache import SecretCache
 from outgate.secrets.leaks.guard import LeakGuard
-from outgate.secrets.leaks.loader import SecretFollower
+from outgate.secrets.leaks.loader import SecretLoader
 from outgate.secrets.leaks.names import NameGuard
 from outgate.sessions.identity import Sessions
 from outgate.sessions.session import Session
@@ -369,7 +369,7 @@ async def test_metadata_is_never_admitted(tmp_path, text, dry_run):
     lookups = SimpleNamespace(cached=answers.__getitem__)
     log, limiter, guard = DecisionLog(Recorder(journal, bytes(32))), default_budgets(), LeakGuard()
     secrets = SecretCache(())
-    follower = SecretFollower(guard, secrets)
+    follower = SecretLoader(guard, secrets)
     leaks = LeakStep(guard, follower, NameGuard(guard, follower))
     addresses = AddressResolver(lookups, log, limiter, leaks, 1)
     redirects = Redirects(addresses, str)

@@ -23,7 +23,7 @@ from outgate.resolver.handler import Responder
 from outgate.resolver.lookup import Lookups
 from outgate.secrets.cache import SecretCache
 from outgate.secrets.leaks.guard import LeakGuard
-from outgate.secrets.leaks.loader import SecretFollower
+from outgate.secrets.leaks.loader import SecretLoader
 from outgate.secrets.leaks.names import NameGuard
 from outgate.sessions.limits import selection
 from outgate.sessions.session import Session
@@ -87,7 +87,7 @@ async def test_so_does_a_change_of_the_guard(repeating):
 async def test_so_does_a_value_that_the_leak_guard_has_learned(rig, upstream, decided):
     guard, name = LeakGuard(), "zq9lm7xw7rv2.ok.test"
     upstream.records = [f"{name} 60 A 203.0.113.1"]
-    rig.start("allow: ['*.ok.test']", names=NameGuard(guard, SecretFollower(guard, SecretCache((), None))))
+    rig.start("allow: ['*.ok.test']", names=NameGuard(guard, SecretLoader(guard, SecretCache((), None))))
     for _ in range(3):
         decided.clear()
         assert summary(await rig.ask(name)) == GOOD

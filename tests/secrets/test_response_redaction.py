@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from outgate.secrets.cache import KEPT_SECONDS, KEPT_VALUES, Recent
+from outgate.secrets.cache import KEPT_SECONDS, KEPT_VALUES, RecentValues
 from outgate.secrets.redaction import CompressedMessage, MessageBoundaries, Range, Scrubber, SecretPattern
 
 SECRET = "tok_4Zq9/Lm+Xw7&Rv2Ke8=="
@@ -106,8 +106,8 @@ def test_holding_back_does_not_tell_a_right_guess_from_a_wrong_one():
 
 def test_replaced_values_are_scrubbed_for_a_while_also_in_an_open_stream():
     now, found = [0], []
-    recent = Recent("KEY", lambda: now[0])
-    scrubbing = Scrubber(recent.echoes, found.append)
+    recent = RecentValues("KEY", lambda: now[0])
+    scrubbing = Scrubber(recent.patterns, found.append)
     recent.learn(("first-value",))
     assert scrubbing.feed(b"first-value second-value\n") == b"*********** second-value\n"
     recent.learn(("second-value",))
@@ -118,10 +118,10 @@ def test_replaced_values_are_scrubbed_for_a_while_also_in_an_open_stream():
 
 
 def test_few_values_are_kept_however_often_they_change():
-    recent = Recent("KEY")
+    recent = RecentValues("KEY")
     for number in (*range(40), 30, 39):
         recent.learn((f"value-number-{number}",))
-    assert len(recent.echoes()) == KEPT_VALUES
+    assert len(recent.patterns()) == KEPT_VALUES
 
 
 @thorough

@@ -12,7 +12,7 @@ from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
 from outgate.secrets.definitions import SigV4
-from outgate.secrets.sigv4 import Unsignable, sign, terms_of
+from outgate.secrets.sigv4 import Unsignable, sign, signing_parameters
 from outgate.secrets.sources import Value
 
 VALUE = Value("the-secret-key", "THEKEYID", "the-session-token")
@@ -36,7 +36,7 @@ def by_botocore(credentials, service, target, context):
 
 
 def signed(form, target, fields):
-    terms = terms_of(form, target, fields)
+    terms = signing_parameters(form, target, fields)
     digest = hashlib.sha256(b"body").hexdigest() if terms.needs_body else None
     return sign(terms, VALUE, "PUT", target, fields, digest)
 
@@ -108,7 +108,7 @@ def test_no_credential_chain_is_loaded():
 import sys
 from outgate.secrets.sigv4 import *
 fields = ((b"Host", b"aws.test"),)
-sign(terms_of(SigV4("s3", "r"), b"/", fields), Value("secret-key", "ID"), "GET", b"/", fields, None)
+sign(signing_parameters(SigV4("s3", "r"), b"/", fields), Value("secret-key", "ID"), "GET", b"/", fields, None)
 print(*sys.modules)"""
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     assert "botocore.auth" in loaded and not loaded & {"botocore.credentials", "botocore.session"}

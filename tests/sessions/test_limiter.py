@@ -15,7 +15,7 @@ from outgate.policy.model import Connection
 from outgate.sessions.errors import StoreUnavailable
 from outgate.sessions.limits.limiter import Limiter, NeedsLease
 from outgate.sessions.limits.meters import OverLimit
-from outgate.sessions.limits.selection import Use
+from outgate.sessions.limits.selection import TrafficKind
 from outgate.sessions.records import Ending, SessionRecord
 from outgate.sessions.session import Session
 
@@ -62,7 +62,7 @@ async def world(open_store):
     await world.store.close()
 
 
-async def admit(limiter, who, name="a.test", use=Use.TUNNEL):
+async def admit(limiter, who, name="a.test", use=TrafficKind.TUNNEL):
     host = parse_host(name)
     while True:
         try:
@@ -215,7 +215,9 @@ async def test_the_journal_is_charged_after_the_fact(world, limits, size):
     assert await passed(limiter, who, 1) == 1
 
 
-@pytest.mark.parametrize(("cap", "use"), [("requests", Use.REQUEST), ("connections", Use.TUNNEL)])
+@pytest.mark.parametrize(
+    ("cap", "use"), [("requests", TrafficKind.REQUEST), ("connections", TrafficKind.TUNNEL)]
+)
 async def test_a_family_holds_at_most_half_of_a_cap(world, cap, use):
     limiter, parent = world.process(**{cap: 4}), session(dry_run=True)
     permits = [await admit(limiter, parent, use=use) for _ in range(2)]
@@ -229,9 +231,9 @@ async def test_a_family_holds_at_most_half_of_a_cap(world, cap, use):
 async def test_the_cap_on_requests_binds_all_sessions(world):
     limiter = world.process(requests=2)
     for id in "ab":
-        await admit(limiter, session(id=id), use=Use.REQUEST)
+        await admit(limiter, session(id=id), use=TrafficKind.REQUEST)
     with pytest.raises(OverLimit, match="cap of 2 concurrent requests"):
-        await admit(limiter, session(id="c"), use=Use.REQUEST)
+        await admit(limiter, session(id="c"), use=TrafficKind.REQUEST)
 
 
 async def test_many_flows_get_no_more_of_the_gateways_bandwidth(world):

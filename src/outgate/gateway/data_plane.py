@@ -37,7 +37,7 @@ from outgate.resolver.server import Resolver
 from outgate.resolver.upstream import TlsServer
 from outgate.secrets.cache import SecretCache
 from outgate.secrets.leaks.guard import LeakGuard
-from outgate.secrets.leaks.loader import SecretFollower
+from outgate.secrets.leaks.loader import SecretLoader
 from outgate.secrets.leaks.names import NameGuard
 from outgate.sessions.approvals import Approvals
 from outgate.sessions.identity import Sessions
@@ -89,7 +89,7 @@ class DataPath:
         timeouts = settings.timeouts
         self._secret_cache = SecretCache(settings.config.secrets, upstream.http1_context)
         self.leaks = leaks
-        self._follower = SecretFollower(self.leaks, self._secret_cache)
+        self._follower = SecretLoader(self.leaks, self._secret_cache)
         names = NameGuard(leaks, self._follower)
         limits = LookupLimits(
             in_flight=within_descriptor_limit(LookupLimits.in_flight, 3)

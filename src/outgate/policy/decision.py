@@ -82,6 +82,6 @@ def refusal(reason: Reason, detail: str, rule: str | None = None) -> Decision:
     return Decision(Verdict.DENY, reason, rule, detail)
 
 
-def most_telling(refusals: Iterable[Decision]) -> Decision:
+def most_significant(refusals: Iterable[Decision]) -> Decision:
     """Choose among the refusals of a name's addresses: one for a metadata address, or else the first."""
     return max(refusals, key=lambda refused: refused.reason is Reason.METADATA_ADDRESS)

@@ -9,7 +9,7 @@ import asyncio
 from typing import TYPE_CHECKING
 
 from outgate.audit.events import Kind
-from outgate.policy.decision import Decision, most_telling
+from outgate.policy.decision import Decision, most_significant
 from outgate.policy.hosts import Host, IPAddress
 from outgate.policy.model import Query, Reason
 from outgate.policy.rules import LOOPBACK
@@ -21,7 +21,7 @@ from outgate.resolver.lookup import LookupFailed, Lookups
 from outgate.sessions.limits.leases import NO_LEASE
 from outgate.sessions.limits.limiter import LEASE_TRIES, Limiter, NeedsLease
 from outgate.sessions.limits.permit import excusing
-from outgate.sessions.limits.selection import Use
+from outgate.sessions.limits.selection import TrafficKind
 from outgate.sessions.session import names_loopback
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class AddressResolver:
         for _ in range(LEASE_TRIES):
             decision = allowed_or_asking(session.decide(Query(host)))
             try:  # it counts against the limits, or an open redirect would carry labels out for free
-                excused = self._limiter.spend(session, Use.LOOKUP, decision, host)
+                excused = self._limiter.spend(session, TrafficKind.LOOKUP, decision, host)
             except NeedsLease as needed:
                 await needed.wait()
             else:
@@ -110,7 +110,7 @@ def check_addresses(ctx: RequestContext, found: Addresses) -> Addresses:
         return found
     if permitted := tuple(one for one, refused in zip(found, refusals, strict=True) if refused is None):
         return permitted
-    forbidden = Refusal(most_telling(filter(None, refusals)))
+    forbidden = Refusal(most_significant(filter(None, refusals)))
     forbidden.address = str(found[refusals.index(forbidden.decision)])
     raise forbidden
 

@@ -29,7 +29,7 @@ from outgate.sessions.limits.permit import Permit
 from outgate.sessions.session import Session
 
 if TYPE_CHECKING:
-    from outgate.secrets.cache import Value
+    from outgate.secrets.sources import Value
 
 _NO_OBLIGATIONS = Obligations()
 _APPROVAL_TERMS = ("need", "score", "approvers", "timeout")

@@ -48,7 +48,7 @@ from outgate.sessions.identity import Sessions
 from outgate.sessions.limits.leases import NO_LEASE
 from outgate.sessions.limits.limiter import LEASE_TRIES, Limiter, NeedsLease
 from outgate.sessions.limits.permit import excusing
-from outgate.sessions.limits.selection import Use
+from outgate.sessions.limits.selection import TrafficKind
 from outgate.sessions.session import Session
 
 
@@ -305,10 +305,13 @@ class Pipeline:
 
     def _meet_limits(self, ctx: RequestContext) -> None:
         if ctx.kind is Kind.REQUEST:
-            use = Use.PLAIN_REQUEST if ctx.outer is None or ctx.rerouted else Use.REQUEST
+            use = TrafficKind.PLAIN_REQUEST if ctx.outer is None or ctx.rerouted else TrafficKind.REQUEST
             size = request_head.size_of_head(ctx.request)
         else:
-            use, size = Use.HANDSHAKE if ctx.decision.handling is Handling.INSPECT else Use.TUNNEL, 1
+            use, size = (
+                TrafficKind.HANDSHAKE if ctx.decision.handling is Handling.INSPECT else TrafficKind.TUNNEL,
+                1,
+            )
         ctx.permit = self._limiter.admit(ctx.session, use, ctx.decision, ctx.destination.host, size)
         if ctx.permit.excused is not None:  # what only dry-run lets pass gets no secret
             ctx.decision = without_secret(ctx.decision)

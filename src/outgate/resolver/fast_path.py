@@ -22,7 +22,7 @@ from outgate.resolver.lookup import Lookups
 from outgate.resolver.screening import NameLeakCheck
 from outgate.resolver.wire import HEADER_SIZE, Question, empty_reply, pool_reply, read_question, records_reply
 from outgate.sessions.limits.limiter import Limiter
-from outgate.sessions.limits.selection import Use
+from outgate.sessions.limits.selection import TrafficKind
 from outgate.sessions.session import Session
 
 MAX_KEPT = 4096
@@ -73,7 +73,7 @@ class FastPath:
             if len(self._kept) >= MAX_KEPT:
                 self._kept.clear()
             host = question.query.host
-            spend = self._limiter.spender(session, Use.QUERY, decision, host)
+            spend = self._limiter.spender(session, TrafficKind.QUERY, decision, host)
             kept = _Entry(session.terms, host, spend, event, answer)
             self._kept[question, source, session.id, answer is None] = kept
 

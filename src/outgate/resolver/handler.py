@@ -22,7 +22,7 @@ from dnslib import RCODE
 from outgate.audit.events import Kind
 from outgate.audit.journal.writer import AuditUnavailable
 from outgate.audit.recorder import Recorder
-from outgate.policy.decision import Decision, approved, most_telling, refusal
+from outgate.policy.decision import Decision, approved, most_significant, refusal
 from outgate.policy.hosts import Host
 from outgate.policy.model import Connection, Query, Reason
 from outgate.resolver.answers import AAAA, A, Answer, Outcome
@@ -43,7 +43,7 @@ from outgate.sessions.limits.leases import NO_LEASE
 from outgate.sessions.limits.limiter import LEASE_TRIES, Limiter, NeedsLease
 from outgate.sessions.limits.meters import OverLimit, Wait
 from outgate.sessions.limits.permit import excusing
-from outgate.sessions.limits.selection import Use
+from outgate.sessions.limits.selection import TrafficKind
 from outgate.sessions.session import Session, names_loopback
 
 type HasApproval = Callable[[Session, Host], bool]
@@ -180,7 +180,7 @@ class Responder:
         if not decision.passes and pool is None:
             return self._deny(exchange, session, query, decision)
         try:
-            excused = self._limiter.spend(session, Use.QUERY, decision, query.host)
+            excused = self._limiter.spend(session, TrafficKind.QUERY, decision, query.host)
         except OverLimit as over:
             return self._refuse(exchange, over.decision, RCODE.SERVFAIL)
         self._record(exchange, excusing(decision, excused) if decision.passes else decision)
@@ -344,4 +344,4 @@ def _check_address(
     if not any(refusals):
         return answer.records, None
     records = tuple(record for record, refused in zip(answer.records, refusals, strict=True) if not refused)
-    return records, None if records else most_telling(filter(None, refusals))
+    return records, None if records else most_significant(filter(None, refusals))

@@ -30,7 +30,6 @@ KEPT_SECONDS = 3600  # after it was replaced; longer if it lives longer
 KEPT_VALUES = 16
 KEPT_OF_WORKERS = 64
 
-__all__ = ["SecretCache", "SecretUnavailable", "Value"]
 DEFAULT_TTL = 60
 SHORTEST, LONGEST = 8, 16 << 10
 _FETCH_SECONDS = 20
@@ -47,7 +46,7 @@ class SharedValue(NamedTuple):
     until: float
 
 
-class Recent:
+class RecentValues:
     """The values of one secret that an origin may still echo: the current one and those recently replaced."""
 
     publish: Callable[[SharedValue], None] | None = None  # sends a value to the other workers
@@ -81,7 +80,7 @@ class Recent:
             self._forget()
         return self._patterns[texts]
 
-    def echoes(self) -> list[SecretPattern]:
+    def patterns(self) -> list[SecretPattern]:
         self._forget()
         others = (self._shared[one.texts][0] for one in self.shared() if one.texts not in self._patterns)
         return [*self._patterns.values(), *others]
@@ -144,7 +143,7 @@ class SecretCache:
         """`context` verifies the servers of sources, and must offer only HTTP/1.1."""
         self.definitions: Mapping[str, Definition] = {each.name: each for each in definitions}
         self.fetches: Counter[str] = Counter()  # "ok" or "failed"
-        self.recent: Mapping[str, Recent] = {name: Recent(name) for name in self.definitions}
+        self.recent: Mapping[str, RecentValues] = {name: RecentValues(name) for name in self.definitions}
         self._entries = {name: _CacheEntry() for name in self.definitions}
         self._web = Web(context)
         self._clock = clock

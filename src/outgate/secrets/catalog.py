@@ -40,7 +40,7 @@ class SecretSummary(NamedTuple):
         used = [source.footprint for source in definition.source.family()]
         return cls(
             definition.name,
-            tuple(map(str, definition.places)),
+            tuple(map(str, definition.allowed_hosts)),
             tuple(name for each in used for name in each.variables),
             tuple(str(path) for each in used for path in each.files),
             tuple(str(path) for each in used for path in each.trusted),

@@ -122,10 +122,10 @@ class AllowedHost(NamedTuple):
 @dataclass(frozen=True)
 class Definition:
     name: str
-    places: tuple[AllowedHost, ...]
+    allowed_hosts: tuple[AllowedHost, ...]
     source: Source
     form: Form = Header()
     ttl: float | None = None  # None is a minute, or most of a minted credential's life
 
     def covers(self, host: Host, port: int) -> bool:
-        return any(place.covers(host, port) for place in self.places)
+        return any(allowed.covers(host, port) for allowed in self.allowed_hosts)

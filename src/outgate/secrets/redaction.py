@@ -145,12 +145,12 @@ def utf8(text: str) -> bytes:
 
 
 class Scrubber:
-    def __init__(self, echoes: Callable[[], Iterable[SecretPattern]], found: Callable[[str], None]) -> None:
-        """`echoes` is called for each piece, since a secret may rotate during a stream.
+    def __init__(self, patterns: Callable[[], Iterable[SecretPattern]], found: Callable[[str], None]) -> None:
+        """`patterns` is called for each piece, since a secret may rotate during a stream.
 
         `found` is called with the name of each secret that is masked.
         """
-        self._echoes = echoes
+        self._patterns = patterns
         self._found = found
         self._held = b""  # as it came, since two echoes may overlap
         self._held_masked = b""
@@ -162,7 +162,7 @@ class Scrubber:
     def feed(self, piece: bytes) -> bytes:
         data = self._held + piece
         masked = self._masked(data, self._held_masked + piece)
-        settled = min((echo.settled(data) for echo in self._echoes()), default=len(data))
+        settled = min((pattern.settled(data) for pattern in self._patterns()), default=len(data))
         self._held, self._held_masked = data[settled:], masked[settled:]
         return masked[:settled]
 
@@ -173,12 +173,12 @@ class Scrubber:
 
     def _masked(self, data: bytes, so_far: bytes) -> bytes:
         masked = None
-        for echo in self._echoes():
-            for start, end in echo.spans(data):
+        for pattern in self._patterns():
+            for start, end in pattern.spans(data):
                 if masked is None:
                     masked = bytearray(so_far)
                 masked[start:end] = _MASK * (end - start)
-                self._found(echo.name)
+                self._found(pattern.name)
         return so_far if masked is None else bytes(masked)
 
 

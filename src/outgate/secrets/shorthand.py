@@ -43,7 +43,7 @@ class SecretFlag(NamedTuple):
                 raise ValueError("credentials has two values; write injected-only, the default, or any")
             if not NAME.fullmatch(options.get("env", name)):
                 raise ValueError("env takes a variable's name; write it without $")
-            hosts = tuple(str(_place(each.strip())) for each in listed.split(",")) if equals else ()
+            hosts = tuple(str(_allowed_host(each.strip())) for each in listed.split(",")) if equals else ()
             header, basic, env = map(options.get, ("header", "basic", "env"))
             secret_flag = cls(name, hosts, header, basic, env, options.get("credentials"))
             secret_flag.definition()
@@ -83,9 +83,9 @@ def merged(secret_flags: Iterable[SecretFlag]) -> tuple[SecretFlag, ...]:
     return tuple(found.values())
 
 
-def _place(text: str) -> AllowedHost:
-    place = AllowedHost.parse(text)
+def _allowed_host(text: str) -> AllowedHost:
+    allowed = AllowedHost.parse(text)
     # Many tokens would pass for a name of one label, which would then be printed and journalled.
-    if place.host.network is None and "." not in place.host.text and place.host.text != "localhost":
+    if allowed.host.network is None and "." not in allowed.host.text and allowed.host.text != "localhost":
         raise ValueError("after = comes a host's full name, never the value; write NAME=api.example.com")
-    return place
+    return allowed

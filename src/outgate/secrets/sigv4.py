@@ -41,7 +41,7 @@ class _Credentials(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Terms:
+class SigningParameters:
     """The parameters of one request's signature."""
 
     service: str
@@ -64,7 +64,7 @@ class Signed(NamedTuple):
     signature: str
 
 
-def terms_of(form: SigV4, target: bytes, fields: tuple[Field, ...]) -> Terms:
+def signing_parameters(form: SigV4, target: bytes, fields: tuple[Field, ...]) -> SigningParameters:
     """Read the signing parameters from a request.
 
     The definition's service and region override the client's.
@@ -84,11 +84,18 @@ def terms_of(form: SigV4, target: bytes, fields: tuple[Field, ...]) -> Terms:
     if stated and not _PAYLOAD.fullmatch(stated):
         raise Unsignable("its X-Amz-Content-SHA256 is not a digest in lower case")
     signed = _SIGNED.search(authorization)
-    return Terms(service, region, stated or None, frozenset(signed[1].split(b";") if signed else ()))
+    return SigningParameters(
+        service, region, stated or None, frozenset(signed[1].split(b";") if signed else ())
+    )
 
 
 def sign(
-    terms: Terms, value: Value, method: str, target: bytes, fields: tuple[Field, ...], body_sha256: str | None
+    terms: SigningParameters,
+    value: Value,
+    method: str,
+    target: bytes,
+    fields: tuple[Field, ...],
+    body_sha256: str | None,
 ) -> Signed:
     """Sign a request. `fields` must include Host, and `body_sha256` is required if `terms.needs_body`."""
     path, mark, query = target.partition(b"?")

@@ -11,7 +11,7 @@ from contextlib import suppress
 import pytest
 
 from outgate.gateway.workers.ipc import Child, WorkerEvent, encode
-from outgate.secrets.cache import KEPT_OF_WORKERS, KEPT_SECONDS, Recent
+from outgate.secrets.cache import KEPT_OF_WORKERS, KEPT_SECONDS, RecentValues
 from tests.ca.minting import mint, mount
 from tests.gateway.workers.processes import echo, metric, new_session, pids, replace, status
 from tests.lab import addresses
@@ -68,14 +68,14 @@ def test_a_value_that_one_worker_sent_is_scrubbed_by_the_other_and_by_its_own_re
 
 def test_values_that_others_told_of_end_and_are_bounded():
     now = [0]
-    here, there = (Recent("K", lambda: now[0]) for _ in range(2))
+    here, there = (RecentValues("K", lambda: now[0]) for _ in range(2))
     here.publish = there.receive
     for number in range(2 * KEPT_OF_WORKERS):
         here.learn((f"minted-{number}",), 10)
     here.learn(("for-good",))
-    assert len(there.echoes()) == KEPT_OF_WORKERS
+    assert len(there.patterns()) == KEPT_OF_WORKERS
     now[0] = KEPT_SECONDS + 10
-    assert len(there.echoes()) == 1
+    assert len(there.patterns()) == 1
 
 
 def test_a_replacement_has_the_baseline_in_force_and_sees_a_link_to_an_older_file(gate, directory):

@@ -17,7 +17,7 @@ import pytest
 from outgate.proxy.http.messages import HttpResponse
 from outgate.proxy.steps.credentials import Rejection
 from outgate.proxy.steps.redaction import RedactionFilter
-from outgate.secrets.cache import Recent, SecretCache
+from outgate.secrets.cache import RecentValues, SecretCache
 from outgate.secrets.definitions import Definition
 from outgate.secrets.redaction import Scrubber, SecretPattern
 from outgate.secrets.sources import Source, Value
@@ -481,13 +481,13 @@ def test_a_session_cannot_have_a_live_token_forgotten_by_provoking_401s():
 
     async def provoke():
         secret_cache = SecretCache([Definition("K", (), Minting())], clock=lambda: now[0])
-        recent = Recent("K", lambda: now[0])
+        recent = RecentValues("K", lambda: now[0])
         for _ in range(40):
             value = await secret_cache.value("K")
             recent.learn((value.text,), value.lifetime)
             Rejection(secret_cache, recent).head(HttpResponse(401))
             now[0] += 600
-        return Scrubber(recent.echoes, lambda name: None).whole(b"minted-token-0000 minted-token-0001")
+        return Scrubber(recent.patterns, lambda name: None).whole(b"minted-token-0000 minted-token-0001")
 
     assert asyncio.run(provoke()) == b"***************** *****************"
     assert next(minted) > 2

@@ -35,7 +35,7 @@ class Followed:
         self.now, self.guard = 0, LeakGuard()
         definition = Definition("KEY", (AllowedHost.parse("api.example.com"),), source, ttl=ttl)
         self.secret_cache = SecretCache([definition], clock=lambda: self.now)
-        self.secret_loader = loader.SecretFollower(self.guard, self.secret_cache, lambda: self.now)
+        self.secret_loader = loader.SecretLoader(self.guard, self.secret_cache, lambda: self.now)
 
     def refuses(self, text, host="other.example"):
         return bool(self.guard.search(text.encode(), parse_host(host)))

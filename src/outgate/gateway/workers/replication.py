@@ -13,12 +13,12 @@ from typing import NamedTuple
 from outgate.audit.events import Event, Kind
 from outgate.audit.findings.settings import FindingSettings, Response
 from outgate.audit.findings.watcher import Watcher
-from outgate.secrets.cache import Recent, SharedValue
+from outgate.secrets.cache import RecentValues, SharedValue
 from outgate.sessions.session import Session
 
 
 class SecretReplication:
-    def __init__(self, recents: Mapping[str, Recent], send: Callable[[bytes], None]) -> None:
+    def __init__(self, recents: Mapping[str, RecentValues], send: Callable[[bytes], None]) -> None:
         self._recents = recents
         self._send = send
         for name, recent in recents.items():

@@ -123,7 +123,7 @@ class KeepAlive:
         if (session := session or self._session) is None:
             return
         self._session = session
-        if session.barred is None and (share := self._limiter.take_place(session)):
+        if session.barred is None and (share := self._limiter.take_slot(session)):
             self._share = share
             session.idle.add(self)
         else:

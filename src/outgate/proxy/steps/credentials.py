@@ -25,12 +25,13 @@ from outgate.proxy.http.filters import ResponseFilter
 from outgate.proxy.http.messages import Field, HttpRequest, HttpResponse, plain_name
 from outgate.proxy.steps.redaction import RedactionFilter
 from outgate.secrets import placeholders
-from outgate.secrets.cache import Recent, SecretCache, SecretUnavailable, Value
+from outgate.secrets.cache import RecentValues, SecretCache, SecretUnavailable
 from outgate.secrets.definitions import SLOT, Basic, Definition, Header, SigV4
 from outgate.secrets.redaction import REACH_STEP, Scrubber, SecretPattern
+from outgate.secrets.sources import Value
 
 if TYPE_CHECKING:
-    from outgate.secrets.sigv4 import Terms
+    from outgate.secrets.sigv4 import SigningParameters
 
 
 _EMPTY_SHA256 = hashlib.sha256().hexdigest()
@@ -81,23 +82,23 @@ def set_header(request: HttpRequest, form: Header | Basic, value: Value) -> None
     request.headers = (*others, (name, text.strip().encode()))
 
 
-def signing_terms(request: HttpRequest, form: SigV4) -> "Terms":
+def signing_terms(request: HttpRequest, form: SigV4) -> "SigningParameters":
     from outgate.secrets import sigv4
 
     try:
-        return sigv4.terms_of(form, request.path, request.headers)
+        return sigv4.signing_parameters(form, request.path, request.headers)
     except sigv4.Unsignable as error:
         raise _unsignable(error) from None
 
 
-async def body_sha256(ctx: RequestContext, terms: "Terms", limit: int) -> str | None:
+async def body_sha256(ctx: RequestContext, terms: "SigningParameters", limit: int) -> str | None:
     """Return the body's digest, or None if the signature needs none. It holds up to `limit` bytes."""
     if not ctx.normalized.has_body:
         return _EMPTY_SHA256
     return (await ctx.hold_body(limit)).sha256 if terms.needs_body else None
 
 
-async def sign(ctx: RequestContext, terms: "Terms", value: Value, limit: int) -> str:
+async def sign(ctx: RequestContext, terms: "SigningParameters", value: Value, limit: int) -> str:
     """Sign the request with SigV4, and return the signature."""
     from outgate.secrets import sigv4
 
@@ -248,7 +249,7 @@ class SecretSteps:
         forms = (each.form for each in self._sent_as_is if _names(each, ctx.destination.host))
         return {plain_name(form.name.encode()) for form in forms if isinstance(form, Header)}
 
-    async def _known_at(self, ctx: RequestContext, fetched: str | None = None) -> list[Recent]:
+    async def _known_at(self, ctx: RequestContext, fetched: str | None = None) -> list[RecentValues]:
         """Return the secrets that the request's host may have been given, on any port, by any session."""
         known = []
         for definition in self._sent_as_is:
@@ -261,12 +262,17 @@ class SecretSteps:
         return known
 
     def _scrub(
-        self, ctx: RequestContext, known: list[Recent], own: list[SecretPattern], *, stores: bool = False
+        self,
+        ctx: RequestContext,
+        known: list[RecentValues],
+        own: list[SecretPattern],
+        *,
+        stores: bool = False,
     ) -> None:
         noted: set[str] = set()
 
         def echoes() -> set[SecretPattern]:
-            return {*own, *(echo for recent in known for echo in recent.echoes())}
+            return {*own, *(echo for recent in known for echo in recent.patterns())}
 
         def found(name: str) -> None:
             if name not in noted:
@@ -294,7 +300,7 @@ class Rejection(ResponseFilter):
 
     keeps_length = True
 
-    def __init__(self, secret_cache: SecretCache, recent: Recent) -> None:
+    def __init__(self, secret_cache: SecretCache, recent: RecentValues) -> None:
         self._secret_cache = secret_cache
         self._recent = recent
 
@@ -309,4 +315,4 @@ def _place(ctx: RequestContext) -> str:
 
 
 def _names(definition: Definition, host: Host) -> bool:
-    return any(place.names(host) for place in definition.places)
+    return any(place.names(host) for place in definition.allowed_hosts)

@@ -17,7 +17,7 @@ from outgate.proxy.http.messages import BadMessage, Field
 from outgate.proxy.steps.leak_readers import BodyReader, MessageReader, PlainReader, Reader, Search, Work
 from outgate.secrets import placeholders
 from outgate.secrets.leaks.guard import LeakGuard, LeakStream
-from outgate.secrets.leaks.loader import SecretFollower
+from outgate.secrets.leaks.loader import SecretLoader
 from outgate.secrets.leaks.matcher import Leak
 from outgate.secrets.leaks.names import NameGuard
 from outgate.secrets.leaks.tokens import serves
@@ -27,7 +27,7 @@ _BEGAN_UNGUARDED = "the stream began while `leaks` was off"
 
 
 class LeakStep:
-    def __init__(self, guard: LeakGuard, follower: SecretFollower, names: NameGuard) -> None:
+    def __init__(self, guard: LeakGuard, follower: SecretLoader, names: NameGuard) -> None:
         self._guard = guard
         self._follower = follower
         self._names = names

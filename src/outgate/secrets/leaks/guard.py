@@ -24,10 +24,10 @@ class KnownValue:
 
     name: str
     text: str = field(repr=False)
-    places: Sequence[AllowedHost] = ()
+    allowed_hosts: Sequence[AllowedHost] = ()
 
     def belongs_at(self, host: Host | None) -> bool:
-        return host is not None and any(place.names(host) for place in self.places)
+        return host is not None and any(allowed.names(host) for allowed in self.allowed_hosts)
 
 
 class LeakGuard:
@@ -39,9 +39,9 @@ class LeakGuard:
         self.values = ValueMatcher()
         self.tokens = TokenMatcher()
 
-    def add(self, name: str, text: str, places: Sequence[AllowedHost] = ()) -> KnownValue:
-        """Guard a value from now on, in open streams too. Without `places` it may go nowhere."""
-        known = KnownValue(name, text, places)
+    def add(self, name: str, text: str, allowed_hosts: Sequence[AllowedHost] = ()) -> KnownValue:
+        """Guard a value from now on, in open streams too. Without `allowed_hosts` it may go nowhere."""
+        known = KnownValue(name, text, allowed_hosts)
         self._known.setdefault(text, []).append(known)
         if len(self._known[text]) == 1:
             self.values = ValueMatcher(self._known)

@@ -12,11 +12,11 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from outgate.secrets.cache import DEFAULT_TTL, SHORTEST, SecretCache, SecretUnavailable, SharedValue, Value
+from outgate.secrets.cache import DEFAULT_TTL, SHORTEST, SecretCache, SecretUnavailable, SharedValue
 from outgate.secrets.definitions import AllowedHost, Definition
 from outgate.secrets.leaks.guard import KnownValue, LeakGuard
 from outgate.secrets.placeholders import MARKER
-from outgate.secrets.sources import Source
+from outgate.secrets.sources import Source, Value
 from outgate.secrets.sources.errors import SourceFailed
 from outgate.secrets.sources.web import Web
 
@@ -24,7 +24,7 @@ KEPT_VALUES = 64  # of each secret
 _WAIT_SECONDS = 5
 
 
-class SecretFollower:
+class SecretLoader:
     def __init__(
         self, guard: LeakGuard, secret_cache: SecretCache, clock: Callable[[], float] = time.monotonic
     ) -> None:
@@ -77,7 +77,7 @@ class SecretFollower:
                     self._learn(name, (), await _read(login))
             if source.local:  # bypass the cache, so that the value is fresh when it is first used
                 texts = await _read(source)
-                self._learn(name, definition.places, texts)
+                self._learn(name, definition.allowed_hosts, texts)
                 if not texts:
                     again = min(again, DEFAULT_TTL)
             elif not source.mints:
@@ -89,19 +89,19 @@ class SecretFollower:
             self._next = min(self._due.values())
 
     def _fetched(self, definition: Definition, value: Value) -> None:
-        self._learn(definition.name, definition.places, _texts(value))
+        self._learn(definition.name, definition.allowed_hosts, _texts(value))
 
     def _received(self, definition: Definition, shared: SharedValue) -> None:
-        self._learn(definition.name, definition.places, shared.texts)
+        self._learn(definition.name, definition.allowed_hosts, shared.texts)
 
-    def _learn(self, name: str, places: Sequence[AllowedHost], texts: Sequence[str]) -> None:
+    def _learn(self, name: str, allowed_hosts: Sequence[AllowedHost], texts: Sequence[str]) -> None:
         """Guard these values.
 
         A replaced value may still be valid, so it stays guarded until KEPT_VALUES newer ones exist.
         """
-        known = self._known.setdefault((name, bool(places)), {})
+        known = self._known.setdefault((name, bool(allowed_hosts)), {})
         for text in texts:
-            known[text] = known.pop(text) if text in known else self._guard.add(name, text, places)
+            known[text] = known.pop(text) if text in known else self._guard.add(name, text, allowed_hosts)
         while len(known) > KEPT_VALUES:
             self._guard.remove(known.pop(next(iter(known))))
 

@@ -2,7 +2,7 @@
 
 from outgate.policy.decision import Decision
 from outgate.secrets.leaks.guard import LeakGuard
-from outgate.secrets.leaks.loader import SecretFollower
+from outgate.secrets.leaks.loader import SecretLoader
 from outgate.sessions.session import Session
 
 _CACHED = 4096
@@ -11,7 +11,7 @@ _CACHED = 4096
 class NameGuard:
     """Implements `NameLeakCheck`. A clean name is not searched again until the values change."""
 
-    def __init__(self, guard: LeakGuard, secret_loader: SecretFollower) -> None:
+    def __init__(self, guard: LeakGuard, secret_loader: SecretLoader) -> None:
         self._guard = guard
         self._secret_loader = secret_loader
         self._values = guard.values

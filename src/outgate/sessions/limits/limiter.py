@@ -19,7 +19,7 @@ from outgate.sessions.limits.leases import Leased, LeaseFetcher
 from outgate.sessions.limits.ledger import RATES, Account, Key, Ledger, aged
 from outgate.sessions.limits.meters import Charge, Meter, PeriodTotal, Wait
 from outgate.sessions.limits.permit import Permit
-from outgate.sessions.limits.selection import MeterSelector, MeterSet, Pool, Use
+from outgate.sessions.limits.selection import MeterSelector, MeterSet, Pool, TrafficKind
 from outgate.sessions.limits.throttle import Clock
 from outgate.sessions.session import Session
 
@@ -79,18 +79,22 @@ class Limiter:
     async def close(self) -> None:
         await self._fetcher.close()
 
-    def spend(self, session: Session, use: Use, decision: Decision, host: Host) -> Decision | None:
+    def spend(self, session: Session, use: TrafficKind, decision: Decision, host: Host) -> Decision | None:
         """Charge a query or a lookup.
 
         Return the refusal that dry-run excused; raise OverLimit or NeedsLease.
         """
         return self._charge_all(self._selector.meter_set(session, use, decision), decision, host, 1)
 
-    def spender(self, session: Session, use: Use, decision: Decision, host: Host) -> Callable[[], object]:
+    def spender(
+        self, session: Session, use: TrafficKind, decision: Decision, host: Host
+    ) -> Callable[[], object]:
         """Return a function that repeats `spend`. It is valid while the session's layers stay the same."""
         return partial(self._charge_all, self._selector.meter_set(session, use, decision), decision, host, 1)
 
-    def admit(self, session: Session, use: Use, decision: Decision, host: Host, head: int = 1) -> Permit:
+    def admit(
+        self, session: Session, use: TrafficKind, decision: Decision, host: Host, head: int = 1
+    ) -> Permit:
         """Charge traffic that stays open, and return its permit.
 
         At least `head` bytes of the upload budget must be left. Raises OverLimit or NeedsLease.
@@ -105,7 +109,7 @@ class Limiter:
             self._charge_all(meter_set, decision, host, head),
         )
 
-    def take_place(self, session: Session) -> Meter | None:
+    def take_slot(self, session: Session) -> Meter | None:
         """Take a slot from the session's share of connections. Return the meter to refund it to, or None."""
         share = self._selector.listener_share(session)
         if share.room(self._ticks()) < 1:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from outgate.policy.decision import Decision, without_secret
 from outgate.policy.model import Reason, Verdict
-from outgate.sessions.limits.selection import Charges, MeterSelector, MeterSet, Use
+from outgate.sessions.limits.selection import Charges, MeterSelector, MeterSet, TrafficKind
 from outgate.sessions.limits.throttle import Clock, Throttle
 from outgate.sessions.session import Session
 
@@ -17,7 +17,7 @@ class Permit:
         self,
         selector: MeterSelector,
         session: Session,
-        use: Use,
+        use: TrafficKind,
         meter_set: MeterSet,
         ticks: Clock,
         excused: Decision | None,
@@ -48,8 +48,8 @@ class Permit:
 
     def become_tunnel(self, decision: Decision) -> None:
         """Charge a connection that was to be inspected as a tunnel. It cannot wait, so it may owe a lease."""
-        if self._use is not Use.TUNNEL:
-            self._use, now = Use.TUNNEL, self._ticks()
+        if self._use is not TrafficKind.TUNNEL:
+            self._use, now = TrafficKind.TUNNEL, self._ticks()
             counted = self._selector.meter_set(self._session, self._use, decision).counted
             for meter, dry_run, _ in counted:
                 if not dry_run and meter.room(now) < 1 and (over := meter.over_limit(now)):

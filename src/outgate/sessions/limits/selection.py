@@ -53,7 +53,7 @@ class Pool(Protocol):
     def meters(self, owner: str) -> Iterable[Meter]: ...
 
 
-class Use(Enum):
+class TrafficKind(Enum):
     """The kinds of traffic, each of which is charged to different meters."""
 
     QUERY = auto()  # to the resolver
@@ -66,8 +66,8 @@ class Use(Enum):
     __hash__ = object.__hash__  # Enum's is written in Python, and all traffic pays for it
 
 
-_CONNECTING = (Use.HANDSHAKE, Use.PLAIN_REQUEST, Use.TUNNEL)
-_CARRYING = (Use.REQUEST, Use.PLAIN_REQUEST, Use.TUNNEL)
+_CONNECTING = (TrafficKind.HANDSHAKE, TrafficKind.PLAIN_REQUEST, TrafficKind.TUNNEL)
+_CARRYING = (TrafficKind.REQUEST, TrafficKind.PLAIN_REQUEST, TrafficKind.TUNNEL)
 
 
 @dataclass(slots=True)
@@ -92,7 +92,7 @@ class _SessionMeters:
     shares: tuple[Charge, Charge] | None = None  # of the gateway's connections, and of its requests
     layers: tuple[Layer, ...] = ()
     rule_limits: list[RuleLimits] | None = None  # for each layer, if any has some
-    meter_sets: dict[Use, MeterSet] = field(default_factory=dict)
+    meter_sets: dict[TrafficKind, MeterSet] = field(default_factory=dict)
     charges: dict[Measure, Charges] = field(default_factory=dict)
 
 
@@ -115,7 +115,7 @@ class MeterSelector:
     def join(self, pool: Pool) -> None:
         self._pool, self._requests, self._bandwidth = pool, Charge(pool.requests), pool.bandwidth
 
-    def meter_set(self, session: Session, use: Use, decision: Decision) -> MeterSet:
+    def meter_set(self, session: Session, use: TrafficKind, decision: Decision) -> MeterSet:
         """Return the meters for this traffic. `decision` must come from the session's current layers."""
         own = self._current(session)
         if own.rule_limits is not None:
@@ -179,7 +179,9 @@ class MeterSelector:
 
         return warn
 
-    def _make(self, session: Session, use: Use, matched: Sequence[tuple[int, str, Limit]]) -> MeterSet:
+    def _make(
+        self, session: Session, use: TrafficKind, matched: Sequence[tuple[int, str, Limit]]
+    ) -> MeterSet:
         def of(measure: Measure) -> Charges:
             charges = self.charges(session, measure)
             for layer, name, limit in matched:
@@ -188,18 +190,18 @@ class MeterSelector:
             return charges
 
         meter_set, root = MeterSet(names=of(Measure.NAMES)), _root(session)
-        if use is not Use.LOOKUP:
+        if use is not TrafficKind.LOOKUP:
             meter_set.journal = of(Measure.JOURNAL)
-        if use is Use.QUERY:
+        if use is TrafficKind.QUERY:
             meter_set.counted = of(Measure.DNS)
-        if use is Use.HANDSHAKE:
+        if use is TrafficKind.HANDSHAKE:
             for layer in range(len(session.layers)):
                 meter_set.counted += self._charges(
                     session, layer, "CONNECT", DEFAULTS[Measure.REQUESTS], False
                 )
         if use in _CONNECTING:
             meter_set.held = (*of(Measure.CONNECTIONS), self._shares(root)[0])
-        if use in (Use.REQUEST, Use.PLAIN_REQUEST):
+        if use in (TrafficKind.REQUEST, TrafficKind.PLAIN_REQUEST):
             meter_set.held += (self._shares(root)[1], self._requests)
         if use in _CARRYING:
             meter_set.counted = of(Measure.REQUESTS)
