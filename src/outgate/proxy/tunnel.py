@@ -200,7 +200,7 @@ class Tunnel:
     def _allowance(self, source: _Side, want: int) -> int:
         """Return how many bytes may be read now: 0 if the side is throttled or has nothing left to send."""
         try:
-            allowed = source.throttle.room(
+            allowed = source.throttle.available(
                 want, self._resume_up if source is self._client else self._resume_down
             )
         except OverLimit as over:

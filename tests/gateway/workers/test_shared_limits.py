@@ -43,7 +43,7 @@ def exchange(workers):
 
 def meter(worker, kind, measure):
     found = worker.meter(kind, Key("s", False, "", measure), DEFAULTS[measure], lambda *_: None)
-    found.room(time.monotonic())
+    found.available(time.monotonic())
     return found
 
 
@@ -79,7 +79,7 @@ def test_a_default_rate_is_spent_together(workers, monkeypatch):
     for bucket in buckets:
         bucket.take(30_000)
     exchange(workers)
-    assert [bucket.room(100.0) for bucket in buckets] == [30_000] * 3
+    assert [bucket.available(100.0) for bucket in buckets] == [30_000] * 3
 
 
 def test_a_name_that_two_workers_met_counts_once(workers):
@@ -95,19 +95,19 @@ def test_what_a_dead_worker_had_open_is_free_again(workers, counters):
     gauges[1].take(8192)
     workers[1].requests.take(5)
     exchange(workers)
-    assert (gauges[0].room(0), workers[0].requests.room(0)) == (0, 0)
+    assert (gauges[0].available(0), workers[0].requests.available(0)) == (0, 0)
     workers[0].release_worker(1)
     counters.release_worker(1)
-    assert (gauges[0].room(0), workers[0].requests.room(0)) == (8192, 5)
+    assert (gauges[0].available(0), workers[0].requests.available(0)) == (8192, 5)
 
 
 def test_the_bandwidth_cap_is_one_for_all(workers):
     caps = [worker.bandwidth[0] for worker in workers]
     for cap, room in zip(caps, (1000, 700, 400), strict=True):
         cap.spent, cap._at = 0, 100.0
-        assert cap.room(100.0) == room
+        assert cap.available(100.0) == room
         cap.take(300)
-    assert caps[0].room(100.5) == 600
+    assert caps[0].available(100.5) == 600
 
 
 def test_an_ended_sessions_meters_go(workers):

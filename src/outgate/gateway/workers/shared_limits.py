@@ -59,8 +59,8 @@ class RequestCap(Cap):
         super().__init__("", amount, REQUEST_CAP_DETAIL.format(amount))
         self._count = count
 
-    def room(self, now: float) -> int:
-        return super().room(now) - self._count.elsewhere()
+    def available(self, now: float) -> int:
+        return super().available(now) - self._count.elsewhere()
 
     def take(self, amount: int) -> None:
         super().take(amount)
@@ -77,10 +77,10 @@ class BandwidthCap(Bucket):
         self._count = count
         self._seen = count.elsewhere()
 
-    def room(self, now: float) -> int:
+    def available(self, now: float) -> int:
         seen, self._seen = self._seen, self._count.elsewhere()
         self.spent += self._seen - seen
-        return super().room(now)
+        return super().available(now)
 
     def take(self, amount: int) -> None:
         super().take(amount)
@@ -138,13 +138,13 @@ class SharedBucket(Shared, Bucket):
         Bucket.__init__(self, key, limit)
 
     def take_update(self) -> MeterUpdate:
-        self.room(time.monotonic())
+        self.available(time.monotonic())
         return super().take_update()
 
     def _add(self, entry: MeterUpdate, now: float) -> None:
         if self._at:
             self.spent += entry.taken
-            self.room(now)
+            self.available(now)
         else:  # this worker has never counted it
             self.spent, self._at = entry.spent, now
 
@@ -166,7 +166,7 @@ class SharedTally(Shared, PeriodTotal):
     def _add(self, entry: MeterUpdate, now: float) -> None:
         if entry.ends <= now:
             return
-        self.room(now)
+        self.available(now)
         taken = entry.taken
         if self.names is not None:  # a name that two workers met is one name
             taken = len(set(entry.names) - self.names)
@@ -182,7 +182,7 @@ class SharedGauge(Shared, Gauge):
         self.elsewhere: dict[int, float] = {}  # by index
         self.cap: Meter | None = None  # the cap whose refusal it gives
 
-    def room(self, now: float) -> int:
+    def available(self, now: float) -> int:
         return int(self.limit.amount - self.spent - sum(self.elsewhere.values()))
 
     def over_limit(self, now: float) -> OverLimit:
@@ -224,7 +224,7 @@ class SharedLimits:
 
     def take_updates(self) -> Updates:
         for cap in self.bandwidth:
-            cap.room(time.monotonic())
+            cap.available(time.monotonic())
         updates = [(type(meter), meter.key, meter.limit, meter.take_update()) for meter in self._changed]
         self._changed.clear()
         return updates

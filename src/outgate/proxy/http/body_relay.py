@@ -92,7 +92,7 @@ class Relay:
         if self.done:
             return
         target, size = self._target, len(data)
-        if target is not None and not self._waiting and self._flow.room(size, self._wake) == size:
+        if target is not None and not self._waiting and self._flow.available(size, self._wake) == size:
             self._send(target, data)
             self.pace()
         else:
@@ -108,7 +108,7 @@ class Relay:
         """Send as much of what waits as the limits allow."""
         target, waiting = self._target, self._waiting
         if target is not None and not self.done:
-            while waiting and (room := self._flow.room(len(waiting), self._wake)):
+            while waiting and (room := self._flow.available(len(waiting), self._wake)):
                 data = bytes(waiting[:room])
                 del waiting[:room]
                 self._send(target, data)
@@ -135,7 +135,7 @@ class Relay:
             self._kept += data
 
     def _send_end(self, target: Leg, trailers: tuple[Field, ...]) -> None:
-        while self._unpaid and (room := self._flow.room(self._unpaid, self._wake)):
+        while self._unpaid and (room := self._flow.available(self._unpaid, self._wake)):
             self._flow.take(room)
             self._unpaid -= room
         if not self._unpaid:

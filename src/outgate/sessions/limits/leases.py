@@ -72,7 +72,7 @@ class Leased(Meter):
         self._refills: float | None = None
         self._failed = False
 
-    def room(self, now: float) -> int:
+    def available(self, now: float) -> int:
         if now >= self._ends:  # a lease is good only in its own period
             self.reset()
         return self.held

@@ -112,7 +112,7 @@ class Limiter:
     def take_slot(self, session: Session) -> Meter | None:
         """Take a slot from the session's share of connections. Return the meter to refund it to, or None."""
         share = self._selector.listener_share(session)
-        if share.room(self._ticks()) < 1:
+        if share.available(self._ticks()) < 1:
             return None
         share.take(1)
         return share
@@ -121,14 +121,14 @@ class Limiter:
         """Charge an amount that has already been used."""
         now = self._ticks()
         for meter, _, _ in self._selector.charges(session, measure):
-            meter.room(now)
+            meter.available(now)
             meter.take(amount)
 
     def exhausted(self, session: Session, measure: Measure) -> Decision | None:
         """Return the refusal if the limit is known to be used up. It never waits for the store."""
         now = self._ticks()
         for meter, dry_run, _ in self._selector.charges(session, measure):
-            if meter.room(now) < 1 and not dry_run:
+            if meter.available(now) < 1 and not dry_run:
                 if meter.over_limit(now) is None:
                     meter.fetch(1)
                 if not isinstance(meter, Leased) or meter.drained:
@@ -177,7 +177,7 @@ class Limiter:
         needs = (*meter_set.journal, *meter_set.download, *names, *meter_set.counted, *meter_set.held)
         for charges, need in ((meter_set.upload, head), (needs, 1)):
             for meter, dry_run, _ in charges:
-                if meter.room(now) >= need:
+                if meter.available(now) >= need:
                     continue
                 if (over := meter.over_limit(now)) is None:
                     wait = meter.fetch(need)
@@ -227,7 +227,7 @@ def _new_name(meter_set: MeterSet, decision: Decision, host: Host, now: float) -
         # The most specific host comes first.
         if rules and rules[0].host.text[0] == "*" and host.address is None:
             name = name or hashlib.blake2b(host.text.encode(), digest_size=16).digest()
-            charge.meter.room(now)  # a new period forgets the names
+            charge.meter.available(now)  # a new period forgets the names
             if name not in (charge.meter.names or ()):
                 charges.append(charge)
     return name, charges

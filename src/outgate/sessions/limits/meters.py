@@ -36,7 +36,7 @@ class Meter:
         self.spent: float = 0
         self.names: set[bytes] | None = set() if key.measure is Measure.NAMES else None  # already counted
 
-    def room(self, now: float) -> int:
+    def available(self, now: float) -> int:
         return int(self.limit.amount - self.spent)
 
     def take(self, amount: int) -> None:
@@ -125,7 +125,7 @@ class Bucket(Meter):
         self._at = 0.0
         self.per_second = limit.amount / (limit.period or 1)
 
-    def room(self, now: float) -> int:
+    def available(self, now: float) -> int:
         spent = self.spent - (now - self._at) * self.per_second
         self.spent, self._at = (spent if spent > 0 else 0), now
         return int(self.limit.amount - self.spent)
@@ -134,7 +134,7 @@ class Bucket(Meter):
         return self.over(refill_seconds(self.limit, self.spent + 1))
 
     def set_limit(self, limit: Limit, now: float) -> None:
-        self.room(now)
+        self.available(now)
         self.limit, self.per_second = limit, limit.amount / (limit.period or 1)
         self.spent = min(self.spent, limit.amount)
 
@@ -150,7 +150,7 @@ class PeriodTotal(Meter):
         self.warned = False
         self.warn = warn
 
-    def room(self, now: float) -> int:
+    def available(self, now: float) -> int:
         if now >= self.ends:
             self.reset()
             self.ends = now + (self.limit.period or float("inf"))

@@ -38,7 +38,7 @@ class Permit:
         meter_set, now = self._selector.meter_set(self._session, self._use, decision), self._ticks()
         self._release()
         for meter, dry_run, _ in meter_set.held:
-            if not dry_run and meter.room(now) < 1 and (over := meter.over_limit(now)):
+            if not dry_run and meter.available(now) < 1 and (over := meter.over_limit(now)):
                 raise over
         self._held = meter_set.held
         for charge in meter_set.held:
@@ -52,7 +52,7 @@ class Permit:
             self._use, now = TrafficKind.TUNNEL, self._ticks()
             counted = self._selector.meter_set(self._session, self._use, decision).counted
             for meter, dry_run, _ in counted:
-                if not dry_run and meter.room(now) < 1 and (over := meter.over_limit(now)):
+                if not dry_run and meter.available(now) < 1 and (over := meter.over_limit(now)):
                     raise over
             for charge in counted:
                 charge.meter.take(1)

@@ -55,7 +55,7 @@ class Throttle:
         self._wake: Callable[[], None] | None = None
         self._failure: OverLimit | None = None
 
-    def room(self, want: int, wake: Callable[[], None]) -> int:
+    def available(self, want: int, wake: Callable[[], None]) -> int:
         """Return how much of `want` may be sent now, or raise OverLimit.
 
         After 0, `wake` is called to retry.
@@ -69,8 +69,8 @@ class Throttle:
             raise self._failure
         now = self._ticks()
         for meter, dry_run, _ in self._totals:
-            if (room := meter.room(now)) > 0:
-                want = min(want, room)
+            if (available := meter.available(now)) > 0:
+                want = min(want, available)
             elif (over := meter.over_limit(now)) is None:
                 return self._wait(meter.fetch(min(want, _PACKET)), wake)
             elif dry_run and over.decision.reason is not Reason.STORE_UNAVAILABLE:
@@ -79,13 +79,13 @@ class Throttle:
                 raise over
         if (line := self._line) is None:
             return want
-        room = self._credit or min(meter.room(now) for meter in line.meters)
-        if self._credit or room >= min(want, line.portion(), _PACKET):
-            return min(want, room)
+        available = self._credit or min(meter.available(now) for meter in line.meters)
+        if self._credit or available >= min(want, line.portion(), _PACKET):
+            return min(want, available)
         return self._wait(lambda: self._reserve(line, want), wake)
 
     def take(self, size: int) -> None:
-        """Debit at most what `room` has just allowed."""
+        """Debit at most what `available` has just allowed."""
         for charge in self._totals:
             charge.meter.take(size)
         if self._credit:
@@ -97,9 +97,9 @@ class Throttle:
     async def pay(self, size: int) -> None:
         """Debit data that can only be sent whole, waiting if necessary."""
         while size:
-            if room := self.room(size, _nothing):
-                self.take(room)
-                size -= room
+            if available := self.available(size, _nothing):
+                self.take(available)
+                size -= available
             else:
                 woken = asyncio.Event()
                 self._wake = woken.set
@@ -110,7 +110,7 @@ class Throttle:
         now = self._ticks()
         meters = [meter for meter, dry_run, _ in self._totals if not dry_run]
         meters += self._line.meters if self._line else ()
-        if affordable := all(meter.room(now) >= size for meter in meters):
+        if affordable := all(meter.available(now) >= size for meter in meters):
             for meter in meters:
                 meter.take(size)
         return affordable
@@ -161,7 +161,7 @@ class Throttle:
                 size = self._credit = min(want, line.portion())
                 buckets = self._paid = tuple(meter for meter in line.meters if isinstance(meter, Bucket))
                 for bucket in buckets:  # this goes into debt, which later transfers must also wait out
-                    bucket.room(self._ticks())
+                    bucket.available(self._ticks())
                     bucket.take(size)
                 await asyncio.sleep(max(refill_seconds(one.limit, one.spent) or 0 for one in buckets))
                 for meter in line.meters:
@@ -173,7 +173,7 @@ class Throttle:
             line.waiting -= 1
 
     async def _lease(self, meter: Meter, size: int) -> None:
-        while meter.room(now := self._ticks()) < size:
+        while meter.available(now := self._ticks()) < size:
             if (over := meter.over_limit(now)) is None:
                 await meter.fetch(size)()
             elif over.decision.reason is Reason.STORE_UNAVAILABLE:
