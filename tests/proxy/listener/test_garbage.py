@@ -32,10 +32,10 @@ def no_collector():
 
 def kept():
     names = {
-        "Case",
+        "RequestContext",
         "Exchange",
         "H2Connection",
-        "Inspection",
+        "InspectedConnection",
         "ClientSocket",
         "Admitted",
         "Refusal",

@@ -16,7 +16,7 @@ from outgate.proxy.denial import Refusal
 from outgate.proxy.http.messages import BadMessage, Field
 from outgate.proxy.steps.leak_readers import BodyReader, MessageReader, PlainReader, Reader, Search, Work
 from outgate.secrets import placeholders
-from outgate.secrets.leaks.guard import LeakGuard, LeakStream
+from outgate.secrets.leaks.guard import LeakGuard
 from outgate.secrets.leaks.loader import SecretLoader
 from outgate.secrets.leaks.matcher import Leak
 from outgate.secrets.leaks.names import NameGuard
@@ -99,7 +99,7 @@ class LeakStage:
         self._where = "a WebSocket message" if websocket else "the request's body"
         self._waiting: deque[bytes] = deque()
         self._work: Work | None = None  # the search of the first piece that waits
-        self._passed: set[object] = set()
+        self._new_search = partial(_new_search, guard, ctx, self._where, set())
         self._window: Share | None = None  # the decoders' memory
         self._unreadable: str | None = None  # why the stream cannot be decoded any more
         self._tolerated_under: object = None  # the settings and values under which that was let pass
@@ -154,16 +154,6 @@ class LeakStage:
             self._window.close()
         return b"", trailers
 
-    def _new_search(self) -> Search:
-        return partial(self._search, self._guard.stream(self._ctx.destination.host))
-
-    def _search(self, stream: LeakStream, data: bytes) -> None:
-        settings = self._ctx.session.leaks
-        if data and (found := stream.feed(data, settings)):
-            new = {leak for leak in found if (leak, settings) not in self._passed}
-            _judge(self._guard, self._ctx, new, self._where)
-            self._passed |= {(leak, settings) for leak in new}
-
     def _give_up(self, cause: str) -> None:
         """Search only the bytes as they are sent from now on, if the policy tolerates that."""
         self._unreadable = cause
@@ -181,6 +171,20 @@ class LeakStage:
                 refused = replace(refused, detail=f"The leak guard cannot search it: {cause}; send it again.")
             raise Refusal(refused)
         self._tolerated_under = now
+
+
+def _new_search(guard: LeakGuard, ctx: RequestContext, where: str, passed: set[object]) -> Search:
+    """Return the search of one layer of a stream. All layers share `passed`, so a leak is reported once."""
+    stream = guard.stream(ctx.destination.host)
+
+    def search(data: bytes) -> None:
+        settings = ctx.session.leaks
+        if data and (found := stream.feed(data, settings)):
+            new = {leak for leak in found if (leak, settings) not in passed}
+            _judge(guard, ctx, new, where)
+            passed.update((leak, settings) for leak in new)
+
+    return search
 
 
 def _judge(guard: LeakGuard, ctx: RequestContext, leaks: set[Leak], where: str) -> None:

@@ -61,7 +61,7 @@ class BodyReader(Reader):
             self._decoders += filter(None, [decoder_for([coding])])
         self.window = sum(decoder.window for decoder in self._decoders)  # bytes that it may have to hold
         self._searches = [new_search() for _ in range(len(self._decoders) + 1)]
-        self._files = _Files(magic, self._count_damage)
+        self._files = _Files(magic)
         self._search_files = new_search()
         self._allowance = FREE_BYTES
 
@@ -76,7 +76,7 @@ class BodyReader(Reader):
     def _read(self, data: bytes, depth: int) -> Work:
         self._searches[depth](data)
         if depth == len(self._decoders):
-            for piece in self._files.read(data):
+            for piece in self._files.read(data, self._count_damage):
                 self._search_files(self._counted(piece))
                 yield
             return
@@ -144,15 +144,14 @@ class MessageReader(Reader):
 class _Files:
     """Inflates whatever begins like a compressed file, anywhere in a stream, for as long as it is one."""
 
-    __slots__ = ("_inflater", "_magic", "_on_damage", "_tail")
+    __slots__ = ("_inflater", "_magic", "_tail")
 
-    def __init__(self, magic: re.Pattern[bytes], on_damage: Callable[[], None]) -> None:
-        self._on_damage = on_damage
+    def __init__(self, magic: re.Pattern[bytes]) -> None:
         self._magic = magic
         self._inflater: Any = None
         self._tail = b""
 
-    def read(self, data: bytes) -> Iterator[bytes]:
+    def read(self, data: bytes, on_damage: Callable[[], None]) -> Iterator[bytes]:
         data, self._tail = self._tail + data, b""
         at = retry = 0
         while at < len(data):
@@ -167,7 +166,7 @@ class _Files:
                 yield from _inflated(self._inflater, part)
             except zlib.error:
                 self._inflater, at = None, retry
-                self._on_damage()
+                on_damage()
                 continue
             at += len(part) - len(self._inflater.unused_data)
             retry = at
