@@ -1,19 +1,19 @@
 """The steps that every request and connection goes through, in order. A reviewer starts here.
 
     accept                        listener/, dispatch.py, inspect/connection.py
-    identify, parse, normalise    inspect/request_head.py
-    addons                        addon_hooks.py
-    leak guard (name and head)    inspect/leak_guard.py
+    identify, parse, normalise    steps/request_head.py
+    addons                        addon_hooks.py, addons/
+    leak guard (name and head)    steps/leak_guard.py
     decide                        policy/engine.py, through RequestContext.decide
     limits                        sessions/limits/
     content rules                 content/rules.py
     approval                      approval_gate.py
     resolve and check addresses   addresses.py
-    fetch secret                  inspect/credentials.py
+    fetch secret                  steps/credentials.py
     journal                       decision_log.py; only this step makes an `Admitted`
-    attach secret                 inspect/credentials.py
+    attach secret                 steps/credentials.py
     send                          inspect/exchange.py or tunnel.py, and dialer.py; bodies pass the leak guard
-    response rules, scrub         inspect/response_filtering.py
+    response rules, scrub         body/response_filtering.py
     addons, check redirects       addon_hooks.py, redirects.py
     end event                     admitted.py
 
