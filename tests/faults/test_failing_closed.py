@@ -17,7 +17,7 @@ from tests.lab.embedded import embedded_gateway
 from tests.lab.gateway import Gateway
 from tests.lab.tunnels import TUNNELLED, is_cut, open_tunnel, works
 from tests.lab.waiting import DEADLINE, wait_for
-from tests.mitmproxy_addon.running import Inventory
+from tests.mitmproxy_addon.running import Mitmproxy
 
 _SABOTAGE = """
 import os, pkgutil
@@ -66,7 +66,7 @@ def test_a_gateway_ends_when_background_work_dies(lab, tmp_path, target):
 
 
 def test_a_stock_mitmproxy_ends_with_its_gateway(lab, tmp_path):
-    with sabotaged(lab, tmp_path, "sessions.store_health.StoreHealth.review", kind=Inventory) as (
+    with sabotaged(lab, tmp_path, "sessions.store_health.StoreHealth.review", kind=Mitmproxy) as (
         gate,
         trigger,
     ):

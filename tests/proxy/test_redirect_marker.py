@@ -14,7 +14,7 @@ from tests.lab.proxy_client import ask, head
 from tests.lab.raw import read_head
 from tests.lab.valkey import Valkey
 from tests.lab.waiting import DEADLINE
-from tests.mitmproxy_addon.running import Inventory
+from tests.mitmproxy_addon.running import Mitmproxy
 from tests.proxy.steps.test_credentials import client_of
 
 VALUE = "tok_4Zq9Lm7Xw7Rv2Ke8Pd3"
@@ -238,7 +238,7 @@ def test_the_stock_addon_withholds_it_too(lab, echo, tmp_path):
     routing = f"upstream_dns: [{addresses.DNS}]\nupstream_ca: [{lab.ca.path}]\n"
     config = tmp_path / "config.yaml"
     config.write_text(f"{CONFIG}{routing}assume_public: {list(addresses.PUBLIC_NETWORKS)}\n")
-    stock = Inventory(tmp_path, lab.ca, POLICY, "--set", f"outgate_config={config}", env={"LAB_TOKEN": VALUE})
+    stock = Mitmproxy(tmp_path, lab.ca, POLICY, "--set", f"outgate_config={config}", env={"LAB_TOKEN": VALUE})
     try:
         with client_of(stock, follow_redirects=True) as client:
             client.get(away(SPELLINGS[1]))

@@ -14,7 +14,7 @@ import outgate
 from tests.lab import addresses
 from tests.lab.gateway import OUTGATE
 from tests.lab.waiting import wait_for
-from tests.mitmproxy_addon.running import Inventory
+from tests.mitmproxy_addon.running import Mitmproxy
 from tests.release.generate import DATA
 
 pytestmark = pytest.mark.needs("curl")
@@ -184,7 +184,7 @@ def test_the_options_for_playwright(gate):
 
 
 def test_the_addon_that_the_command_names_guards_mitmdump(ca, canary, tmp_path):
-    mitmdump = Inventory(tmp_path, ca, POLICY)
+    mitmdump = Mitmproxy(tmp_path, ca, POLICY)
     try:
         assert mitmdump.run("curl", "-fsS", "https://origin.test/").stdout == "hello"
         assert "403" in mitmdump.run("curl", "-fsS", "https://canary.test/").stderr
