@@ -1,11 +1,14 @@
 """Other addons, reloads, edits, replays and faults: none lets anything past the policy."""
 
+import contextlib
 import os
 import resource
+import ssl
 
 import httpx
 import pytest
 
+from tests.lab.proxy_client import connected
 from tests.lab.waiting import DEADLINE, wait_for
 from tests.mitmproxy_addon.running import Mitmproxy
 
@@ -141,6 +144,24 @@ def test_the_script_may_be_reloaded_broken_and_deleted_and_the_policy_is_followe
     assert_still_guarded(gate, canary)
     gate.policy_path.write_text("version: 1\n")
     wait_for(lambda: "403" in fetch(gate, "https://origin.test/").stderr, "the new policy")
+
+
+@pytest.mark.parametrize("moment", ["before the hello", "before the request"])
+def test_a_client_whose_connection_the_gateway_cuts_is_not_left_waiting(start, origin, moment):
+    gate = start()
+    trust = ssl.create_default_context(cafile=gate.ca_path)
+    with contextlib.ExitStack() as stack:
+        sock = stack.enter_context(connected(gate, "origin.test:443"))
+        if moment == "before the request":
+            sock = stack.enter_context(trust.wrap_socket(sock, server_hostname="origin.test"))
+        gate.policy_path.write_text("version: 1\n")
+        gate.wait_for_event(kind="end", reason="host_not_allowed")
+        with contextlib.suppress(ConnectionError, ssl.SSLError):  # a timeout is neither
+            if moment == "before the hello":
+                sock = stack.enter_context(trust.wrap_socket(sock, server_hostname="origin.test"))
+            sock.sendall(b"GET / HTTP/1.1\r\nHost: origin.test\r\n\r\n")
+            assert b" 200 " not in sock.recv(100)
+    assert not origin.requests
 
 
 WITNESS = """

@@ -14,7 +14,7 @@ from typing import cast
 from mitmproxy import ctx
 from mitmproxy.addons.clientplayback import ClientPlayback, ReplayHandler
 from mitmproxy.addons.proxyserver import Proxyserver
-from mitmproxy.connection import Client, ConnectionState, Server
+from mitmproxy.connection import Client, Connection, ConnectionState, Server
 from mitmproxy.proxy import commands, events, server_hooks
 from mitmproxy.proxy.mode_servers import ProxyConnectionHandler
 from mitmproxy.proxy.server import ConnectionHandler, ConnectionIO
@@ -68,7 +68,25 @@ class _Diverted(ConnectionHandler):
 
 
 class _LiveHandler(_Diverted, BoundedHandler):
-    pass
+    is_untouched: Callable[[Client], bool]
+    _gateway_has_sent = False
+
+    async def server_event(self, event: events.Event) -> None:
+        if isinstance(event, events.DataReceived):
+            self._gateway_has_sent |= event.connection is not self.client
+        elif isinstance(event, events.ConnectionClosed) and self._was_cut_early(event.connection):
+            self.cut("the gateway has ended it")
+        await super().server_event(event)
+
+    def _was_cut_early(self, connection: Connection) -> bool:
+        """Whether the gateway hung up between a client's CONNECT and its TLS, as after a policy change.
+
+        mitmproxy would drop that event while it waits for the ClientHello, and then wait for ever for the
+        gateway's half of a handshake.
+        """
+        hung_up = connection is not self.client and connection.state is ConnectionState.CAN_WRITE
+        begun = self._gateway_has_sent or self.client.tls_established
+        return hung_up and not begun and not self.is_untouched(self.client)
 
 
 class _ReplayHandler(_Diverted, ReplayHandler):
@@ -77,7 +95,7 @@ class _ReplayHandler(_Diverted, ReplayHandler):
         await super().handle_hook(hook)
 
 
-def divert_clients(server: Proxyserver, opener: Opener) -> None:
+def divert_clients(server: Proxyserver, opener: Opener, is_untouched: Callable[[Client], bool]) -> None:
     """Take over each client's handler when mitmproxy registers it, before any byte is read."""
     register, budget = server.register_connection, MemoryBudget()
 
@@ -85,7 +103,7 @@ def divert_clients(server: Proxyserver, opener: Opener) -> None:
     def register_diverted(connection_id: str, handler: ProxyConnectionHandler) -> Iterator[None]:
         handler.__class__ = _LiveHandler
         live = cast(_LiveHandler, handler)
-        live.opener = opener
+        live.opener, live.is_untouched = opener, is_untouched
         with live.bounded_by(budget), register(connection_id, live):
             yield
 

@@ -28,7 +28,7 @@ def install() -> None:
         raise OutgateError("connections may already be open; give the script when mitmproxy starts.")
     thread = GatewayThread()
     clients = Clients(thread)
-    divert_clients(server, clients.open)
+    divert_clients(server, clients.open, clients.is_untouched)
     divert_replays(playback, clients.open)
     chain.chain.insert(0, chain.register(First(thread, clients)))  # type: ignore[no-untyped-call]
     chain.add(Last(clients))  # type: ignore[no-untyped-call]
