@@ -9,7 +9,6 @@ from outgate.proxy.addons.files import read_addons
 from tests.lab.gateway import OUTGATE
 from tests.lab.seal import REPOSITORY
 from tests.lab.system_config import CONFIG, ROOTS, system_config
-from tests.lab.waiting import DEADLINE
 from tests.proxy.addons.running import POLICY, addon, client_of, outcome
 
 EXAMPLE = REPOSITORY / "examples/addon_request_tags.py"
@@ -34,11 +33,14 @@ LIFE = """
 def failed_start(tmp_path, *flags):
     argv = [*OUTGATE, "serve", "--state-dir", tmp_path / "state", "--listen", "127.0.0.1:0"]
     argv += ["--dns", "off", "--admin", "off", *flags]
-    ended = subprocess.run(argv, capture_output=True, text=True, timeout=3 * DEADLINE, check=False)
-    assert ended.returncode == 2 and "Traceback" not in ended.stderr and "Ready" not in ended.stderr, (
-        ended.stderr
-    )
-    return ended.stderr
+    with subprocess.Popen(argv, stderr=subprocess.PIPE, text=True) as process:
+        said = ""
+        for line in process.stderr:
+            said += line
+            if "Ready" in line:
+                process.terminate()
+    assert process.returncode == 2 and "Traceback" not in said and "Ready" not in said, said
+    return said
 
 
 @pytest.mark.parametrize("workers", [1, 2])
