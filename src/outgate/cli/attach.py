@@ -72,7 +72,8 @@ def attach(
 
         raise CannotStart("`outgate attach` needs Linux; on this system use `outgate serve` as a proxy.")
     from outgate.cli.run.flags import Flags
-    from outgate.cli.run.plan import make_plan, time_limit
+    from outgate.cli.run.limits import time_limit
+    from outgate.cli.run.plan import make_plan
     from outgate.runtime.attach.attachment import Attachment
     from outgate.runtime.stdio import open_missing
     from outgate.runtime.summary import faults, summarise

@@ -4,6 +4,7 @@ The types are named tuples because dataclasses are slow to define, which would d
 """
 
 from collections.abc import Mapping
+from enum import StrEnum
 from pathlib import Path, PurePosixPath
 from types import MappingProxyType
 from typing import NamedTuple
@@ -22,6 +23,10 @@ class User(NamedTuple):
     gid: int = 10001
 
 
+MAX_CPU_MILLIS = 4_096_000
+MAX_PROCESSES = 4_000_000
+
+
 class Resources(NamedTuple):
     """A cell's resource limits. None means no limit."""
 
@@ -33,6 +38,18 @@ class Resources(NamedTuple):
     output_bytes: int | None = None  # of stdout and stderr together, and again of the declared outputs
 
 
+class WorkspaceMode(StrEnum):
+    """Says when the host gets a cell's changes to the workspace and to the `--rw` paths."""
+
+    SYNC = "sync"  # the cell works on a copy, whose changes are applied within a moment
+    COPY = "copy"  # the copy's changes are applied when the command ends
+    REVIEW = "review"  # the copy's changes are kept until `outgate changes apply`
+    LIVE = "live"  # the cell works on the directory itself
+
+
+DEFAULT_WORKSPACE_MODE = WorkspaceMode.LIVE
+
+
 class Copies(NamedTuple):
     """A workspace that is not shared: inputs go in, and only the outputs come back. Paths are relative."""
 
@@ -40,6 +57,7 @@ class Copies(NamedTuple):
     writable: tuple[PurePosixPath, ...] = ()
     outputs: tuple[PurePosixPath, ...] = ()
     output_directories: tuple[PurePosixPath, ...] = ()  # every file below these is an output
+    outputs_on_failure: bool = False  # the outputs come back however the command ended
 
 
 class Files(NamedTuple):
@@ -49,10 +67,13 @@ class Files(NamedTuple):
     read_only: tuple[Path, ...] = ()
     hidden: tuple[Path, ...] = ()  # the state directory is always among them
     protected: tuple[Path, ...] = ()  # the policy, its includes, the config and the contract
-    named: tuple[Path, ...] = ()  # the workspace, root, --ro and --hide paths, with links unresolved
+    named: tuple[Path, ...] = ()  # the workspace, root, --ro, --rw and --hide paths, with links unresolved
     links: Mapping[Path, str] = MappingProxyType({})  # made in the cell, unless something is in their place
     written: Mapping[str, bytes] = MappingProxyType({})  # by the cell's path; in ~/ only if it is not there
     home: Path | None = None  # None is a fresh one
+    mode: WorkspaceMode = DEFAULT_WORKSPACE_MODE
+    read_write: tuple[Path, ...] = ()  # directories and files that are shared as the workspace is
+    shown: tuple[Path, ...] = ()  # credential files, or directories of them, that are left unmasked
 
 
 class Published(NamedTuple):

@@ -60,11 +60,30 @@ def run(
     workspace: Annotated[
         Path | None, option("DIR", "Share this directory, and work in it. Default: an empty one.")
     ] = None,
+    workspace_mode: Annotated[
+        str | None,
+        option(
+            "MODE",
+            "When the host gets the cell's changes. With sync, copy and review the cell works on a copy, "
+            "whose changes are applied within a moment, when the command ends, or by `outgate changes "
+            "apply`. With live it works on the directory itself. Default: live.",
+        ),
+    ] = None,
     publish: Annotated[
         list[str] | None,
         option("[HOSTPORT:]PORT", "Forward a port of 127.0.0.1 to the cell's TCP port. Repeatable."),
     ] = None,
     timeout: Annotated[str | None, option("TIME", "End the cell after this long, such as 90s.")] = None,
+    memory: Annotated[str | None, option("SIZE", "Limit the cell's memory, such as 2GiB.")] = None,
+    cpus: Annotated[str | None, option("N", "Limit the cell to this many CPUs, such as 2 or 0.5.")] = None,
+    pids: Annotated[str | None, option("N", "Limit the cell's processes and threads, such as 512.")] = None,
+    disk: Annotated[str | None, option("SIZE", "Limit what the cell can write, such as 10GiB.")] = None,
+    outputs_on_failure: Annotated[
+        bool,
+        typer.Option(
+            "--outputs-on-failure", help="Copy back the contract's outputs after a failure or a timeout too."
+        ),
+    ] = False,
     dry_run: DryRunOption = False,
     learn: Annotated[
         Path | None, option("FILE", "Do a dry run, and write the policy that allows it to this new file.")
@@ -79,6 +98,12 @@ def run(
     ] = None,
     hide: Annotated[list[Path] | None, option("PATH", "Hide this path from the cell. Repeatable.")] = None,
     ro: Annotated[list[Path] | None, option("PATH", "Mount this path read-only. Repeatable.")] = None,
+    rw: Annotated[
+        list[Path] | None, option("PATH", "Share this path too, as the workspace is shared. Repeatable.")
+    ] = None,
+    show: Annotated[
+        list[Path] | None, option("PATH", "Show this credential file to the cell unmasked. Repeatable.")
+    ] = None,
     rootfs: Annotated[Path | None, option("DIR", "The cell's root. Default: the host's tools.")] = None,
     image: Annotated[str | None, option("REF@sha256:...", "An OCI image as the cell's root.")] = None,
     vm_image: Annotated[
@@ -117,12 +142,20 @@ def run(
         contract=contract,
         runtime=runtime,
         workspace=workspace,
+        workspace_mode=workspace_mode,
         timeout=timeout,
+        memory=memory,
+        cpus=cpus,
+        pids=pids,
+        disk=disk,
+        outputs_on_failure=outputs_on_failure,
         dry_run=dry_run or learn is not None,
         labels=tuple(label or ()),
         env=tuple(env or ()),
         hide=tuple(hide or ()),
         ro=tuple(ro or ()),
+        rw=tuple(rw or ()),
+        show=tuple(show or ()),
         rootfs=rootfs,
         image=image,
         vm_image=vm_image,

@@ -11,9 +11,9 @@ from outgate.base.errors import OutgateError
 from outgate.base.gateway_registry import baseline_files
 from outgate.base.state_dir import StateDir, has_system_directory
 from outgate.base.text import printable
-from outgate.base.units import parse_duration
 from outgate.cli.options import parse_labels
 from outgate.cli.run.flags import Flags
+from outgate.cli.run.limits import resource_limits
 from outgate.policy.address_guard import Guard, parse_networks
 from outgate.runtime.backend_choice import BACKENDS
 from outgate.runtime.files.host_programs import links_to
@@ -21,7 +21,15 @@ from outgate.runtime.network.gateway_link import GatewayOptions
 from outgate.runtime.network.namespace import DEFAULT_POOL, check_pool
 from outgate.runtime.network.policy import cell_policy
 from outgate.runtime.oci import parse_reference
-from outgate.runtime.spec import CellSpec, Files, Published, Resources, User
+from outgate.runtime.spec import (
+    DEFAULT_WORKSPACE_MODE,
+    CellSpec,
+    Files,
+    Published,
+    Resources,
+    User,
+    WorkspaceMode,
+)
 from outgate.runtime.summary import RunPolicy
 from outgate.runtime.supervisor import Plan
 from outgate.runtime.vm.backend import LAUNCHERS
@@ -115,7 +123,7 @@ def make_plan(flags: Flags) -> tuple[Plan, RunPolicy]:
         secrets.refuse_passing(flags.env, flags.command, flags.labels)
         gateway = gateway._replace(secrets=secrets.own)
         trusted, hidden = (*trusted, *secrets.trusted, *secrets.files), (*hidden, *secrets.files)
-    named = (*flags.ro, *hidden, *filter(None, (flags.rootfs, flags.workspace)))
+    named = (*flags.ro, *flags.rw, *hidden, *filter(None, (flags.rootfs, flags.workspace)))
     files = Files(
         workspace=flags.workspace and _directory(flags.workspace, "--workspace"),
         copies=contract.copies if contract else None,
@@ -127,6 +135,9 @@ def make_plan(flags: Flags) -> tuple[Plan, RunPolicy]:
         named=tuple(path.expanduser().absolute() for path in named),
         links={at: to for path in flags.ro for at, to in links_to(path.expanduser().absolute()).items()},
         home=home,
+        mode=_workspace_mode(flags.workspace_mode),
+        read_write=tuple(dict.fromkeys(_existing(path, "--rw") for path in flags.rw)),
+        shown=tuple(_existing(path, "--show") for path in flags.show),
     )
     mode = contract.network_mode if contract else None
     plan = Plan(
@@ -135,7 +146,7 @@ def make_plan(flags: Flags) -> tuple[Plan, RunPolicy]:
             agent.added_to(files) if agent else files,
             {**(agent.setup.env if agent else {}), **_env(flags.env)},
             contract.user if contract else User(),
-            _limits(flags, contract),
+            resource_limits(flags, contract.resources if contract else Resources()),
             flags.vm_image and _directory(flags.vm_image, "--vm-image"),
             published=read_published(flags.publish, mode) if flags.publish else (),
         ),
@@ -205,22 +216,10 @@ def _secrets(flags: Flags, config: "Config | None", state: StateDir) -> "RunSecr
     return RunSecrets.gather(secret_flags, configured, running, attach=flags.attach)
 
 
-def _limits(flags: Flags, contract: "Contract | None") -> Resources:
-    resources = contract.resources if contract else Resources()
-    if (text := flags.timeout) is None:
-        return resources
-    seconds = time_limit("--timeout", text)
-    return resources._replace(wall_seconds=min(seconds, resources.wall_seconds or seconds))
-
-
-def time_limit(flag: str, text: str) -> float:
-    try:
-        seconds = parse_duration(text, bare_seconds=True)
-    except ValueError as error:
-        raise OutgateError(f"{flag} cannot be '{printable(text)}', as {error}.") from None
-    if not seconds:
-        raise _bad(flag, text, "leave it out for no limit")
-    return seconds
+def _workspace_mode(text: str | None) -> WorkspaceMode:
+    if text is not None and text not in WorkspaceMode:
+        raise _bad("--workspace-mode", text, f"choose from {', '.join(WorkspaceMode)}")
+    return WorkspaceMode(text or DEFAULT_WORKSPACE_MODE)
 
 
 def _image(flags: Flags, contract: "Contract | None") -> str | None:
