@@ -3,6 +3,8 @@
 import ipaddress
 import socket
 import stat
+import subprocess
+import sys
 
 import pytest
 
@@ -107,3 +109,9 @@ def test_the_end_cuts_what_is_open_and_records_it(lab):
     assert running_gateways(StateDir(gate.state_dir)) == []
     with pytest.raises(ConnectionRefusedError):
         gate.connect()
+
+
+def test_a_runs_own_gateway_starts_without_the_data_paths_libraries():
+    code = "import sys, outgate.gateway.gateway; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"dns", "dnslib", "h2", "hyperscan", "mitmproxy", "aiohttp", "pydantic"} & set(loaded)

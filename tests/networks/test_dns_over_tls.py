@@ -8,7 +8,7 @@ import dns.rrset
 import pytest
 
 from outgate.resolver import upstream as over_tls
-from outgate.resolver.upstream import name_servers
+from outgate.resolver.name_servers import name_servers
 from tests.lab import addresses as at
 from tests.lab import middleboxes
 from tests.lab.proxy_client import reach, read_exactly, read_rest

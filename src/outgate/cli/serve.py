@@ -130,7 +130,7 @@ def serve(
     from outgate.config.store import with_store_variable
     from outgate.gateway.settings import Settings
     from outgate.policy.address_guard import parse_networks
-    from outgate.resolver.upstream import parse_name_servers
+    from outgate.resolver.name_servers import parse_name_servers
 
     def unless_off(text: str, flag: str) -> Endpoint | None:
         return None if text.lower() == "off" else parse_endpoint(text, flag)

@@ -22,7 +22,7 @@ from outgate.config.caps import read_caps
 from outgate.config.findings import read_findings
 from outgate.config.tokens import Actor, read_tokens
 from outgate.policy.hosts import InvalidHost, IPNetwork, authority, parse_authority
-from outgate.resolver.upstream import name_servers
+from outgate.resolver.name_servers import name_servers
 
 if TYPE_CHECKING:
     from outgate.audit.sinks.settings import SinkSettings

@@ -33,8 +33,8 @@ from outgate.proxy.redirects import Redirects
 from outgate.proxy.steps.credentials import SecretSteps
 from outgate.proxy.steps.leak_guard import LeakStep
 from outgate.resolver.lookup import LookupLimits, Lookups, system_upstreams
+from outgate.resolver.name_servers import TlsServer
 from outgate.resolver.server import Resolver
-from outgate.resolver.upstream import TlsServer
 from outgate.secrets.cache import SecretCache
 from outgate.secrets.leaks.guard import LeakGuard
 from outgate.secrets.leaks.loader import SecretLoader

@@ -14,7 +14,7 @@ from outgate.config import gateway_config
 from outgate.config.store import with_store_variable
 from outgate.gateway.settings import Settings
 from outgate.policy.address_guard import parse_networks
-from outgate.resolver.upstream import parse_name_servers
+from outgate.resolver.name_servers import parse_name_servers
 
 _TEXTS = {
     "outgate_policy": "The policy file. Saving it reloads it.",

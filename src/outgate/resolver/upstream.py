@@ -5,8 +5,6 @@
   server that was asked and repeats the id and the question.
 - A silent server's reply is still awaited while the next server is tried. If that one answers, the silent one
   is tried last for a while.
-
-A server is written as `IP[:PORT]`, or as `tls://IP[:PORT]#NAME` for DNS over TLS.
 """
 
 import asyncio
@@ -14,8 +12,7 @@ import ipaddress
 import secrets
 import socket
 import ssl
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import dns.exception
@@ -27,56 +24,7 @@ from dns.rdatatype import RdataType
 
 from outgate.base.errors import OutgateError
 from outgate.base.net import Endpoint, source_text
-from outgate.policy.hosts import InvalidHost, parse_host
-
-
-@dataclass(frozen=True)
-class TlsServer(Endpoint):
-    name: str  # the name that its certificate must have
-
-    def __str__(self) -> str:
-        return f"tls://{super().__str__()}#{self.name}"
-
-
-def name_servers(texts: Iterable[str]) -> tuple[Endpoint, ...]:
-    """Parse server addresses. A ValueError's text is a clause to follow the setting's name."""
-    servers = tuple(_server(text.strip()) for text in texts)
-    if len({type(server) for server in servers}) > 1:
-        raise ValueError("mixes tls:// and plain servers, so names could leave unencrypted; keep to one kind")
-    return servers
-
-
-def parse_name_servers(texts: Iterable[str] | None) -> tuple[Endpoint, ...]:
-    """Parse the values of --upstream-dns."""
-    try:
-        return name_servers(texts or ())
-    except ValueError as error:
-        raise OutgateError(f"--upstream-dns {error}.") from None
-
-
-def _server(text: str) -> Endpoint:
-    scheme, separator, rest = text.partition("://")
-    if not separator:
-        return _endpoint(text, 53)
-    place, _, name = rest.partition("#")
-    try:
-        endpoint = _endpoint(place.removesuffix("/"), 853)
-        if scheme.lower() == "tls":
-            verified = parse_host(name).text if name else str(endpoint.address)
-            return TlsServer(endpoint.address, endpoint.port, verified)
-    except (InvalidHost, ValueError):
-        pass
-    raise ValueError(
-        f"cannot take {text!r}; write tls://IP[:PORT]#NAME, as in tls://192.0.2.53#dns.example.com"
-    )
-
-
-def _endpoint(text: str, default_port: int) -> Endpoint:
-    endpoint = Endpoint.parse(text, default_port)
-    if not endpoint.port:
-        raise ValueError(f"cannot take port 0; leave the port out to mean {default_port}")
-    return endpoint
-
+from outgate.resolver.name_servers import TlsServer
 
 _STALL_SECONDS = 5.0
 _IDLE_SECONDS = 60.0

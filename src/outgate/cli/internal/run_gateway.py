@@ -56,7 +56,7 @@ def _settings(options: dict[str, Any]) -> "Settings":
     from outgate.config import gateway_config
     from outgate.gateway.settings import Settings
     from outgate.policy.address_guard import parse_networks
-    from outgate.resolver.upstream import parse_name_servers
+    from outgate.resolver.name_servers import parse_name_servers
 
     config = gateway_config(Path(options["config"]) if options["config"] else None)
     if options["secrets"]:
