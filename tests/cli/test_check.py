@@ -106,7 +106,8 @@ def test_json_names_the_rule_and_the_handling(check):
     ],
 )
 def test_bad_usage_is_one_line_and_exit_2(policy_file, arguments, words):
-    command = [sys.executable, "-m", "outgate", "check", "--policy", str(policy_file), *arguments]
+    policy = [] if "--policy" in arguments else ["--policy", str(policy_file)]
+    command = [sys.executable, "-m", "outgate", "check", *policy, *arguments]
     result = subprocess.run(command, capture_output=True, text=True, cwd=policy_file.parent)
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     assert words in result.stderr

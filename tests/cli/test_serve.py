@@ -34,7 +34,8 @@ def test_a_bad_flag_gets_one_sentence(lab, tmp_path, monkeypatch, capsys, flags,
     monkeypatch.chdir(tmp_path)
     (tmp_path / "good.yaml").write_text(POLICY)
     (tmp_path / "typo.yaml").write_text("version: 1\nalow: [origin.test]")
-    monkeypatch.setattr(sys, "argv", ["outgate", "serve", "--state-dir", "state", *flags])
+    monkeypatch.setenv("OUTGATE_STATE_DIR", "state")
+    monkeypatch.setattr(sys, "argv", ["outgate", "serve", *flags])
     monkeypatch.setattr("outgate.cli.gateway_process.run_gateway", lambda settings, *_: Gateway(settings))
     with pytest.raises(SystemExit) as stopped:
         main()

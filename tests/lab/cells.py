@@ -71,6 +71,7 @@ class Cells:
         name, as_user = self._chosen(runtime, as_user)
         home, scratch = self._home(as_user), self.directory(runtime=runtime, as_user=as_user)
         flags = [str(word) for word in flags]
+        given = {word.partition("=")[0] for word in flags}
         defaults = [
             ("--runtime", name),
             ("--state-dir", home / "state"),
@@ -86,7 +87,7 @@ class Cells:
             roots.write_bytes(self._lab.ca.path.read_bytes())
             defaults += [("--upstream-dns", addresses.DNS), ("--upstream-ca", roots)]
             defaults += [("--assume-public", network) for network in addresses.PUBLIC_NETWORKS]
-        words = [str(word) for default in defaults if default[0] not in flags for word in default]
+        words = [str(word) for default in defaults if default[0] not in given for word in default]
         words += [*flags, *(f"--allow={host}" for host in allow)]
         options = {
             "stdin": subprocess.DEVNULL,

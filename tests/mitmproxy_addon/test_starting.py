@@ -1,8 +1,11 @@
-"""What stops mitmdump from starting with the addon."""
+"""How mitmdump starts with the addon, and what stops it."""
 
+import json
 import os
 import subprocess
+from pathlib import Path
 
+import psutil
 import pytest
 from mitmproxy.addonmanager import Loader
 from mitmproxy.addons.proxyauth import ProxyAuth
@@ -11,9 +14,11 @@ from mitmproxy.options import Options
 
 from outgate.base.errors import OutgateError
 from outgate.base.net import Endpoint
-from outgate.mitmproxy_addon.options import declare, read_settings
+from outgate.mitmproxy_addon.options import declare
+from outgate.mitmproxy_addon.settings import read_settings
 from outgate.mitmproxy_addon.unsafe import refuse_unsafe
-from tests.lab.waiting import DEADLINE
+from tests.lab.gateway import OUTGATE
+from tests.lab.waiting import DEADLINE, wait_for
 from tests.mitmproxy_addon.running import command
 
 LATE = """
@@ -39,6 +44,22 @@ def test_mitmdump_exits_with_the_cause(ca, tmp_path, policy, arguments, said):
     ended = subprocess.run([*argv, *arguments], capture_output=True, text=True, timeout=3 * DEADLINE)
     assert ended.returncode == 2
     assert said in ended.stderr and "Traceback" not in ended.stderr + ended.stdout
+
+
+def test_env_names_mitmproxys_ca_and_port_as_soon_as_that_port_is_open(ca, tmp_path):
+    (tmp_path / "policy.yaml").write_text("version: 1")
+    argv = command(tmp_path, ca, "--set", f"outgate_policy={tmp_path}/policy.yaml")
+    with subprocess.Popen(argv, stdout=subprocess.DEVNULL) as mitmdump:
+        try:
+            sockets = psutil.Process(mitmdump.pid).net_connections
+            port = wait_for(lambda: sockets("tcp"), "mitmdump's port", 3 * DEADLINE)[0].laddr.port
+            printed = subprocess.check_output([*OUTGATE, "env", "--json", "--state-dir", tmp_path / "state"])
+        finally:
+            mitmdump.kill()
+    variables = json.loads(printed)
+    assert variables["HTTPS_PROXY"] == f"http://127.0.0.1:{port}"
+    own = (tmp_path / "mitmproxy/mitmproxy-ca-cert.pem").read_text()
+    assert "".join(own.split()) in "".join(Path(variables["SSL_CERT_FILE"]).read_text().split())
 
 
 def test_a_script_that_is_added_late_stops_mitmdump(ca, tmp_path):

@@ -64,6 +64,8 @@ def test_a_cell_cannot_change_a_sources_program(cell):
         (["--env", f"A=Bearer {VALUE}"], "", "--env holds the value"),
         ([], f"Bearer {VALUE}", "The command holds the value"),
         (["--label", f"job={VALUE}"], "", "--label holds the value"),
+        (["--label", f"job={FILED}"], "", "--label holds the value of the secret FILED"),
+        (["--env", f"A={FILED}"], "", "--env holds the value of the secret FILED"),
         (["--secret", "UNSET=origin.test"], "", "UNSET is not set"),
         (["--secret", "OTHER"], "", "names no host"),
         (["--secret", "KEY=canary.test"], "", "does not let the secret KEY go to canary.test"),
@@ -77,7 +79,7 @@ def test_a_run_that_would_expose_or_lack_a_secret_does_not_start(cell, project, 
     env = {"HOST_KEY": VALUE, "TWIN": VALUE}
     done = cell("echo", word, flags=["--config", "config.yaml", *flags], env=env, cwd=project)
     assert (done.returncode, done.stdout) == (2, "")
-    assert cause in done.stderr and VALUE not in done.stderr
+    assert cause in done.stderr and VALUE not in done.stderr and FILED not in done.stderr
 
 
 @pytest.mark.needs("curl")

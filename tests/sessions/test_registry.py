@@ -14,7 +14,14 @@ from outgate.policy.hosts import parse_host
 from outgate.policy.loader import parse_policy
 from outgate.policy.model import Connection, Reason
 from outgate.sessions import registry
-from outgate.sessions.errors import NoSuchSession, SessionError, StaleRevision, StoreUnavailable, TooMany
+from outgate.sessions.errors import (
+    NoSuchSession,
+    SessionError,
+    StaleCursor,
+    StaleRevision,
+    StoreUnavailable,
+    TooMany,
+)
 from outgate.sessions.identity import Sessions
 from outgate.sessions.lifecycle import MAX_DEPTH, Lifecycle, NewSession
 from outgate.sessions.session import Session
@@ -279,6 +286,40 @@ async def test_sessions_are_refused_while_the_store_hangs(here, monkeypatch):
     here.store.changes = lambda cursor: asyncio.Event().wait()
     async with here.following():
         await until(lambda: reason(session) == "store_unavailable")
+
+
+async def test_sessions_are_refused_during_a_slow_full_read_which_may_still_finish(here, monkeypatch):
+    session, _ = await here.create("a.test")
+    real, released = here.store.changes, asyncio.Event()
+
+    async def changes(cursor):
+        if not released.is_set():
+            if cursor:
+                raise StaleCursor(rewound=False)
+            await released.wait()
+        return await real(cursor)
+
+    monkeypatch.setattr(registry, "_TIMEOUT_SECONDS", 0.02)
+    here.store.changes = changes
+    async with here.following():
+        await until(lambda: reason(session) == "store_unavailable")
+        monkeypatch.undo()
+        released.set()
+        await until(lambda: reason(session) == "allowed")
+
+
+@pytest.mark.parametrize(
+    ("read", "limit"), [("changes", "_RELOAD_SECONDS"), ("snapshot", "_TIMEOUT_SECONDS")]
+)
+async def test_a_read_that_hangs_in_a_full_reload_is_given_up(here, there, monkeypatch, read, limit):
+    session, _ = await there.create("a.test")
+    with monkeypatch.context() as patch:
+        patch.setattr(registry, limit, 0.02)
+        patch.setattr(here.store, read, lambda _: asyncio.Event().wait())
+        with pytest.raises(StoreUnavailable, match="does not answer"):
+            await here.registry.sync()
+    await here.registry.sync()
+    assert session.id in here.registry.live
 
 
 @pytest.mark.parametrize("open_store", ["sqlite"], indirect=True)

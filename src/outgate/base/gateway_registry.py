@@ -5,6 +5,9 @@ so an unlocked file is stale and whoever finds it removes it. A pid would not do
 nothing across containers. A file gets its name only once it is locked and whole.
 
 A run's own gateway, like a worker, is listed without a proxy, and client commands do not see it.
+
+A gateway's port opens before it is listed. Meanwhile it holds a shared lock on the registry's directory, so
+that a command can wait for it.
 """
 
 from __future__ import annotations
@@ -15,6 +18,7 @@ import json
 import os
 import socket
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -28,6 +32,7 @@ if TYPE_CHECKING:  # it brings in asyncio, which `outgate run` does without
 
 _VERSION = 1
 _DIRECTORY = "gateways"
+START_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -141,6 +146,45 @@ class Registration:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         draft.write_text(json.dumps(entry) + "\n")
         draft.rename(self._path)
+
+
+@contextlib.contextmanager
+def starting(state: StateDir) -> Iterator[None]:
+    """Make `await_starts` wait while the block lasts."""
+    state.prepare()
+    directory = state.path / _DIRECTORY
+    with contextlib.ExitStack() as held:
+        try:
+            directory.mkdir(mode=0o700, exist_ok=True)
+            held.callback(os.close, descriptor := os.open(directory, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        except OSError as error:
+            raise _unusable(directory, error) from error
+        held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child shares the descriptor
+        yield
+
+
+def await_starts(state: StateDir) -> None:
+    """Wait until each gateway that is starting is listed, or has failed."""
+    deadline = time.monotonic() + START_SECONDS
+    while _is_starting(state):
+        if time.monotonic() > deadline:
+            raise OutgateError(
+                f"A gateway on {state.path} is still starting after {START_SECONDS} s; see its log."
+            )
+        time.sleep(0.02)
+
+
+def _is_starting(state: StateDir) -> bool:
+    try:
+        descriptor = os.open(state.path / _DIRECTORY, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        finally:
+            os.close(descriptor)
+    except OSError as error:  # reading the registry reports any other fault
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def running_gateways(state: StateDir) -> list[RunningGateway]:

@@ -10,6 +10,7 @@ import typer
 
 from outgate.base.errors import OutgateError
 from outgate.base.version import __version__
+from outgate.cli.repeated_options import StrictCommand
 
 # Each name is a module of this package, which has a function or command group of the same name.
 _COMMANDS = (
@@ -53,10 +54,13 @@ def application(commands: Iterable[str] = _COMMANDS) -> typer.Typer:
             app.add_typer(command, name=name, short_help=_first_sentence(command.info.help))
             for each in command.registered_commands:
                 each.short_help = _first_sentence(each.help or each.callback.__doc__)
+                each.cls = StrictCommand
         else:
             settings = getattr(module, "SETTINGS", None)
             summary = _first_sentence(command.__doc__)
-            app.command(name, epilog=module.EXAMPLE, context_settings=settings, short_help=summary)(command)
+            app.command(
+                name, cls=StrictCommand, epilog=module.EXAMPLE, context_settings=settings, short_help=summary
+            )(command)
     return app
 
 

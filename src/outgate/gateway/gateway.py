@@ -1,6 +1,6 @@
 """Connects the parts of one running gateway.
 
-Anything that cannot be set up stops the start; nothing is skipped. `_start` lists the parts in order, and
+Anything that cannot be set up stops the start; nothing is skipped. `_start_parts` lists them in order, and
 they are closed in the reverse order.
 
 A gateway without a proxy listener belongs to one `outgate run`. It defers its data path until `load`, and
@@ -11,7 +11,7 @@ import asyncio
 import ipaddress
 import socket
 from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, nullcontext, suppress
 from typing import TYPE_CHECKING, Self
 
 from outgate.audit.events import Kind
@@ -19,7 +19,7 @@ from outgate.audit.findings.leaks import DetectedLeak
 from outgate.audit.recorder import Recorder, load_query_key
 from outgate.audit.responder import FindingResponder
 from outgate.base.errors import OutgateError
-from outgate.base.gateway_registry import Registration, admin_url, is_running, running_gateways
+from outgate.base.gateway_registry import Registration, admin_url, is_running, running_gateways, starting
 from outgate.base.net import Endpoint
 from outgate.base.telemetry import Telemetry
 from outgate.base.watchdog import Watchdog
@@ -106,6 +106,11 @@ class Gateway:
         self._bound()
 
         settings.state.prepare()
+        with starting(settings.state) if self.proxy is not None else nullcontext():
+            await self._start_parts(listeners)
+
+    async def _start_parts(self, listeners: Listeners) -> None:
+        settings, stack = self._settings, self._stack
         self.authority, self._reload_ca = open_authority(settings, stack)
         query_key = load_query_key(settings.state)
         self.journal, self.exporter = await open_journal(settings, stack, exports=self._exports)

@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Collection
+from contextlib import ExitStack
 
 import psutil
 from mitmproxy import ctx, exceptions, http
@@ -19,7 +20,7 @@ from outgate.ca.root import CERTIFICATE_FILE, Root
 from outgate.gateway.reload import DRY_RUN_NOTICE
 from outgate.mitmproxy_addon.clients import Clients, Refused
 from outgate.mitmproxy_addon.hosting import GatewayThread, HostedGateway
-from outgate.mitmproxy_addon.options import declare, read_settings
+from outgate.mitmproxy_addon.settings import read_settings
 from outgate.mitmproxy_addon.streaming import hold_if_small, should_stream
 from outgate.mitmproxy_addon.unsafe import TRUSTED_CA, fixed_values, refuse_changes, refuse_unsafe
 
@@ -33,14 +34,15 @@ _FLAG = re.compile(r"--(admin|upstream-ca|upstream-dns|assume-public|state-dir)\
 class First:
     name = "outgate-first"
 
-    def __init__(self, thread: GatewayThread, clients: Clients) -> None:
+    def __init__(self, thread: GatewayThread, clients: Clients, starting: ExitStack) -> None:
+        """`starting` is closed once the gateway has started, or has failed to."""
+        self._starting = starting
         self._thread = thread
         self._clients = clients
         self._fixed: dict[str, object] | None = None
 
     def load(self, loader: Loader) -> None:
         refuse_unsafe(ctx.options, ctx.options.keys())  # type: ignore[no-untyped-call]
-        declare(loader)
 
     def configure(self, updated: Collection[str]) -> None:
         """Refuse an unsafe option. mitmproxy reverts the change before any other addon sees it."""
@@ -54,7 +56,8 @@ class First:
 
     async def running(self) -> None:
         try:
-            await self._start()
+            with self._starting:
+                await self._start()
         except OutgateError as error:
             message = _FLAG.sub(lambda flag: f"outgate_{flag[1].replace('-', '_')}", str(error))
             print(f"outgate: {message}", file=sys.stderr)

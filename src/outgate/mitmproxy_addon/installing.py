@@ -3,21 +3,37 @@
 The addons join mitmproxy's own chain, so reloading or removing the script changes nothing.
 """
 
-from importlib.metadata import requires
+from contextlib import ExitStack, suppress
 
 from mitmproxy import ctx, version
+from mitmproxy.addonmanager import Loader
 
 from outgate.base.errors import OutgateError
-from outgate.mitmproxy_addon.addons import First, Last
-from outgate.mitmproxy_addon.clients import Clients
-from outgate.mitmproxy_addon.diversion import divert_clients, divert_replays
-from outgate.mitmproxy_addon.hosting import GatewayThread
+from outgate.base.gateway_registry import starting
+from outgate.mitmproxy_addon.options import declare, read_state_dir
 
 
 def install() -> None:
-    chain = ctx.master.addons
-    if chain.get(First.name):  # type: ignore[no-untyped-call]
+    """Have `outgate env` wait, and only then import the rest, since mitmproxy's port is open already."""
+    if ctx.master.addons.get("outgate-first"):  # type: ignore[no-untyped-call]
         return
+    declare(Loader(ctx.master))  # type: ignore[no-untyped-call]
+    ctx.options.process_deferred()
+    held = ExitStack()
+    with suppress(OutgateError):  # the gateway's start meets the same error, and reports it
+        held.enter_context(starting(read_state_dir(ctx.options)))
+    _join_chain(held)
+
+
+def _join_chain(held: ExitStack) -> None:
+    from importlib.metadata import requires
+
+    from outgate.mitmproxy_addon.addons import First, Last
+    from outgate.mitmproxy_addon.clients import Clients
+    from outgate.mitmproxy_addon.diversion import divert_clients, divert_replays
+    from outgate.mitmproxy_addon.hosting import GatewayThread
+
+    chain = ctx.master.addons
     if f"mitmproxy=={version.VERSION}" not in (requires("outgate") or ()):
         raise OutgateError(
             f"it was not built for mitmproxy {version.VERSION}; run the one that was installed with Outgate."
@@ -30,5 +46,5 @@ def install() -> None:
     clients = Clients(thread)
     divert_clients(server, clients.open, clients.is_untouched)
     divert_replays(playback, clients.open)
-    chain.chain.insert(0, chain.register(First(thread, clients)))  # type: ignore[no-untyped-call]
+    chain.chain.insert(0, chain.register(First(thread, clients, held)))  # type: ignore[no-untyped-call]
     chain.add(Last(clients))  # type: ignore[no-untyped-call]

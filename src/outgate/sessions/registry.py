@@ -13,8 +13,8 @@ import heapq
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 _STEP_SECONDS = 0.1
 POLL_SECONDS = 0.2
 _TIMEOUT_SECONDS = 5
+_RELOAD_SECONDS = 120
 _KEEP_ENDED_SECONDS = 24 * 3600
 _PURGE_SECONDS = 600
 _NO_STORE = refusal(Reason.STORE_UNAVAILABLE, "The gateway cannot read its session store.")
@@ -50,6 +51,15 @@ _ENDED = {
     Ending.EXPIRED: refusal(Reason.NO_SESSION, "The session has expired."),
     Ending.PARENT_ENDED: refusal(Reason.NO_SESSION, "The session's parent has ended."),
 }
+
+
+@asynccontextmanager
+async def _answered_within(seconds: float) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        raise StoreUnavailable("The session store does not answer.") from None
 
 
 class PolicyCache:
@@ -67,7 +77,8 @@ class PolicyCache:
         return {key: self._policies.get(key) or self.remember(key, await self._compile(key)) for key in keys}
 
     async def _compile(self, key: str) -> Policy:
-        text = await self._store.snapshot(key)
+        async with _answered_within(_TIMEOUT_SECONDS):
+            text = await self._store.snapshot(key)
         if fingerprint(text) != key:
             raise StoreUnavailable("The session store is damaged: a policy is not what was stored.")
         try:
@@ -219,7 +230,8 @@ class SessionRegistry:
             current = {record.id: record for record in records if record.ending is None}
             self.retire(records)
             if self._cursor == 0:
-                await self._reconcile(current, {record.id for record in records})
+                async with self._reloading():
+                    await self._reconcile(current, {record.id for record in records})
             policies = await self._policies(current, cursor)
             for record in sorted(current.values(), key=lambda record: record.depth):
                 self._apply(record, policies)
@@ -367,7 +379,9 @@ class SessionRegistry:
     async def _store_sources(self, record: SessionRecord) -> SessionRecord:
         """Return the stored record of an ended session, and put it back if the store has lost it."""
         async with self._syncing:
-            if (stored := await self.store.get(record.id)) is None:
+            async with _answered_within(_TIMEOUT_SECONDS):  # every poll waits for this lock
+                stored = await self.store.get(record.id)
+            if stored is None:
                 with suppress(StaleRevision):  # another gateway was first
                     await self.store.put_ended(record)
                 return record
@@ -466,11 +480,22 @@ class SessionRegistry:
                 self._ended[id] = Ending.REVOKED
 
     async def _changes(self, cursor: int) -> tuple[Sequence[SessionRecord], int]:
+        async with _answered_within(_TIMEOUT_SECONDS) if cursor else self._reloading():
+            return await self.store.changes(cursor)
+
+    @asynccontextmanager
+    async def _reloading(self) -> AsyncIterator[None]:
+        """Time a step of a full read.
+
+        A large store needs longer than other reads get. So past their timeout the step goes on, but sessions
+        are refused as if it had failed.
+        """
+        overdue = asyncio.get_running_loop().call_later(_TIMEOUT_SECONDS, self.store_health.overdue)
         try:
-            async with asyncio.timeout(_TIMEOUT_SECONDS if cursor else None):
-                return await self.store.changes(cursor)
-        except TimeoutError:
-            raise StoreUnavailable("The session store does not answer.") from None
+            async with _answered_within(_RELOAD_SECONDS):
+                yield
+        finally:
+            overdue.cancel()
 
     async def _policies(self, current: dict[str, SessionRecord], cursor: int) -> dict[str, Policy]:
         """Compile the sessions' snapshots.

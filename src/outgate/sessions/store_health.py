@@ -26,25 +26,28 @@ class StoreHealth:
         self._next: asyncio.Task[None] | None = None
         self._caught_up_at = 0.0
         self._lock = asyncio.Lock()
+        self._polled = False
 
     async def poll(self) -> None:
+        self._polled = True
         try:
             try:
                 await self._sync()
             except StoreUnavailable:  # retry once, since a snapshot may have been purged during the read
                 await self._sync()
         except Exception as error:
-            if self.available:
-                then = f"go on for up to {self._grace:g} s" if self._grace else "are refused"
-                log.error(
-                    "%s Its sessions %s.", error, then, exc_info=not isinstance(error, StoreUnavailable)
-                )
-            self.available = False
+            self._failed(error)
         else:
             if not self.available:
                 log.warning("The session store works again.")
             self.available, self._synced_at = True, time.monotonic()
         self.review()
+
+    def overdue(self) -> None:
+        """Count the store as unavailable while a slow read goes on, since a revocation could be missed."""
+        if self._polled:  # the first read precedes all traffic
+            self._failed(StoreUnavailable("The session store is slow to answer."))
+            self.review()
 
     def review(self) -> None:
         """Start or stop refusing traffic.
@@ -66,6 +69,12 @@ class StoreHealth:
         if self.available:
             self._next = self._next or asyncio.Task(self._sync_soon(), loop=asyncio.get_running_loop())
             await asyncio.wait([self._next], timeout=_CATCH_UP_SECONDS)
+
+    def _failed(self, error: Exception) -> None:
+        if self.available:
+            then = f"go on for up to {self._grace:g} s" if self._grace else "are refused"
+            log.error("%s Its sessions %s.", error, then, exc_info=not isinstance(error, StoreUnavailable))
+        self.available = False
 
     async def _sync_soon(self) -> None:
         async with self._lock:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,7 +12,8 @@ from outgate.secrets.catalog import SecretSummary
 from outgate.secrets.definitions import AllowedHost, Definition
 from outgate.secrets.placeholders import MARKER
 from outgate.secrets.shorthand import SecretFlag, merged
-from outgate.secrets.sources.local import Variable
+from outgate.secrets.sources.errors import SourceFailed
+from outgate.secrets.sources.local import File, Variable
 
 if TYPE_CHECKING:
     from outgate.policy.compiled import Policy
@@ -109,7 +111,10 @@ class RunSecrets(NamedTuple):
 
     def _values(self, outline: SecretSummary) -> list[str]:
         """Return the secret's values that this process can see."""
-        found = (os.environ.get(name, "").strip() for name in outline.variables)
+        found = [os.environ.get(name, "").strip() for name in outline.variables]
+        for path in outline.files:
+            with suppress(SourceFailed):  # the gateway reports that, if it cannot read the file either
+                found.append(File(Path(path)).text())
         return [value for value in found if len(value) >= _SHORTEST and MARKER not in value]
 
     def _all(self) -> tuple[SecretSummary, ...]:

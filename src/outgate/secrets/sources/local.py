@@ -62,7 +62,11 @@ class File(Source):
     async def fetch(self, web: "Web") -> Value:
         import asyncio
 
-        return Value(text_of(await asyncio.to_thread(self._read), "its file"))
+        return Value(await asyncio.to_thread(self.text))
+
+    def text(self) -> str:
+        """Read the value now, or raise SourceFailed."""
+        return text_of(self._read(), "its file")
 
     def _read(self) -> bytes:
         try:
