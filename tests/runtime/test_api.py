@@ -36,6 +36,25 @@ def test_a_bad_argument_raises():
         outgate.run(["true"], allow=["a b"])
 
 
+@pytest.mark.parametrize("name", ["workspace_mode", "rw", "show", "memory", "cpus", "pids", "disk"])
+def test_each_option_reaches_its_flag(name):
+    with pytest.raises(outgate.OutgateError, match=f"^--{name.replace('_', '-')} cannot be 'wrong'"):
+        outgate.run(["true"], **{name: "wrong"}, capture_output=True)
+
+
+def test_a_size_may_be_a_number_and_a_failed_commands_outputs_may_come_back(tmp_path):
+    work = tmp_path / "work"
+    work.mkdir()
+    (contract := tmp_path / "contract.yaml").write_text(
+        "execution_contract: {filesystem: {writable_paths: [out/], output_allowlist: [out/log]}}"
+    )
+    command = ["sh", "-c", "echo filling > out/log; head -c 3M /dev/zero > /tmp/large"]
+    result = outgate.run(
+        command, contract=contract, workspace=work, runtime="namespace", disk=2 << 20, outputs_on_failure=True
+    )
+    assert (result.exit_status, result.limit, (work / "out/log").read_text()) == (1, "disk", "filling\n")
+
+
 def test_the_cell_dies_with_the_caller():
     code = "import outgate; outgate.run(['sh', '-c', 'echo ready; sleep 100'], runtime='namespace')"
     with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as caller:

@@ -56,6 +56,7 @@ def test_every_field_is_read(load, newline, encoding):
         f"docker://registry.example.com/team/reports@{DIGEST}",
         ("*.example.org", "git.example.com:8443"),
         NetworkMode.ALLOWLIST,
+        decides_files=True,
     )
 
 

@@ -15,11 +15,11 @@ FILES = {"readonly_inputs": ["in/a"], "writable_paths": ["out/"], "output_allowl
 
 @pytest.fixture
 def under(cell, runtime):
-    def running(script, **sections):
+    def running(script, *flags, **sections):
         contract = json.dumps({"execution_contract": {"filesystem": FILES, **sections}})
         files = {"in/a": "one\n", "in/other": "", "out/b": "old\n", "contract.yaml": contract}
         work = cell.directory(files, runtime=runtime)
-        done = cell("sh", "-c", script, flags=["--contract=contract.yaml"], cwd=work, runtime=runtime)
+        done = cell("sh", "-c", script, flags=["--contract=contract.yaml", *flags], cwd=work, runtime=runtime)
         done.out = {path.name: path.read_text() for path in (work / "out").iterdir()}
         return done
 
@@ -38,6 +38,31 @@ def test_inputs_go_in_and_only_outputs_come_back(under):
     assert done.result["outputs"] == [
         {"path": "out/b", "size": 4, "sha256": hashlib.sha256(b"one\n").hexdigest()}
     ]
+
+
+def test_outputs_come_back_after_a_timeout_on_request(under):
+    done = under("exec > out/b; echo report; sleep 100", "--outputs-on-failure", "--timeout=2s")
+    assert (done.returncode, done.result["limit"]) == (124, "wall_time"), done.stderr
+    assert (done.out, done.result["outputs"][0]["path"]) == ({"b": "report\n"}, "out/b")
+
+
+@pytest.mark.parametrize("runtime", ["namespace"], indirect=True)
+def test_a_contract_can_ask_for_a_failed_commands_outputs_which_are_checked_as_ever(under):
+    files = {**FILES, "outputs_on_failure": True}
+    done = under("echo report > out/b; exit 3", filesystem=files)
+    assert (done.returncode, done.result["failure"], done.out) == (3, "task", {"b": "report\n"})
+    done = under("echo too long > out/b; exit 3", filesystem=files, resources={"output_bytes": 4})
+    assert (done.returncode, done.result["failure"], done.out) == (3, "task", {"b": "old\n"})
+    assert "larger than output_bytes" in done.stderr
+
+
+def test_a_contract_of_limits_alone_shares_the_workspace_only_on_request(cell):
+    work = cell.directory({"c.yaml": "execution_contract: {resources: {wall_time_seconds: 60}}", "a": "one"})
+    empty = cell("cat", "a", flags=["--contract=c.yaml"], cwd=work)
+    assert (empty.returncode, empty.stdout) == (1, "")
+    suggested = empty.stderr.partition("add: ")[2].split()
+    shared = cell("cat", "a", flags=["--contract=c.yaml", *suggested], cwd=work)
+    assert (shared.returncode, shared.stdout) == (0, "one"), shared.stderr
 
 
 def test_a_link_does_not_come_back(under):

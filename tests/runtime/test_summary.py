@@ -4,6 +4,7 @@ from outgate.base.cell_protocol import Denial
 from outgate.policy.address_guard import Guard
 from outgate.policy.loader import parse_policy
 from outgate.runtime.result import RunResult
+from outgate.runtime.spec import Files
 from outgate.runtime.summary import RunPolicy, missed_workspace, summarise
 
 PERMITS = RunPolicy(parse_policy("version: 1\ndeny: [bad.example.com]", "policy"), Guard(), by_contract=False)
@@ -89,4 +90,4 @@ def test_a_forgotten_workspace_is_named(tmp_path, monkeypatch, file, command, fa
     (tmp_path / file).touch()
     monkeypatch.chdir(tmp_path)
     result = RunResult(exit_status=2, started=True, command_status=2, failure=failure)
-    assert ("--workspace ." in "".join(missed_workspace(result, command.split()))) == told
+    assert ("--workspace ." in "".join(missed_workspace(result, command.split(), Files()))) == told

@@ -21,21 +21,44 @@ def run(
     allow: Iterable[str] = (),
     contract: StrPath | None = None,
     workspace: StrPath | None = None,
+    workspace_mode: str | None = None,
+    rw: StrPath | Iterable[StrPath] = (),
+    show: StrPath | Iterable[StrPath] = (),
     runtime: str = "auto",
     timeout: float | None = None,
+    memory: str | int | None = None,
+    cpus: float | None = None,
+    pids: int | None = None,
+    disk: str | int | None = None,
+    outputs_on_failure: bool = False,
     input: bytes | str | None = None,
     capture_output: bool = False,
 ) -> RunResult:
-    """Run a command in a cell, as `outgate run` does. `timeout` is in seconds.
+    """Run a command in a cell, as `outgate run` does.
 
+    `timeout` is in seconds. `memory` and `disk` are sizes such as "2GiB", or numbers of bytes.
     The result describes how the cell ended. Only a bad argument or a bad file raises OutgateError.
     """
     if isinstance(command, str | bytes) or not command:
         raise OutgateError('The command must be a list of words, such as ["python", "agent.py"].')
     seconds = None if timeout is None else f"{timeout:f}s"
-    options = {"policy": policy, "contract": contract, "workspace": workspace, "timeout": seconds}
+    options = {
+        "policy": policy,
+        "contract": contract,
+        "workspace": workspace,
+        "workspace-mode": workspace_mode,
+        "timeout": seconds,
+        "memory": _size(memory),
+        "cpus": None if cpus is None else str(cpus),
+        "pids": None if pids is None else str(pids),
+        "disk": _size(disk),
+    }
     flags = [f"--{name}={os.fspath(value)}" for name, value in options.items() if value is not None]
-    flags += [f"--allow={host}" for host in ([allow] if isinstance(allow, str) else allow)]
+    for name, given in (("allow", allow), ("rw", rw), ("show", show)):
+        values = [given] if isinstance(given, str | os.PathLike) else given
+        flags += [f"--{name}={os.fspath(value)}" for value in values]
+    if outputs_on_failure:
+        flags.append("--outputs-on-failure")
     captured = subprocess.PIPE if capture_output else None
     with tempfile.TemporaryFile() as report:
         # Without -P the working directory, which may be a cell's workspace, would supply modules.
@@ -72,6 +95,10 @@ def run(
         raise OutgateError(result.error)
     result.stdout, result.stderr = stdout, stderr
     return result
+
+
+def _size(size: str | int | None) -> str | None:
+    return size if size is None or isinstance(size, str) else f"{size}B"
 
 
 def _end(child: subprocess.Popen[bytes]) -> None:

@@ -152,7 +152,11 @@ def _move_all(source: Path, target: Path) -> None:
 _PREFIX = "outgate-"
 _SUPERVISOR = "-supervisor"
 _REMOVAL_SECONDS = 5
-_FIELDS = {"cpu": "cpu_millis", "memory": "memory_mb", "pids": "process_limit"}
+_FIELDS = {
+    "cpu": "cpu_millis or --cpus",
+    "memory": "memory_mb or --memory",
+    "pids": "process_limit or --pids",
+}
 
 
 class Usage(NamedTuple):
@@ -350,6 +354,4 @@ def _fix(tree: Hierarchy) -> str:
 
 def _unenforceable(stated: dict[str, int], cause: str | None, fix: str) -> CannotStart:
     fields = ", ".join(_FIELDS[name] for name in stated)
-    return CannotStart(
-        f"This run cannot enforce {fields} ({cause}); {fix}, or take that out of the contract."
-    )
+    return CannotStart(f"This run cannot enforce {fields} ({cause}); {fix}, or do without that limit.")

@@ -18,17 +18,18 @@ from outgate.base.units import MAX_AMOUNT, MAX_SECONDS, parse_count
 from outgate.base.yaml import Node, parse_yaml, read_file, shown
 from outgate.policy.patterns import parse_host_pattern
 from outgate.runtime.oci import parse_reference
-from outgate.runtime.spec import Copies, Resources, User
+from outgate.runtime.spec import MAX_CPU_MILLIS, MAX_PROCESSES, Copies, Resources, User
 from outgate.secrets.definitions import NAME
 
 _MIB = 1 << 20
 _MAX_ID = 2**31 - 1
 _SECTIONS = ("version", "image", "identity", "filesystem", "network", "resources", "credentials", "cleanup")
-_FILESYSTEM = ("readonly_root", "readonly_inputs", "writable_paths", "output_allowlist")
+_PATH_LISTS = ("readonly_inputs", "writable_paths", "output_allowlist")
+_FILESYSTEM = ("readonly_root", *_PATH_LISTS, "outputs_on_failure")
 _RESOURCES = {  # the least and the most of each
-    "cpu_millis": (1, 4_096_000),
+    "cpu_millis": (1, MAX_CPU_MILLIS),
     "memory_mb": (1, MAX_AMOUNT // _MIB),
-    "process_limit": (1, 4_000_000),
+    "process_limit": (1, MAX_PROCESSES),
     "disk_mb": (1, MAX_AMOUNT // _MIB),
     "wall_time_seconds": (1, MAX_SECONDS),
     "output_bytes": (0, MAX_AMOUNT),
@@ -58,6 +59,7 @@ class Contract:
     network_mode: NetworkMode | None  # None without a `network` section: only a policy can allow hosts
     credentials: tuple[str, ...] | None = ()  # the only secrets that its requests may carry; None is any
     unenforced: tuple[str, ...] = ()  # a manifest's other keys
+    decides_files: bool = False  # it says which files go in or out, even if that is none
 
 
 def load_contract(path: Path) -> Contract:
@@ -80,16 +82,18 @@ def read_contract(root: Node, path: Path) -> Contract:
     sections = _fields(top, "execution_contract", _SECTIONS)
     _check_version(top)
     _check_version(sections)
-    _fields(sections, "cleanup", ("destroy_runtime", "retain_outputs_only"))
+    cleanup = _fields(sections, "cleanup", ("destroy_runtime", "retain_outputs_only"))
+    filesystem = _fields(sections, "filesystem", _FILESYSTEM)
     mode, domains = _network(_fields(sections, "network", ("mode", "allowed_domains")))
     return Contract(
         user=_user(_fields(sections, "identity", ("uid", "gid"))),
-        copies=_copies(_fields(sections, "filesystem", _FILESYSTEM)),
+        copies=_copies(filesystem),
         resources=_resources(_fields(sections, "resources", tuple(_RESOURCES))),
         image=_image(sections["image"], path) if "image" in sections else None,
         allowed_domains=domains,
         network_mode=mode if "network" in sections else None,
         credentials=_credentials(sections["credentials"]) if "credentials" in sections else (),
+        decides_files="retain_outputs_only" in cleanup or any(key in filesystem for key in _PATH_LISTS),
     )
 
 
@@ -200,7 +204,7 @@ def _image(node: Node, contract: Path) -> str:
 def _copies(fields: dict[str, Node]) -> Copies:
     inputs, writable, outputs = (
         {_path(node, key): node for node in fields[key].items()} if key in fields else {}
-        for key in _FILESYSTEM[1:]
+        for key in _PATH_LISTS
     )
     for path, node in writable.items():
         if path in inputs:
@@ -219,7 +223,8 @@ def _copies(fields: dict[str, Node]) -> Copies:
             )
     directories = tuple(path for path, node in outputs.items() if path in writable or _is_directory(node))
     files = tuple(path for path in outputs if path not in directories)
-    return Copies(tuple(inputs), tuple(writable), files, directories)
+    on_failure = "outputs_on_failure" in fields and fields["outputs_on_failure"].flag("outputs_on_failure")
+    return Copies(tuple(inputs), tuple(writable), files, directories, on_failure)
 
 
 def _is_directory(node: Node) -> bool:

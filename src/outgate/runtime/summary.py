@@ -21,6 +21,7 @@ from outgate.policy.model import Connection, Verdict
 from outgate.policy.patterns import RAW_PORTS, WEB_PORTS
 from outgate.policy.snapshots import with_grants
 from outgate.runtime.result import RunResult
+from outgate.runtime.spec import DEFAULT_WORKSPACE_MODE, Copies, Files
 
 _MOST_LINES = 10
 _UNLISTED = ("host_not_allowed", "port_not_allowed")
@@ -51,14 +52,17 @@ def summarise(result: RunResult, run_policy: RunPolicy) -> list[str]:
     return lines
 
 
-def missed_workspace(result: RunResult, command: Sequence[str]) -> list[str]:
+def missed_workspace(result: RunResult, command: Sequence[str], files: Files) -> list[str]:
     """Suggest `--workspace` if a run without one may have failed for lack of the caller's directory."""
     if result.failure != "task" or not result.command_status or result.signal:
+        return []
+    if files.read_write or files.copies not in (None, Copies()):
         return []
     named = (word for word in command if not os.path.isabs(word))
     if not any(map(os.path.exists, (*_PROJECT_FILES, *named))):
         return []
-    return ["outgate: the command ran in an empty directory; to give it this one, add: --workspace ."]
+    flags = "--workspace ." + (f" --workspace-mode {DEFAULT_WORKSPACE_MODE}" if files.copies else "")
+    return [f"outgate: the command ran in an empty directory; to give it this one, add: {flags}"]
 
 
 def faults(result: RunResult) -> list[str]:

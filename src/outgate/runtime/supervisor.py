@@ -212,10 +212,12 @@ class Supervisor:
 
     def _copy_back(self, running: Running, run: RunDirectory) -> None:
         spec, result = self._plan.spec, self._result
-        if result.exit_status or result.rejected_outputs or not spec.files.copies:
+        if not spec.files.copies or result.rejected_outputs or result.error:  # the files may be incomplete
+            return
+        if result.exit_status and not spec.files.copies.outputs_on_failure:
             return
         collected = collect(running.outputs(), spec.files, spec.resources.output_bytes, run)
-        if any(each.why == TOO_LARGE for each in collected.rejected):
+        if not result.exit_status and any(each.why == TOO_LARGE for each in collected.rejected):
             result.limit = "output"
         result.outputs = tuple(Output(each.path, each.size, each.sha256) for each in collected.copied)
         result.rejected_outputs = tuple(RejectedOutput(each.path, each.why) for each in collected.rejected)

@@ -74,19 +74,21 @@ def make_plan(flags: Flags) -> tuple[Plan, RunPolicy]:
         raise OutgateError("There is no command to run; put it after --, as in `outgate run -- python a.py`.")
     if flags.runtime not in (known := ("auto", *(backend.name for backend in BACKENDS))):
         raise _bad("--runtime", flags.runtime, f"choose from {', '.join(known)}")
-    contract = None
+    contract = copies = None
     if flags.contract:
         from outgate.runtime.contract import load_contract
 
         contract = load_contract(flags.contract)
-        if (
-            contract.copies is not None and flags.workspace is None
-        ):  # a manifest must not share this directory
-            flags = flags._replace(workspace=Path())
         if contract.unenforced:
             rest = ", ".join(contract.unenforced)
             notice = f"outgate: only the domains and deadline of {flags.contract} are enforced, not {rest}."
             print(printable(notice), file=sys.stderr, flush=True)
+    if contract or flags.outputs_on_failure:
+        from outgate.cli.run.contract_files import contract_copies
+
+        copies = contract_copies(flags, contract)
+        if copies is not None and flags.workspace is None:  # only copies come from this directory unasked
+            flags = flags._replace(workspace=Path())
     config = None
     if flags.config or has_system_directory():
         from outgate.config import gateway_config  # slow to import
@@ -126,7 +128,7 @@ def make_plan(flags: Flags) -> tuple[Plan, RunPolicy]:
     named = (*flags.ro, *flags.rw, *hidden, *filter(None, (flags.rootfs, flags.workspace)))
     files = Files(
         workspace=flags.workspace and _directory(flags.workspace, "--workspace"),
-        copies=contract.copies if contract else None,
+        copies=copies,
         root=flags.rootfs and _directory(flags.rootfs, "--rootfs"),
         read_only=tuple(_existing(path, "--ro") for path in flags.ro),
         hidden=tuple(map(_real, hidden)),

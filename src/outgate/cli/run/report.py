@@ -65,8 +65,8 @@ def run_and_report(
         refused = tuple(each for each in result.denials if each.verdict == "deny")
         told = replace(result, denials=refused, unlisted_denials=0, dry_run=False)
     lines = summarise(told, permits) if supervisor and not quiet else []
-    if supervisor and not quiet and not flags.workspace and not flags.contract:
-        lines += missed_workspace(result, flags.command)
+    if supervisor and not quiet and not flags.workspace:
+        lines += missed_workspace(result, flags.command, plan.spec.files)
     lines += faults(result)
     if supervisor and supervisor.link and supervisor.link.undelivered:
         lines.append(f"outgate: {printable(supervisor.link.undelivered)}")

@@ -46,7 +46,8 @@ class VmCell(ReapedProcess):
         self._user = User(launch.rootfs.host_uid, launch.rootfs.host_gid)
         self._layout = Layout(launch.rootfs)
         self._plan = make_plan(launch, image, self._layout, launcher.channel)
-        self._has_changes = launch.spec.files.workspace is not None and launch.spec.files.copies is None
+        files = launch.spec.files
+        self._has_changes = files.copies.outputs_on_failure if files.copies else files.workspace is not None
         self._stopped = False
         self._report = memfd_create("report")
         self.booted, self._announce = os.pipe()
@@ -60,7 +61,7 @@ class VmCell(ReapedProcess):
     def kill(self) -> None:
         """End the cell.
 
-        With a shared workspace, the guest loses its network but may still send its changes.
+        If its files are wanted after a failure too, the guest loses its network but may still send them.
         """
         self._stopped = True
         self.signal(signal.SIGKILL) if self._has_changes else super().kill()

@@ -148,7 +148,9 @@ class HostAgent:
             status, limit = payload[0], wire.LIMITS[payload[1]]
             if self._stopping:
                 self._until += HAND_OVER_SECONDS - STOP_SECONDS
-            while (shared or (spec.files.copies and not status)) and (frame := next(frames))[0] != wire.DONE:
+            copies = spec.files.copies
+            wanted = (not status or copies.outputs_on_failure) if copies else shared
+            while wanted and (frame := next(frames))[0] != wire.DONE:
                 applier.take(*frame)
         except _Cancelled as cancelled:
             return 128 + cancelled.args[0], Report()
