@@ -83,7 +83,10 @@ def test_a_cell_never_leaves_the_supervisor_s_own_limits(host):
 
 def test_a_missing_controller_is_named(host):
     (host.top / "cgroup.controllers").write_text("cpu pids")
-    with pytest.raises(CannotStart, match=r"enforce memory_mb \("), Cgroups.make(RUN, LIMITS, BACKEND):
+    with (
+        pytest.raises(CannotStart, match=r"enforce memory_mb or --memory \("),
+        Cgroups.make(RUN, LIMITS, BACKEND),
+    ):
         pass
 
 
