@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
 from outgate.runtime.backend import Rootfs
 from outgate.runtime.files import hiding, mounts, owners, system, trust
@@ -19,8 +20,11 @@ from outgate.runtime.files.variables import cell_variables
 from outgate.runtime.namespaces import is_host_root
 from outgate.runtime.network.namespace import GATEWAY_ADDRESS
 from outgate.runtime.run_dir import RunDirectory
-from outgate.runtime.spec import CannotStart, CellSpec, Files, User
-from outgate.runtime.workspace import mount
+from outgate.runtime.spec import CannotStart, CellSpec, Files, User, WorkspaceMode
+from outgate.runtime.workspace import mount, own_code
+
+if TYPE_CHECKING:
+    from outgate.runtime.workspace.run_copies import RunCopies
 
 _OWN_WORKSPACE = "/workspace"
 _CONTRACT_DISK_BYTES = 1 << 30  # where a contract states no disk_mb
@@ -32,14 +36,22 @@ type TrustFiles = Callable[[], tuple[Path, Path]]  # waits for the gateway's CA 
 
 @contextmanager
 def build_rootfs(
-    spec: CellSpec, run: RunDirectory, trust_files: TrustFiles, *, host_tools: bool = True
+    spec: CellSpec,
+    run: RunDirectory,
+    trust_files: TrustFiles,
+    copies: "RunCopies | None",
+    *,
+    host_tools: bool = True,
 ) -> Iterator[Rootfs]:
-    """Build the rootfs. Leave the context only once the cell has ended. A microVM brings its own tools."""
+    """Build the rootfs. Leave the context only once the cell has ended. A microVM brings its own tools.
+
+    With `copies`, the cell gets a copy of each shared directory in place of the directory itself.
+    """
     with ExitStack() as undo:
         mask = os.umask(0o022)
         try:
             _check(spec)
-            rootfs = _build(spec, run, trust_files, undo, host_tools)
+            rootfs = _build(spec, run, trust_files, copies, undo, host_tools)
         except OSError as error:
             if error.errno == errno.ENOSYS:
                 raise CannotStart(
@@ -63,6 +75,17 @@ def scratch_bytes(spec: CellSpec) -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
 
+def works_on_copies(files: Files) -> bool:
+    """Whether the cell gets a copy of a shared directory."""
+    return files.mode is not WorkspaceMode.LIVE and bool(_shared_directories(files))
+
+
+def _shared_directories(files: Files) -> list[Path]:
+    """Return the workspace, then each `--rw` directory that is not within another shared one."""
+    given = [*filter(None, [_shared(files)]), *filter(Path.is_dir, files.read_write)]
+    return [path for path in dict.fromkeys(given) if not any(each in path.parents for each in given)]
+
+
 def _shared(files: Files) -> Path | None:
     return files.workspace if files.copies is None else None
 
@@ -77,10 +100,8 @@ def _check(spec: CellSpec) -> None:
             f"The workspace {str(shared)!r} would hand the cell your whole home directory; "
             "name a project's directory instead."
         )
-    if shared and spec.resources.disk_bytes is not None:
-        raise CannotStart(
-            "A disk limit cannot be enforced on a shared workspace; declare inputs and outputs instead."
-        )
+    if shared and files.mode is WorkspaceMode.LIVE and spec.resources.disk_bytes is not None:
+        raise CannotStart("A disk limit cannot be enforced with --workspace-mode live; choose another mode.")
     for path in (*files.read_only, *filter(None, [shared])):
         if path == path.parent or path.parts[1] in KERNEL_DIRECTORIES:
             raise CannotStart(f"A cell cannot be given {str(path)!r}, as it has its own; name another path.")
@@ -93,15 +114,20 @@ def _check(spec: CellSpec) -> None:
 
 
 def _build(
-    spec: CellSpec, run: RunDirectory, trust_files: TrustFiles, undo: ExitStack, host_tools: bool
+    spec: CellSpec,
+    run: RunDirectory,
+    trust_files: TrustFiles,
+    copies: "RunCopies | None",
+    undo: ExitStack,
+    host_tools: bool,
 ) -> Rootfs:
     files, shared, size = spec.files, _shared(spec.files), scratch_bytes(spec)
-    protection = mount.survey(shared, files, run, undo) if shared else None
+    protection = mount.survey(shared, files, run, undo) if shared and not copies else None
     root, spare, scratch = (run.path / name for name in ("root", "spare", "scratch"))
     for directory in (root, spare, scratch):
         directory.mkdir()
         undo.callback(mounts.unmount, directory)
-    user = _user_on_host(shared, spare)
+    user = _user_on_host(None if copies else shared, spare)
     mounts.mount_memory(scratch, f"mode=755,size={size},nr_inodes={size // _BYTES_PER_FILE + 64}")
 
     tree = Tree(root, spare)
@@ -110,10 +136,17 @@ def _build(
     _add_links(tree, files)
     if files.home or files.written:
         _add_own_files(tree, spec, scratch, user, undo)
+    if copies:
+        for directory in _shared_directories(files):
+            own_code.check(directory)
+            if start := own_code.start_directory(directory):
+                own_code.stop_importing_from(start)
+            copies.add(directory, user, scratch)
     ca_bundle, trust_store = trust_files()
     env = trust.add_authority(tree, ca_bundle, trust_store)
     add_browser_trust(tree, ca_bundle, scratch, user)
     cwd = str(shared or _OWN_WORKSPACE)
+    covered = _add_copies(tree, files, copies) if copies else []
     place = tree.directory(cwd)
     if shared and protection:
         env |= mount.exclude_placeholders(tree, shared, protection)
@@ -125,12 +158,12 @@ def _build(
         from outgate.runtime.workspace.inputs import stage
 
         stage(files, user, scratch, place)
-    else:
+    elif not shared:
         mounts.bind(_new_directory(scratch / "workspace", user), place, writable=True)
     tree.seal()
 
     given = (*files.read_only, *filter(None, [shared]))
-    hidden = (*files.hidden, *system.credential_files(but=given))
+    hidden = (*files.hidden, *covered, *system.credential_files(but=given))
     hiding.hide(root, hidden, [run.path, *filter(None, [files.root, files.home])], run.path / "blank")
     mounts.set_bindable(root, True)
     return Rootfs(root, cwd, cell_variables(tree) | env, place, user.uid, user.gid)
@@ -151,6 +184,18 @@ def _add_base(tree: Tree, files: Files, scratch: Path, user: User, host_tools: b
         private = is_host_root() and not owners.is_public(path)
         if not (private and owners.bind_as(user, path, place, writable=False)):
             mounts.bind(path, place)
+
+
+def _add_copies(tree: Tree, files: Files, copies: "RunCopies") -> list[Path]:
+    """Mount each copy at its directory's path, and return the paths in them that must be hidden."""
+    hidden = []
+    for copy in copies.copies:
+        mounts.bind(copy.view, tree.directory(copy.host), writable=True)
+        for path in sorted(each for each in files.read_only if copy.host in each.parents):
+            mounts.bind(tree.at(path), tree.at(path))
+        # The mount table does not show that a copy holds these, so `hide` cannot find them by itself.
+        hidden += [tree.at(path) for path in copy.hidden if copy.host in path.parents]
+    return hidden
 
 
 def _add_links(tree: Tree, files: Files) -> None:

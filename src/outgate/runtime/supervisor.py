@@ -25,7 +25,7 @@ from outgate.runtime.namespaces import enter_namespaces
 from outgate.runtime.network import namespace
 from outgate.runtime.network.gateway_link import CellRequest, GatewayLink, GatewayLost, GatewayOptions
 from outgate.runtime.result import Limit, Output, RejectedOutput, ResourceUsage, RunResult
-from outgate.runtime.rootfs import build_rootfs
+from outgate.runtime.rootfs import build_rootfs, works_on_copies
 from outgate.runtime.run_dir import RunDirectory
 from outgate.runtime.spec import CannotStart, CellSpec
 from outgate.runtime.stdio import Streams
@@ -37,6 +37,7 @@ from outgate.runtime.workspace.outputs import TOO_LARGE
 
 if TYPE_CHECKING:
     from outgate.runtime.network.port_forward import Publisher
+    from outgate.runtime.workspace.run_copies import RunCopies
 
 
 class Plan(NamedTuple):
@@ -126,8 +127,13 @@ class Supervisor:
         network.sockets.close()  # with the gateway gone, nothing may accept the cell's connections
         # The gateway opens the session while the rootfs is built, and ends it while the rootfs is taken down.
         ended = undo.enter_context(ExitStack())
+        copies = None
+        if works_on_copies(spec.files):
+            from outgate.runtime.workspace.run_copies import RunCopies
+
+            copies = RunCopies(spec, run, state, undo)
         rootfs = undo.enter_context(
-            build_rootfs(spec, run, partial(self._await_session, link), host_tools=not is_vm)
+            build_rootfs(spec, run, partial(self._await_session, link), copies, host_tools=not is_vm)
         )
         ended.callback(take_report, link, self._result)
         undo.callback(self._end, link, publisher)
@@ -142,6 +148,9 @@ class Supervisor:
         own_tools = is_vm or spec.files.root is not None
         if not is_vm and (lack := diagnose(spec, rootfs, own_tools=own_tools)):
             raise lack
+        if copies:
+            copies.start(result.session)
+            undo.callback(self._finish, copies)
         with Streams(spec.resources.output_bytes, rootfs.host_uid) as streams:
             on_terminal = streams.terminal is not None
             launch = Launch(
@@ -166,6 +175,10 @@ class Supervisor:
         if is_vm and result.exit_status in (126, 127) and (lack := diagnose(spec, rootfs, own_tools=True)):
             raise lack
         self._copy_back(running, run)
+
+    def _finish(self, copies: "RunCopies") -> None:
+        self._signals.hold()
+        copies.finish()
 
     def _end(self, link: GatewayLink, publisher: "Publisher | None") -> None:
         fields = {"exit_status": self._result.exit_status, "limit": self._result.limit}

@@ -21,7 +21,7 @@ _RESOLVE_NO_SYMLINKS, _RESOLVE_IN_ROOT = 0x04, 0x10
 _OPEN_TREE_CLONE = 0x01
 _MOVE_BETWEEN_DESCRIPTORS = 0x04 | 0x40
 _READ_ONLY, _NO_SUID, _NO_DEVICES, _IDMAP = 0x01, 0x02, 0x04, 0x100000
-_MS_UNBINDABLE, _MS_PRIVATE = 1 << 17, 1 << 18
+_MS_REMOUNT, _MS_UNBINDABLE, _MS_PRIVATE = 1 << 5, 1 << 17, 1 << 18
 _MNT_DETACH = 2
 
 
@@ -55,10 +55,12 @@ def exists_below(root: Path, path: Path | str) -> bool:
     return False
 
 
-def bind(source: Path, target: Path, *, writable: bool = False, owners: int | None = None) -> None:
+def bind(
+    source: Path, target: Path, *, writable: bool = False, owners: int | None = None, recursive: bool = True
+) -> None:
     """Mount `source` and all below it, nosuid and nodev. `owners` is a user namespace that maps its ids."""
     with opened(source) as origin:
-        flags = _OPEN_TREE_CLONE | os.O_CLOEXEC | _AT_EMPTY_PATH | _AT_RECURSIVE
+        flags = _OPEN_TREE_CLONE | os.O_CLOEXEC | _AT_EMPTY_PATH | (_AT_RECURSIVE if recursive else 0)
         copy = _call(source, _OPEN_TREE, origin, b"", flags)
     try:
         attributes = _NO_SUID | _NO_DEVICES | (0 if writable else _READ_ONLY) | (_IDMAP if owners else 0)
@@ -71,8 +73,16 @@ def bind(source: Path, target: Path, *, writable: bool = False, owners: int | No
 
 
 def mount_memory(target: Path, options: str = "mode=755") -> None:
+    _mount_tmpfs(target, options, 0)
+
+
+def resize_memory(target: Path, options: str) -> None:
+    _mount_tmpfs(target, options, _MS_REMOUNT)
+
+
+def _mount_tmpfs(target: Path, options: str, more_flags: int) -> None:
     with opened(target, os.O_PATH | os.O_DIRECTORY) as place:
-        flags = ctypes.c_ulong(_NO_SUID | _NO_DEVICES)
+        flags = ctypes.c_ulong(_NO_SUID | _NO_DEVICES | more_flags)
         if LIBC.mount(b"outgate", b"/proc/self/fd/%d" % place, b"tmpfs", flags, options.encode()):
             raise _failure(target)
 

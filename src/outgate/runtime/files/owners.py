@@ -32,12 +32,12 @@ def is_public(path: Path) -> bool:
     )
 
 
-def bind_as(user: User, source: Path, target: Path, *, writable: bool) -> bool:
+def bind_as(user: User, source: Path, target: Path, *, writable: bool, recursive: bool = True) -> bool:
     """Mount `source` with its owner mapped to `user`. Return False if its file system cannot do that."""
     owner = source.stat()
     namespace = _user_namespace(_swap("uid", owner.st_uid, user.uid), _swap("gid", owner.st_gid, user.gid))
     try:
-        mounts.bind(source, target, writable=writable, owners=namespace)
+        mounts.bind(source, target, writable=writable, owners=namespace, recursive=recursive)
     except OSError as error:
         if error.errno not in _NO_IDMAP:
             raise

@@ -1,0 +1,81 @@
+"""The copies that a run's cell works on, from their mounting to the applying or keeping of their changes."""
+
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from outgate.base.state_dir import StateDir
+from outgate.runtime.files import mounts
+from outgate.runtime.run_dir import RunDirectory
+from outgate.runtime.spec import CellSpec, User
+from outgate.runtime.workspace.kept import CopyRecord, KeptRun, Record
+from outgate.runtime.workspace.mounted_copy import MountedCopy, Places, names_within
+from outgate.runtime.workspace.rescue import Rescuer
+
+
+class RunCopies:
+    """Call `add` for each directory, `start` just before the cell starts, and `finish` once it has ended."""
+
+    def __init__(self, spec: CellSpec, run: RunDirectory, state: StateDir, undo: ExitStack) -> None:
+        files = spec.files
+        self.copies: list[MountedCopy] = []  # the workspace's is the first
+        self._spec, self._run, self._undo = spec, run, undo
+        self._rescuer: Rescuer | None = None
+        self._started = False
+        record = Record(
+            files.mode,
+            spec.command[0],
+            time.time(),
+            hidden=tuple(map(str, files.hidden)),
+            read_only=tuple(map(str, files.read_only)),
+            protected=tuple(map(str, files.protected)),
+            named=tuple(map(str, files.named)),
+            shown=tuple(map(str, files.shown)),
+            root=str(files.root) if files.root else None,
+        )
+        self.kept = KeptRun.create(state, run.id, record)
+        undo.callback(self._release)
+        self._mounts = run.path / "copies"
+        self._mounts.mkdir()
+        undo.callback(mounts.unmount, self._mounts)
+        mounts.mount_memory(self._mounts, "mode=700")
+
+    def add(self, host: Path, user: User, scratch: Path) -> MountedCopy:
+        """Mount a copy of the directory `host`. `scratch` is the cell's scratch space."""
+        name = str(len(self.copies))
+        places = Places(self.kept.path / name, scratch / "copies" / name, self._mounts / name)
+        copy = MountedCopy(host, places, user, names_within(host, self._spec.files.hidden, self._run.path))
+        copy.mount(limited=self._spec.resources.disk_bytes is not None)
+        self.copies.append(copy)
+        return copy
+
+    def start(self, session: str | None) -> None:
+        """Record the copies, so that their changes can be found whatever becomes of this process."""
+        if in_memory := [copy for copy in self.copies if copy.in_memory]:
+            assert self.kept.lock is not None
+            self._rescuer = Rescuer(in_memory, self.kept.lock)
+        paths = self._rescuer.paths if self._rescuer else {}
+        self.kept.update(
+            session=session,
+            copies=[
+                CopyRecord(str(each.host), each.started_ns, paths.get(each.host)) for each in self.copies
+            ],
+            hidden=sorted({str(path) for each in self.copies for path in each.hidden}),
+        )
+        self._started = True
+
+    def finish(self) -> None:
+        """Keep the changes."""
+        for copy in self.copies:
+            if copy.in_memory:
+                copy.save()
+        if self._rescuer:
+            self._rescuer.dismiss()
+        self.kept.settle(unapplied=True)
+
+    def _release(self) -> None:
+        try:
+            if not self._started:
+                self.kept.discard()
+        finally:
+            self.kept.release()

@@ -1,0 +1,28 @@
+"""Lists the screens that a copy's changes pass, for the run itself and for `outgate changes` alike."""
+
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+from outgate.runtime.workspace.change import Change, Screen, Verdict, Withhold
+from outgate.runtime.workspace.copy import WorkspaceCopy
+from outgate.runtime.workspace.kept import KeptRun
+
+
+def screens_for(run: KeptRun, copy: WorkspaceCopy) -> list[Screen]:
+    """Return the screens in order. They are built from what the run has stored, and from nothing else."""
+    files = run.record.files
+    return [
+        UnsharedPaths(copy.host, files.hidden, "it is hidden from the cell"),
+        UnsharedPaths(copy.host, files.read_only, "it is read-only to the cell"),
+    ]
+
+
+class UnsharedPaths:
+    """Withholds changes to paths that the cell was not given, which it could make by moving their parent."""
+
+    def __init__(self, host: Path, paths: Collection[Path], reason: str) -> None:
+        self._prefixes = tuple(f"{path.relative_to(host)}/" for path in paths if host in path.parents)
+        self._verdict = Withhold(reason, final=True)
+
+    def screen(self, changes: Sequence[Change]) -> Mapping[str, Verdict]:
+        return {each.path: self._verdict for each in changes if f"{each.path}/".startswith(self._prefixes)}
