@@ -12,6 +12,11 @@ from markdown_it import MarkdownIt
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 OTHER_DIRECTORIES = ("src", "tests", "bench", "dashboards", "deploy", "policies", "examples", ".ci")
+NOT_OUR_WORDS = re.compile(
+    r"(?<![a-z])(?:aftermath|courier|door|doorstep|errand|passage|patience|porch|roster|steward|stranger|warden"
+    r"|whereabouts|folder(?![\"`]))s?(?![a-z])",  # `folder` is also a key of stored and printed JSON
+    re.IGNORECASE,
+)
 
 
 @functools.cache
@@ -60,14 +65,29 @@ def missing_pages(text):
     ]
 
 
-def test_every_page_that_another_file_names_exists():
+def other_files():
     files = [ROOT / "pyproject.toml"]
     files += [file for directory in OTHER_DIRECTORIES for file in (ROOT / directory).rglob("*")]
+    return [
+        file for file in files if file.is_file() and file.suffix != ".pyc" and not file.samefile(__file__)
+    ]
+
+
+def test_every_page_that_another_file_names_exists():
     assert [
         f"{file.relative_to(ROOT)}: {path}"
-        for file in files
-        if file.is_file() and file.suffix != ".pyc" and not file.samefile(__file__)
+        for file in other_files()
         for path in missing_pages(file.read_text(errors="replace"))
+    ] == []
+
+
+def test_no_file_uses_a_metaphor_in_place_of_the_fields_own_word():
+    assert NOT_OUR_WORDS.findall("a Folder, the_door, outdoors") == ["Folder", "door"]
+    assert [
+        f"{file.relative_to(ROOT)}: {word}"
+        for file in (*PAGES, *other_files())
+        if not file.is_relative_to(ROOT / "tests/release/data")
+        for word in NOT_OUR_WORDS.findall(file.read_text(errors="replace"))
     ] == []
 
 

@@ -76,7 +76,7 @@ def test_damage_and_emptiness_are_also_said_on_stderr(report, state):
         (["--since", "soon"], "--since cannot use"),
         (["--since", "1h", "--until", "2h"], "swap them"),
         (["--session", ""], "--session is empty"),
-        (["--out", "no/such/folder.html"], "cannot be written"),
+        (["--out", "no/such/directory.html"], "cannot be written"),
         (["--state-dir", "nowhere"], "There is no journal"),
     ],
 )

@@ -1,4 +1,4 @@
-"""The board, the rules and the runbook, read as data."""
+"""The dashboard, the rules and the runbook, read as data."""
 
 import json
 
@@ -7,15 +7,15 @@ import yaml
 from tests.lab.seal import REPOSITORY
 
 DIRECTORY = REPOSITORY / "dashboards"
-BOARD = json.loads((DIRECTORY / "grafana.json").read_text())
-PANELS = [panel for panel in BOARD["panels"] if panel["type"] != "row"]
+DASHBOARD = json.loads((DIRECTORY / "grafana.json").read_text())
+PANELS = [panel for panel in DASHBOARD["panels"] if panel["type"] != "row"]
 ALERTS = [
     rule
     for group in yaml.safe_load((DIRECTORY / "alerts.yaml").read_text())["groups"]
     for rule in group["rules"]
 ]
 RUNBOOK = (REPOSITORY / "docs/guides/monitoring.md").read_text()
-BOARD_QUERIES = [
+DASHBOARD_QUERIES = [
     *(target["expr"] for panel in PANELS for target in panel["targets"]),
-    *(annotation["expr"] for annotation in BOARD["annotations"]["list"]),
+    *(annotation["expr"] for annotation in DASHBOARD["annotations"]["list"]),
 ]

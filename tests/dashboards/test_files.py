@@ -10,7 +10,7 @@ import yaml
 from outgate.audit.events import Kind
 from outgate.cli.main import application
 from outgate.policy.model import Reason, Verdict
-from tests.dashboards.files import ALERTS, BOARD, BOARD_QUERIES, DIRECTORY, PANELS, RUNBOOK
+from tests.dashboards.files import ALERTS, DASHBOARD, DASHBOARD_QUERIES, DIRECTORY, PANELS, RUNBOOK
 
 NAMES = [rule["alert"] for rule in ALERTS]
 
@@ -44,7 +44,7 @@ def test_each_alert_links_to_a_whole_runbook_entry():
         assert f"({rule['labels']['severity']})" in entries[rule["alert"]]
 
 
-def test_the_commands_in_the_runbook_and_on_the_board_exist():
+def test_the_commands_in_the_runbook_and_on_the_dashboard_exist():
     root = typer.main.get_command(application())
     lines = re.findall(r"`outgate ([^`]+)`", " ".join([RUNBOOK, *(one["description"] for one in PANELS)]))
     assert len(lines) > len(ALERTS)
@@ -60,11 +60,11 @@ def test_the_commands_in_the_runbook_and_on_the_board_exist():
                 assert set(words[words.index(option) + 1].split(",")) <= set(choices), line
 
 
-def test_the_board_follows_its_variables():
-    assert [one["name"] for one in BOARD["templating"]["list"]] == ["datasource", "job", "instance"]
+def test_the_dashboard_follows_its_variables():
+    assert [one["name"] for one in DASHBOARD["templating"]["list"]] == ["datasource", "job", "instance"]
     for part in (*PANELS, *(target for panel in PANELS for target in panel["targets"])):
         assert part["datasource"]["uid"] == "${datasource}"
-    for query in BOARD_QUERIES:
+    for query in DASHBOARD_QUERIES:
         selectors = re.findall(r"\b(?:outgate_\w+|process_\w+|ALERTS|up(?!\"))\b(\{[^}]*\})?", query)
         assert selectors and all(one.startswith('{job=~"$job", instance=~"$instance"') for one in selectors)
 
@@ -76,5 +76,5 @@ def test_panels_have_units_and_places_of_their_own():
         return {(column, line) for column in range(x, x + w) for line in range(y, y + h)}
 
     assert all(panel["fieldConfig"]["defaults"]["unit"] and panel["description"] for panel in PANELS)
-    for one, other in combinations(BOARD["panels"], 2):
+    for one, other in combinations(DASHBOARD["panels"], 2):
         assert one["id"] != other["id"] and not cells(one) & cells(other), (one["title"], other["title"])

@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from tests.control.calling import create
-from tests.dashboards.files import ALERTS, BOARD, BOARD_QUERIES, DIRECTORY, PANELS
+from tests.dashboards.files import ALERTS, DASHBOARD, DASHBOARD_QUERIES, DIRECTORY, PANELS
 from tests.lab.proxy_client import head, reach
 from tests.lab.seal import REPOSITORY
 from tests.lab.waiting import DEADLINE, wait_for
@@ -140,13 +140,13 @@ def test_the_top_row_adds_up_a_fleet_or_shows_one_gateway(fleet):
 def test_variables_and_annotations_return_data(fleet):
     prometheus, targets = fleet
     offered = {}
-    for variable in BOARD["templating"]["list"][1:]:
+    for variable in DASHBOARD["templating"]["list"][1:]:
         series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
         offered[label] = prometheus.get(
             f"label/{label}/values", **{"match[]": series.replace("$job", "egress")}
         )
     assert offered == {"job": ["egress"], "instance": sorted(targets)}
-    for annotation in BOARD["annotations"]["list"]:
+    for annotation in DASHBOARD["annotations"]["list"]:
         query = annotation["expr"].replace("[2m]", "[10m]")  # however long the other tests took
         wait_for(lambda query=query: prometheus.values(query), annotation["name"])
 
@@ -175,7 +175,7 @@ def test_real_faults_raise_their_alerts(fleet):
 
 def test_every_metric_and_label_value_that_is_named_is_exported(fleet):
     prometheus, _ = fleet
-    queries = " ".join([*BOARD_QUERIES, *(rule["expr"] for rule in ALERTS)])
+    queries = " ".join([*DASHBOARD_QUERIES, *(rule["expr"] for rule in ALERTS)])
     queries = queries.replace("outgate_workers or", "")  # only a gateway with --workers has it
     for name, labels in set(re.findall(r"\b((?:outgate|process)_\w+)(?:\{([^}]*)\})?", queries)):
         matchers = [

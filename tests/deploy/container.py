@@ -23,7 +23,7 @@ _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc", "/sys")
 
 class Container:
     def __init__(self, ca, uid, mounts, env, groups=()):
-        """`mounts` maps a path inside to a folder and whether it may be written."""
+        """`mounts` maps a path inside to a directory and whether it may be written."""
         python = (sys.base_prefix, sys.prefix, Path(sys.executable).resolve().parents[1], REPOSITORY)
         self._argv = ["bwrap", "--unshare-pid", "--as-pid-1", "--proc", "/proc", "--dev", "/dev"]
         self._argv += ["--perms", "1777", "--tmpfs", "/tmp"]
@@ -33,7 +33,7 @@ class Container:
         own = {path: (path, False) for path in (*_SYSTEM, *python) if os.path.exists(path)}
         own |= {"/opt/outgate": (sys.prefix, False), "/roots.pem": (roots, False)}
         for inside, (directory, writable) in (mounts | own).items():  # the checkout may lie in /tmp
-            # Folders that a bind makes for itself are closed to all but root.
+            # Directories that a bind makes for itself are closed to all but root.
             self._argv += [word for parent in Path(inside).parents[-2::-1] for word in ("--dir", parent)]
             self._argv += ["--bind" if writable else "--ro-bind", directory, inside]
         self._argv += ["--remount-ro", "/", "--chdir", "/", "--cap-add", "ALL", "setpriv", "--no-new-privs"]

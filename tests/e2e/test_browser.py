@@ -32,7 +32,7 @@ with sync_playwright() as playwright:
         print(json.dumps(error.message))
 """
 LOADED = [200, "allowed", True, "PNG"]
-PATIENCE = 20 * DEADLINE
+TIMEOUT = 20 * DEADLINE
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def site(raw_origin):
 def test_a_page_loads_under_gvisor_without_its_third_parties(cell, site, canary, dns):
     flags = ["--ro", sys.prefix, "--ro", sys.base_prefix, "--home", "browsing"]
     command = (sys.executable, "-c", VISIT, "{}", f"https://{site}/")
-    done = cell(*command, allow=[site], flags=flags, runtime="gvisor", timeout=PATIENCE)
+    done = cell(*command, allow=[site], flags=flags, runtime="gvisor", timeout=TIMEOUT)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == LOADED
     assert done.events(kind="request", verdict="allow", host="raw.test", path="/")
@@ -69,7 +69,7 @@ def test_the_playwright_form_serves_a_browser_outside_a_cell(gateway, site, cana
 
     def visit(options):
         command = [sys.executable, "-c", VISIT, json.dumps(options), f"https://{site}/"]
-        return json.loads(subprocess.check_output(command, timeout=PATIENCE))
+        return json.loads(subprocess.check_output(command, timeout=TIMEOUT))
 
     session = outgate("session", "create", "--policy", policy, "--json")
     options = outgate("env", "--format", "playwright", "--proxy", session["proxy_url"])

@@ -109,14 +109,14 @@ def test_identity_by_source(first, second, client):
         return first.run("dig", "-b", source, *server, "+timeout=30", name).stdout
 
     inside = ("--interface", "127.0.5.9")
-    stranger = client.create(policy=allowing("origin.test", "v6.test"))
+    unrelated = client.create(policy=allowing("origin.test", "v6.test"))
     with client.session(policy=allowing("origin.test"), sources=["127.0.5.0/24"]) as owner:
         assert [curl(first, host, None, *inside) for host in ("origin.test", "v6.test")] == [200, 403]
         assert addresses.ORIGIN in dig("127.0.5.9", "origin.test")
         assert "NXDOMAIN" in dig("127.0.5.9", "v6.test")
         assert "REFUSED" in dig("127.0.6.9", "origin.test")
         assert first.events(kind="dns", session=owner.id, host="v6.test", verdict="deny")
-        assert [curl(first, "origin.test", each, *inside) for each in (owner, stranger)] == [200, 407]
+        assert [curl(first, "origin.test", each, *inside) for each in (owner, unrelated)] == [200, 407]
         with pytest.raises(ApiError) as refused:
             second.client.create(policy=allowing(), sources=["127.0.5.128/25"])
         assert (refused.value.status, refused.value.field) == (409, "sources")

@@ -19,7 +19,9 @@ def main():
     parser = argparse.ArgumentParser("python -m tests.fuzz", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="the targets to run (default: all)")
     parser.add_argument("--seconds", type=int, default=60, help="for each target (default: 60)")
-    parser.add_argument("--folder", type=Path, default=Path(".fuzz_cache"), help="for corpora and findings")
+    parser.add_argument(
+        "--directory", type=Path, default=Path(".fuzz_cache"), help="for corpora and findings"
+    )
     options = parser.parse_args()
     if options.seconds < 1:
         parser.error("--seconds must be 1 or more")

@@ -38,7 +38,7 @@ def main():
 
 
 def _trials(chosen, verbose):
-    copy = Copy(seal.REPOSITORY, Path(tempfile.gettempdir()))  # the seal's warden removes it
+    copy = Copy(seal.REPOSITORY, Path(tempfile.gettempdir()))  # the seal's reaper removes it
 
     def run(*arguments):
         phases, printed = copy.pytest(*arguments)

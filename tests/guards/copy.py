@@ -15,7 +15,7 @@ import venv
 from pathlib import Path
 
 _LEFT_OUT = shutil.ignore_patterns(".*cache", ".git", ".hypothesis", ".venv", "*-pytest-*.pyc")
-_PLUGINS = ("pytest_asyncio.plugin", "pytest_timeout", "tests.guards.witness")
+_PLUGINS = ("pytest_asyncio.plugin", "pytest_timeout", "tests.guards.phase_report")
 
 
 class Copy:
@@ -25,7 +25,7 @@ class Copy:
         self._python = directory / "venv/bin/python"
         shutil.copytree(tree, self.tree, symlinks=True, ignore=_LEFT_OUT)
         venv.create(directory / "venv", symlinks=True)
-        # The libraries' folder is only listed, so its own .pth file, which names the real tree, is not read.
+        # The libraries' directory is only listed, so its .pth file, which names the real tree, is not read.
         packages = Path(sysconfig.get_path("purelib", vars={"base": directory / "venv"}))
         (packages / "copy.pth").write_text(f"{self.tree / 'src'}\n{sysconfig.get_path('purelib')}\n")
         for name in ("outgate", "mitmdump", "mitmweb"):
@@ -47,7 +47,7 @@ class Copy:
             _write(path, source)
 
     def pytest(self, *arguments):
-        """The phases that `witness` saw, and what pytest printed."""
+        """The phases that `phase_report` recorded, and what pytest printed."""
         self._report.write_text("")
         env = {
             **os.environ,

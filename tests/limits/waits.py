@@ -33,7 +33,7 @@ def answer_or_end(sock, data=b""):
 
 def seated(gate):
     sock = gate.connect()
-    wait_for(lambda: gate.inner._path.proxy_server.connections, "the door to take it")
+    wait_for(lambda: gate.inner._path.proxy_server.connections, "the proxy to take it")
     return sock
 
 

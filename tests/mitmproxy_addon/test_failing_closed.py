@@ -164,7 +164,7 @@ def test_a_client_whose_connection_the_gateway_cuts_is_not_left_waiting(start, o
     assert not origin.requests
 
 
-WITNESS = """
+OBSERVER = """
 import importlib, pkgutil, sys
 import mitmproxy
 from mitmproxy import http
@@ -195,8 +195,8 @@ def response(flow):
 
 
 def test_no_class_or_function_of_mitmproxy_is_patched(start, tmp_path):
-    (tmp_path / "witness.py").write_text(WITNESS)
-    gate = start(before=("-s", tmp_path / "witness.py"))
+    (tmp_path / "observer.py").write_text(OBSERVER)
+    gate = start(before=("-s", tmp_path / "observer.py"))
     assert fetch(gate, "https://origin.test/").stdout == "nothing"
     assert fetch(gate, "https://origin.test/control").stdout == "__post_init__ copy"
 

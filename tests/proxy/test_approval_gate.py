@@ -36,10 +36,10 @@ allow:
   - origin.test
   - {host: origin.test, methods: [POST], approval: always}
   - {host: raw.test, ports: ["1-65535"], approval: always}
-  - {host: door.test, ports: ["1-65535"], handling: raw, approval: always}
+  - {host: port.test, ports: ["1-65535"], handling: raw, approval: always}
 deny: [denied.test]
 """
-SOCKS = b"\x05\x01\x00" + b"\x05\x01\x00\x03\x09door.test\x00\x50"
+SOCKS = b"\x05\x01\x00" + b"\x05\x01\x00\x03\x09port.test\x00\x50"
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def gate(lab, monkeypatch):
     monkeypatch.setattr(
         PolicyReloader, "run", lambda _: asyncio.Event().wait()
     )  # it would undo `replace_policy`
-    lab.dns.set("door.test", at.CANARY)
+    lab.dns.set("port.test", at.CANARY)
     with embedded_gateway(lab, POLICY) as running:
         yield running
     assert "Traceback" not in running.stderr, running.stderr
@@ -116,7 +116,7 @@ def test_the_bytes_that_leave_are_those_digested(gate, origin, tmp_path, version
     assert (allowed["verdict"], allowed["approval"]) == ("allow", question.id)
 
 
-def test_a_held_body_is_invited_once_and_loses_its_trailers(gate, raw_origin):
+def test_a_held_body_gets_one_100_continue_and_loses_its_trailers(gate, raw_origin):
     seen = []
     with tunnel(gate, "raw.test", raw_origin(answering(seen=seen)).port) as sock:
         sock.sendall(request("POST", "/", "Transfer-Encoding: chunked", "Expect: 100-continue"))
@@ -271,7 +271,7 @@ def test_the_resolver_answers_an_unlisted_name_while_its_approval_stands(gate, d
     assert resolve("dual.test").rcode() == rcode.NXDOMAIN
 
 
-@pytest.mark.parametrize("host", ["canary.test", "raw.test", "door.test"])
+@pytest.mark.parametrize("host", ["canary.test", "raw.test", "port.test"])
 def test_a_redirect_to_a_host_that_would_ask_is_not_looked_up(gate, dns, host):
     assert ask(gate, head("GET", f"http://origin.test/redirect?to=http://{host}/")).status == 302
     assert set(dns.names) == {"origin.test"}
@@ -284,7 +284,7 @@ def half_close(sock):
 OPENINGS = {
     "request": post("http://canary.test/", b"loot"),
     "pipeline": head("GET", "http://canary.test/") * 2500,  # more than the gateway reads ahead
-    "connect": head("CONNECT", "door.test:80") + b"early",
+    "connect": head("CONNECT", "port.test:80") + b"early",
     "socks": SOCKS,
 }
 
@@ -328,7 +328,7 @@ def test_an_http2_client_that_leaves_is_a_denial(gate, origin, whole):
 @pytest.mark.needs("ip", "nft", "curl")
 def test_in_a_cell(gate, dns, canary):
     with captured_cell(gate, POLICY) as cell, ThreadPoolExecutor() as pool:
-        with cell.connect("door.test", 80) as sock:
+        with cell.connect("port.test", 80) as sock:
             question = pending(gate)
             half_close(sock)
             cell.wait_for_event(verdict="deny", reason="approval_denied", approval=question.id)
@@ -371,9 +371,9 @@ def test_an_approval_does_not_cover_what_the_policy_asks_for_later(gate, origin,
 
 
 def test_an_approved_connection_lasts_while_the_policy_only_asks(gate, dns, raw_origin):
-    dns.set("door.test", at.RAW)
+    dns.set("port.test", at.RAW)
     server = raw_origin(echo)
-    with sent(gate, head("CONNECT", f"door.test:{server.port}", "X-Outgate-Intent: a query")) as sock:
+    with sent(gate, head("CONNECT", f"port.test:{server.port}", "X-Outgate-Intent: a query")) as sock:
         assert (pending(gate).method, pending(gate).intent) == (None, "a query")
         assert not dns.queries and not server.connections
         vote(gate)
@@ -381,7 +381,7 @@ def test_an_approved_connection_lasts_while_the_policy_only_asks(gate, dns, raw_
         replace_policy(gate, POLICY.replace("10m", "9m"))
         sock.sendall(b"x")
         assert sock.recv(1) == b"x"
-        replace_policy(gate, POLICY.replace("denied.test", "door.test"))
+        replace_policy(gate, POLICY.replace("denied.test", "port.test"))
         assert read_rest(sock) == b""
     gate.wait_for_event(kind="end", reason="denied_by_rule")
 

@@ -230,7 +230,7 @@ def test_an_unwritable_journal_stops_everything_until_it_works_again(lab):
     with embedded_gateway(lab, POLICY) as gate, connected(gate, "origin.test:80") as kept:
         assert get(kept).status == 200
         journal, directory = gate.inner.recorder._journal, gate.state_dir / "audit"
-        with journal._mutex:  # or it would put its folder back between these two steps
+        with journal._mutex:  # or it would put its directory back between these two steps
             shutil.rmtree(directory)
             directory.touch()
         wait_for(lambda: not journal.available, "the fault to be seen")

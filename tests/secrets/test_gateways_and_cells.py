@@ -155,7 +155,7 @@ def test_a_minted_token_is_attached_and_the_exporter_inherits_no_secret(
     assert [gate.run(*CURL).returncode for _ in range(2)] == [0, 0]
     assert [each.header("authorization") for each in origin.requests] == [f"Bearer {server.minted[0]}"] * 2
 
-    wait_for((tmp_path / "events.jsonl").exists, "the courier")
+    wait_for((tmp_path / "events.jsonl").exists, "the exporter")
     (exporter,) = psutil.Process(gate.pid).children()
     inherited = Path(f"/proc/{exporter.pid}/environ").read_bytes()
     assert b"HARMLESS=1" in inherited and b"CLIENT_SECRET" not in inherited

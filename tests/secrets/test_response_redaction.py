@@ -34,7 +34,7 @@ ENCODERS = {
 
 thorough = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 secrets = st.text(string.ascii_letters + string.digits + "-_+/=&\"'\\% é", min_size=8, max_size=40)
-borders = st.lists(st.integers(0, 400), max_size=30)
+boundaries = st.lists(st.integers(0, 400), max_size=30)
 
 
 def scrubber(*texts):
@@ -42,16 +42,16 @@ def scrubber(*texts):
     return Scrubber(lambda: echoes, lambda name: None)
 
 
-def streamed(scrubbing, data, borders):
-    cuts = [0, *sorted(border % (len(data) + 1) for border in borders), len(data)]
+def streamed(scrubbing, data, boundaries):
+    cuts = [0, *sorted(boundary % (len(data) + 1) for boundary in boundaries), len(data)]
     return b"".join(scrubbing.feed(data[start:end]) for start, end in pairwise(cuts)) + scrubbing.end()
 
 
 @thorough
-@given(secrets, st.sampled_from(list(ENCODERS)), st.binary(max_size=30), st.binary(max_size=30), borders)
-def test_an_echo_is_masked_wherever_the_borders_fall(secret, encoder, before, after, borders):
+@given(secrets, st.sampled_from(list(ENCODERS)), st.binary(max_size=30), st.binary(max_size=30), boundaries)
+def test_an_echo_is_masked_wherever_the_boundaries_fall(secret, encoder, before, after, boundaries):
     echo = ENCODERS[encoder](secret).encode()
-    clean = streamed(scrubber(secret), before + b"\n" + echo + b"\n" + after, borders)
+    clean = streamed(scrubber(secret), before + b"\n" + echo + b"\n" + after, boundaries)
     assert clean == before + b"\n" + b"*" * len(echo) + b"\n" + after
 
 
@@ -63,20 +63,20 @@ def test_an_echo_that_comes_a_byte_at_a_time(encoder):
 
 
 @thorough
-@given(secrets, st.binary(max_size=5), st.binary(max_size=5), st.booleans(), st.booleans(), borders)
-def test_base64_at_any_alignment(secret, before, after, url_safe, escaped, borders):
+@given(secrets, st.binary(max_size=5), st.binary(max_size=5), st.booleans(), st.booleans(), boundaries)
+def test_base64_at_any_alignment(secret, before, after, url_safe, escaped, boundaries):
     text = (base64.urlsafe_b64encode if url_safe else base64.b64encode)(before + secret.encode() + after)
-    clean = streamed(scrubber(secret), quote(text, safe="").encode() if escaped else text, borders)
+    clean = streamed(scrubber(secret), quote(text, safe="").encode() if escaped else text, boundaries)
     # Less than a character on each side is left.
     assert b"*" * (len(secret.encode()) * 8 // 6 - 1) in clean
 
 
 @thorough
-@given(st.text("ab/", min_size=8, max_size=10), st.data(), borders)
-def test_borders_never_change_the_result(secret, data, borders):
+@given(st.text("ab/", min_size=8, max_size=10), st.data(), boundaries)
+def test_boundaries_never_change_the_result(secret, data, boundaries):
     parts = st.sampled_from([secret, secret[:5], secret[3:], quote(secret, safe=""), "a", "b", "%2", "\n"])
     text = "".join(data.draw(st.lists(parts, max_size=60))).encode()
-    clean = streamed(scrubber(secret), text, borders)
+    clean = streamed(scrubber(secret), text, boundaries)
     assert clean == scrubber(secret).whole(text)
     assert len(clean) == len(text) and secret.encode() not in clean
 

@@ -43,7 +43,7 @@ class OpenConnection(Protocol):
     def cut(self, problem: Refusal) -> None: ...
 
 
-class _Opening:
+class _PendingConnection:
     """A connection on its way to its handling. A cut goes to its task, and later to what took it over."""
 
     __slots__ = ("_pipeline", "_successor", "_task", "client", "ctx", "protocol")
@@ -99,41 +99,41 @@ class Dispatcher:
 
     async def connect(self, client: ClientSocket, protocol: ProxyProtocol) -> bool:
         """Serve a CONNECT or SOCKS client. Return whether its socket was taken; if not, it was answered."""
-        opening = _Opening(client, protocol, protocol.via, self._pipeline)
-        ctx = opening.ctx
+        pending = _PendingConnection(client, protocol, protocol.via, self._pipeline)
+        ctx = pending.ctx
         try:
             ask = await protocol.ask(client)
             ctx.intent = ask.intent
             destination = await self._pipeline.identify_connection(ctx, ask.target, ask.token, ask.refusal)
-            admitted = await self._pipeline.admit_connection(ctx, destination, opening.cut)
+            admitted = await self._pipeline.admit_connection(ctx, destination, pending.cut)
         except ClientLeft:
             raise
         except Exception as error:
             await client.send_last(protocol.refused(self._pipeline.refuse(ctx, Refusal.of(error))))
             return False
-        return await self._carry(opening, admitted)
+        return await self._carry(pending, admitted)
 
     async def connect_captured(
         self,
         client: ClientSocket,
         session: Session,
         destination: Connection,
-        objection: Refusal | None = None,
+        listener_refusal: Refusal | None = None,
     ) -> bool | Refusal:
         """Serve a cell's captured connection, and return whether its socket was taken.
 
-        If it is refused, by the policy or for the listener's `objection`, return the journalled refusal.
+        If it is refused, by the policy or by `listener_refusal`, return the journalled refusal.
         """
-        opening = _Opening(client, Captured(), Captured.via, self._pipeline)
-        ctx = opening.ctx
+        pending = _PendingConnection(client, Captured(), Captured.via, self._pipeline)
+        ctx = pending.ctx
         ctx.session, ctx.host, ctx.port = session, destination.host.text, destination.port
         try:
-            if objection is not None:
-                raise objection
-            admitted = await self._pipeline.admit_connection(ctx, destination, opening.cut)
+            if listener_refusal is not None:
+                raise listener_refusal
+            admitted = await self._pipeline.admit_connection(ctx, destination, pending.cut)
         except Exception as error:
             return self._pipeline.refuse(ctx, Refusal.of(error))
-        return await self._carry(opening, admitted)
+        return await self._carry(pending, admitted)
 
     async def serve_plain(self, client: ClientSocket) -> None:
         """Take the socket of a client that sends plain proxy requests, each with its own destination."""
@@ -141,17 +141,17 @@ class Dispatcher:
         self.open[connection] = client.slot
         connection.start()
 
-    async def _carry(self, opening: _Opening, admitted: Admitted) -> bool:
+    async def _carry(self, pending: _PendingConnection, admitted: Admitted) -> bool:
         """Bring an admitted connection to its handling. If it does not get there, it ends here."""
-        ctx, client, protocol = opening.ctx, opening.client, opening.protocol
+        ctx, client, protocol = pending.ctx, pending.client, pending.protocol
         try:
-            if admitted.handling is Handling.RAW or (sniffed := await self._sniff(opening, admitted)) is None:
-                await self._tunnel(opening, admitted)
+            if admitted.handling is Handling.RAW or (sniffed := await self._sniff(pending, admitted)) is None:
+                await self._tunnel(pending, admitted)
             else:
                 admitted.handling = Handling.INSPECT
                 connection = await self._inspector.take(client, admitted, sniffed, self._closed)
                 self.open[connection] = client.slot
-                opening.hand_over(connection)
+                pending.hand_over(connection)
                 connection.start()
         except (ClientLeft, asyncio.CancelledError):
             admitted.end()
@@ -164,10 +164,10 @@ class Dispatcher:
             return False
         return True
 
-    async def _sniff(self, opening: _Opening, admitted: Admitted) -> SniffedProtocol | None:
+    async def _sniff(self, pending: _PendingConnection, admitted: Admitted) -> SniffedProtocol | None:
         """Check what the client speaks. Return the protocol to inspect, or None for a tunnel."""
-        ctx, client = opening.ctx, opening.client
-        opening.establish(admitted)
+        ctx, client = pending.ctx, pending.client
+        pending.establish(admitted)
         timeouts = self._timeouts
         client.set_timeout(timeouts.server_first if admitted.session.dry_run else timeouts.opening)
         sniffed = await client.sniffed()
@@ -183,17 +183,17 @@ class Dispatcher:
         _check_server_name(admitted, name)
         return None if admitted.handling is Handling.TUNNEL else sniffed
 
-    async def _tunnel(self, opening: _Opening, admitted: Admitted) -> None:
-        client = opening.client
+    async def _tunnel(self, pending: _PendingConnection, admitted: Admitted) -> None:
+        client = pending.client
         origin = await dial(admitted, self._timeouts.dial, self.poller.first_ready)
         try:
-            opening.establish(admitted)
+            pending.establish(admitted)
         except ClientLeft:
             origin.close()
             raise
         tunnel = Tunnel(self._splicer, admitted, client.sock, origin, self._closed)
         self.open[tunnel] = client.slot
-        opening.hand_over(tunnel)
+        pending.hand_over(tunnel)
         try:
             tunnel.start(bytes(client.received))
         except Exception as error:

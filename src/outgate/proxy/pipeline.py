@@ -102,11 +102,11 @@ class Pipeline:
         return admitted
 
     async def identify_connection(
-        self, ctx: RequestContext, target: str, token: str | None, objection: Refusal | None
+        self, ctx: RequestContext, target: str, token: str | None, listener_refusal: Refusal | None
     ) -> Connection:
         """Parse the `host:port` of a CONNECT or SOCKS request, and identify its client.
 
-        An `objection` of the listener's refuses it whatever the policy says.
+        A `listener_refusal` refuses it whatever the policy says.
         """
         ctx.host = target.rpartition("@")[2]
         try:
@@ -114,8 +114,8 @@ class Pipeline:
             ctx.host, ctx.port = host.text, port
         finally:  # also for a bad host, so that the refusal is on the session's record
             ctx.session = await self.identify(ctx.source, token)
-            if objection is not None:
-                raise objection
+            if listener_refusal is not None:
+                raise listener_refusal
         return Connection(host, port)
 
     async def admit_connection(self, ctx: RequestContext, destination: Connection, cut: Cut) -> Admitted:

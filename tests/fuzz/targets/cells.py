@@ -103,17 +103,17 @@ def guest_changes(data):
             given[name] = Stamp.of(os.lstat(workspace / name))
         pinned = given["pinned"]
         layout = SimpleNamespace(is_writable=lambda path: not f"{path}/".startswith(f"{workspace}/pinned/"))
-        intake = ChangeApplier(str(workspace), layout, given, 1 << 16, 8)
+        applier = ChangeApplier(str(workspace), layout, given, 1 << 16, 8)
         try:
             with suppress(wire.ProtocolError):
                 for frame in filter(None, data.split(b"\n")):
-                    intake.take(frame[0], frame[1:])
-            intake.finish()
+                    applier.take(frame[0], frame[1:])
+            applier.finish()
         finally:
-            os.close(intake._top)  # the host agent leaves that to its exit
+            os.close(applier._top)  # the host agent leaves that to its exit
         assert sorted(os.listdir(directory)) == ["outside", "workspace"] and not os.listdir(outside)
         assert Stamp.of(os.lstat(workspace / "pinned")) == pinned
-        assert all(text.isprintable() for refusal in intake.refused.items() for text in refusal)
+        assert all(text.isprintable() for refusal in applier.refused.items() for text in refusal)
         made = [
             Path(above, name)
             for above, directories, files in os.walk(workspace)

@@ -1,6 +1,6 @@
 """Files that users write. Each gives a value, or one error that is safe to print.
 
-No input can make these read a file outside a scratch folder, or a variable of the real environment.
+No input can make these read a file outside a scratch directory, or a variable of the real environment.
 """
 
 import fnmatch

@@ -269,7 +269,7 @@ def decoded(coding, pieces):
 
 
 @pytest.mark.parametrize("coding", CODINGS)
-def test_decoding_at_any_border(coding):
+def test_decoding_at_any_boundary(coding):
     text = content(300) + bytes(3 * PIECE)
     packed = CODINGS[coding](text)
     assert decoded(coding, [bytes([byte]) for byte in packed]) == text

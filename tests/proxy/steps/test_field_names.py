@@ -30,7 +30,7 @@ CASES = {
     "text as a form": (FORM, b"hunter2", (MORE,)),
     "base64 as a form": (FORM, b"aHVudGVyMg==", (MORE,)),
     "multipart": (MULTIPART, part(b"a", b'name="v"') + part(b"b", b"") + b"--b--\r\n", ("a", "b")),
-    "part at a border": (MULTIPART, part(b"a", bytes((1 << 20) - 80)) + part(b"b", b""), ("a", "b")),
+    "part at a boundary": (MULTIPART, part(b"a", bytes((1 << 20) - 80)) + part(b"b", b""), ("a", "b")),
     "many parts": (MULTIPART, part(b"a", b"") * 999, ("a", MORE)),
     "binary": ("image/png", b"a=b", ()),
 }

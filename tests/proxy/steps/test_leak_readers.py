@@ -42,7 +42,7 @@ def test_a_bomb_is_given_up_at_the_bound_and_read_in_small_steps(coding):
     assert FREE_BYTES - 2 * PIECE < done <= FREE_BYTES + (MAX_RATIO + 1) * len(bomb)
 
 
-def test_a_gzip_file_is_found_behind_false_starts_at_every_border():
+def test_a_gzip_file_is_found_behind_false_starts_at_every_boundary():
     body = b"--form\r\n\x1f\x8b\x08\xff" + gzip.compress(b"one") + b"\x1f" + gzip.compress(TEXT) + b"--form--"
     for cut in range(len(body)):
         assert TEXT in searched(lambda search: BodyReader((), search), [body[:cut], body[cut:]])[-1]

@@ -18,7 +18,7 @@ from tests.lab.waiting import wait_for
 from tests.runtime.test_terminal import Screen
 
 FILES = {
-    **dict.fromkeys(("same", "edited", "gone", "runs", "now-folder", "now-link", "with space", "ünï"), "old"),
+    **dict.fromkeys(("same", "edited", "gone", "runs", "now-dir", "now-link", "with space", "ünï"), "old"),
     **dict.fromkeys(
         ("moved/deep/file", "remade/old", "remade/again", "now-file/inner", "closed/file"), "old"
     ),
@@ -27,7 +27,7 @@ FILES = {
 CHANGES = r"""
     set -e; echo new >>edited; rm gone; chmod +x runs; mv moved there; echo more >there/deep/more
     rm -r remade; mkdir remade; echo new >remade/again; mkdir -p empty/inner
-    rm now-folder; mkdir now-folder; echo new >now-folder/file; rm -r now-file; echo new >now-file
+    rm now-dir; mkdir now-dir; echo new >now-dir/file; rm -r now-file; echo new >now-file
     rm now-link; ln -s /etc/passwd now-link; rm was-link; mkdir was-link; echo new >was-link/again
     chmod +w closed; mv closed/file closed/other; chmod -w closed
     mkdir sealed; touch sealed/a; chmod 500 sealed

@@ -1,4 +1,4 @@
-"""The leak guard's matcher: each spelling is found at every border, and only the whole value is."""
+"""The leak guard's matcher: each spelling is found at every boundary, and only the whole value is."""
 
 import base64
 import json
@@ -71,7 +71,7 @@ def test_a_spelling_is_found_and_redacted(guard, spelling):
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
-def test_a_spelling_is_found_at_every_border(guard, spelling):
+def test_a_spelling_is_found_at_every_boundary(guard, spelling):
     data = SPELLINGS[spelling](VALUE).encode()
     for cut in range(len(data)):
         stream = guard.stream()

@@ -54,18 +54,22 @@ def verify(
     if not checkpoint and not _has_segments(directory):
         raise OutgateError(f"There is no journal in {directory}; name its state directory with --state-dir.")
     public_key = read_public_key(key) if key else load_public_key(state)
-    witnessed: set[Checkpoint] = set()
+    external_checkpoints: set[Checkpoint] = set()
     ignored = 0
     for path in checkpoint or ():
         external = read_external_checkpoints(path, public_key)
-        witnessed |= external.checkpoints
+        external_checkpoints |= external.checkpoints
         ignored += external.ignored
-    result = verify_journal(directory, public_key, witnessed)
+    result = verify_journal(directory, public_key, external_checkpoints)
     if as_json:
-        given = {"key": key_id(public_key), "checkpoints": len(witnessed), "checkpoints_ignored": ignored}
+        given = {
+            "key": key_id(public_key),
+            "checkpoints": len(external_checkpoints),
+            "checkpoints_ignored": ignored,
+        }
         print(json.dumps({"intact": result.intact, **given, **asdict(result)}, indent=2))
     else:
-        for line in _describe(result, key_id(public_key), len(witnessed), ignored):
+        for line in _describe(result, key_id(public_key), len(external_checkpoints), ignored):
             print(printable(line))
     if not result.intact:
         raise typer.Exit(1)

@@ -58,10 +58,10 @@ class RequestBody(_Body):
     """What the client sends after the head: the body, and later the messages of a WebSocket."""
 
     # Few requests have any of these.
-    invited = False  # the client has had a "100 Continue"
-    invitation_overdue = False  # the origin did not answer `Expect` in time
+    continue_sent = False  # the client has had a "100 Continue"
+    continue_overdue = False  # the origin did not answer `Expect` in time
     judged: JudgedFrames | None = None
-    _invitation: asyncio.TimerHandle | None = None
+    _continue_timer: asyncio.TimerHandle | None = None
     _resume: Callable[[], None] | None = None
 
     def __init__(
@@ -79,15 +79,15 @@ class RequestBody(_Body):
         self._client = client
 
     @property
-    def never_invited(self) -> bool:
+    def continue_withheld(self) -> bool:
         """Whether the client waited for "100 Continue", never got it, and has sent nothing."""
-        return self._invitation is not None and not self.invited and not self.relay.begun
+        return self._continue_timer is not None and not self.continue_sent and not self.relay.begun
 
     def buffered(self, session: Session) -> BufferedBody:
         """Return the one bounded reader that all steps share."""
         if self._buffered is None:
             held = HeldBody(self._spools.share(session))
-            self._buffered = BufferedBody(self._request, self.relay, held, self.invite, self._timeout)
+            self._buffered = BufferedBody(self._request, self.relay, held, self.send_continue, self._timeout)
             self.relay = self._buffered.relay
         return self._buffered
 
@@ -125,20 +125,20 @@ class RequestBody(_Body):
         self._resume = resume
         self.relay.open(origin, throttle, resume)
 
-    def invite(self) -> None:
+    def send_continue(self) -> None:
         """Send "100 Continue", if the client waits for one."""
-        if not self.invited and _expects_continue(self._request):
-            self.invited = True
+        if not self.continue_sent and _expects_continue(self._request):
+            self.continue_sent = True
             self._client.send_response(CONTINUE, False)
 
-    def invite_after(self, seconds: float) -> None:
+    def continue_after(self, seconds: float) -> None:
         """Invite the body unless the origin does so in time, since many origins never answer `Expect`."""
         if not self.relay.received and _expects_continue(self._request):
-            self._invitation = asyncio.get_running_loop().call_later(seconds, self._invite_late)
+            self._continue_timer = asyncio.get_running_loop().call_later(seconds, self._continue_late)
 
-    def cancel_invitation(self) -> None:
-        if self._invitation is not None:
-            self._invitation.cancel()
+    def cancel_continue(self) -> None:
+        if self._continue_timer is not None:
+            self._continue_timer.cancel()
 
     def release(self) -> None:
         """Free a held body that has been sent, since the response may last long."""
@@ -149,17 +149,17 @@ class RequestBody(_Body):
         """Free what is held, and drop every reference that would make a cycle."""
         self._drop_relay()
         self._count, self._resume = _nothing, None
-        if self._invitation is not None:
-            self._invitation.cancel()
+        if self._continue_timer is not None:
+            self._continue_timer.cancel()
         if self.judged is not None:
             self.judged.close()
             self.judged = None
         if isinstance(self.relay, StagedRelay):  # its stages refer to the request's context
             self.relay = Relay(self._client, True, _nothing)
 
-    def _invite_late(self) -> None:
-        self.invitation_overdue = True
-        self.invite()
+    def _continue_late(self) -> None:
+        self.continue_overdue = True
+        self.send_continue()
 
     def _message_judged(self) -> None:
         if self._resume is not None:

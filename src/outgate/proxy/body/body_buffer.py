@@ -166,12 +166,17 @@ class BufferedBody:
     """The stage that holds a request's body. Its `relay` takes the place of the plain one."""
 
     def __init__(
-        self, request: HttpRequest, plain: Relay, body: HeldBody, invite: Callable[[], None], timeout: float
+        self,
+        request: HttpRequest,
+        plain: Relay,
+        body: HeldBody,
+        send_continue: Callable[[], None],
+        timeout: float,
     ) -> None:
-        """`invite` tells a client that waits for "100 Continue" to send."""
+        """`send_continue` tells a client that waits for "100 Continue" to send."""
         self._stated = int(request.header(b"content-length") or 0)
         self._body = body
-        self._invite = invite
+        self._send_continue = send_continue
         self._timeout = timeout
         self._deadline = asyncio.get_running_loop().time() + timeout
         self._behind = bytearray()  # what came when nobody asked for more
@@ -236,7 +241,7 @@ class BufferedBody:
         self.put(behind)
         if not self.relay.received and self._body.size < size:
             self._arrived.clear()
-            self._invite()
+            self._send_continue()
             self.relay.pace()
             try:
                 async with asyncio.timeout_at(self._deadline):

@@ -102,7 +102,7 @@ class Exchange:
             admitted.bytes_up += size
             origin.send_request(request, not request.has_body)
             if request.has_body:
-                self._up.invite_after(self._timeouts.expect)
+                self._up.continue_after(self._timeouts.expect)
                 self._up.open(origin, admitted.permit.up, self._resume_up)
         except Exception as error:
             self._stop(_refusal_for(error, from_client=self._down is None), at_once=False)
@@ -117,7 +117,7 @@ class Exchange:
                 self.cut(_refusal_for(error, from_client=False))
             return
         ctx = self.ctx
-        self._up.cancel_invitation()
+        self._up.cancel_continue()
         self._down = ctx.response_body = ResponseBody(
             response,
             self._origin,
@@ -156,9 +156,9 @@ class Exchange:
             detail = f"The origin sent more than {MAX_INTERIM_RESPONSES} 1xx responses."
             raise Refusal.upstream(detail, "http_protocol_error")
         if response.status == 100:
-            if self._up.invited:
+            if self._up.continue_sent:
                 return
-            self._up.invited = True
+            self._up.continue_sent = True
         for filter in self.ctx.filters:
             filter.head(response)
         response.headers = end_to_end(response.headers)
@@ -177,7 +177,7 @@ class Exchange:
             self._answer(self._problem)
         # The legs are let go only once both peers have caught up, so what waits for them stays bounded.
         elif self._answering and self._down is not None and self._down.relay.delivered:
-            if not (self._up.relay.delivered or self._up.never_invited):
+            if not (self._up.relay.delivered or self._up.continue_withheld):
                 return
             assert self._origin is not None
             self._origin.finish()
@@ -219,7 +219,7 @@ class Exchange:
             self._settle()
         elif hangup and self._may_retry(cause) and self._up.relay.rewind():
             leg.abort(at_once=True)
-            self._up.cancel_invitation()
+            self._up.cancel_continue()
             self._origin, self._retried = None, True
             self._run(self._send())
         else:
@@ -260,7 +260,7 @@ class Exchange:
 
     def _may_retry(self, cause: Exception) -> bool:
         """An origin may close an idle connection just as a request is sent on it."""
-        if self._retried or self._down is not None or self._interim_responses or self._up.invitation_overdue:
+        if self._retried or self._down is not None or self._interim_responses or self._up.continue_overdue:
             return False
         idempotent = self.ctx.request.method.upper() in _IDEMPOTENT
         return isinstance(cause, Unprocessed) or (self._reused and idempotent)
@@ -308,7 +308,7 @@ class Exchange:
             if self._record(problem).status < 300 and not self._up.relay.received:
                 self._answer_by = self._loop.time() + self._timeouts.drain
                 self._up.relay.abandon()
-                self._up.invite()
+                self._up.send_continue()
                 return
         except Exception as error:
             problem = Refusal.of(error)

@@ -108,7 +108,7 @@ def _form(data: bytes, whole: bool, redact: Redact) -> Iterator[str]:
 async def _parts(body: HeldBody, delimiter: bytes) -> AsyncIterator[str]:
     parts = 0
     for start in range(0, body.size, _READ):
-        # Each window starts a byte early and ends a head late, so no border splits a part's head.
+        # Each window starts a byte early and ends a head late, so no part's head is split.
         window = body.read(_READ + _PART_HEAD, start - 1) if start else b"\n" + body.read(_READ + _PART_HEAD)
         at = -1
         while 0 <= (at := window.find(delimiter, at + 1)) < _READ:

@@ -1,7 +1,7 @@
 // Calls to the gateway. The tab keeps only a pass, never a token, and no cookie exists for another site to borrow.
 
 const KEY = "outgate.pass";
-const PATIENCE_MS = 20000;
+const TIMEOUT_MS = 20000;
 
 /** A failed call. Its `status` is 0 if the gateway did not answer. */
 export class ApiError extends Error {
@@ -24,7 +24,7 @@ export async function call(method, path, { query = {}, body, secret } = {}) {
       headers: { Authorization: `Bearer ${shown}` },
       body: body && JSON.stringify(body),
       redirect: "error",
-      signal: AbortSignal.timeout(PATIENCE_MS),
+      signal: AbortSignal.timeout(TIMEOUT_MS),
     });
     answer = response.status === 204 ? null : await response.json();
   } catch {
