@@ -2,9 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from outgate.runtime.workspace import git
-
-WORKSPACE = Path("/project")
+from outgate.runtime.workspace import git, git_config
 
 
 @pytest.mark.parametrize(
@@ -23,17 +21,17 @@ WORKSPACE = Path("/project")
     ],
 )
 def test_what_could_run_code_is_not_harmless(config):
-    assert "evil" not in git.harmless_part(config, WORKSPACE / "a/.git", WORKSPACE)
+    assert "evil" not in git_config.merge("", config).text
 
 
 def test_what_clone_writes_is_harmless():
     config = (
-        "[core]\n\trepositoryformatversion = 0\n\tbare = false\n\tworktree = ../../b\n"
+        "[core]\n\trepositoryformatversion = 0\n\tbare = false\n"
         '[remote "origin"]\n\turl = git@git.example.com:a/b.git\n'
         "\tfetch = +refs/heads/*:refs/remotes/origin/*\n"
         '[branch "fix/it"]\n\tremote = origin\n\tmerge = refs/heads/fix/it\n'
     )
-    assert git.harmless_part(config, WORKSPACE / "a/.git", WORKSPACE) == config
+    assert git_config.merge("", config).text == config
 
 
 def test_includes_and_hook_directories_are_read_as_git_reads_them(tmp_path):

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from outgate.runtime.files import mounts, safe_paths
 from outgate.runtime.files.safe_paths import Listing, walk
-from outgate.runtime.workspace import git, own_code
+from outgate.runtime.workspace import git, git_config, own_code
 from outgate.runtime.workspace.protection import Protection, settings_in
 
 _SET_ID = stat.S_ISUID | stat.S_ISGID
@@ -140,7 +140,7 @@ def _disable_repository(listing: Listing, workspace: Path) -> list[str]:
             harmless = _is_usual_commondir(listing)
         else:
             config = git.read(name, listing.descriptor)
-            rest = git.harmless_part(config, listing.path, workspace)
+            rest = _harmless_part(config, listing.path, workspace)
             harmless = rest == config and len(os.fsencode(config)) == entry.stat().st_size
         if not harmless:
             aside = _set_aside(listing, name, rest)
@@ -148,6 +148,15 @@ def _disable_repository(listing: Listing, workspace: Path) -> list[str]:
                 f"{_shown(listing.path / name)} is new and could make git run code; it is now {aside}."
             )
     return lines
+
+
+def _harmless_part(config: str, directory: Path, workspace: Path) -> str:
+    def accepts(setting: git_config.Setting) -> bool:
+        if setting.name == "core.worktree":
+            return git.is_submodule_tree(directory, directory / (setting.value or ""), [workspace])
+        return git_config.is_harmless(setting)
+
+    return git_config.merge("", config, accepts).text
 
 
 def _only_samples(hooks: Path) -> bool:

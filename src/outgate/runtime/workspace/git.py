@@ -4,32 +4,13 @@ Git itself is never run for this, because a cell may have written the files.
 """
 
 import os
-import re
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 
-_LONGEST_FILE = 1 << 20
-_ITEM = re.compile(
-    r"""\[(?P<section>[\w.-]+)(?:\s+"(?:[^"\\\n]|\\.)*")?\]
-      | (?P<key>[a-z][a-z0-9-]*)[ \t]*=(?P<value>(?:"(?:[^"\\\n]|\\[\s\S])*"|\\[\s\S]|[^"\\\n\#;])*)
-      | [\#;].*""",
-    re.IGNORECASE | re.VERBOSE,
-)
-_ESCAPES = {"\n": "", "n": "\n", "t": "\t", "b": "\b"}
-_HEADER = re.compile(r'\[([a-z]+)( "[\w./@+-]+")?\]', re.ASCII)
-_SETTING = re.compile(r"\t([A-Za-z]+) = ([^\\\x00-\x1f]*)")
-_ADDRESS = re.compile(r"(?!.*::)[\w/.][\w/.:@~+%-]*", re.ASCII)  # `ext::` runs a command
-# These are the keys that init, clone, worktree and submodule write. None names a program or another config.
-_HARMLESS = {
-    "core": "repositoryformatversion filemode bare logallrefupdates ignorecase symlinks sparsecheckout "
-    "sparsecheckoutcone precomposeunicode autocrlf",
-    "extensions": "objectformat refstorage worktreeconfig",
-    "remote": "url pushurl fetch mirror promisor partialclonefilter tagopt",
-    "branch": "remote merge rebase",
-    "submodule": "url active",
-    "user": "name email",
-}
+from outgate.runtime.workspace import git_config
+
+LONGEST_FILE = 1 << 20
 
 
 def is_git_directory(names: Collection[str]) -> bool:
@@ -37,14 +18,14 @@ def is_git_directory(names: Collection[str]) -> bool:
     return "HEAD" in names and ("commondir" in names or ("objects" in names and "refs" in names))
 
 
-def read(path: Path | str, directory: int | None = None) -> str:
+def read(path: Path | str, directory: int | None = None, limit: int = LONGEST_FILE) -> str:
     """Return the start of a regular file, or an empty string. A name in `directory` must not be a link."""
     flags = os.O_RDONLY | os.O_NONBLOCK | (0 if directory is None else os.O_NOFOLLOW)
     try:
         if not stat.S_ISREG(os.stat(path, dir_fd=directory).st_mode):
             return ""
         with open(os.open(path, flags, dir_fd=directory), "rb") as file:
-            return os.fsdecode(file.read(_LONGEST_FILE) or b"").replace("\0", "\n")
+            return os.fsdecode(file.read(limit) or b"").replace("\0", "\n")
     except OSError:
         return ""
 
@@ -69,47 +50,49 @@ def with_includes(configs: Collection[Path]) -> tuple[list[Path], list[Path]]:
         if (real := os.path.realpath(file)) in seen:
             continue
         seen.add(real)
-        for name, value in _settings(read(file)):
-            if name in ("include.path", "includeif.path"):
-                files.append(file.parent / os.path.expanduser(value))
-            elif name == "core.hookspath":
-                hooks.append(Path(os.path.expanduser(value)))
+        includes, hook_paths = named_paths(read(file))
+        files += (file.parent / path for path in includes)
+        hooks += hook_paths
     return files, hooks
 
 
-def harmless_part(config: str, directory: Path, workspace: Path) -> str:
-    """Return only the lines of a config that are plainly harmless and written as git writes them."""
-    kept, section = [], ""
-    for line in config.split("\n"):
-        if header := _HEADER.fullmatch(line):
-            section = header[1]
-            kept.append(line)
-        elif (setting := _SETTING.fullmatch(line)) and _is_harmless(
-            section, setting[1], setting[2], directory, workspace
-        ):
-            kept.append(line)
-    return "".join(f"{line}\n" for line in kept)
+def named_paths(config: str) -> tuple[list[Path], list[Path]]:
+    """Return the files that one config includes, and each `core.hooksPath` that it sets."""
+    includes, hooks = [], []
+    for (section, _), key, value in git_config.settings(config.replace("\0", "\n")):
+        if value and section in ("include", "includeif") and key == "path":
+            includes.append(Path(os.path.expanduser(value)))
+        elif value and (section, key) == ("core", "hookspath"):
+            hooks.append(Path(os.path.expanduser(value)))
+    return includes, hooks
 
 
-def _is_harmless(section: str, key: str, value: str, directory: Path, workspace: Path) -> bool:
-    key = key.lower()
-    if (section, key) == (
-        "core",
-        "worktree",
-    ):  # a submodule's; elsewhere, a checkout would overwrite the host
-        return bool(_ADDRESS.fullmatch(value)) and Path(os.path.realpath(directory / value)).is_relative_to(
-            workspace
-        )
-    if key in ("url", "pushurl", "remote") and not _ADDRESS.fullmatch(value):
-        return False
-    return key in _HARMLESS.get(section, "").split()
+def common_directory(directory: Path) -> Path:
+    """Return where a git directory's config, hooks, objects and refs are, even if it is still being made."""
+    usual = directory.parent.parent if directory.parent.name == "worktrees" else directory
+    return Path(os.path.realpath(pointed_at(directory / "commondir") or usual))
 
 
-def _settings(config: str) -> Iterator[tuple[str, str]]:
-    section = ""
-    for item in _ITEM.finditer(config.replace("\r\n", "\n")):
-        if item["section"]:
-            section = item["section"]
-        elif item["key"] and (value := item["value"].strip()):
-            plain = re.sub(r'\\([\s\S])|"', lambda found: _ESCAPES.get(found[1], found[1] or ""), value)
-            yield f"{section}.{item['key']}".lower(), plain
+def directory_of(work_tree: Path) -> Path:
+    """Return the git directory that a work tree's `.git` is or names."""
+    return Path(os.path.realpath(pointed_at(work_tree / ".git", "gitdir: ") or work_tree / ".git"))
+
+
+def work_trees_named(directory: Path) -> list[Path]:
+    """Return the work trees that a git directory names, as a submodule's and a linked work tree's do."""
+    configs = (read(directory / name) for name in ("config", "config.worktree"))
+    named = [
+        each for config in configs for each in git_config.settings(config) if each.name == "core.worktree"
+    ]
+    linked = pointed_at(directory / "gitdir")
+    return [*(directory / each.value for each in named if each.value), *([linked.parent] if linked else [])]
+
+
+def is_submodule_tree(directory: Path, work_tree: Path, shared: Collection[Path]) -> bool:
+    """Whether a git directory's `core.worktree` is like a submodule's.
+
+    With any other, a checkout on the host could write outside the workspace or into a git directory.
+    """
+    real = Path(os.path.realpath(work_tree))
+    inside = [real.relative_to(top) for top in shared if top in real.parents]
+    return "modules" in directory.parts[:-1] and bool(inside) and ".git" not in inside[0].parts

@@ -7,7 +7,7 @@ afterwards renames whatever would shadow Outgate or its libraries in the next ru
 
 import os
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from importlib.machinery import all_suffixes
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from outgate.runtime.spec import CannotStart
 from outgate.runtime.workspace import git
 
 _PACKAGE = Path(__file__).parents[2]
+_METADATA = (".dist-info", ".egg-info")
 _PATH_AT_START = tuple(sys.path)
 # Libraries try to import these, whether or not they are installed.
 _OPTIONAL = (
@@ -68,10 +69,27 @@ def stop_importing_from(directory: Path) -> None:
 
 def shadows(directory: Path) -> list[str]:
     """The entries that `python -m outgate` might run if it were started in `directory`."""
+    taken = module_names()
+    return sorted(name for name in os.listdir(directory) if _is_imported(directory / name, taken))
+
+
+def module_names() -> set[str]:
+    """Return the top-level modules that Outgate or its libraries might import."""
     taken = {*sys.stdlib_module_names, *_OPTIONAL, "outgate"}
     for each in filter(os.path.isdir, _import_directories()):
         taken.update(name.partition(".")[0] for name in os.listdir(each))
-    return sorted(name for name in os.listdir(directory) if _is_imported(directory / name, taken))
+    return taken - {""}
+
+
+def would_shadow(parts: Sequence[str], is_link: bool, taken: Collection[str]) -> bool:
+    """Whether a new file or link at this path below the start directory could make one of `shadows`."""
+    top, *below = parts
+    if top.endswith(_METADATA):
+        return below == ["entry_points.txt"] or (is_link and not below)
+    if below:
+        return top in taken and len(below) == 1 and below[0] in (f"__init__{end}" for end in all_suffixes())
+    stem, dot, rest = top.partition(".")
+    return stem in taken and (dot + rest in all_suffixes() if dot else is_link)
 
 
 def shared_packages(site_directories: Collection[Path]) -> Iterator[Path]:
@@ -98,7 +116,7 @@ def _file_numbers(top: Path) -> Iterator[tuple[int, int]]:
 
 
 def _is_imported(path: Path, taken: Collection[str]) -> bool:
-    if path.name.lower().endswith((".dist-info", ".egg-info")):  # pydantic loads every plugin that it finds
+    if path.name.lower().endswith(_METADATA):  # pydantic loads every plugin that it finds
         return "pydantic" in git.read(path / "entry_points.txt")
     stem, dot, rest = path.name.partition(".")
     if not stem or stem not in taken:

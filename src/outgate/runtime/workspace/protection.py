@@ -2,12 +2,14 @@
 
 Such a path is resolved as the host would resolve it. Each directory and link on the way is pinned, so it
 cannot be swapped. The target is frozen: it is read-only, along with its hard links and whatever its links
-point to.
+point to. A directory that is shared directly gets mounts at these paths, and a copy's changes are screened
+against them.
 """
 
 import errno
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from outgate.runtime.files.safe_paths import hard_links, walk
@@ -25,75 +27,112 @@ def settings_in(directory: Path, names: Collection[str], workspace: Path) -> lis
     return [] if packaged else [directory / name for name in sorted(found)]
 
 
+def is_settings(parts: Sequence[str]) -> bool:
+    """Whether a relative path is, or lies in, the settings of an editor, an agent or a shell."""
+    first = next((name for name in parts if name in SETTINGS or name in _PACKAGE_DIRECTORIES), None)
+    return first in SETTINGS
+
+
+def hook_directory(base: Path, hooks_path: Path) -> Path:
+    """Return what to protect for a `core.hooksPath`. Husky's hooks, in `_`, run the scripts next to that."""
+    return base / (hooks_path.parent if hooks_path.name == "_" and hooks_path.parent.name else hooks_path)
+
+
+@dataclass
+class Inventory:
+    """The places from which the protected paths follow. Only a walk finds them all."""
+
+    work_trees: set[Path] = field(default_factory=set)
+    git_directories: set[Path] = field(default_factory=set)
+    settings: set[Path] = field(default_factory=set)
+    site_directories: set[Path] = field(default_factory=set)
+    closed: set[Path] = field(default_factory=set)  # cannot be listed, and so may hold a repository
+
+    def add_top(self, workspace: Path) -> None:
+        """Add what is known without a walk. A repository above the workspace can keep its hooks within it."""
+        self.work_trees.update(each for each in workspace.parents if os.path.exists(each / ".git"))
+        self.work_trees.add(workspace)
+        self.settings.update(workspace / name for name in SETTINGS)
+        if git.is_git_directory(_names(workspace)):
+            self.git_directories.add(workspace)
+
+    def add_all(self, workspace: Path, hidden: Collection[Path]) -> None:
+        self.add_top(workspace)
+        for listing in walk(workspace, hidden, self.closed.add):
+            self.settings.update(settings_in(listing.path, listing.entries, workspace))
+            if ".git" in listing.entries:
+                self.work_trees.add(listing.path)
+            if git.is_git_directory(listing.entries):
+                self.git_directories.add(listing.path)
+            if listing.path.name == "site-packages":
+                self.site_directories.add(listing.path)
+
+
 class Protection:
-    def __init__(self, workspace: Path, hidden: Collection[Path], hold: Callable[[Path, bytes | None], None]):
-        """`hold` makes a placeholder, or shares one that is there."""
+    def __init__(
+        self, workspace: Path, hidden: Collection[Path], hold: Callable[[Path, bytes | None], None] | None
+    ):
+        """`hold` makes a placeholder, or shares one that is there.
+
+        Without it, the paths are for screening a copy's changes. Missing paths are then listed too, and git's
+        own files are not frozen, since the screen has finer rules for them.
+        """
         self.pinned: set[Path] = set()
         self.frozen: set[Path] = set()
         self.repositories: set[Path] = set()  # git's own directories
+        self.git_files: set[Path] = set()  # their configs, hooks and pointers
         self.settings: set[Path] = set()
         self.own: set[Path] = set()  # what is frozen because Outgate runs from it
         self._workspace, self._hidden, self._hold = workspace, hidden, hold
         self._files: set[Path] = set()
-        self._closed: set[Path] = set()
 
     def survey(self, protected: Collection[Path], named: Collection[Path] = ()) -> None:
-        """Find the paths to pin and freeze.
+        """Find the paths to pin and freeze in a directory that is shared directly."""
+        inventory = Inventory()
+        inventory.add_all(self._workspace, self._hidden)
+        self.add(own_code.paths(self._workspace))
+        sites = [each for each in inventory.site_directories if not self._is_frozen(each)]
+        self.add(own_code.shared_packages(sites))
+        self.own = {path for path in self.frozen if self.frozen.isdisjoint(path.parents)}
+        self.add(protected, filter(os.path.lexists, (*self._hidden, *named)))
+        self.add_inventory(inventory)
+        self.add(hard_links(self._workspace, self._files, {*self._hidden, *self.frozen}))
 
-        Those in `named` are only pinned, to mean the same in the next run.
-        """
-        workspace = self._workspace
-        # A repository above the workspace can keep its hooks within it.
-        work_trees = [directory for directory in workspace.parents if os.path.exists(directory / ".git")]
-        work_trees.append(workspace)
-        bare, site_directories = [], []
-        self.settings.update(workspace / name for name in SETTINGS)
-        for listing in walk(workspace, self._hidden, self._close):
-            self.settings.update(settings_in(listing.path, listing.entries, workspace))
-            if ".git" in listing.entries and listing.path != workspace:
-                work_trees.append(listing.path)
-            if git.is_git_directory(listing.entries):
-                bare.append(listing.path)
-            if listing.path.name == "site-packages":
-                site_directories.append(listing.path)
-        for path in own_code.paths(workspace):
+    def add(self, frozen: Iterable[Path], pinned: Iterable[Path] = ()) -> None:
+        """Freeze some paths, and pin others so that they mean the same in the next run."""
+        for path in frozen:
             self._freeze(path)
-        for path in own_code.shared_packages(
-            [each for each in site_directories if not self._is_frozen(each)]
-        ):
-            self._freeze(path)
-        self.own = {path for path in self.frozen - self._closed if self.frozen.isdisjoint(path.parents)}
-        for path in (*self.settings, *protected):
-            self._freeze(path)
-        for path in filter(os.path.lexists, (*self._hidden, *named)):
+        for path in pinned:
             self._reach(path)
+
+    def add_inventory(self, inventory: Inventory) -> None:
+        for directory in inventory.closed:
+            self._reach(directory)
+            self.frozen.add(directory)
+        self.settings |= inventory.settings
+        self.add(inventory.settings)
         user_configs, user_hooks = git.with_includes(git.user_configs())
         for path in user_configs:
             self._freeze(path, b"")
-        for directory in work_trees:
+        for directory in sorted(inventory.work_trees):
             self._work_tree(directory, user_hooks)
-        for directory in bare:
+        for directory in sorted(inventory.git_directories):
             if directory not in self.repositories:
                 self._hooks(directory, [*self._repository(directory), *user_hooks])
-        for path in hard_links(workspace, self._files, {*self._hidden, *self.frozen}):
-            self._freeze(path)
 
     def _is_frozen(self, path: Path) -> bool:
         return not self.frozen.isdisjoint((path, *path.parents))
 
-    def _close(self, directory: Path) -> None:
-        """Protect a directory that cannot be listed, since it may hold a repository."""
-        self._reach(directory)
-        self.frozen.add(directory)
-        self._closed.add(directory)
-
     def _work_tree(self, directory: Path, user_hooks: list[Path]) -> None:
         own = directory / ".git"
         if not os.path.isdir(own):
-            self._freeze(own)
+            self._git_file(own)
             own = git.pointed_at(own, "gitdir: ") or own
-        if git.is_git_directory(_names(own)):
-            self._hooks(directory, [*self._repository(own), *user_hooks])
+        if not self._hold or git.is_git_directory(_names(own)):
+            hooks = [*self._repository(own), *user_hooks]
+            self._hooks(directory, hooks)
+            if not self._hold:  # the hooks of a push run in the git directory
+                self._hooks(own, hooks)
         else:
             self._freeze(own)
 
@@ -101,22 +140,32 @@ class Protection:
         """Protect a repository, and return the hook directories that its config names."""
         directory = self._reach(directory)
         self.repositories.add(directory)
-        self._freeze(directory / "commondir", stubs.SAME_DIRECTORY)
+        self._git_file(directory / "commondir", stubs.SAME_DIRECTORY)
         if os.path.lexists(directory / "gitdir"):
-            self._freeze(directory / "gitdir")
-        common = self._reach(git.pointed_at(directory / "commondir") or directory)
-        self._freeze(common / "hooks")
-        configs, hooks = git.with_includes([common / "config", directory / "config.worktree"])
-        for path in configs:
+            self._git_file(directory / "gitdir")
+        common = self._reach(git.pointed_at(directory / "commondir") or git.common_directory(directory))
+        self.repositories.add(common)
+        self._git_file(common / "hooks")
+        own_configs = [common / "config", directory / "config.worktree"]
+        configs, hooks = git.with_includes(own_configs)
+        for path in own_configs:
+            self._git_file(path, b"")
+        for path in configs[len(own_configs) :]:
             self._freeze(path, b"")
+        if not self._hold:  # as a link, such a work tree would take the host's checkout elsewhere
+            for work_tree in git.work_trees_named(directory):
+                self._hooks(self._reach(work_tree), hooks)
         return hooks
 
     def _hooks(self, base: Path, directories: list[Path]) -> None:
-        for directory in directories:
-            # Husky's hooks, in `_`, only run the scripts next to that directory.
-            self._freeze(
-                base / (directory.parent if directory.name == "_" and directory.parent.name else directory)
-            )
+        self.add(hook_directory(base, directory) for directory in directories)
+
+    def _git_file(self, path: Path, content: bytes | None = None) -> None:
+        was_frozen = path in self.frozen
+        self.git_files.add(path)
+        self._freeze(path, content)
+        if not self._hold and not was_frozen:
+            self.frozen.discard(path)
 
     def _freeze(self, path: Path, content: bytes | None = None) -> None:
         """Freeze `path`.
@@ -128,7 +177,9 @@ class Protection:
             end = waiting.pop()
             if os.path.isfile(end):
                 self._files.add(end)
-            if end in self.frozen or not end.is_relative_to(self._workspace) or not os.path.lexists(end):
+            if end in self.frozen or not end.is_relative_to(self._workspace):
+                continue
+            if self._hold and not os.path.lexists(end):
                 continue
             self.frozen.add(end)
             for listing in walk(end, self._hidden):
@@ -153,12 +204,17 @@ class Protection:
                     return Path("/")  # a loop, all of which is pinned by now
                 ahead += reversed(here.readlink().parts)
                 here = here.parent
-            elif ahead and (not os.path.isdir(here) or (here in self.pinned and _is_placeholder(here))):
+            elif ahead and self._hold and not self._can_hold_more(here):
                 return here
         return here
 
+    def _can_hold_more(self, path: Path) -> bool:
+        return os.path.isdir(path) and not (path in self.pinned and _is_placeholder(path))
+
     def _secure(self, path: Path, content: bytes | None) -> bool:
         """Make sure that `path` exists. False if it cannot be made, in which case a cell cannot either."""
+        if not self._hold:
+            return True
         try:
             if path in self.pinned or not stubs.is_marked(path.lstat()):
                 return True

@@ -1,0 +1,106 @@
+"""Judges the files in a git directory, other than its config, that git on the host would run or follow.
+
+Paths here are relative to the git directory, and their names are folded.
+"""
+
+import re
+import struct
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+from outgate.runtime.workspace import git_config
+from outgate.runtime.workspace.names import fold
+
+CONFIGS = ("config", "config.worktree")
+TODO_LISTS = ("rebase-merge/git-rebase-todo", "sequencer/todo")
+# A directory that has all the names of one of these sets is a git directory, or a linked work tree's common one.
+MARKS = (("HEAD", "objects", "refs"), ("HEAD", "commondir"), ("worktrees", "objects", "refs"))
+LARGEST_FILE = 256 << 20
+
+_STRATEGIES = ("ort", "recursive", "resolve", "octopus", "ours", "subtree")  # any other names a program
+_STEP = re.compile(
+    rb"\s*+(?:#.*|(?:[prsfedltmbu]|pick|revert|reword|edit|squash|fixup|drop|label|reset|merge|break|noop"
+    rb"|update-ref)(?:[ \t].*)?)?\s*"
+)
+_APPLY_OPTIONS = re.compile(rb"(?:\s*'(?:-[pC]\d+|--whitespace=[\w-]+|--ignore-[a-z-]+|--reject)')*\s*")
+_INDEX = re.compile(r"index|sharedindex\.\w+")
+_FORBIDDEN_IN_INDEX = re.compile(rb"(?i)(?:^|/)(?:\.\.|\.git)(?:/|$)|^/")
+
+
+def problem(path: Sequence[str], read: Callable[[], bytes]) -> str | None:
+    """Return why the host must not get a regular file at `path`, if there is a reason."""
+    name = "/".join(path)
+    if path[0] == "hooks":
+        return None if is_sample(path) else "git would run it"
+    if path[0] in ("remotes", "branches"):
+        return "git would take it for a remote"
+    if name in ("objects/info/alternates", "objects/info/http-alternates"):
+        return "git would read another repository's objects"
+    if name in ("rebase-merge/strategy", "sequencer/opts"):
+        text = read().decode("latin-1")
+        options = [each.value for each in git_config.settings(text) if each.key == "strategy"]
+        if not set(options if name == "sequencer/opts" else [text.strip()]) <= set(_STRATEGIES):
+            return "git would run its merge strategy as a program"
+    if name == "rebase-apply/apply-opt" and not _APPLY_OPTIONS.fullmatch(read()):
+        return "its options could make git write outside the work tree"
+    if _INDEX.fullmatch(name) and not _is_plain_index(read()):
+        return "it names a path in .git or outside the work tree, which a checkout would write"
+    return None
+
+
+def is_sample(path: Sequence[str]) -> bool:
+    return len(path) == 2 and path[1].endswith(".sample")
+
+
+def is_trusted(path: Sequence[str]) -> bool:
+    """Whether `path` is one at which git expects a file that it trusts, and never a directory."""
+    return path[0] in (*CONFIGS, "commondir", "gitdir") or (path[0] == "hooks" and len(path) > 1)
+
+
+def without_commands(todo: bytes, known: Collection[bytes]) -> bytes:
+    """Return a rebase's list of steps without its `exec` lines, other than those in `known`."""
+    return b"\n".join(line for line in todo.split(b"\n") if _STEP.fullmatch(line) or line in known)
+
+
+def _is_plain_index(index: bytes) -> bool:
+    """Git checks a path as it enters the index, but not when it checks the index out."""
+    if not index.startswith(b"DIRC"):
+        return True  # git refuses it
+    readings = 0
+    for hash_size in (20, 32):
+        try:
+            paths = list(_index_paths(index, hash_size))
+        except (ValueError, IndexError, struct.error):
+            continue
+        readings += 1
+        if any(_is_forbidden(path) for path in paths):
+            return False
+    return readings > 0
+
+
+def _is_forbidden(path: bytes) -> bool:
+    if not path.isascii() or b"~" in path:
+        path = "/".join(map(fold, path.decode(errors="replace").split("/"))).encode()
+    return bool(_FORBIDDEN_IN_INDEX.search(path))
+
+
+def _index_paths(index: bytes, hash_size: int) -> Iterator[bytes]:
+    """Yield the path of each entry, as gitformat-index(5) describes them."""
+    version, count = struct.unpack_from("!II", index, 4)
+    start, path = 12, b""
+    for _ in range(count):
+        at = start + 40 + hash_size
+        [flags] = struct.unpack_from("!H", index, at)
+        at += 4 if flags & 0x4000 else 2
+        kept = b""
+        if version == 4:  # the path starts with all but the last `cut` bytes of the one before
+            cut = index[at] & 0x7F
+            while index[at] & 0x80 and cut <= len(path):
+                at += 1
+                cut = (cut + 1) << 7 | index[at] & 0x7F
+            at, kept = at + 1, path[: max(len(path) - cut, 0)]
+        end = index.index(0, at)
+        path = kept + index[at:end]
+        if len(path) != flags & 0xFFF or len(path) == 0xFFF:
+            raise ValueError("an entry's length is wrong")
+        yield path
+        start = end + 1 if version == 4 else start + (end - start + 8) // 8 * 8

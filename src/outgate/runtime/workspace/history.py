@@ -1,0 +1,176 @@
+"""Tells whether a repository's history held a version of a file before a run.
+
+Only the commits that its refs named before the run are trusted. A cell can add and overwrite objects, packs,
+commit graphs, grafts, replace refs and alternates. So git only fetches objects here, from a scratch
+repository with no config, and each object is checked against its hash before it is used.
+"""
+
+import hashlib
+import os
+import re
+import shutil
+import stat
+import subprocess
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from outgate.runtime.files.safe_paths import walk
+from outgate.runtime.workspace import git
+
+MOST_COMMITS = 20_000
+_LARGEST_OBJECT = 16 << 20
+_TIMEOUT_SECONDS = 60
+# PATH is not used, since it often has a directory of the workspace, where a cell could plant a `git`.
+_SYSTEM_PATH = "/usr/bin:/bin:/usr/local/bin:/run/current-system/sw/bin"
+_TIP = re.compile(r"^(?:[0-9a-f]{64}|[0-9a-f]{40})\b", re.MULTILINE)
+
+
+class Entry(NamedTuple):
+    """A file's or a link's entry in a tree."""
+
+    mode: int
+    name: str  # of its object
+
+
+def read_tips(common: Path) -> list[str]:
+    """Return the objects that a repository's refs name, those of HEAD and the branches first."""
+    texts = [git.read(common / "HEAD"), *map(git.read, common.glob("worktrees/*/HEAD"))]
+    for listing in walk(common / "refs"):
+        texts += (git.read(name, listing.descriptor) for name in listing.entries)
+    texts.append(git.read(common / "packed-refs", limit=_LARGEST_OBJECT))
+    return list(dict.fromkeys(_TIP.findall("\n".join(texts))))
+
+
+class History:
+    """Answers for one repository. It starts git at the first question, and must be closed."""
+
+    def __init__(self, common: Path, tips: Sequence[str]) -> None:
+        self._common, self._tips = common, tips
+        self._algorithm = "sha256" if tips and len(tips[0]) == 64 else "sha1"
+        self._closing = ExitStack()
+        self._git: subprocess.Popen[bytes] | None = None
+        self._roots: list[str] = []
+        self._more_roots = self._walk()
+        self._children: dict[tuple[str, bytes], Entry | None] = {}
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._closing.close()
+
+    def holds(self, path: Sequence[str], content: bytes, mode: int) -> bool:
+        """Whether some commit has `content` at `path`. `mode` is the entry's, with its type."""
+        contents = [content]
+        if stat.S_ISREG(mode):
+            mode = stat.S_IFREG | (0o755 if mode & stat.S_IXUSR else 0o644)
+            if content.count(b"\r\n") == content.count(b"\n") > 0:  # as `core.autocrlf` checks it out
+                contents.append(content.replace(b"\r\n", b"\n"))
+        else:
+            mode = stat.S_IFLNK
+        names = (self._hash(b"blob", each) for each in contents)
+        wanted = {Entry(mode, name) for name in names if self._tips and self._read(name)}
+        return bool(wanted) and self._any(path, wanted.__contains__)
+
+    def lacks(self, path: Sequence[str]) -> bool:
+        """Whether some commit has no file at `path`."""
+        return self._any(path, lambda entry: entry is None or stat.S_ISDIR(entry.mode))
+
+    def _any(self, path: Sequence[str], matches: Callable[[Entry | None], bool]) -> bool:
+        names = [os.fsencode(name) for name in path]
+        for root in self._each_root():
+            entry: Entry | None = Entry(stat.S_IFDIR, root)
+            with suppress(LookupError):
+                for name in names:
+                    entry = self._child(entry.name, name) if entry and stat.S_ISDIR(entry.mode) else None
+                if matches(entry):
+                    return True
+        return False
+
+    def _each_root(self) -> Iterator[str]:
+        yield from self._roots
+        while root := next(self._more_roots, None):
+            self._roots.append(root)
+            yield root
+
+    def _walk(self) -> Iterator[str]:
+        """Yield the trees of the commits, starting with those nearest to a ref."""
+        waiting, seen = deque(self._tips), set(self._tips)
+        for _ in range(MOST_COMMITS):
+            if not waiting:
+                return
+            kind, body = self._read(waiting.popleft()) or (b"", b"")
+            header = body.partition(b"\n\n")[0] if kind in (b"commit", b"tag") else b""
+            for field, name in re.findall(r"(?m)^(tree|parent|object) (\w+)$", header.decode("latin-1")):
+                if field == "tree":
+                    yield name
+                elif name not in seen:
+                    seen.add(name)
+                    waiting.append(name)
+
+    def _child(self, tree: str, name: bytes) -> Entry | None:
+        """Raises LookupError if the tree cannot be read, so that a removed tree is not an empty one."""
+        if (tree, name) not in self._children:
+            kind, body = self._read(tree) or (b"", b"")
+            if kind != b"tree":
+                raise LookupError(tree)
+            entries = re.findall(rb"(?s)([0-7]+) ([^\0]+)\0(.{%d})" % (len(tree) // 2), body)
+            self._children[tree, name] = next(
+                (Entry(int(mode, 8), digest.hex()) for mode, each, digest in entries if each == name), None
+            )
+        return self._children[tree, name]
+
+    def _hash(self, kind: bytes, body: bytes) -> str:
+        return hashlib.new(self._algorithm, b"%s %d\0%s" % (kind, len(body), body)).hexdigest()
+
+    def _read(self, name: str) -> tuple[bytes, bytes] | None:
+        """Return an object's type and content, or None if it is missing or is not what its name says."""
+        try:
+            self._git = process = self._git or self._start()
+            assert process.stdin
+            assert process.stdout
+            process.stdin.write(f"{name}\n".encode())
+            process.stdin.flush()
+            _, kind, size = process.stdout.readline().split()
+            if int(size) > _LARGEST_OBJECT:
+                process.kill()
+                self._git = None
+                return None
+            body = process.stdout.read(int(size) + 1)[:-1]
+        except (OSError, ValueError):
+            return None
+        # A cell can store other content under the name of an object that the host's refs reach.
+        return (kind, body) if self._hash(kind, body) == name else None
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        if not (program := shutil.which("git", path=_SYSTEM_PATH)):
+            raise FileNotFoundError("git")
+        scratch = Path(self._closing.enter_context(tempfile.TemporaryDirectory(prefix="outgate-history-")))
+        (scratch / "refs").mkdir()
+        (scratch / "HEAD").write_text("ref: refs/heads/main\n")
+        (scratch / "config").write_text(
+            f"[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = {self._algorithm}\n"
+        )
+        env = {
+            "GIT_DIR": scratch,
+            "GIT_OBJECT_DIRECTORY": self._common / "objects",
+            "GIT_CONFIG_NOSYSTEM": "1",
+        }
+        process = subprocess.Popen(
+            [program, "cat-file", "--batch"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            cwd=scratch,
+            env={name: str(value) for name, value in env.items()},
+            start_new_session=True,
+        )
+        self._closing.enter_context(process)
+        timer = threading.Timer(_TIMEOUT_SECONDS, process.kill)
+        timer.start()
+        self._closing.callback(timer.join)
+        self._closing.callback(timer.cancel)
+        return process

@@ -1,0 +1,99 @@
+"""Records what the screening of a run's changes must know from the time when the run started.
+
+The record is stored, since `outgate changes apply` screens in another process, perhaps days later.
+"""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from outgate.base.errors import OutgateError
+from outgate.runtime.files.hiding import aliases
+from outgate.runtime.files.mount_table import read_mounts
+from outgate.runtime.spec import Files
+from outgate.runtime.workspace import git, history, own_code
+from outgate.runtime.workspace.protection import Inventory
+
+_VERSION = 1
+_PATHS, _TOP_TIPS, _ALL_TIPS = "paths.json", "top-tips.json", "all-tips.json"
+
+
+class RunStart(NamedTuple):
+    directory: Path
+    shared: list[Path]  # the host's directories of which the cell has copies
+    hidden: list[Path]
+    own: list[Path]  # what Outgate itself reads or runs
+    named: list[Path]  # paths that must mean the same in the next run
+    start_directory: Path | None  # where `python -m outgate` imports from
+
+    @classmethod
+    def load(cls, directory: Path) -> "RunStart":
+        data = _load(directory / _PATHS)
+        shared, hidden, own, named = (
+            [*map(Path, data[name])] for name in ("shared", "hidden", "own", "named")
+        )
+        return cls(directory, shared, hidden, own, named, data["start"] and Path(data["start"]))
+
+    def tips(self, inventory: Inventory) -> dict[Path, list[str]]:
+        """Return what each repository's refs named before any of the run's changes was applied.
+
+        The first call records those of the nested repositories. It comes before the first change, so a
+        repository that the cell made has none.
+        """
+        if not (self.directory / _ALL_TIPS).exists():
+            _store(self.directory / _ALL_TIPS, {"tips": _read_tips(inventory)})
+        tips = _load(self.directory / _ALL_TIPS)["tips"] | _load(self.directory / _TOP_TIPS)["tips"]
+        return {Path(common): names for common, names in tips.items()}
+
+
+def prepare(directory: Path, shared: Sequence[Path], files: Files) -> None:
+    """Store the record in `directory`. This walks no work tree. Raises CannotStart."""
+    table, top = read_mounts(), Inventory()
+
+    def names(paths: Iterable[Path]) -> list[str]:
+        return sorted({str(name) for path in paths for name in (path, *aliases(path, table, []))})
+
+    own = names((*files.protected, *files.read_only, *filter(None, [files.root])))
+    start = None
+    for each in shared:
+        own_code.check(each)
+        own += map(str, own_code.paths(each))
+        start = start or own_code.start_directory(each)
+        top.add_top(each)
+    if start:
+        own_code.stop_importing_from(start)
+    directory.mkdir(0o700, parents=True, exist_ok=True)
+    paths = {"shared": [*map(str, shared)], "hidden": names(files.hidden), "named": [*map(str, files.named)]}
+    _store(directory / _PATHS, {**paths, "own": own, "start": start and str(start)})
+    _store(directory / _TOP_TIPS, {"tips": _read_tips(top)})
+
+
+def _read_tips(inventory: Inventory) -> dict[str, list[str]]:
+    directories = {*inventory.git_directories, *map(git.directory_of, inventory.work_trees)}
+    return {str(common): history.read_tips(common) for common in set(map(git.common_directory, directories))}
+
+
+def _store(path: Path, data: dict[str, Any]) -> None:
+    """Write a whole file, unless another process was first."""
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as file, suppress(FileExistsError):
+        json.dump({"version": _VERSION, **data}, file)
+        file.flush()
+        os.link(file.name, path)
+
+
+def _load(path: Path) -> dict[str, Any]:
+    try:
+        data: dict[str, Any] = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise OutgateError(
+            f"The run's record {str(path)!r} cannot be read ({error}); discard the run's changes."
+        ) from None
+    if data.get("version") != _VERSION:
+        raise OutgateError(
+            f"Another version of Outgate wrote {str(path)!r}; apply the changes with that one."
+        )
+    return data
