@@ -12,7 +12,7 @@ from outgate.runtime.workspace.names import fold
 
 CONFIGS = ("config", "config.worktree")
 TODO_LISTS = ("rebase-merge/git-rebase-todo", "sequencer/todo")
-# A directory that has all the names of one of these sets is a git directory, or a linked work tree's common one.
+# With all the names of one set, a directory is a git directory, or a linked work tree's common directory.
 MARKS = (("HEAD", "objects", "refs"), ("HEAD", "commondir"), ("worktrees", "objects", "refs"))
 LARGEST_FILE = 256 << 20
 

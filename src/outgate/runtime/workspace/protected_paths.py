@@ -41,8 +41,8 @@ class PathSet:
         """Whether `name` is one of the paths, or lies in one."""
         return any(name[:length] in self._names for length in range(len(name) + 1))
 
-    def has_below(self, name: Name) -> bool:
-        return any(each[: len(name)] == name for each in self._names)
+    def below(self, name: Name) -> set[Name]:
+        return {each for each in self._names if each[: len(name)] == name}
 
 
 class ProtectedPaths:

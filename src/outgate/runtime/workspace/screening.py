@@ -29,7 +29,7 @@ from outgate.runtime.workspace import git, git_config, git_files, own_code
 from outgate.runtime.workspace.change import Change, Kind, Rewrite, Verdict, Withhold
 from outgate.runtime.workspace.history import History
 from outgate.runtime.workspace.names import fold, folded
-from outgate.runtime.workspace.protected_paths import Name, ProtectedPaths
+from outgate.runtime.workspace.protected_paths import Name, PathSet, ProtectedPaths
 from outgate.runtime.workspace.protection import hook_directory, is_settings
 from outgate.runtime.workspace.run_start import RunStart, prepare
 
@@ -48,6 +48,7 @@ UNCHECKED = Withhold("it could not be checked")
 _MARKS = frozenset(fold(name) for names in git_files.MARKS for name in names)
 _HUSKY = (".husky", ".husky/_")
 _MOST_NAMED = 5
+DEEPEST = 200  # components of a path
 _module_names = cache(own_code.module_names)
 
 
@@ -61,12 +62,14 @@ class ProtectionScreen:
     def screen(self, changes: Sequence[Change]) -> Mapping[str, Verdict]:
         if not changes:
             return {}
+        too_deep = {change.path: UNCHECKED for change in changes if change.path.count("/") >= DEEPEST}
+        others = [change for change in changes if change.path not in too_deep]
         with self._lock, ExitStack() as histories:
-            return _Batch(self._start, self._host, self._paths, changes, histories).verdicts()
+            return {**_Batch(self._start, self._host, self._paths, others, histories).verdicts(), **too_deep}
 
 
 class _Batch:
-    """Judges one batch. A path here is relative and as the cell spelled it, and the top is an empty string."""
+    """Judges one batch. A path here is relative and in the cell's spelling. The top is an empty string."""
 
     def __init__(
         self, start: RunStart, host: Path, paths: ProtectedPaths, changes: Sequence[Change], undo: ExitStack
@@ -115,22 +118,18 @@ class _Batch:
 
     def _may_protect_more(self, change: Change) -> bool:
         name = self._name(change.path)
-        return (
-            change.kind is not Kind.DIRECTORY
-            and (
-                change.kind is Kind.LINK
-                or name[-1] in (".git", "gitdir", *git_files.CONFIGS)
-                or ".git" in name
-            )
-            or not _MARKS.isdisjoint(name)
-        )
+        is_pointer = change.kind is Kind.LINK or name[-1] in (".git", "gitdir", *git_files.CONFIGS)
+        return is_pointer or not _MARKS.isdisjoint(name)
 
     def _judge(self, change: Change) -> Verdict | None:
         name, paths = self._name(change.path), self._paths
         if paths.hidden.covers(name):
             return HIDDEN
-        verdict = self._judge_own(change, name) or self._judge_protected(change, name)
-        verdict = verdict or self._judge_git(change, name)
+        verdict = (
+            self._judge_own(change, name)
+            or self._judge_protected(change, name)
+            or self._judge_git(change, name)
+        )
         # Tools often write a file again as it was, which is no change to report.
         return None if verdict and self._is_unchanged(change) else verdict
 
@@ -288,9 +287,12 @@ class _Batch:
             return REDIRECTS
         target = tree / text.removeprefix("gitdir: ")
         directory = Path(os.path.realpath(target))
-        # Otherwise a repository's history would vouch for files at other paths than those at which it has them.
-        lends_history = self._paths.tips.get(git.common_directory(directory))
-        if lends_history and self._paths.frozen.has_below(self._name(change.path)[:-1]):
+        hooks = PathSet(self._host, self._hook_directories(tree, directory))
+        others = [
+            each for each in self._paths.frozen.below(self._name(change.path)[:-1]) if each not in hooks
+        ]
+        # A history would vouch for those files here, although it has them at other paths.
+        if others and self._paths.tips.get(git.common_directory(directory)):
             return REDIRECTS
         return self._pin(target) or self._trust_hooks(tree, directory)
 
@@ -308,8 +310,11 @@ class _Batch:
 
     def _trust_hooks(self, base: Path, directory: Path) -> Withhold | None:
         """Protect the hooks that git would run in `base`, for the repository at `directory`."""
+        return self._trust(self._hook_directories(base, directory))
+
+    def _hook_directories(self, base: Path, directory: Path) -> list[Path]:
         named = (*self._hook_paths(directory), *self._user_hooks())
-        return self._trust([hook_directory(base, each) for each in named if not each.is_absolute()])
+        return [hook_directory(base, each) for each in named if not each.is_absolute()]
 
     def _hook_paths(self, directory: Path) -> list[Path]:
         return git.with_includes([git.common_directory(directory) / "config", directory / "config.worktree"])[
@@ -333,7 +338,7 @@ class _Batch:
         return None
 
     def _has_dormant_files(self, directory: str) -> bool:
-        """Whether the batch makes a git directory of one in which the host has files that git must not see."""
+        """Whether the batch completes a git directory in which the host has files that git must not see."""
         if self._has_marks(directory, ()):
             return False
         path, depth = self._host / directory, len(self._name(directory))
