@@ -40,12 +40,12 @@ def _cell(runtime, attached, stage, settings):
             gateway = Gateway(stage.new_directory(), stage.ca, None)
             running.callback(gateway.stop)
             flags = ["--gateway", "--state-dir", gateway.state_dir]
-        yield _warm([Outgate.need.path, "run", "--runtime", runtime, *flags, "--", "true"], home)
+        yield warm([Outgate.need.path, "run", "--runtime", runtime, *flags, "--", "true"], home)
 
 
 @contextlib.contextmanager
 def _bare(need, stage, settings):
-    yield _warm([need.path, *_BARE[need].split()], stage.new_directory())
+    yield warm([need.path, *_BARE[need].split()], stage.new_directory())
 
 
 @contextlib.contextmanager
@@ -58,10 +58,10 @@ def _networked(stage, settings):
         "linux": {"namespaces": [{"type": "network", "path": "/proc/self/ns/net"}]},
     }
     (home / "config.json").write_text(json.dumps(bundle))
-    yield _warm(["unshare", "--net", "--mount", "bash", "-c", _NETWORKED, _RUNSC.path], home)
+    yield warm(["unshare", "--net", "--mount", "bash", "-c", _NETWORKED, _RUNSC.path], home)
 
 
-def _warm(argv, home):
+def warm(argv, home):
     """Warm up, and yield a turn. If the command prints two timestamps, they are used as its timing."""
 
     def turn():

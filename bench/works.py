@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from bench import cells, decisions, journals, sessions, startup, traffic, workers
+from bench import cells, decisions, journals, sessions, startup, traffic, workers, workspaces
 from bench.model import Entrant, Target, Work
 from bench.programs.dnsmasq import Dnsmasq
 from bench.programs.mitmdump import Mitmdump
@@ -84,6 +84,13 @@ WORKS = {
         (),
     ),
     "cell-start": Work("cell start", ("elapsed ms",), cells.RUNS, cells.BARE),
+    "workspace": Work(
+        f"a workspace of {workspaces.FILES:,} files",
+        ("ms added to a run without one", "elapsed ms"),
+        workspaces.ON_COPIES,
+        workspaces.LIVE,
+        target=Target(200),
+    ),
     "startup": Work(
         "start-up",
         ("elapsed ms", "CPU ms"),

@@ -8,12 +8,12 @@ from pathlib import Path, PurePosixPath
 
 from outgate.base import cell_protocol
 from outgate.cli.run import plan
-from outgate.runtime import oci
-from outgate.runtime.spec import Copies, Files, Resources
+from outgate.runtime import oci, result
+from outgate.runtime.spec import Copies, Files, Resources, Retention
 from outgate.runtime.vm import sizes
 from outgate.runtime.vm.guest import wire
-from outgate.runtime.workspace import outputs
-from tests.limits.rows import Refused, kept, tried
+from outgate.runtime.workspace import outputs, retention
+from tests.limits.rows import Refused, elsewhere, kept, tried
 
 
 def collect(tmp_path, fill):
@@ -25,6 +25,17 @@ def collect(tmp_path, fill):
     if rejected := outputs.collect(top / "cell", files, None).rejected:
         assert not list((top / "work").iterdir())
         raise Refused(rejected[0].why)
+
+
+_KEPT = "runtime/workspace/test_retention.py::test_applied_runs_go_first_and_without_a_word"
+elsewhere("age of a run's kept changes", Retention().max_age, test=_KEPT)
+elsewhere("size of all kept changes", Retention().max_size, test=_KEPT)
+elsewhere("applied runs that can be undone", retention.MOST_UNDOABLE_RUNS, test=_KEPT)
+elsewhere(
+    "unapplied changes in a run's result",
+    result.MOST_LISTED_CHANGES,
+    test="runtime/test_change_report.py::test_a_flood_of_withheld_paths_is_counted_and_not_listed",
+)
 
 
 @tried("entries in a contract's outputs", outputs.MAX_ENTRIES, scaled=20, says="more than {} entries")

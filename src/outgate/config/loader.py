@@ -23,6 +23,7 @@ from outgate.config.findings import read_findings
 from outgate.config.tokens import Actor, read_tokens
 from outgate.policy.hosts import InvalidHost, IPNetwork, authority, parse_authority
 from outgate.resolver.name_servers import name_servers
+from outgate.runtime.spec import Retention
 
 if TYPE_CHECKING:
     from outgate.audit.sinks.settings import SinkSettings
@@ -75,6 +76,7 @@ class Config:
     ca: "CaFiles | None" = None
     baseline: Path | None = None
     publish: bool | None = None  # If unset, publishing is allowed unless there is a baseline.
+    changes: Retention = field(default_factory=Retention)
     # The fields below are not keys of the file; `gateway_config` fills them in.
     system_baseline: Path | None = None
     system_credentials: tuple[Path, ...] = ()
@@ -210,4 +212,5 @@ _SECTIONS: dict[str, Callable[[Node, str], Any]] = {
     "store": _later("store", "read_store"),
     "ca": _later("ca", "read_ca"),
     "approvals": _later("approvals", "read_approvals"),
+    "changes": _later("changes", "read_changes"),
 }

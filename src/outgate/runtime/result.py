@@ -18,6 +18,7 @@ from outgate.base.errors import OutgateError
 from outgate.runtime.workspace.outputs import MISSING
 
 VERSION = 1
+MOST_LISTED_CHANGES = 1000
 
 Limit = Literal["wall_time", "memory", "processes", "disk", "output"]
 Failure = Literal["task", "policy", "capacity"]
@@ -46,6 +47,29 @@ class RejectedOutput:
     why: str
 
 
+@dataclass(frozen=True)
+class UnappliedChange:
+    path: str
+    outcome: Literal["withheld", "conflict", "failed"]
+    why: str
+    kept_as: str | None = None  # where the host has the cell's side of a conflict
+
+
+@dataclass
+class WorkspaceChanges:
+    """Counts the files and links that a run changed. In `review` mode the host does not have them yet."""
+
+    mode: str
+    added: int = 0
+    modified: int = 0
+    removed: int = 0
+    in_git: int = 0  # git's own files, which the other counts leave out
+    unapplied: tuple[UnappliedChange, ...] = ()  # these are in none of the counts
+    unlisted_unapplied: int = 0
+    kept: bool = False  # whether `outgate changes` has the run
+    notices: tuple[str, ...] = ()  # about earlier runs' changes that were found, or are being dropped
+
+
 @dataclass
 class RunResult:
     exit_status: int = 125  # of `outgate run`
@@ -66,6 +90,7 @@ class RunResult:
     unlisted_denials: int = 0
     outputs: tuple[Output, ...] = ()
     rejected_outputs: tuple[RejectedOutput, ...] = ()
+    changes: WorkspaceChanges | None = None  # None if the cell was given no directory to change
     # Only `outgate.run` with `capture_output` sets these.
     stdout: bytes | None = field(default=None, repr=False)
     stderr: bytes | None = field(default=None, repr=False)
@@ -97,6 +122,10 @@ class RunResult:
         for key, kind in (("denials", Denial), ("outputs", Output), ("rejected_outputs", RejectedOutput)):
             fields[key] = tuple(kind(**each) for each in fields[key])
         fields["usage"] = ResourceUsage(**fields["usage"])
+        if changes := fields.get("changes"):
+            changes["unapplied"] = tuple(UnappliedChange(**each) for each in changes["unapplied"])
+            changes["notices"] = tuple(changes["notices"])
+            fields["changes"] = WorkspaceChanges(**changes)
         return cls(**fields)
 
 

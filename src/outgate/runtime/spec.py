@@ -50,6 +50,13 @@ class WorkspaceMode(StrEnum):
 DEFAULT_WORKSPACE_MODE = WorkspaceMode.LIVE
 
 
+class Retention(NamedTuple):
+    """Bounds the changes that the state directory keeps of runs that have ended."""
+
+    max_age: float = 30 * 24 * 3600
+    max_size: int = 10 << 30  # of all runs together
+
+
 class Copies(NamedTuple):
     """A workspace that is not shared: inputs go in, and only the outputs come back. Paths are relative."""
 
@@ -90,3 +97,4 @@ class CellSpec(NamedTuple):
     resources: Resources = Resources()
     vm_image: Path | None = None  # the directory that a microVM boots from; None is the one built last
     published: tuple[Published, ...] = ()
+    retention: Retention = Retention()

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from outgate.base.cell_protocol import Denial
 from outgate.base.errors import OutgateError
+from outgate.base.state_dir import StateDir
 from outgate.base.text import destination, printable
 from outgate.policy.address_guard import Guard
 from outgate.policy.compiled import Policy
@@ -20,8 +21,8 @@ from outgate.policy.hosts import InvalidHost, parse_host
 from outgate.policy.model import Connection, Verdict
 from outgate.policy.patterns import RAW_PORTS, WEB_PORTS
 from outgate.policy.snapshots import with_grants
-from outgate.runtime.result import RunResult
-from outgate.runtime.spec import DEFAULT_WORKSPACE_MODE, Copies, Files
+from outgate.runtime.result import RunResult, UnappliedChange, WorkspaceChanges
+from outgate.runtime.spec import DEFAULT_WORKSPACE_MODE, Copies, Files, WorkspaceMode
 
 _MOST_LINES = 10
 _UNLISTED = ("host_not_allowed", "port_not_allowed")
@@ -63,6 +64,49 @@ def missed_workspace(result: RunResult, command: Sequence[str], files: Files) ->
         return []
     flags = "--workspace ." + (f" --workspace-mode {DEFAULT_WORKSPACE_MODE}" if files.copies else "")
     return [f"outgate: the command ran in an empty directory; to give it this one, add: {flags}"]
+
+
+def changes_text(changes: WorkspaceChanges) -> str:
+    """Return the count of a run's changes, such as "changed 3 files (2 added, 1 removed)"."""
+    counts = {"added": changes.added, "modified": changes.modified, "removed": changes.removed}
+    total = sum(counts.values())
+    text = f"changed {total} file{'s' * (total != 1)}"
+    if total:
+        text += f" ({', '.join(f'{count} {action}' for action, count in counts.items() if count)})"
+    if changes.in_git:
+        text += f" and {changes.in_git} in .git"
+    if unapplied := len(changes.unapplied) + changes.unlisted_unapplied:
+        held = "would not be applied" if changes.mode == WorkspaceMode.REVIEW else "not applied"
+        text += f"; {unapplied} more {held}" if total or changes.in_git else f"; {unapplied} {held}"
+    return text
+
+
+def changed(result: RunResult, state: StateDir, *, quiet: bool) -> list[str]:
+    """Return the lines about the workspace. What was not applied is named even with --quiet."""
+    if not (changes := result.changes):
+        return []
+    notices = [f"outgate: {each}" for each in changes.notices]
+    lines = list(map(_unapplied, changes.unapplied[:_MOST_LINES]))
+    if more := len(changes.unapplied) + changes.unlisted_unapplied - len(lines):
+        lines.append(f"outgate: and {more} more like these")
+    if quiet and not lines:
+        return notices
+    count = f"outgate: {changes_text(changes)}"
+    if changes.kept:
+        run = str(result.run_id)
+        if state != StateDir.locate(None):
+            run += f" --state-dir {shlex.quote(printable(str(state.path)))}"
+        if changes.mode == WorkspaceMode.REVIEW:
+            count += f"; kept for review, see: outgate changes diff {run}"
+        else:
+            count += f"; see: outgate changes diff {run}"
+    return [*notices, *lines, count]
+
+
+def _unapplied(change: UnappliedChange) -> str:
+    what = {"withheld": "withheld", "conflict": "conflict in", "failed": "could not apply"}[change.outcome]
+    place = f"; the cell's version is {_short(change.kept_as)}" if change.kept_as else ""
+    return f"outgate: {what} {_short(change.path)}: {_short(change.why)}{place}"
 
 
 def faults(result: RunResult) -> list[str]:

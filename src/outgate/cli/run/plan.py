@@ -27,6 +27,7 @@ from outgate.runtime.spec import (
     Files,
     Published,
     Resources,
+    Retention,
     User,
     WorkspaceMode,
 )
@@ -151,6 +152,7 @@ def make_plan(flags: Flags) -> tuple[Plan, RunPolicy]:
             resource_limits(flags, contract.resources if contract else Resources()),
             flags.vm_image and _directory(flags.vm_image, "--vm-image"),
             published=read_published(flags.publish, mode) if flags.publish else (),
+            retention=config.changes if config else Retention(),
         ),
         policy,
         flags.runtime,

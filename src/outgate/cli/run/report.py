@@ -12,7 +12,7 @@ from outgate.cli.run.flags import Flags
 from outgate.cli.run.plan import make_plan
 from outgate.runtime.result import ResultFile, RunResult
 from outgate.runtime.stdio import open_missing
-from outgate.runtime.summary import faults, missed_workspace, summarise
+from outgate.runtime.summary import changed, faults, missed_workspace, summarise
 from outgate.runtime.supervisor import Supervisor
 from outgate.runtime.watch import Interrupted, Signals
 
@@ -67,6 +67,8 @@ def run_and_report(
     lines = summarise(told, permits) if supervisor and not quiet else []
     if supervisor and not quiet and not flags.workspace:
         lines += missed_workspace(result, flags.command, plan.spec.files)
+    if supervisor:
+        lines += changed(result, plan.gateway.state, quiet=quiet)
     lines += faults(result)
     if supervisor and supervisor.link and supervisor.link.undelivered:
         lines.append(f"outgate: {printable(supervisor.link.undelivered)}")

@@ -18,6 +18,7 @@ from outgate.authoring.recorded import recorded
 from outgate.base.errors import OutgateError
 from outgate.base.text import destination
 from outgate.runtime.result import RunResult
+from outgate.runtime.summary import changes_text
 
 _MOST_ROWS = 100
 _MOST_DESTINATIONS = 10_000
@@ -101,6 +102,12 @@ def markdown(result: RunResult, executable: str, reached: dict[str, Counter[str]
         "**The journal could not be read in full, so more may have been reached.**": not whole,
     }
     lines += [text for text, holds in remarks.items() if holds]
+    if changes := result.changes:
+        kept = f" `outgate changes` has them as `{result.run_id}`." if changes.kept else ""
+        lines.append(f"In `{changes.mode}` mode it {changes_text(changes)}.{kept}")
+        if changes.unapplied:
+            unapplied = [(_code(each.path, also="/"), each.outcome) for each in changes.unapplied]
+            lines += _table("Not applied", ("path", "outcome"), unapplied)
     busiest = sorted(reached.items(), key=lambda row: (-row[1]["bytes_up"] - row[1]["bytes_down"], row[0]))
     lines += _table(
         "Reached",
@@ -132,5 +139,5 @@ def _table(title: str, head: Sequence[str], rows: Sequence[Sequence[object]]) ->
     return ["", f"**{title}**", "", *(f"| {' | '.join(map(str, row))} |" for row in shown), *more]
 
 
-def _code(text: str) -> str:
-    return f"`{quote(text, safe=':[]() ', errors='backslashreplace')[:_LONGEST]}`"
+def _code(text: str, also: str = "") -> str:
+    return f"`{quote(text, safe=':[]() ' + also, errors='backslashreplace')[:_LONGEST]}`"
