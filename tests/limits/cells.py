@@ -8,8 +8,10 @@ from pathlib import Path, PurePosixPath
 
 from outgate.base import cell_protocol
 from outgate.cli.run import plan
+from outgate.cli.run.flags import Flags
+from outgate.cli.run.limits import resource_limits
 from outgate.runtime import oci, result
-from outgate.runtime.spec import Copies, Files, Resources, Retention
+from outgate.runtime.spec import MAX_CPU_MILLIS, MAX_PROCESSES, Copies, Files, Resources, Retention
 from outgate.runtime.vm import sizes
 from outgate.runtime.vm.guest import wire
 from outgate.runtime.workspace import outputs, retention
@@ -61,6 +63,16 @@ def _(size, tmp_path, monkeypatch):
 
     monkeypatch.setattr(outputs, "_MAX_HOLES", 1 << 20)
     collect(tmp_path, fill)
+
+
+@tried("the value of `--cpus`", MAX_CPU_MILLIS // 1000, says="from 0.001 to {}")
+def _(count):
+    resource_limits(Flags((), cpus=str(count)), Resources())
+
+
+@tried("the value of `--pids`", MAX_PROCESSES, says="from 1 to {}")
+def _(count):
+    resource_limits(Flags((), pids=str(count)), Resources())
 
 
 @tried("published ports", plan._MOST, says="at most {} ports")
