@@ -160,12 +160,12 @@ def _anchor(
         if reaper == 0:
             linux.die_with_parent()
             launch.confine()
-            _close_all_but(end.fileno(), launch.network, *launch.streams, *kept)
+            close_all_but(end.fileno(), launch.network, *launch.streams, *kept)
             _reset_signals()
             supervisor = SupervisorChannel(end)
             _stage(launch, shown)
             os._exit(work(supervisor))
-        _close_all_but(end.fileno())
+        close_all_but(end.fileno())
         signal.set_wakeup_fd(-1)
         while not os.waitid(os.P_PID, reaper, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             if signal.sigwait({signal.SIGTERM, signal.SIGCHLD}) == signal.SIGTERM:
@@ -175,7 +175,7 @@ def _anchor(
         supervisor.report_failure(error)
 
 
-def _close_all_but(*kept: int) -> None:
+def close_all_but(*kept: int) -> None:
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         if descriptor > 2 and descriptor not in kept:
             with contextlib.suppress(OSError):

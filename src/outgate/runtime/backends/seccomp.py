@@ -1,20 +1,31 @@
 """Compiles rules into a seccomp filter and loads it. A call through another ABI kills the process."""
 
 import ctypes
+import errno
 import os
 import struct
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from outgate.base import linux
-from outgate.runtime.backends.syscalls import NUMBERS, Rule
+from outgate.runtime.backends.syscalls import NUMBERS, Argument, Rule
 
 MACHINES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}  # in the order of NUMBERS' columns
 
 _LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
-_KILL, _ERROR, _ALLOW = 0x80000000, 0x00050000, 0x7FFF0000
+_KILL, _ERROR, _NOTIFY, _ALLOW = 0x80000000, 0x00050000, 0x7FC00000, 0x7FFF0000
 _CALL_AT, _MACHINE_AT, _ARGUMENTS_AT = 0, 4, 16
 _X32, _NO_CALL = 0x40000000, 0xFFFFFFFF
 _MODE_FILTER = 2
+_SET_MODE_FILTER, _NEW_LISTENER, _WAIT_KILLABLE = 1, 1 << 3, 1 << 5
+# A process can be under only one listener. Programs take EINVAL for a kernel that has none, and do without.
+_NO_SECOND_LISTENER = Rule(
+    "seccomp", errno.EINVAL, (Argument(0, _SET_MODE_FILTER), Argument(1, _NEW_LISTENER, _NEW_LISTENER))
+)
+
+
+def number_of(call: str, machine: str = os.uname().machine) -> int | None:
+    return NUMBERS[call][list(MACHINES).index(machine)]
 
 
 def build(rules: Iterable[Rule], machine: str = os.uname().machine) -> bytes:
@@ -28,7 +39,7 @@ def build(rules: Iterable[Rule], machine: str = os.uname().machine) -> bytes:
         _step(_RETURN, _KILL),
     ]
     for rule in rules:
-        number = NUMBERS[rule.call][list(MACHINES).index(machine)]
+        number = number_of(rule.call, machine)
         if number is not None:
             program += _steps(rule, number)
     return b"".join([*program, _step(_RETURN, _ALLOW)])
@@ -39,6 +50,29 @@ def load(program: bytes) -> None:
     steps = ctypes.create_string_buffer(program)
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(steps))
     linux.prctl(linux.PR_SET_SECCOMP, _MODE_FILTER, header)
+
+
+def listen(calls: Iterable[str]) -> int | None:
+    """Make these calls of this process and its descendants wait for an answer on the returned descriptor.
+
+    This guards nothing. It needs CAP_SYS_ADMIN, and returns None where a container has its own listener.
+    """
+    program = [
+        _step(_LOAD, _MACHINE_AT),
+        _step(_IF_EQUAL, MACHINES[os.uname().machine], then=1),
+        _step(_RETURN, _ALLOW),
+        _step(_LOAD, _CALL_AT),
+    ]
+    for number in filter(None, map(number_of, calls)):
+        program += [_step(_IF_EQUAL, number, otherwise=1), _step(_RETURN, _NOTIFY)]
+    seccomp = number_of("seccomp") or 0
+    program += [*_steps(_NO_SECOND_LISTENER, seccomp), _step(_RETURN, _ALLOW)]
+    steps = ctypes.create_string_buffer(b"".join(program))
+    header = struct.pack("HP", len(program), ctypes.addressof(steps))
+    for flags in (_NEW_LISTENER | _WAIT_KILLABLE, _NEW_LISTENER):  # the first needs Linux 5.19
+        with suppress(OSError):
+            return linux.call("syscall", seccomp, _SET_MODE_FILTER, flags, header)
+    return None
 
 
 def _steps(rule: Rule, number: int) -> Iterator[bytes]:

@@ -9,7 +9,7 @@ import errno
 import os
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from outgate.base.linux import LIBC
@@ -40,18 +40,20 @@ def opened(path: Path, flags: int = os.O_PATH) -> Iterator[int]:
         os.close(descriptor)
 
 
+def open_below(directory: int, path: Path | str, flags: int, resolve: int) -> int:
+    """Open a path under openat2's `resolve` flags."""
+    how = struct.pack("QQQ", flags | os.O_CLOEXEC, 0, resolve)
+    for _ in range(100):
+        with suppress(BlockingIOError):  # something on the host was renamed or mounted meanwhile
+            return _call(Path(path), _OPENAT2, directory, os.fsencode(path), how, len(how))
+    raise _failure(Path(path))
+
+
 def exists_below(root: Path, path: Path | str) -> bool:
     """Whether a process whose root is `root` would find `path`. Links are followed, but cannot lead out."""
-    how = struct.pack("QQQ", os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_IN_ROOT)
-    with opened(root) as top:
-        for _ in range(100):
-            try:
-                os.close(_call(root, _OPENAT2, top, os.fsencode(path), how, len(how)))
-            except BlockingIOError:  # something on the host was renamed or mounted meanwhile
-                continue
-            except OSError:
-                return False
-            return True
+    with opened(root) as top, suppress(OSError):
+        os.close(open_below(top, path, os.O_PATH, _RESOLVE_IN_ROOT))
+        return True
     return False
 
 

@@ -1,0 +1,93 @@
+"""Reads and writes the entries of git's index, versions 2 to 4. A cell may have written the file."""
+
+import hashlib
+import struct
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+LONGEST_INDEX = 128 << 20
+
+_HEADER, _EXTENSION = struct.Struct(">4sII"), struct.Struct(">4sI")
+_STAT_BYTES, _MODE_AT, _LONGEST_PATH = 40, 24, 4096
+_EXTENDED = _SKIP_WORKTREE = 0x4000  # the first is in the flags, and the second in the extended flags
+_CACHES = (b"EOIE", b"IEOT", b"UNTR", b"FSMN")  # these hold offsets, or describe the other side's files
+
+
+class IndexEntry(NamedTuple):
+    path: bytes
+    fixed: bytes  # the file's status and the object's name
+    flags: int
+    extended_flags: int
+
+    @property
+    def skipped(self) -> bool:
+        """Whether git takes the file as unchanged without looking for it."""
+        return bool(self.extended_flags & _SKIP_WORKTREE)
+
+    @property
+    def content(self) -> bytes:
+        """The mode and the object's name."""
+        return self.fixed[_MODE_AT : _MODE_AT + 4] + self.fixed[_STAT_BYTES:]
+
+
+class Index(NamedTuple):
+    algorithm: str
+    entries: list[IndexEntry]
+    extensions: bytes
+
+    @classmethod
+    def parse(cls, data: bytes, algorithm: str) -> "Index":
+        """Raises ValueError for a damaged index, and for a split one, whose entries are elsewhere."""
+        hash_bytes = hashlib.new(algorithm, usedforsecurity=False).digest_size
+        try:
+            signature, version, count = _HEADER.unpack_from(data)
+            if signature != b"DIRC" or version not in (2, 3, 4):
+                raise ValueError("it is of an unknown version")
+            entries, at = _entries(data, version, count, _STAT_BYTES + hash_bytes)
+            return cls(algorithm, entries, b"".join(_extensions(data[at:-hash_bytes])))
+        except (struct.error, IndexError):
+            raise ValueError("it is cut short") from None
+
+    def skipping(self, skipped: Callable[[IndexEntry], bool]) -> bytes:
+        """Return the index as a file, with the skip-worktree bit on the chosen entries and on no others."""
+        parts = [_HEADER.pack(b"DIRC", 3, len(self.entries))]
+        for entry in self.entries:
+            more = entry.extended_flags & ~_SKIP_WORKTREE | (_SKIP_WORKTREE if skipped(entry) else 0)
+            flags = (entry.flags | _EXTENDED) << 16 | more if more else entry.flags & ~_EXTENDED
+            record = entry.fixed + flags.to_bytes(4 if more else 2) + entry.path
+            parts.append(record + bytes(8 - len(record) % 8))
+        body = b"".join([*parts, self.extensions])
+        return body + hashlib.new(self.algorithm, body, usedforsecurity=False).digest()
+
+
+def _entries(data: bytes, version: int, count: int, fixed_bytes: int) -> tuple[list[IndexEntry], int]:
+    entries, at, path, path_bytes = [], _HEADER.size, b"", 0
+    for _ in range(count):
+        start, at = at, at + fixed_bytes
+        flags, more = struct.unpack_from(">HH", data, at)
+        at, more = (at + 4, more) if flags & _EXTENDED else (at + 2, 0)
+        kept = 0
+        if version == 4:  # a path starts with the number of bytes to drop from the one before
+            dropped = data[at] & 0x7F
+            while data[at] & 0x80 and dropped <= _LONGEST_PATH:
+                at += 1
+                dropped = (dropped + 1) << 7 | data[at] & 0x7F
+            at, kept = at + 1, len(path) - dropped
+        end = data.find(b"\0", at, at + _LONGEST_PATH)
+        path = path[:kept] + data[at:end] if kept >= 0 and end >= 0 else b""
+        if not path or (path_bytes := path_bytes + len(path)) > LONGEST_INDEX:
+            raise ValueError("it has a malformed path")
+        at = end + 1 if version == 4 else start + (end - start + 8) // 8 * 8
+        entries.append(IndexEntry(path, data[start : start + fixed_bytes], flags, more))
+    return entries, at
+
+
+def _extensions(data: bytes) -> Iterator[bytes]:
+    at = 0
+    while at < len(data):
+        name, size = _EXTENSION.unpack_from(data, at)
+        start, at = at, at + _EXTENSION.size + size
+        if name == b"link":
+            raise ValueError("it is split")
+        if name not in _CACHES:
+            yield data[start:at]
