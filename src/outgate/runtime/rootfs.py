@@ -24,6 +24,7 @@ from outgate.runtime.spec import CannotStart, CellSpec, Files, User, WorkspaceMo
 from outgate.runtime.workspace import mount, own_code
 
 if TYPE_CHECKING:
+    from outgate.runtime.workspace.git_environment import GitEnvironment
     from outgate.runtime.workspace.run_copies import RunCopies
 
 _OWN_WORKSPACE = "/workspace"
@@ -40,6 +41,7 @@ def build_rootfs(
     run: RunDirectory,
     trust_files: TrustFiles,
     copies: "RunCopies | None",
+    git: "GitEnvironment | None" = None,
     *,
     host_tools: bool = True,
 ) -> Iterator[Rootfs]:
@@ -51,7 +53,7 @@ def build_rootfs(
         mask = os.umask(0o022)
         try:
             _check(spec)
-            rootfs = _build(spec, run, trust_files, copies, undo, host_tools)
+            rootfs = _build(spec, run, trust_files, copies, git, undo, host_tools)
         except OSError as error:
             if error.errno == errno.ENOSYS:
                 raise CannotStart(
@@ -118,6 +120,7 @@ def _build(
     run: RunDirectory,
     trust_files: TrustFiles,
     copies: "RunCopies | None",
+    git: "GitEnvironment | None",
     undo: ExitStack,
     host_tools: bool,
 ) -> Rootfs:
@@ -131,7 +134,7 @@ def _build(
     mounts.mount_memory(scratch, f"mode=755,size={size},nr_inodes={size // _BYTES_PER_FILE + 64}")
 
     tree = Tree(root, spare)
-    _add_base(tree, files, scratch, user, host_tools)
+    _add_base(tree, files, scratch, user, host_tools, git)
     system.add_identity(tree, spec.user, str(GATEWAY_ADDRESS))
     _add_links(tree, files)
     if files.home or files.written:
@@ -141,15 +144,22 @@ def _build(
             own_code.check(directory)
             if start := own_code.start_directory(directory):
                 own_code.stop_importing_from(start)
-            copies.add(directory, user, scratch)
+            copies.add(directory, user, scratch, git)
     ca_bundle, trust_store = trust_files()
     env = trust.add_authority(tree, ca_bundle, trust_store)
     add_browser_trust(tree, ca_bundle, scratch, user)
     cwd = str(shared or _OWN_WORKSPACE)
     covered = _add_copies(tree, files, copies) if copies else []
     place = tree.directory(cwd)
+    ignored = mount.placeholder_patterns(shared, protection) if shared and protection else b""
+    if copies and shared and files.home:
+        from outgate.runtime.workspace.kept_settings import keep_settings
+
+        tops = {git.top: scratch / "top"} if git and git.top else {}
+        ignored += keep_settings(files.home, copies.copies[0], tops, undo)
+    if git:
+        env |= git.add_settings(tree, ignored)
     if shared and protection:
-        env |= mount.exclude_placeholders(tree, shared, protection)
         # The workspace may hold the state directory, and Linux before 6.3 maps no ids of a tmpfs below it.
         mounts.set_bindable(scratch, False)
         mount.mount(tree, shared, protection, user)
@@ -169,7 +179,9 @@ def _build(
     return Rootfs(root, cwd, cell_variables(tree) | env, place, user.uid, user.gid)
 
 
-def _add_base(tree: Tree, files: Files, scratch: Path, user: User, host_tools: bool) -> None:
+def _add_base(
+    tree: Tree, files: Files, scratch: Path, user: User, host_tools: bool, git: "GitEnvironment | None"
+) -> None:
     if files.root:
         system.add_image(tree, files.root)
     else:
@@ -179,6 +191,9 @@ def _add_base(tree: Tree, files: Files, scratch: Path, user: User, host_tools: b
         tree.link("/var/tmp", "/tmp")
     tree.scratch(_new_directory(scratch / "tmp", user, 0o1777), "/tmp")
     tree.scratch(_new_directory(scratch / "home", user), system.HOME)
+    if git and git.top:
+        tree.scratch(_new_directory(scratch / "top", user), str(git.top))
+        git.add_top(tree, user)
     for path in sorted(files.read_only):
         place = tree.mount_point(path, path)
         private = is_host_root() and not owners.is_public(path)

@@ -127,13 +127,19 @@ class Supervisor:
         network.sockets.close()  # with the gateway gone, nothing may accept the cell's connections
         # The gateway opens the session while the rootfs is built, and ends it while the rootfs is taken down.
         ended = undo.enter_context(ExitStack())
+        git = None
+        if spec.files.workspace and not spec.files.copies and spec.files.workspace.is_dir():
+            from outgate.runtime.workspace.git_environment import GitEnvironment
+
+            git = GitEnvironment(spec.files.workspace, spec.files, self._say)
+            spec = spec._replace(files=git.files)
         copies = None
         if works_on_copies(spec.files):
             from outgate.runtime.workspace.run_copies import RunCopies
 
             copies = RunCopies(spec, run, state, undo)
         rootfs = undo.enter_context(
-            build_rootfs(spec, run, partial(self._await_session, link), copies, host_tools=not is_vm)
+            build_rootfs(spec, run, partial(self._await_session, link), copies, git, host_tools=not is_vm)
         )
         ended.callback(take_report, link, self._result)
         undo.callback(self._end, link, publisher)
@@ -148,9 +154,16 @@ class Supervisor:
         own_tools = is_vm or spec.files.root is not None
         if not is_vm and (lack := diagnose(spec, rootfs, own_tools=own_tools)):
             raise lack
+        confine = limits.confine
         if copies:
             copies.start(result.session)
             undo.callback(self._finish, copies)
+            if not is_vm and (overlays := copies.overlays()):  # a guest's own overlay records redirects
+                from outgate.runtime.backends.rename_helper import rename_helper
+
+                confine = undo.enter_context(
+                    rename_helper(overlays, confine, proxied=backend.name != "namespace")
+                )
         with Streams(spec.resources.output_bytes, rootfs.host_uid) as streams:
             on_terminal = streams.terminal is not None
             launch = Launch(
@@ -161,7 +174,7 @@ class Supervisor:
                 run.path,
                 streams.cell_ends,
                 on_terminal,
-                limits.confine,
+                confine,
             )
             self._signals.hold()
             running = backend.start(launch)

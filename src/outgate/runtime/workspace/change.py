@@ -82,6 +82,7 @@ class Withhold(NamedTuple):
 
     reason: str  # a clause such as "the host would run it"
     final: bool = False  # whether it is withheld even when it is named, as a mask is
+    quiet: bool = False  # whether it goes unreported, because it is kept elsewhere
 
 
 class Rewrite(NamedTuple):

@@ -3,7 +3,12 @@
 import hashlib
 import struct
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
+
+from outgate.runtime.files import mounts
+from outgate.runtime.files.safe_paths import FILE
 
 LONGEST_INDEX = 128 << 20
 
@@ -58,6 +63,26 @@ class Index(NamedTuple):
             parts.append(record + bytes(8 - len(record) % 8))
         body = b"".join([*parts, self.extensions])
         return body + hashlib.new(self.algorithm, body, usedforsecurity=False).digest()
+
+
+def read_index(path: Path) -> bytes:
+    """Return an index file, or no bytes if there is none. Raises ValueError if it is too long."""
+    try:
+        with open(mounts.open_exactly(path, FILE), "rb") as file:
+            content = file.read(LONGEST_INDEX + 1) or b""
+    except OSError:
+        return b""
+    if len(content) > LONGEST_INDEX:
+        raise ValueError(f"it is over {LONGEST_INDEX >> 20} MiB")
+    return content
+
+
+def tracks(git_directory: Path, path: str) -> bool:
+    for algorithm in ("sha1", "sha256"):
+        with suppress(ValueError):
+            entries = Index.parse(read_index(git_directory / "index"), algorithm).entries
+            return path.encode() in (entry.path for entry in entries)
+    return False
 
 
 def _entries(data: bytes, version: int, count: int, fixed_bytes: int) -> tuple[list[IndexEntry], int]:

@@ -2,25 +2,23 @@
 
 Each of the user's config files is filtered by an allowlist and written into the cell, with its includes and
 their conditions, so the cell's git evaluates those as the host's would. They are the cell's system config,
-which leaves `git config --global` free for the cell. The host's git only parses text here, and runs nothing.
+which leaves `git config --global` free for the cell.
 """
 
 import os
 import pwd
 import re
 import shlex
-import subprocess
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from outgate.runtime.backends import requirements
 from outgate.runtime.spec import CannotStart
-from outgate.runtime.workspace import git
+from outgate.runtime.workspace import git, git_config
+from outgate.runtime.workspace.git import LONGEST_FILE
 
 SYSTEM_CONFIG = "/etc/gitconfig"
 MOST_FILES = 100
-LONGEST_FILE = 1 << 20
 
 _DIRECTORY = "/etc/outgate/git"
 _IDENTITY = [f"GIT_{who}_{what}" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL", "DATE")]
@@ -65,6 +63,7 @@ _ALLOWED = {
     "worktree": "guessremote",
 }
 _IGNORE, _ATTRIBUTES = "core.excludesfile", "core.attributesfile"
+_KEEP_WORK_TREES = ("gc.worktreepruneexpire", "never")  # the cell cannot see that they still exist
 _FILTER_COMMANDS = ("clean", "smudge", "process")
 # Any other argument of a filter or a merge driver could be a password.
 _PLAIN_ARGUMENT = re.compile(r"%[A-Za-z]|--|--?[a-z]|--[a-z][a-z-]*|clean|smudge|filter-process|merge|diff")
@@ -96,12 +95,20 @@ def read_settings(
     if not _is_true(os.environ.get("GIT_CONFIG_NOSYSTEM", "")):
         configs.insert(0, Path(os.environ.get("GIT_CONFIG_SYSTEM", SYSTEM_CONFIG)).absolute())
     carrier = _Carrier(home, writable, ignored)
-    defaults: list[Setting] = [(_IGNORE, str(xdg / "ignore")), (_ATTRIBUTES, str(xdg / "attributes"))]
+    # Where the user has no such file, the one in the cell's home stays git's default.
+    defaults: list[Setting] = [
+        (key, str(path))
+        for key, path in ((_IGNORE, xdg / "ignore"), (_ATTRIBUTES, xdg / "attributes"))
+        if os.path.exists(path) or (ignored and key == _IGNORE)
+    ]
     own = [*defaults, *(("include.path", str(each)) for each in configs), *_from_variables()]
     settings = list(carrier.carry(own, Path.cwd()))
     for config in repository_configs:
         carrier.note_filters(config)
-    files = {**carrier.files, SYSTEM_CONFIG: _render([*_strict_filters(carrier.filters), *settings])}
+    files = {
+        **carrier.files,
+        SYSTEM_CONFIG: _render([_KEEP_WORK_TREES, *_strict_filters(carrier.filters), *settings]),
+    }
     variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
     return GitSettings(files, {**variables, "GIT_CONFIG_SYSTEM": SYSTEM_CONFIG}, carrier.signs)
 
@@ -153,10 +160,9 @@ class _Carrier:
 
     def note_filters(self, config: Path) -> None:
         """Note the filters of a repository's own config, which the cell reads for itself."""
-        text = git.read(config)
-        for key, _ in ("filter" in text.lower() and parse_config(os.fsencode(text))) or ():
-            if (found := re.fullmatch(r"filter\.(.+)\.(\w+)", key)) and found[2] in _FILTER_COMMANDS:
-                self.filters.add(found[1])
+        for (section, name), key, _ in git_config.settings(git.read(config)):
+            if section == "filter" and name and key in _FILTER_COMMANDS:
+                self.filters.add(name)
 
     def _config(self, path: Path) -> str | None:
         if path in self._configs:
@@ -165,8 +171,7 @@ class _Carrier:
             return None
         if len(self._configs) >= MOST_FILES:
             raise CannotStart(f"Your git config includes over {MOST_FILES} files; include fewer.")
-        if (settings := parse_config(text)) is None:
-            raise CannotStart(f"Git cannot read {str(path)!r}; mend what `git config --list` reports.")
+        settings = ((each.name, each.value) for each in git_config.settings(text))
         self._configs[path] = copy = f"{_DIRECTORY}/config-{len(self._configs)}"
         self.files[copy] = _render(self.carry(settings, path.parent))
         return copy
@@ -178,13 +183,13 @@ class _Carrier:
         if not path.is_absolute() or _leads_through(path, self._writable):
             return str(path) if value else ""
         copy = f"{_DIRECTORY}/patterns-{os.urandom(4).hex()}"
-        self.files[copy] = self._read(path) + b"\n" + more
+        self.files[copy] = os.fsencode(self._read(path)) + b"\n" + more
         return copy
 
-    def _read(self, path: Path) -> bytes:
+    def _read(self, path: Path) -> str:
         if os.path.isfile(path) and path.stat().st_size > LONGEST_FILE:
             raise CannotStart(f"Git's file {str(path)!r} is over 1 MiB; shorten it.")
-        return os.fsencode(git.read(path))
+        return git.read(path)
 
     def _expanded(self, value: str) -> Path:
         return self._home / value[2:] if value.startswith("~/") else Path(os.path.expanduser(value))
@@ -199,17 +204,6 @@ class _Carrier:
         fixed = literal[0] if literal else ""
         real = re.sub(r"[*?\[\\]", r"\\\g<0>", os.path.realpath(start / fixed).rstrip("/"))
         return f"{kind}{colon}{real}/{rest.removeprefix(fixed)}"
-
-
-def parse_config(config: bytes) -> list[Setting] | None:
-    """Return a config's settings without following its includes, or None if git finds it malformed."""
-    if requirements.programs("git"):
-        return []
-    command = [str(requirements.path("git")), "config", "--file=-", "--no-includes", "--null", "--list"]
-    env = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_DIR": os.devnull}
-    done = subprocess.run(command, input=config, env=env, cwd="/", capture_output=True, check=False)
-    entries = (each.partition("\n") for each in os.fsdecode(done.stdout).split("\0")[:-1])
-    return None if done.returncode else [(key, value if has else None) for key, has, value in entries]
 
 
 def _leads_through(path: Path, directories: Collection[Path], links_left: int = 40) -> bool:

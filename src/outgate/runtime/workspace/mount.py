@@ -24,7 +24,6 @@ from outgate.runtime.workspace import cleanup, own_code, stubs
 from outgate.runtime.workspace.protection import Protection
 
 _CLOCK_REALTIME_COARSE = 5  # no file is stamped earlier than this
-_EXCLUDES = "/etc/outgate/git-excludes"
 
 
 def survey(workspace: Path, files: Files, run: RunDirectory, undo: ExitStack) -> Protection:
@@ -55,18 +54,14 @@ def survey(workspace: Path, files: Files, run: RunDirectory, undo: ExitStack) ->
     return protection
 
 
-def exclude_placeholders(tree: Tree, workspace: Path, protection: Protection) -> dict[str, str]:
-    """Keep placeholders for included configs out of commits, and return the variables that do so."""
+def placeholder_patterns(workspace: Path, protection: Protection) -> bytes:
+    """Return the ignore patterns that keep placeholders for included configs out of commits."""
     files = [
         path.relative_to(workspace)
         for path in sorted(protection.frozen)
         if path.parent not in protection.repositories and path.is_file() and stubs.is_marked(path.lstat())
     ]
-    if not files:
-        return {}
-    patterns = (re.sub(r"[\\*?\[ ]", r"\\\g<0>", f"/{path}\n") for path in files)
-    tree.write(_EXCLUDES, os.fsencode("".join(patterns)))
-    return {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "core.excludesFile", "GIT_CONFIG_VALUE_0": _EXCLUDES}
+    return os.fsencode("".join(re.sub(r"[\\*?\[ ]", r"\\\g<0>", f"/{path}\n") for path in files))
 
 
 def mount(tree: Tree, workspace: Path, protection: Protection, user: User) -> None:

@@ -7,16 +7,17 @@ that bit from the cell.
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from outgate.runtime.files import mounts
-from outgate.runtime.files.safe_paths import FILE
-from outgate.runtime.workspace import git
+from outgate.runtime.workspace import git, git_config
 from outgate.runtime.workspace.change import Change, Kind, Rewrite, Verdict, Withhold
-from outgate.runtime.workspace.git_index import LONGEST_INDEX, Index, IndexEntry
-from outgate.runtime.workspace.git_settings import calling_users_home, parse_config
+from outgate.runtime.workspace.git_index import LONGEST_INDEX, Index, IndexEntry, read_index
+from outgate.runtime.workspace.git_settings import calling_users_home
+
+_WORK_TREE_RECORD = re.compile(r"(.*\.git/)?worktrees/[^/]+")
 
 
 class NotShared(Exception):
@@ -34,15 +35,18 @@ class OutsideRepository(NamedTuple):
         return self.top != self.workspace
 
 
-def find_repository(workspace: Path) -> OutsideRepository | None:
-    """Return the workspace's repository if that lies outside it. Raises NotShared."""
+def find_repository(workspace: Path, is_given: Callable[[Path], bool]) -> OutsideRepository | None:
+    """Return the workspace's repository if that lies outside it. Raises NotShared.
+
+    `is_given` says whether the user has shared or hidden a path, which then stays as the user chose.
+    """
     status = workspace.stat()
     tops = (each for each in (workspace, *workspace.parents) if each.stat().st_dev == status.st_dev)
     top = next((each for each in tops if os.path.lexists(each / ".git")), None)
     if top is None or workspace.is_relative_to(top / ".git"):
         return None
-    own = Path(os.path.realpath(git.pointed_at(top / ".git", "gitdir: ") or top / ".git"))
-    if own.is_relative_to(workspace) or not (own / "HEAD").is_file():
+    own = git.directory_of(top)
+    if own.is_relative_to(workspace) or is_given(own) or not os.path.isfile(own / "HEAD"):
         return None
     found = OutsideRepository(workspace, top, own, own if own == top / ".git" else _common(top, own))
     if found.common.stat().st_uid != status.st_uid:
@@ -62,27 +66,12 @@ def _common(top: Path, own: Path) -> Path:
     A cell may have written that file, to lead the next cell to any repository of the host. So the git
     directory must name the work tree in turn, which only someone who can write to the repository can arrange.
     """
-
-    def is_at(named: Path | None, place: Path) -> bool:
-        return named is not None and Path(os.path.realpath(named.parent), named.name) == place
-
-    if os.path.lexists(own / "commondir"):
-        common = Path(os.path.realpath(git.pointed_at(own / "commondir") or own))
-        if own.parent == common / "worktrees" and is_at(git.pointed_at(own / "gitdir"), top / ".git"):
-            return common
-    elif named := _setting(own, "core.worktree"):
-        if is_at(Path(os.path.normpath(own / named)), top):
-            return own
+    common = git.common_directory(own)
+    # No link is resolved, since one in another work tree's place would make that seem to be this one.
+    named = (Path(os.path.normpath(each)) for each in git.work_trees_named(own))
+    if top in named and (common == own or own.parent == common / "worktrees"):
+        return common
     raise NotShared(f"{str(own)!r}, which its .git names, does not name it as a work tree")
-
-
-def _setting(git_directory: Path, key: str) -> str | None:
-    for name in ("config.worktree", "config"):
-        text = git.read(git_directory / name)
-        if re.search(key.rpartition(".")[2], text, re.IGNORECASE):
-            if value := dict(parse_config(os.fsencode(text)) or ()).get(key):
-                return value
-    return None
 
 
 class SubdirectoryIndex:
@@ -90,9 +79,11 @@ class SubdirectoryIndex:
 
     def __init__(self, repository: OutsideRepository) -> None:
         self.path = str((repository.own / "index").relative_to(repository.common))
+        self._top, self._since_ns = repository.top, time.time_ns()
         self._file = repository.own / "index"
         self._prefix = os.fsencode(repository.workspace.relative_to(repository.top)) + b"/"
-        is_sha256 = _setting(repository.common, "extensions.objectformat") == "sha256"
+        settings = git_config.settings(git.read(repository.common / "config"))
+        is_sha256 = (("extensions", None), "objectformat", "sha256") in settings
         self._algorithm = "sha256" if is_sha256 else "sha1"
 
     def tracks_workspace(self) -> bool:
@@ -125,15 +116,21 @@ class SubdirectoryIndex:
         entries = self._on_host().entries
         return {each.path: each.content for each in entries if self._is_outside(each) and not each.skipped}
 
-    def read(self) -> bytes:
+    def left_behind(self, before: Mapping[bytes, bytes]) -> list[bytes]:
+        """Return the files outside the workspace whose entries have changed, though the files have not."""
+        now = self.outside()
+        changed = (path for path in now.keys() | before.keys() if now.get(path) != before.get(path))
+        return sorted(path for path in changed if self._is_stale(path, path in before, path in now))
+
+    def _is_stale(self, path: bytes, was_tracked: bool, is_tracked: bool) -> bool:
+        """Whether the host has left the file alone since this object was made."""
         try:
-            with open(mounts.open_exactly(self._file, FILE), "rb") as file:
-                content = file.read(LONGEST_INDEX + 1) or b""
+            return os.lstat(self._top / os.fsdecode(path)).st_ctime_ns < self._since_ns
         except OSError:
-            return b""
-        if len(content) > LONGEST_INDEX:
-            raise ValueError(f"it is over {LONGEST_INDEX >> 20} MiB")
-        return content
+            return is_tracked and not was_tracked
+
+    def read(self) -> bytes:
+        return read_index(self._file)
 
     def _on_host(self) -> Index:
         content = self.read()
@@ -141,3 +138,21 @@ class SubdirectoryIndex:
 
     def _is_outside(self, entry: IndexEntry) -> bool:
         return not entry.path.startswith(self._prefix)
+
+
+class UnseenWorkTrees:
+    """Keeps the records of linked work trees that the cell cannot see, which its git takes for removed."""
+
+    def __init__(self, host: Path, shared: Collection[Path]) -> None:
+        self._host, self._shared = host, shared
+
+    def screen(self, changes: Sequence[Change]) -> Mapping[str, Verdict]:
+        removed = (each.path for each in changes if each.kind is Kind.REMOVAL)
+        records = {path: found[0] for path in removed if (found := _WORK_TREE_RECORD.match(path))}
+        in_use = set(filter(self._is_in_use, set(records.values())))
+        verdict = Withhold("its work tree still exists, outside the cell")
+        return {path: verdict for path, record in records.items() if record in in_use}
+
+    def _is_in_use(self, record: str) -> bool:
+        link = git.pointed_at(self._host / record / "gitdir")
+        return link is not None and os.path.isfile(link) and not any(map(link.is_relative_to, self._shared))

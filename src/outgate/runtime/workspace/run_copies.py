@@ -8,6 +8,7 @@ from outgate.base.state_dir import StateDir
 from outgate.runtime.files import mounts
 from outgate.runtime.run_dir import RunDirectory
 from outgate.runtime.spec import CellSpec, User
+from outgate.runtime.workspace.git_environment import GitEnvironment
 from outgate.runtime.workspace.kept import CopyRecord, KeptRun, Record
 from outgate.runtime.workspace.mounted_copy import MountedCopy, Places, names_within
 from outgate.runtime.workspace.rescue import Rescuer
@@ -40,11 +41,13 @@ class RunCopies:
         undo.callback(mounts.unmount, self._mounts)
         mounts.mount_memory(self._mounts, "mode=700")
 
-    def add(self, host: Path, user: User, scratch: Path) -> MountedCopy:
+    def add(self, host: Path, user: User, scratch: Path, git: GitEnvironment | None) -> MountedCopy:
         """Mount a copy of the directory `host`. `scratch` is the cell's scratch space."""
         name = str(len(self.copies))
         places = Places(self.kept.path / name, scratch / "copies" / name, self._mounts / name)
         copy = MountedCopy(host, places, user, names_within(host, self._spec.files.hidden, self._run.path))
+        if git:
+            git.prepare(copy, self._undo)
         copy.mount(limited=self._spec.resources.disk_bytes is not None)
         self.copies.append(copy)
         return copy
@@ -63,6 +66,10 @@ class RunCopies:
             hidden=sorted({str(path) for each in self.copies for path in each.hidden}),
         )
         self._started = True
+
+    def overlays(self) -> dict[int, Path]:
+        """Return the upper directory of each overlay, by the overlay's device number."""
+        return {each.view.stat().st_dev: each.upper for each in self.copies if each.is_overlay}
 
     def finish(self) -> None:
         """Keep the changes."""

@@ -5,15 +5,22 @@ from pathlib import Path
 
 from outgate.runtime.workspace.change import Change, Screen, Verdict, Withhold
 from outgate.runtime.workspace.copy import WorkspaceCopy
+from outgate.runtime.workspace.git_environment import subdirectory_index
 from outgate.runtime.workspace.kept import KeptRun
+from outgate.runtime.workspace.kept_settings import KeptSettingsScreen
+from outgate.runtime.workspace.outside_git import UnseenWorkTrees
 
 
 def screens_for(run: KeptRun, copy: WorkspaceCopy) -> list[Screen]:
     """Return the screens in order. They are built from what the run has stored, and from nothing else."""
     files = run.record.files
+    shared = [Path(each.host) for each in run.record.copies]
     return [
         UnsharedPaths(copy.host, files.hidden, "it is hidden from the cell"),
         UnsharedPaths(copy.host, files.read_only, "it is read-only to the cell"),
+        KeptSettingsScreen(copy.directory),
+        UnseenWorkTrees(copy.host, shared),
+        *filter(None, [subdirectory_index(copy.directory)]),
     ]
 
 

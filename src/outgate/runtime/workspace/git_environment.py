@@ -1,0 +1,110 @@
+"""Sets up what git needs in a cell besides the workspace: the user's settings, and the repository."""
+
+import json
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
+
+from outgate.runtime.files.tree import Tree
+from outgate.runtime.spec import Files, User, WorkspaceMode
+from outgate.runtime.workspace import git
+from outgate.runtime.workspace.git_settings import SYSTEM_CONFIG, read_settings
+from outgate.runtime.workspace.outside_git import (
+    NotShared,
+    OutsideRepository,
+    SubdirectoryIndex,
+    find_repository,
+)
+
+if TYPE_CHECKING:
+    from outgate.runtime.workspace.mounted_copy import MountedCopy
+
+_REPOSITORY = "repository.json"  # in the directory of an outside git directory's copy
+_MOST_NAMED = 5
+
+
+class GitEnvironment:
+    """Git's surroundings in one cell that has a shared workspace."""
+
+    def __init__(self, workspace: Path, files: Files, say: Callable[[str], None]) -> None:
+        self._workspace, self._say = workspace, say
+        try:
+            self._repository = _to_share(workspace, files)
+        except NotShared as reason:
+            say(f"outgate: The cell has no git repository, as {reason}.")
+            self._repository = None
+        self.files = files  # with the outside git directory among the shared ones
+        if self._repository:
+            self.files = files._replace(read_write=(*files.read_write, self._repository.common))
+
+    @property
+    def top(self) -> Path | None:
+        """The top of the work tree, if it is above the workspace. The cell gets an empty directory there."""
+        return self._repository.top if self._repository and self._repository.is_subdirectory else None
+
+    def add_top(self, tree: Tree, user: User) -> None:
+        """Fill the empty directory at `top`. Git trusts a work tree only if its `.git` is the user's."""
+        if not (self._repository and self.top):
+            return
+        for path in self._workspace.parents:
+            if self.top in path.parents:
+                os.chown(tree.directory(path), *user)
+        if self._repository.own != self.top / ".git":
+            tree.write(self.top / ".git", b"gitdir: %s\n" % os.fsencode(self._repository.own))
+            os.chown(tree.at(self.top / ".git"), *user)
+
+    def add_settings(self, tree: Tree, ignored: bytes) -> dict[str, str]:
+        """Write the user's settings, and return their variables. Git also ignores the patterns `ignored`."""
+        directory = self._repository.common if self._repository else self._workspace / ".git"
+        configs = git.with_includes([directory / "config", *directory.glob("modules/*/config")])[0]
+        settings = read_settings((self._workspace, *self.files.read_write), configs, ignored)
+        images_own = tree.read(SYSTEM_CONFIG, git.LONGEST_FILE) + b"\n" if self.files.root else b""
+        for path, content in settings.files.items():
+            tree.write(path, images_own + content if path == SYSTEM_CONFIG else content)
+        if settings.signs and directory.exists():
+            self._say(
+                "outgate: Commits and tags made in the cell are not signed, as it has none of your keys."
+            )
+        return dict(settings.variables)
+
+    def prepare(self, copy: "MountedCopy", undo: ExitStack) -> None:
+        """Give the copy of a git directory above the workspace the cell's form of the index."""
+        if not (self._repository and self.top and copy.host == self._repository.common):
+            return
+        index = SubdirectoryIndex(self._repository)
+        (copy.directory / _REPOSITORY).write_text(json.dumps(list(map(str, self._repository))))
+        copy.middle.write(PurePosixPath(index.path), index.for_cell(index.read()))
+        undo.callback(self._report_outside, index, index.outside(), self.top)
+
+    def _report_outside(self, index: SubdirectoryIndex, before: dict[bytes, bytes], top: Path) -> None:
+        """Name the files outside the workspace that a checkout or a merge in the cell left behind."""
+        with suppress(ValueError):
+            if not (stale := index.left_behind(before)):
+                return
+            names = ", ".join(ascii(os.fsdecode(path)) for path in stale[:_MOST_NAMED])
+            more = f" and {len(stale) - _MOST_NAMED} more" if len(stale) > _MOST_NAMED else ""
+            self._say(
+                f"outgate: Git in the cell changed {names}{more} in the index, but a cell writes nothing "
+                f"outside its workspace; see `git status` in {str(top)!r}, and `git restore` them there."
+            )
+
+
+def subdirectory_index(copy_directory: Path) -> SubdirectoryIndex | None:
+    """Return the translator of a copy's index, if the copy is of a git directory above the workspace."""
+    try:
+        paths = json.loads((copy_directory / _REPOSITORY).read_text())
+    except FileNotFoundError:
+        return None
+    return SubdirectoryIndex(OutsideRepository(*map(Path, paths)))
+
+
+def _to_share(workspace: Path, files: Files) -> OutsideRepository | None:
+    def is_given(path: Path) -> bool:
+        return any(map(path.is_relative_to, (*files.hidden, *files.read_only, *files.read_write)))
+
+    found = find_repository(workspace, is_given)
+    if found and files.mode is WorkspaceMode.LIVE:
+        raise NotShared("--workspace-mode live shares none outside the workspace")
+    return found
