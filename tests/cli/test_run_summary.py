@@ -43,8 +43,8 @@ def test_a_file_that_the_cell_could_write_is_refused(tmp_path):
     (workspace / "link").symlink_to(tmp_path)
     for path in (workspace / "summary.md", workspace / "link/summary.md"):
         with pytest.raises(OutgateError, match="in the workspace"):
-            SummaryFile(path, workspace)
-    SummaryFile(workspace / "../summary.md", workspace).add(RunResult(), "sh", None)
+            SummaryFile(path, [workspace])
+    SummaryFile(workspace / "../summary.md", [workspace]).add(RunResult(), "sh", None)
     assert "did not start (exit status 125)" in (tmp_path / "summary.md").read_text()
 
 

@@ -48,7 +48,7 @@ def _data(profile: "Profile") -> dict[str, Any]:
     from outgate.runtime.agents.installation import find
 
     try:
-        found = find(profile, None)
+        found = find(profile)
     except OutgateError:
         found = None
     return {

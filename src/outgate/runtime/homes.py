@@ -50,10 +50,8 @@ def holds(home: Path, file: PurePosixPath) -> bool:
 def check(spec: CellSpec) -> None:
     files = spec.files
     if files.copies or spec.resources.disk_bytes is not None:
-        raise CannotStart(
-            "A kept home would get past the contract's limits on disk and outputs; leave out --home."
-        )
-    for path in (*files.read_only, *filter(None, [files.workspace])):
+        raise CannotStart("A kept home would get past the limits on disk and outputs; leave out --home.")
+    for path in (*files.read_only, *files.shared):
         if path.is_relative_to(HOME) or Path(HOME).is_relative_to(path):
             raise CannotStart(
                 f"{str(path)!r} overlaps the cell's home, {HOME}; move it, or leave out --home."

@@ -9,6 +9,7 @@ import json
 import os
 import re
 import stat
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -137,13 +138,13 @@ class ResultFile:
     def __init__(
         self,
         path: Path,
-        workspace: Path | None,
+        shared: Collection[Path],
         *,
         what: str = "result",
         flag: str = "--result",
         new: bool = False,
     ) -> None:
-        """Check and resolve the path. With `new`, the file must not exist yet."""
+        """Check and resolve the path. A cell can write to `shared`. With `new`, the file must not exist."""
         self._given, self._what, self._flag = path, what, flag
         self._descriptor: int | None = None
         try:
@@ -151,7 +152,7 @@ class ResultFile:
                 self._descriptor = os.dup(int(found[1]))
                 os.write(self._descriptor, b"")
                 return
-            self._path = self._settled(path.absolute(), workspace and Path(os.path.realpath(workspace)))
+            self._path = self._settled(path.absolute(), [Path(os.path.realpath(each)) for each in shared])
             os.stat(self._path.parent)
             if new and os.path.lexists(self._path):
                 raise self._error("it exists, and would be lost")
@@ -182,11 +183,13 @@ class ResultFile:
         except OSError as error:
             raise self._error(error.strerror) from None
 
-    def _settled(self, path: Path, workspace: Path | None) -> Path:
+    def _settled(self, path: Path, shared: Collection[Path]) -> Path:
         directory = Path("/")
         for part in path.parent.parts:
-            if workspace and directory.is_relative_to(workspace) and (directory / part).is_symlink():
-                raise self._error(f"{part} is a link in the workspace, which a cell may have made")
+            if any(map(directory.is_relative_to, shared)) and (directory / part).is_symlink():
+                raise self._error(
+                    f"{part} is a link in the workspace or a --rw path, which a cell may have made"
+                )
             directory = Path(os.path.realpath(directory / part))
         return directory / path.name
 

@@ -27,6 +27,7 @@ from outgate.runtime.spec import CannotStart
 REMOVERS: dict[str, str] = {
     "placeholder": "outgate.runtime.workspace.stubs:remove",
     "workspace": "outgate.runtime.workspace.cleanup:tidy",
+    "file": "outgate.runtime.workspace.read_write:clear_set_id",
     "cgroup": "outgate.runtime.cgroups:remove_cgroup",
     "outputs": "outgate.runtime.workspace.outputs:remove_scratch",
 }

@@ -82,6 +82,12 @@ class Files(NamedTuple):
     read_write: tuple[Path, ...] = ()  # directories and files that are shared as the workspace is
     shown: tuple[Path, ...] = ()  # credential files, or directories of them, that are left unmasked
 
+    @property
+    def shared(self) -> tuple[Path, ...]:
+        """Return the paths whose changes the host gets: the workspace if it is shared, and each `--rw`."""
+        workspace = self.workspace if self.copies is None else None
+        return tuple(dict.fromkeys((*filter(None, [workspace]), *self.read_write)))
+
 
 class Published(NamedTuple):
     host: int  # a port of the host's 127.0.0.1; 0 is a free one

@@ -34,22 +34,22 @@ def test_of_an_npm_prefix_only_the_package_is_taken(home, prefix):
     write(home / ".npmrc", "fund=false\r\nprefix=${HOME}/own prefix\r\n")
     link(home / ".local/share/bin/lab-tool", write(home / "volta-shim", ""))
     top = in_prefix(home / prefix)
-    assert find(PROFILE, None).read_only == (top,)
+    assert find(PROFILE).read_only == (top,)
 
 
 def test_the_newest_version_under_nvm_comes_with_its_own_node(home):
     for version in ("v9.11.2", "v22.1.0"):
         prefix = home / ".nvm/versions/node" / version
         top, node = in_prefix(prefix, "#!/usr/bin/env node\n"), write(prefix / "bin/node", "")
-    assert find(PROFILE, None).read_only == (node, top)
+    assert find(PROFILE).read_only == (node, top)
 
 
 def test_a_native_installers_links(home):
     file = write(home / ".local/share/tool/versions/2.0", "")
     link(home / ".local/bin/lab-tool", file)
-    assert find(PROFILE, None).read_only == (file,)
+    assert find(PROFILE).read_only == (file,)
     write(file.parent.parent / "top.json", "")
-    assert find(PROFILE, None).read_only == (file.parent.parent,)
+    assert find(PROFILE).read_only == (file.parent.parent,)
 
 
 def test_under_sudo_the_callers_home_is_searched(home, monkeypatch):
@@ -59,15 +59,15 @@ def test_under_sudo_the_callers_home_is_searched(home, monkeypatch):
     monkeypatch.setattr(
         pwd, "getpwnam", lambda name: pwd.struct_passwd([name, "", 1, 1, "", str(home / name), ""])
     )
-    assert find(PROFILE, None).program == file
+    assert find(PROFILE).program == file
 
 
 def test_nothing_is_taken_from_the_workspace(home, monkeypatch):
     link(home / "work/bin/lab-tool", write(home / "private/script", SHELL))
     monkeypatch.setenv("PATH", f"{home}/work/bin")
-    assert find(PROFILE, None).read_only == (home / "private/script",)
+    assert find(PROFILE).read_only == (home / "private/script",)
     with pytest.raises(OutgateError, match=r"not found outside the workspace.*get lab-tool"):
-        find(PROFILE, home / "work")
+        find(PROFILE, [home / "work"])
 
 
 def test_a_dependency_that_is_linked_to_the_workspace_brings_nothing(home):
@@ -76,8 +76,8 @@ def test_a_dependency_that_is_linked_to_the_workspace_brings_nothing(home):
     link(tool / "node_modules/linked", home / "work")  # as `npm link` does
     write(home / "work/package.json", '{"dependencies": {"planted": "1"}}')
     link(home / "work/node_modules/planted", write(home / "private/package.json", "{}").parent)
-    assert home / "private" in find(PROFILE, None).read_only
-    assert find(PROFILE, home / "work").read_only == (tool,)
+    assert home / "private" in find(PROFILE).read_only
+    assert find(PROFILE, [home / "work"]).read_only == (tool,)
 
 
 @pytest.mark.needs("node")

@@ -38,7 +38,8 @@ class AgentRun(NamedTuple):
 def prepare(name: str, flags: Flags, home: Path | None, defined: Collection[str]) -> AgentRun:
     """Prepare an agent's run. `defined` names the gateway's secrets. A key wins over a stored login."""
     profile, arguments, attach = load_profile(name), flags.command, flags.attach
-    installation = find(profile, flags.workspace and real(flags.workspace.expanduser()))
+    shared = [real(each.expanduser()) for each in filter(None, (flags.workspace, *flags.rw))]
+    installation = find(profile, shared)
     login, setup = profile.login, profile.setup
     secret_flags = [SecretFlag.parse(each) if isinstance(each, str) else each for each in flags.secrets]
     given = {secret_flag.name: secret_flag for secret_flag in secret_flags}

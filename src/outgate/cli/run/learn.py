@@ -3,6 +3,7 @@
 import os
 import shlex
 import time
+from collections.abc import Collection
 from pathlib import Path
 
 from outgate.audit.events import time_text
@@ -19,11 +20,11 @@ _CLOCK_SLACK_SECONDS = 3600
 
 
 class PolicyLearner:
-    def __init__(self, path: Path, result_path: Path | None, workspace: Path | None) -> None:
+    def __init__(self, path: Path, result_path: Path | None, shared: Collection[Path]) -> None:
         if result_path and os.path.realpath(result_path) == os.path.realpath(path):
             raise OutgateError("--learn and --result name the same file; give each its own.")
         self._path = path
-        self._file = ResultFile(path, workspace, what="policy", flag="--learn", new=True)
+        self._file = ResultFile(path, shared, what="policy", flag="--learn", new=True)
         self._since = time_text(int(time.time() - _CLOCK_SLACK_SECONDS) * 1000)
 
     def finish(self, result: RunResult, journal: Path, guard: Guard) -> list[str]:

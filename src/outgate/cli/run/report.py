@@ -34,18 +34,18 @@ def run_and_report(
     try:
         try:
             workspace = Path() if flags.contract else None  # the most it can be
-            if flags.workspace:
-                workspace = Path(os.path.expanduser(flags.workspace))
+            given = filter(None, (flags.workspace or workspace, *flags.rw))
+            shared = [Path(os.path.expanduser(each)) for each in given]
             if learn_path:
                 from outgate.cli.run.learn import NOTICE, PolicyLearner
 
-                learner = PolicyLearner(learn_path, result_path, workspace)
+                learner = PolicyLearner(learn_path, result_path, shared)
             if summary_path:
                 from outgate.cli.run.summary import SummaryFile
 
-                summary = SummaryFile(summary_path, workspace)
+                summary = SummaryFile(summary_path, shared)
             if result_path:
-                file = ResultFile(result_path, workspace)
+                file = ResultFile(result_path, shared)
             plan, permits = make_plan(flags)
             if learner and plan.dry_run:
                 _say(NOTICE)  # under --quiet too

@@ -7,7 +7,7 @@ cannot end the span, the table cell or the line, or begin HTML or a workflow com
 import os
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
@@ -31,11 +31,11 @@ _TOTALS = ("requests", "tunnels", "bytes_up", "bytes_down")
 class SummaryFile:
     """The summary file. It is opened before the cell starts, and must be where no cell can write."""
 
-    def __init__(self, path: Path, workspace: Path | None) -> None:
+    def __init__(self, path: Path, shared: Collection[Path]) -> None:
         self._path = path
         self._since = time_text(int(time.time() - _CLOCK_SLACK_SECONDS) * 1000)
-        if workspace and _within_reach(path.absolute(), Path(os.path.realpath(workspace))):
-            raise self._error("it is in the workspace, where the cell could forge it")
+        if any(_within_reach(path.absolute(), Path(os.path.realpath(each))) for each in shared):
+            raise self._error("it is in the workspace or a --rw path, where the cell could forge it")
         try:
             self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK, 0o666)
             os.set_blocking(self._file, True)

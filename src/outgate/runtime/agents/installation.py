@@ -1,13 +1,13 @@
 """Finds an agent's installed program, and the host files that a cell needs to run it.
 
-Nothing is taken from the workspace: a cell could plant a link there and so choose what the next cell sees.
+Nothing is taken from a shared path: a cell could plant a link there and so choose what the next cell sees.
 """
 
 import glob
 import os
 import pwd
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -37,10 +37,10 @@ class Installation(NamedTuple):
     links: dict[Path, str]
 
 
-def find(profile: Profile, workspace: Path | None) -> Installation:
+def find(profile: Profile, shared: Collection[Path] = ()) -> Installation:
     def is_planted(path: Path) -> bool:
         way = (*links_to(path), real(path))
-        return workspace is not None and any(each.is_relative_to(workspace) for each in way)
+        return any(each.is_relative_to(top) for each in way for top in shared)
 
     def is_usable(path: Path) -> bool:
         return is_program(path) and not is_planted(path) and not _is_shim(path)

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import PurePosixPath
 
-from outgate.runtime.files.safe_paths import DIRECTORY, directory_beneath
+from outgate.runtime.files.safe_paths import DIRECTORY, directory_beneath, opened
 from outgate.runtime.vm.guest import wire
 from outgate.runtime.vm.guest.wire import ProtocolError
 from outgate.runtime.vm.layout import Layout
@@ -49,7 +49,7 @@ class ChangeApplier:
         """`size` and `files` are the bytes and files that the guest had space to add."""
         self.refused: dict[str, str] = {}
         self._workspace, self._layout, self._given = workspace, layout, given
-        self._top = os.open(workspace, DIRECTORY)
+        self._top = os.open(workspace or "/", DIRECTORY)
         self._bytes = size + sum(stamp.size for stamp in given.values())
         self._entries = files + 2 * len(given)
         self._scratch = f".outgate-{os.urandom(8).hex()}"
@@ -134,6 +134,11 @@ class ChangeApplier:
                 return
             self._remake(PurePosixPath(above))
             directory = self._undo.enter_context(directory_beneath(self._top, PurePosixPath(above)))
+        if kind == wire.FILE and self._is_mounted(path):
+            staged = os.open("/tmp", os.O_RDWR | os.O_TMPFILE, mode & _PERMISSIONS)
+            self._undo.callback(os.close, staged)
+            self._file = staged, directory, path, time
+            return
         self._keep_open(above, directory)
         if kind == wire.DIRECTORY:
             with suppress(FileExistsError):
@@ -169,7 +174,24 @@ class ChangeApplier:
         else:
             os.ftruncate(file, os.lseek(file, 0, os.SEEK_CUR))
             self._file = None
-            self._place(directory, path, time)
+            if self._is_mounted(path):
+                self._overwrite(file, directory, path)
+            else:
+                self._place(directory, path, time)
+
+    def _is_mounted(self, path: str) -> bool:
+        """Whether `path` is a file that was shared by itself, over which nothing can be renamed."""
+        return not self._workspace and (f"/{path}" in self._layout.mounts or f"/{path}" in self._layout.pins)
+
+    def _overwrite(self, staged: int, directory: int, path: str) -> None:
+        name = path.rpartition("/")[2]
+        if _stamp(name, directory) != (given := self._given.get(path)):
+            raise _Refused(_difference(given))
+        with opened(name, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW, directory) as target:
+            at = 0
+            while sent := os.sendfile(target, staged, at, 1 << 30):
+                at += sent
+            os.fchmod(target, os.fstat(staged).st_mode & _PERMISSIONS)
 
     def _remake(self, path: PurePosixPath) -> None:
         """Recreate directories that were removed on the host meanwhile, so the cell's work is not lost."""

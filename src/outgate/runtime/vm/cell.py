@@ -29,7 +29,7 @@ from outgate.runtime.vm.host_agent import BEFORE_START_IGNORED, HAND_OVER_SECOND
 from outgate.runtime.vm.image.directory import VmImage
 from outgate.runtime.vm.jail import enter_jail
 from outgate.runtime.vm.launcher import Boot, Disk, Launcher, Machine
-from outgate.runtime.vm.layout import Layout
+from outgate.runtime.vm.layout import Layout, top_of_changes
 from outgate.runtime.vm.packing import pack
 from outgate.runtime.vm.planning import make_plan
 
@@ -47,7 +47,7 @@ class VmCell(ReapedProcess):
         self._layout = Layout(launch.rootfs)
         self._plan = make_plan(launch, image, self._layout, launcher.channel)
         files = launch.spec.files
-        self._has_changes = files.copies.outputs_on_failure if files.copies else files.workspace is not None
+        self._has_changes = files.copies.outputs_on_failure if files.copies else bool(files.shared)
         self._stopped = False
         self._report = memfd_create("report")
         self.booted, self._announce = os.pipe()
@@ -129,7 +129,7 @@ class VmCell(ReapedProcess):
             os.umask(0)
             given = {}
             with suppress(BrokenPipeError), open(packed, "wb") as stream:  # the reaper sees mksquashfs fail
-                given = pack(stream, launch.rootfs.cwd, launch.spec.user, bytes_left)
+                given = pack(stream, top_of_changes(launch), launch.spec.user, bytes_left)
             control.send(b"\n")
             channel, console = socket.recv_fds(control, 1, 2)[1]
             supervisor.close()

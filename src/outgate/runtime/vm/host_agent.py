@@ -25,7 +25,7 @@ from outgate.runtime.vm.guest import wire
 from outgate.runtime.vm.guest.pumps import Pumps, Sink, Source, wait
 from outgate.runtime.vm.guest.wire import ProtocolError
 from outgate.runtime.vm.launcher import last_complaint
-from outgate.runtime.vm.layout import Layout
+from outgate.runtime.vm.layout import Layout, top_of_changes
 from outgate.runtime.vm.packing import Stamp
 
 _MODES_BYTES = 36  # the kernel's `struct termios`, which starts with the four words of flags
@@ -137,9 +137,9 @@ class HostAgent:
     def serve(self, sock: socket.socket, layout: Layout, given: dict[str, Stamp]) -> tuple[int, Report]:
         spec, status, limit, error = self._launch.spec, None, None, None
         applier = ChangeApplier(
-            self._launch.rootfs.cwd, layout, given, scratch_bytes(spec), sizes.scratch_files(spec)
+            top_of_changes(self._launch), layout, given, scratch_bytes(spec), sizes.scratch_files(spec)
         )
-        shared = spec.files.workspace is not None and spec.files.copies is None
+        shared = bool(spec.files.shared)
         try:
             frames = self._frames(Relay(wire.Channel(self._connection(sock)), self._launch))
             kind, payload = next(frames)

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path, PurePosixPath
 
-from outgate.runtime.backend import Rootfs
+from outgate.runtime.backend import Launch, Rootfs
 from outgate.runtime.files.mount_table import read_mounts
 from outgate.runtime.files.mounts import opened
 
@@ -28,6 +28,11 @@ class Layout:
         """Whether `path` is writable, or None if it is outside every mount."""
         nearest = map(str, (path, *PurePosixPath(path).parents))
         return next((self.mounts[each] for each in nearest if each in self.mounts), None)
+
+
+def top_of_changes(launch: Launch) -> str:
+    """Return the directory to which the paths of a guest's changes are relative. It is empty for the root."""
+    return "" if launch.spec.files.read_write else launch.rootfs.cwd
 
 
 def _is_writable(place: Path) -> bool | None:

@@ -12,7 +12,7 @@ from outgate.runtime.vm import sizes
 from outgate.runtime.vm.guest.plan import Plan
 from outgate.runtime.vm.host_agent import hand_over_terminal, stream_numbers
 from outgate.runtime.vm.image.directory import VmImage
-from outgate.runtime.vm.layout import Layout
+from outgate.runtime.vm.layout import Layout, top_of_changes
 
 _MOST_DESCRIPTORS = 1 << 20
 
@@ -38,6 +38,7 @@ def make_plan(launch: Launch, image: VmImage, layout: Layout, channel: str) -> P
             "pins": layout.pins,
             "shm_bytes": scratch_bytes(spec),
             "workspace": launch.rootfs.cwd,
+            "top": top_of_changes(launch),
             "wanted": _wanted(launch),
         },
         "command": {
@@ -59,6 +60,8 @@ def _wanted(launch: Launch) -> list[str]:
     files = launch.spec.files
     if files.copies:
         return ["/".join(path.parts) for path in files.copies.outputs + files.copies.output_directories]
+    if files.read_write:
+        return [str(path).removeprefix("/") for path in files.shared]
     return [""] if files.workspace else []
 
 

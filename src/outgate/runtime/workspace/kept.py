@@ -33,6 +33,7 @@ class CopyRecord(NamedTuple):
     host: str
     started_ns: int
     memory: str | None = None  # the path under /proc at which a running process has the upper directory
+    only: list[str] | None = None  # the names of the files, if only those of `host` are shared
 
 
 class Record(NamedTuple):

@@ -38,8 +38,16 @@ class Places(NamedTuple):
 class MountedCopy(WorkspaceCopy):
     """A copy in the supervisor's mount namespace. Fill `middle`, then call `mount`."""
 
-    def __init__(self, host: Path, places: Places, user: User, hidden: Collection[Path]) -> None:
+    def __init__(
+        self,
+        host: Path,
+        places: Places,
+        user: User,
+        hidden: Collection[Path],
+        only: frozenset[str] | None = None,
+    ) -> None:
         super().__init__(host, places.kept, time.time_ns())
+        self.only = only  # the names of the files, if only those of `host` are shared
         self.user = user  # owns the cell's files, as the supervisor counts
         self.view = places.mounts / "view"  # what the cell sees, without the covers of hidden paths
         self.middle = overlay.MiddleLayer(places.mounts / "middle", host, user)
@@ -58,6 +66,8 @@ class MountedCopy(WorkspaceCopy):
 
     def _mount_overlay(self, limited: bool) -> str | None:
         """Mount an overlay, or return the reason why that cannot be done."""
+        if self.only is not None:
+            return "it holds single files"
         inner = (each.path for each in read_mounts() if self.host in each.path.parents)
         if any(not any(map(path.is_relative_to, self.hidden)) for path in inner):
             return "other file systems are mounted in it"
@@ -111,9 +121,13 @@ class MountedCopy(WorkspaceCopy):
         """Yield the entries that the cell starts with."""
         hidden = {path.relative_to(self.host) for path in self.hidden if self.host in path.parents}
         left_out = self.middle.files | set(map(PurePosixPath, hidden))
+
+        def is_left_out(path: PurePosixPath) -> bool:
+            return path in left_out or (self.only is not None and str(path) not in self.only)
+
         with opened(self.host, DIRECTORY) as host, opened(self.middle.path, DIRECTORY) as middle:
             replacements = (entry for entry in entries(middle) if entry[0] in self.middle.files)
-            yield from chain(entries(host, skip=left_out.__contains__), replacements)
+            yield from chain(entries(host, skip=is_left_out), replacements)
 
     def _enlarge_scratch(self) -> None:
         """Add the size of the full copy to the scratch space, so the limit applies to what the cell adds."""

@@ -58,7 +58,7 @@ def _serve(plan: Plan) -> None:
     if wanted := plan["files"]["wanted"]:
         from .changes import Changes
 
-        Changes(channel, plan["files"]["workspace"], wanted).send()
+        Changes(channel, plan["files"]["top"], wanted).send()
     else:
         channel.send(wire.DONE)
     while True:  # a reset could lose what is still on its way

@@ -19,7 +19,8 @@ class Files(TypedDict):
     pins: list[str]  # what must not be moved or removed
     shm_bytes: int
     workspace: str
-    wanted: list[str]  # the parts of the workspace whose changes the host takes; "" is all of it
+    top: str  # the directory that holds all that the host takes back; "" is the root
+    wanted: list[str]  # the parts of `top` whose changes the host takes; "" is all of it
 
 
 class Command(TypedDict):
