@@ -21,7 +21,8 @@ from outgate.runtime.namespaces import is_host_root
 from outgate.runtime.network.namespace import GATEWAY_ADDRESS
 from outgate.runtime.run_dir import RunDirectory
 from outgate.runtime.spec import CannotStart, CellSpec, Files, User, WorkspaceMode
-from outgate.runtime.workspace import mount, own_code
+from outgate.runtime.workspace import mount
+from outgate.runtime.workspace.live_changes import LiveChanges
 
 if TYPE_CHECKING:
     from outgate.runtime.workspace.git_environment import GitEnvironment
@@ -41,6 +42,7 @@ def build_rootfs(
     run: RunDirectory,
     trust_files: TrustFiles,
     copies: "RunCopies | None",
+    live: LiveChanges,
     git: "GitEnvironment | None" = None,
     *,
     host_tools: bool = True,
@@ -53,7 +55,7 @@ def build_rootfs(
         mask = os.umask(0o022)
         try:
             _check(spec)
-            rootfs = _build(spec, run, trust_files, copies, git, undo, host_tools)
+            rootfs = _build(spec, run, trust_files, copies, live, git, undo, host_tools)
         except OSError as error:
             if error.errno == errno.ENOSYS:
                 raise CannotStart(
@@ -120,12 +122,13 @@ def _build(
     run: RunDirectory,
     trust_files: TrustFiles,
     copies: "RunCopies | None",
+    live: LiveChanges,
     git: "GitEnvironment | None",
     undo: ExitStack,
     host_tools: bool,
 ) -> Rootfs:
     files, shared, size = spec.files, _shared(spec.files), scratch_bytes(spec)
-    protection = mount.survey(shared, files, run, undo) if shared and not copies else None
+    protection = mount.survey(shared, files, run, undo, live) if shared and not copies else None
     root, spare, scratch = (run.path / name for name in ("root", "spare", "scratch"))
     for directory in (root, spare, scratch):
         directory.mkdir()
@@ -141,10 +144,8 @@ def _build(
         _add_own_files(tree, spec, scratch, user, undo)
     if copies:
         for directory in _shared_directories(files):
-            own_code.check(directory)
-            if start := own_code.start_directory(directory):
-                own_code.stop_importing_from(start)
             copies.add(directory, user, scratch, git)
+        copies.prepare()
     ca_bundle, trust_store = trust_files()
     env = trust.add_authority(tree, ca_bundle, trust_store)
     add_browser_trust(tree, ca_bundle, scratch, user)
@@ -206,7 +207,7 @@ def _add_copies(tree: Tree, files: Files, copies: "RunCopies") -> list[Path]:
     hidden = []
     for copy in copies.copies:
         mounts.bind(copy.view, tree.directory(copy.host), writable=True)
-        for path in sorted(each for each in files.read_only if copy.host in each.parents):
+        for path in sorted(each for each in files.read_only if each.is_relative_to(copy.host)):
             mounts.bind(tree.at(path), tree.at(path))
         # The mount table does not show that a copy holds these, so `hide` cannot find them by itself.
         hidden += [tree.at(path) for path in copy.hidden if copy.host in path.parents]

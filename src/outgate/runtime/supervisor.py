@@ -13,6 +13,7 @@ from ipaddress import IPv4Network
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, cast
 
+from outgate.base.text import printable
 from outgate.policy.compiled import Policy
 from outgate.policy.snapshots import dump_policy
 from outgate.runtime import run_dir
@@ -27,12 +28,13 @@ from outgate.runtime.network.gateway_link import CellRequest, GatewayLink, Gatew
 from outgate.runtime.result import Limit, Output, RejectedOutput, ResourceUsage, RunResult
 from outgate.runtime.rootfs import build_rootfs, works_on_copies
 from outgate.runtime.run_dir import RunDirectory
-from outgate.runtime.spec import CannotStart, CellSpec
+from outgate.runtime.spec import CannotStart, CellSpec, WorkspaceMode
 from outgate.runtime.stdio import Streams
 from outgate.runtime.vm.backend import MicroVm
 from outgate.runtime.vm.image.directory import default_image
 from outgate.runtime.watch import Signals, watch
 from outgate.runtime.workspace.inputs import collect, disk_full
+from outgate.runtime.workspace.live_changes import LiveChanges
 from outgate.runtime.workspace.outputs import TOO_LARGE
 
 if TYPE_CHECKING:
@@ -133,13 +135,15 @@ class Supervisor:
 
             git = GitEnvironment(spec.files.workspace, spec.files, self._say)
             spec = spec._replace(files=git.files)
-        copies = None
+        copies, live = None, LiveChanges()
         if works_on_copies(spec.files):
             from outgate.runtime.workspace.run_copies import RunCopies
 
             copies = RunCopies(spec, run, state, undo)
         rootfs = undo.enter_context(
-            build_rootfs(spec, run, partial(self._await_session, link), copies, git, host_tools=not is_vm)
+            build_rootfs(
+                spec, run, partial(self._await_session, link), copies, live, git, host_tools=not is_vm
+            )
         )
         ended.callback(take_report, link, self._result)
         undo.callback(self._end, link, publisher)
@@ -155,7 +159,12 @@ class Supervisor:
         if not is_vm and (lack := diagnose(spec, rootfs, own_tools=own_tools)):
             raise lack
         confine = limits.confine
+        if live.is_watching:
+            undo.callback(self._count, live)
         if copies:
+            for copy in copies.copies:
+                if copy.why_full:
+                    self._say(f"outgate: copied {printable(str(copy.host))} in full, since {copy.why_full}")
             copies.start(result.session)
             undo.callback(self._finish, copies)
             if not is_vm and (overlays := copies.overlays()):  # a guest's own overlay records redirects
@@ -190,8 +199,20 @@ class Supervisor:
         self._copy_back(running, run)
 
     def _finish(self, copies: "RunCopies") -> None:
+        from outgate.runtime.change_report import report_outcomes
+
         self._signals.hold()
-        copies.finish()
+        result, files, finished = self._result, self._plan.spec.files, copies.finish()
+        result.changes = changes = report_outcomes(files.mode, finished.outcomes, files.workspace)
+        changes.kept, changes.notices = finished.kept, tuple(finished.notices)
+        failed = any(each.failed or each.deferred for each in finished.outcomes.values())
+        if failed and not result.exit_status:
+            result.exit_status, result.error = 1, "Some of the cell's changes could not be applied."
+
+    def _count(self, live: LiveChanges) -> None:
+        from outgate.runtime.change_report import count_changes
+
+        self._result.changes = count_changes(WorkspaceMode.LIVE, live.found())
 
     def _end(self, link: GatewayLink, publisher: "Publisher | None") -> None:
         fields = {"exit_status": self._result.exit_status, "limit": self._result.limit}

@@ -23,25 +23,29 @@ class LiveChanges:
     def watch(self, top: Path, hidden: Collection[Path]) -> None:
         self._tops[top] = hidden
 
+    @property
+    def is_watching(self) -> bool:
+        return bool(self._tops)
+
     def note(self, listing: Listing) -> None:
         """Record a directory's files before the cell starts."""
         self._before[listing.path] = _files(listing)
 
-    def found(self) -> Iterator[tuple[Path, str]]:
-        """Yield each file that differs now, with "added", "modified" or "removed"."""
+    def found(self) -> Iterator[tuple[str, str]]:
+        """Yield the path of each file that differs now, with "added", "modified" or "removed"."""
         unseen = dict(self._before)
         for top, hidden in self._tops.items():
             for listing in walk(top, hidden):
                 before, now = unseen.pop(listing.path, set()), _files(listing)
-                yield from ((listing.path / name, "removed") for name in before - now)
+                yield from ((f"{listing.path}/{name}", "removed") for name in before - now)
                 for name in now:
                     with suppress(OSError):
                         status = os.lstat(name, dir_fd=listing.descriptor)
                         is_new = name not in before
                         if (is_new or status.st_ctime_ns >= self._since_ns) and not stubs.is_marked(status):
-                            yield listing.path / name, "added" if is_new else "modified"
+                            yield f"{listing.path}/{name}", "added" if is_new else "modified"
         for directory, names in unseen.items():
-            yield from ((directory / name, "removed") for name in names)
+            yield from ((f"{directory}/{name}", "removed") for name in names)
 
 
 def _files(listing: Listing) -> set[str]:

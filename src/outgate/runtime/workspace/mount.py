@@ -21,12 +21,15 @@ from outgate.runtime.namespaces import is_host_root
 from outgate.runtime.run_dir import RunDirectory
 from outgate.runtime.spec import Files, User
 from outgate.runtime.workspace import cleanup, own_code, stubs
+from outgate.runtime.workspace.live_changes import LiveChanges
 from outgate.runtime.workspace.protection import Protection
 
 _CLOCK_REALTIME_COARSE = 5  # no file is stamped earlier than this
 
 
-def survey(workspace: Path, files: Files, run: RunDirectory, undo: ExitStack) -> Protection:
+def survey(
+    workspace: Path, files: Files, run: RunDirectory, undo: ExitStack, changes: LiveChanges
+) -> Protection:
     """Find the protected paths and make their placeholders. This run's end, or the next run, removes them."""
 
     def hold(path: Path, content: bytes | None) -> None:
@@ -42,8 +45,11 @@ def survey(workspace: Path, files: Files, run: RunDirectory, undo: ExitStack) ->
         return {*paths, *(alias for alias in others if alias.is_relative_to(workspace))}
 
     hidden = names(files.hidden)
+    changes.watch(workspace, hidden)
     protection = Protection(workspace, hidden, hold)
-    protection.survey(names((*files.protected, *files.read_only, *filter(None, [files.root]))), files.named)
+    protection.survey(
+        names((*files.protected, *files.read_only, *filter(None, [files.root]))), files.named, changes.note
+    )
     if start := own_code.start_directory(workspace):
         own_code.stop_importing_from(start)
     if own := [path for path in sorted(protection.own) if not stubs.is_marked(path.lstat())]:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from outgate.runtime.files.safe_paths import hard_links, walk
+from outgate.runtime.files.safe_paths import Listing, hard_links, walk
 from outgate.runtime.workspace import git, own_code, stubs
 
 SETTINGS = frozenset((".claude", ".codex", ".mcp.json", ".envrc", ".vscode"))
@@ -56,9 +56,12 @@ class Inventory:
         if git.is_git_directory(_names(workspace)):
             self.git_directories.add(workspace)
 
-    def add_all(self, workspace: Path, hidden: Collection[Path]) -> None:
+    def add_all(
+        self, workspace: Path, hidden: Collection[Path], seen: Callable[[Listing], None] = lambda _: None
+    ) -> None:
         self.add_top(workspace)
         for listing in walk(workspace, hidden, self.closed.add):
+            seen(listing)
             self.settings.update(settings_in(listing.path, listing.entries, workspace))
             if ".git" in listing.entries:
                 self.work_trees.add(listing.path)
@@ -86,10 +89,15 @@ class Protection:
         self._workspace, self._hidden, self._hold = workspace, hidden, hold
         self._files: set[Path] = set()
 
-    def survey(self, protected: Collection[Path], named: Collection[Path] = ()) -> None:
+    def survey(
+        self,
+        protected: Collection[Path],
+        named: Collection[Path] = (),
+        seen: Callable[[Listing], None] = lambda _: None,
+    ) -> None:
         """Find the paths to pin and freeze in a directory that is shared directly."""
         inventory = Inventory()
-        inventory.add_all(self._workspace, self._hidden)
+        inventory.add_all(self._workspace, self._hidden, seen)
         self.add(own_code.paths(self._workspace))
         sites = [each for each in inventory.site_directories if not self._is_frozen(each)]
         self.add(own_code.shared_packages(sites))

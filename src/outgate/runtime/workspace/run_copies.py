@@ -3,26 +3,38 @@
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 from outgate.base.state_dir import StateDir
 from outgate.runtime.files import mounts
 from outgate.runtime.run_dir import RunDirectory
 from outgate.runtime.spec import CellSpec, User
+from outgate.runtime.workspace import screening
+from outgate.runtime.workspace.change import Outcome, Skipped
 from outgate.runtime.workspace.git_environment import GitEnvironment
 from outgate.runtime.workspace.kept import CopyRecord, KeptRun, Record
 from outgate.runtime.workspace.mounted_copy import MountedCopy, Places, names_within
 from outgate.runtime.workspace.rescue import Rescuer
+from outgate.runtime.workspace.retention import prune
+from outgate.runtime.workspace.screens import PROTECTION
+
+
+class Finished(NamedTuple):
+    outcomes: dict[Path, Outcome]  # by the host's directory
+    kept: bool  # a run that changed nothing is not kept
+    notices: list[str]  # about the changes of earlier runs
 
 
 class RunCopies:
-    """Call `add` for each directory, `start` just before the cell starts, and `finish` once it has ended."""
+    """Call `add` for each directory, `prepare`, `start` before the cell starts, and `finish` after it."""
 
     def __init__(self, spec: CellSpec, run: RunDirectory, state: StateDir, undo: ExitStack) -> None:
         files = spec.files
         self.copies: list[MountedCopy] = []  # the workspace's is the first
-        self._spec, self._run, self._undo = spec, run, undo
+        self._spec, self._run, self._state, self._undo = spec, run, state, undo
         self._rescuer: Rescuer | None = None
-        self._started = False
+        self._is_wanted = False  # whether the kept run stays when this process ends
+        self._unapplied = False
         record = Record(
             files.mode,
             spec.command[0],
@@ -52,6 +64,10 @@ class RunCopies:
         self.copies.append(copy)
         return copy
 
+    def prepare(self) -> None:
+        """Record what the host trusts now, before the cell can change anything. Raises CannotStart."""
+        screening.prepare(self.kept.path / PROTECTION, [each.host for each in self.copies], self._spec.files)
+
     def start(self, session: str | None) -> None:
         """Record the copies, so that their changes can be found whatever becomes of this process."""
         if in_memory := [copy for copy in self.copies if copy.in_memory]:
@@ -65,24 +81,41 @@ class RunCopies:
             ],
             hidden=sorted({str(path) for each in self.copies for path in each.hidden}),
         )
-        self._started = True
+        self._is_wanted = True
 
     def overlays(self) -> dict[int, Path]:
         """Return the upper directory of each overlay, by the overlay's device number."""
         return {each.view.stat().st_dev: each.upper for each in self.copies if each.is_overlay}
 
-    def finish(self) -> None:
-        """Keep the changes."""
+    def finish(self) -> Finished:
+        """Apply the changes unless they are for review, keep them, and bound what earlier runs have left."""
+        outcomes = {copy.host: self._conclude(copy) for copy in self.copies}
         for copy in self.copies:
-            if copy.in_memory:
-                copy.save()
+            if copy.in_memory and outcomes[copy.host] != Outcome():
+                self._save(copy, outcomes[copy.host])
         if self._rescuer:
             self._rescuer.dismiss()
-        self.kept.settle(unapplied=True)
+        kept = any(outcome != Outcome() for outcome in outcomes.values())
+        if kept:
+            self.kept.settle(unapplied=self._unapplied or not all(it.complete for it in outcomes.values()))
+        self._is_wanted = kept
+        return Finished(outcomes, kept, prune(self._state, self._spec.retention, self.kept.id))
+
+    def _conclude(self, copy: MountedCopy) -> Outcome:
+        return Outcome(withheld=[Skipped(each.path, "it is kept") for each in copy.changes()])
+
+    def _save(self, copy: MountedCopy, outcome: Outcome) -> None:
+        try:
+            copy.save()
+        except OSError as error:
+            lost = (
+                f"the copy could not be moved from memory to {self.kept.path} ({error.strerror}), and is lost"
+            )
+            outcome.failed.append(Skipped(".", lost))
 
     def _release(self) -> None:
         try:
-            if not self._started:
+            if not self._is_wanted:
                 self.kept.discard()
         finally:
             self.kept.release()

@@ -9,6 +9,9 @@ from outgate.runtime.workspace.git_environment import subdirectory_index
 from outgate.runtime.workspace.kept import KeptRun
 from outgate.runtime.workspace.kept_settings import KeptSettingsScreen
 from outgate.runtime.workspace.outside_git import UnseenWorkTrees
+from outgate.runtime.workspace.screening import ProtectionScreen
+
+PROTECTION = "protection"  # the directory of a kept run that says what the host trusted at the start
 
 
 def screens_for(run: KeptRun, copy: WorkspaceCopy) -> list[Screen]:
@@ -21,6 +24,7 @@ def screens_for(run: KeptRun, copy: WorkspaceCopy) -> list[Screen]:
         KeptSettingsScreen(copy.directory),
         UnseenWorkTrees(copy.host, shared),
         *filter(None, [subdirectory_index(copy.directory)]),
+        ProtectionScreen(run.path / PROTECTION, copy.host),  # last, so it judges the bytes that are written
     ]
 
 
