@@ -14,7 +14,8 @@ POLICY = "{version: 1, allow: [origin.test, {host: dual.test, handling: tunnel}]
 @pytest.fixture
 def report(monkeypatch, capsys):
     def run(state, *args, status=0):
-        monkeypatch.setattr(sys, "argv", ["outgate", "audit", "report", "--state-dir", str(state), *args])
+        monkeypatch.setenv("OUTGATE_STATE_DIR", str(state))
+        monkeypatch.setattr(sys, "argv", ["outgate", "audit", "report", *args])
         with pytest.raises(SystemExit) as stop:
             main()
         assert stop.value.code == status
