@@ -198,3 +198,36 @@ def test_a_turn_on_a_terminal_with_no_command(fit_runsc, cell, model, agent, var
         process.wait()
         os.close(master)
         os.close(slave)
+
+
+@pytest.mark.parametrize("below", ["main", "main/src", "linked"])
+def test_dont_ask_again_lasts_in_a_kept_home(cell, model, below):
+    """Claude Code's question is answered as its SDK does, with the lasting rule that it suggests."""
+    top, model.command = cell.directory({"main/src/a": ""}), "perl -e 'print qq(ran-), 6 * 7'"
+    commit = "git -c user.name=A -c user.email=a@example.com commit -qm x"
+    setup = f"git init -q && git add -A && {commit} && git worktree add -q ../linked"
+    subprocess.run(setup, shell=True, cwd=top / "main", check=True)
+    streams = ["--input-format=stream-json", "--output-format=stream-json", "--verbose"]
+
+    def turn(home):
+        given = options("claude", top / below, f"--home={home}", "--workspace-mode=copy", ANTHROPIC_API_KEY=KEY)
+        asking = ["--permission-mode=default", "--permission-prompt-tool=stdio"]
+        process, questions = cell.start("-p", *streams, *asking, stdin=subprocess.PIPE, **given), 0
+        prompt = {"type": "user", "message": {"role": "user", "content": "Run it."}}
+        print(json.dumps(prompt), file=process.stdin, flush=True)
+        for message in map(json.loads, process.stdout):
+            if message["type"] == "result":
+                break
+            if message["type"] == "control_request":
+                questions, asked = questions + 1, message["request"]
+                answer = {"behavior": "allow", "updatedInput": asked["input"]}
+                answer["updatedPermissions"] = asked["permission_suggestions"]
+                reply = {"subtype": "success", "request_id": message["request_id"], "response": answer}
+                print(json.dumps({"type": "control_response", "response": reply}), file=process.stdin, flush=True)
+        done = cell.finish(process, timeout=300)
+        assert done.returncode == 0 and "ran-42" in model.outputs.pop(), done.stderr
+        assert "withheld" not in done.stderr and ".claude" not in done.stderr
+        return questions
+
+    assert [turn("kept"), turn("kept"), turn("another")] == [1, 0, 1]
+    assert not list(top.rglob("settings.local.json"))

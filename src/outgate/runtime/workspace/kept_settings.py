@@ -41,7 +41,7 @@ class KeptSettings:
         self._given: Any = self._hosts
 
     def restore(self) -> None:
-        stored = _load(self._home, self._stored)
+        stored = _load(self._home, self._stored, 8 * LONGEST_SETTINGS)  # two versions, indented
         with suppress(*_UNREADABLE):
             if stored and stored.get("version") == _VERSION:
                 self._given = _merged(stored.get("host"), stored.get("cell"), self._hosts)
@@ -108,14 +108,14 @@ def _merged(before: Any, after: Any, present: Any) -> Any:
     return after
 
 
-def _load(top: Path, path: PurePosixPath) -> dict[str, Any] | None:
+def _load(top: Path, path: PurePosixPath, limit: int = LONGEST_SETTINGS) -> dict[str, Any] | None:
     with (
         suppress(*_UNREADABLE),
         opened(top, DIRECTORY) as start,
         directory_beneath(start, path.parent) as directory,
         opened(path.name, FILE, directory) as file,
     ):
-        found = json.loads(os.read(file, LONGEST_SETTINGS))
+        found = json.loads(os.read(file, limit))
         return found if isinstance(found, dict) else None
     return None
 
