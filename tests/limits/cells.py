@@ -14,7 +14,7 @@ from outgate.runtime import oci, result
 from outgate.runtime.spec import MAX_CPU_MILLIS, MAX_PROCESSES, Copies, Files, Resources, Retention
 from outgate.runtime.vm import sizes
 from outgate.runtime.vm.guest import wire
-from outgate.runtime.workspace import outputs, retention
+from outgate.runtime.workspace import git_index, git_settings, kept_settings, outputs, retention
 from tests.limits.rows import Refused, elsewhere, kept, tried
 
 
@@ -37,6 +37,20 @@ elsewhere(
     "unapplied changes in a run's result",
     result.MOST_LISTED_CHANGES,
     test="runtime/test_change_report.py::test_a_flood_of_withheld_paths_is_counted_and_not_listed",
+)
+
+_GIT_BOUNDS = "runtime/workspace/test_git_settings.py::test_the_bounds"
+elsewhere("files of your git config", git_settings.MOST_FILES, test=_GIT_BOUNDS)
+elsewhere("each of those, and your ignore and attributes files", git_settings.LONGEST_FILE, test=_GIT_BOUNDS)
+elsewhere(
+    "git's index, for a subdirectory's cell",
+    git_index.LONGEST_INDEX,
+    test="runtime/workspace/test_outside_git.py::test_a_damaged_or_long_index_is_refused",
+)
+elsewhere(
+    "Claude Code's local settings in a kept home",
+    kept_settings.LONGEST_SETTINGS,
+    test="runtime/workspace/test_kept_settings.py::test_settings_past_the_bound_are_not_kept",
 )
 
 

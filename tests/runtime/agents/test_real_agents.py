@@ -210,7 +210,9 @@ def test_dont_ask_again_lasts_in_a_kept_home(cell, model, below):
     streams = ["--input-format=stream-json", "--output-format=stream-json", "--verbose"]
 
     def turn(home):
-        given = options("claude", top / below, f"--home={home}", "--workspace-mode=copy", ANTHROPIC_API_KEY=KEY)
+        given = options(
+            "claude", top / below, f"--home={home}", "--workspace-mode=copy", ANTHROPIC_API_KEY=KEY
+        )
         asking = ["--permission-mode=default", "--permission-prompt-tool=stdio"]
         process, questions = cell.start("-p", *streams, *asking, stdin=subprocess.PIPE, **given), 0
         prompt = {"type": "user", "message": {"role": "user", "content": "Run it."}}
@@ -223,7 +225,11 @@ def test_dont_ask_again_lasts_in_a_kept_home(cell, model, below):
                 answer = {"behavior": "allow", "updatedInput": asked["input"]}
                 answer["updatedPermissions"] = asked["permission_suggestions"]
                 reply = {"subtype": "success", "request_id": message["request_id"], "response": answer}
-                print(json.dumps({"type": "control_response", "response": reply}), file=process.stdin, flush=True)
+                print(
+                    json.dumps({"type": "control_response", "response": reply}),
+                    file=process.stdin,
+                    flush=True,
+                )
         done = cell.finish(process, timeout=300)
         assert done.returncode == 0 and "ran-42" in model.outputs.pop(), done.stderr
         assert "withheld" not in done.stderr and ".claude" not in done.stderr
