@@ -264,6 +264,12 @@ def test_a_checkout_with_crlf_is_a_version_of_the_history(start):
     assert (run.host / ".mcp.json").read_bytes() == b"two\r\n"
 
 
+def test_a_link_from_the_history_protects_its_target(start):
+    run = start(f"{REPOSITORY} mkdir sub; ln -s ../real sub/.claude; save; git rm -q sub/.claude; save")
+    assert not run.step("git checkout -q HEAD~")
+    assert run.step("put real/settings.json") == {"real/settings.json"}
+
+
 def test_a_link_from_the_history_does_not_lead_to_planted_files(start):
     run = start(BRANCHES)
     assert not run.step("put shared/settings.json")
@@ -327,7 +333,7 @@ def test_everyday_settings_reach_the_host_as_git_wrote_them(start, tmp_path):
         "git checkout -q -b 'fix/é\"#1' -t origin/main; git branch -m main trunk",
         "git remote rename origin upstream; git remote add web https://git.example.com/a.git",
         "git submodule -q add $PWD/../origin module; save",
-        "git sparse-checkout set module; git config lfs.repositoryformatversion 0",
+        "git sparse-checkout set src; git config lfs.repositoryformatversion 0",
         "git submodule -q deinit -f module; git submodule -q update --init",
         "git remote remove upstream; git branch -q -D trunk; git config user.name ' A; B'",
     ):

@@ -47,7 +47,7 @@ class PathSet:
 
 class ProtectedPaths:
     def __init__(self, start: RunStart, host: Path) -> None:
-        self.inventory = Inventory()
+        self._inventory = Inventory()
         self.tips: dict[Path, list[str]] = {}
         self.hidden = PathSet(host, start.hidden)
         self.own = self.own_pinned = self.frozen = self.pinned = self.repositories = PathSet(host)
@@ -57,7 +57,7 @@ class ProtectedPaths:
 
     def refresh(self, work_trees: Collection[Path], git_directories: Collection[Path]) -> None:
         """Catch up with the host, which is known to have these work trees and git directories."""
-        inventory = self.inventory
+        inventory = self._inventory
         if time.monotonic() >= self._next_walk:
             self._walk()
         elif (
@@ -66,8 +66,8 @@ class ProtectedPaths:
             and all(_stamp(path, self._host, self.frozen) == stamp for path, stamp in self._stamps.items())
         ):
             return
-        self.inventory.work_trees.update(work_trees)
-        self.inventory.git_directories.update(git_directories)
+        self._inventory.work_trees.update(work_trees)
+        self._inventory.git_directories.update(git_directories)
         self._survey()
 
     def find(self, frozen: Iterable[Path], pinned: Iterable[Path] = ()) -> Protection:
@@ -80,20 +80,25 @@ class ProtectedPaths:
         """Protect more paths, on account of a change that is about to be applied."""
         self.frozen.update(protection.frozen)
         self.pinned.update(protection.pinned)
-        self._stamps[self._host] = None  # so the next batch starts from what the host then has
+        self._next_walk = 0  # so the next batch starts from what the host then has
+
+    def take_inventory(self) -> Inventory:
+        inventory = Inventory()
+        for directory in self._start.shared:
+            inventory.add_all(directory, self._start.hidden)
+        return inventory
 
     def _walk(self) -> None:
-        began, self.inventory = time.monotonic(), Inventory()
-        for directory in self._start.shared:
-            self.inventory.add_all(directory, self._start.hidden)
-        self.tips = self._start.tips(self.inventory)
+        began = time.monotonic()
+        self._inventory = self.take_inventory()
+        self.tips = self._start.tips(self._inventory)
         own = self.find(self._start.own, (*self._start.hidden, *self._start.named))
         self.own, self.own_pinned = PathSet(self._host, own.frozen), PathSet(self._host, own.pinned)
         now = time.monotonic()
         self._next_walk = now + max(_SHORTEST_PAUSE_SECONDS, _PAUSE_PER_WALK * (now - began))
 
     def _survey(self) -> None:
-        inventory, host = self.inventory, self._host
+        inventory, host = self._inventory, self._host
         inventory.work_trees = {each for each in inventory.work_trees if os.path.lexists(each / ".git")}
         inventory.git_directories = set(filter(os.path.isdir, inventory.git_directories))
         for directory in self._start.shared:

@@ -77,6 +77,7 @@ class _Batch:
         self._start, self._host, self._paths = start, host, paths
         self._changes = {change.path: change for change in changes}
         self._verdicts: dict[str, Verdict] = {}
+        self._new_work_trees: dict[Path, Path] = {}  # with their git directories
         self._name = cache(self._fold)
         self._on_host = cache(self._read_host)
         self._git_directories = cache(self._find_git_directories)
@@ -96,7 +97,9 @@ class _Batch:
             [self._host / each for each in repositories if git.is_git_directory(_names(self._host / each))],
         )
         # The first pass finds the paths that become protected, and the second judges everything against them.
-        for changes in (filter(self._may_protect_more, self._changes.values()), self._changes.values()):
+        first = filter(self._may_protect_more, self._changes.values())
+        pointers_first = sorted(first, key=lambda change: self._name(change.path)[-1] != ".git")
+        for changes in (pointers_first, self._changes.values()):
             for change in changes:
                 try:
                     verdict = self._judge(change)
@@ -217,7 +220,8 @@ class _Batch:
             safe = usual and self._text(change) == "../..\n" and common.is_relative_to(self._host)
             return None if safe else Withhold("git would take its config and hooks from elsewhere")
         if inner == ("gitdir",):
-            return self._pin(self._host / directory / self._text(change).rstrip("\n"))
+            pointer = self._host / directory / self._text(change).rstrip("\n")
+            return self._pin(pointer) if pointer.name == ".git" else REDIRECTS
         if "/".join(inner) in git_files.TODO_LISTS:
             known = os.fsencode(self._text(self._on_host(change.path))).split(b"\n")
             todo = os.fsencode(self._text(change))
@@ -266,7 +270,7 @@ class _Batch:
             return False
         if not all(name.endswith(".sample") for name in _names(directory / "hooks")):
             return False
-        inventory = self._paths.inventory
+        inventory = self._paths.take_inventory()
         added = (self._host / path for path in self._changes if self._name(path)[-1] in (".git", "commondir"))
         bases = {*inventory.work_trees, *inventory.git_directories, *(path.parent for path in added)}
         directories = [hook_directory(base, hooks) for base in bases if self._is_shared(base)]
@@ -285,6 +289,8 @@ class _Batch:
             return REDIRECTS
         if self._on_host(change.path):
             return REDIRECTS
+        if tree in self._new_work_trees:
+            return None
         target = tree / text.removeprefix("gitdir: ")
         directory = Path(os.path.realpath(target))
         hooks = PathSet(self._host, self._hook_directories(tree, directory))
@@ -294,7 +300,9 @@ class _Batch:
         # A history would vouch for those files here, although it has them at other paths.
         if others and self._paths.tips.get(git.common_directory(directory)):
             return REDIRECTS
-        return self._pin(target) or self._trust_hooks(tree, directory)
+        if not (verdict := self._pin(target) or self._trust_hooks(tree, directory)):
+            self._new_work_trees[tree] = directory
+        return verdict
 
     def _pin(self, path: Path) -> Withhold | None:
         """Keep a path that git will follow within the shared directories, and away from protected files."""
@@ -387,23 +395,10 @@ class _Batch:
             return
         path = self._host / change.path
         for tree in path.parents:
-            common = git.common_directory(self._git_directory_of(tree))
+            common = git.common_directory(self._new_work_trees.get(tree) or git.directory_of(tree))
             inner = path.relative_to(tree).parts
             if self._paths.tips.get(common) and self._history(common).holds(inner, content, mode):
                 yield self._history(common), inner
-
-    def _git_directory_of(self, tree: Path) -> Path:
-        pointer = str((tree / ".git").relative_to(self._host)) if tree.is_relative_to(self._host) else ""
-        change = self._changes.get(pointer)
-        if (
-            change
-            and change.kind is Kind.FILE
-            and pointer not in self._verdicts
-            and not self._on_host(pointer)
-        ):
-            target = self._text(change).rstrip("\r\n").removeprefix("gitdir: ").replace("\0", "")
-            return Path(os.path.realpath(tree / target))
-        return git.directory_of(tree)
 
     def _is_shared(self, path: Path) -> bool:
         return any(path.is_relative_to(each) for each in self._start.shared)
