@@ -3,7 +3,8 @@
 A link carries one cell: `open` with its three sockets, answered by `opened`; then `close`, answered by
 `report`. An `error` may take the place of either answer, and ends the link. A message is four bytes of length
 and a JSON object with one of those keys and `version`. Both ends must have the same version.
-Between `opened` and `report` the gateway may send `notice`s.
+Between `opened` and `report` the gateway may send `notice`s. Before `close` the supervisor may send `guard`,
+with more values for the leak guard, which gets no answer.
 """
 
 import json
@@ -21,6 +22,8 @@ HEADER = struct.Struct("!I")
 SOCKETS = 3
 ATTACHED = "attached"  # the `runtime` of a sandbox that Outgate did not start
 API_SOCKET = "api.sock"  # in a run's directory: the control API of its own gateway
+MOST_GUARDED = 1024  # values of one cell
+LONGEST_GUARDED = 1024  # characters of one value, or of its name
 _LARGEST = 64 << 20
 
 
@@ -39,6 +42,7 @@ class CellRequest:
     labels: Mapping[str, str] = field(default_factory=dict)
     ttl: float | None = None  # None is as long as the link lasts
     published: Sequence[str] = ()  # each as ADDRESS:HOSTPORT:PORT
+    guarded: Mapping[str, str] = field(default_factory=dict, repr=False)  # masked values, with their names
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,11 @@ def body_size(header: bytes) -> int:
 
 def decode(body: bytes, name: str) -> dict[str, Any]:
     """Return the content of the message `name`. If an `error` came in its place, raise that."""
+    return decode_any(body, name)[1]
+
+
+def decode_any(body: bytes, name: str, *others: str) -> tuple[str, dict[str, Any]]:
+    """Return the name and content of a message that is `name` or one of `others`."""
     try:
         message = json.loads(body)
         if message["version"] != VERSION:
@@ -90,8 +99,9 @@ def decode(body: bytes, name: str) -> dict[str, Any]:
             )
         if "error" in message:
             raise OutgateError(str(message["error"]))
-        if isinstance(content := message[name], dict):
-            return content
+        for each in (name, *others):
+            if isinstance(content := message.get(each), dict):
+                return each, content
     except (ValueError, LookupError, TypeError, RecursionError):
         pass
     raise BadLink(f"The link to the gateway carried no valid `{name}` message; use one release at both ends.")

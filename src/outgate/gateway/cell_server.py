@@ -40,6 +40,8 @@ from outgate.policy.decision import Decision
 from outgate.policy.loader import parse_policy
 from outgate.policy.model import Mode, Reason
 from outgate.secrets.catalog import Catalog
+from outgate.secrets.leaks.cell_values import CellValues
+from outgate.secrets.leaks.guard import LeakGuard
 from outgate.sessions.approvals import Approvals
 from outgate.sessions.errors import NoSuchSession, SessionError, StoreUnavailable
 from outgate.sessions.lifecycle import Lifecycle, NewSession
@@ -76,8 +78,8 @@ class LinkEnd:
         self._descriptors: list[int] = []
         held.callback(self._close_unclaimed)
 
-    async def receive(self, name: str) -> dict[str, Any]:
-        """Read the message `name`.
+    async def receive(self, *names: str) -> tuple[str, dict[str, Any]]:
+        """Read a message that has one of these names, and return its name and content.
 
         The wait is unbounded, since a cell may run for long, but a started message is timed.
         """
@@ -85,7 +87,7 @@ class LinkEnd:
             pass
         async with asyncio.timeout(_MESSAGE_SECONDS):
             size = cell_protocol.body_size(await self._read(cell_protocol.HEADER.size))
-            return cell_protocol.decode(await self._read(size), name)
+            return cell_protocol.decode_any(await self._read(size), *names)
 
     async def send(self, name: str, content: object) -> None:
         async with asyncio.timeout(_MESSAGE_SECONDS):
@@ -148,6 +150,7 @@ def read_request(content: dict[str, Any]) -> CellRequest:
         raise _bad("dry_run")
     if (ttl := request.ttl) is not None and not (type(ttl) in (int, float) and ttl > 0):
         raise _bad("ttl")
+    read_guarded(request.guarded)
     labels = request.labels
     if not isinstance(labels, dict) or len(labels) > _MAX_LABELS:
         raise BadLink(f"A cell takes at most {_MAX_LABELS} labels; give fewer.")
@@ -158,6 +161,16 @@ def read_request(content: dict[str, Any]) -> CellRequest:
                 "and . _ / -, and a value of one line and up to 256 characters."
             )
     return request
+
+
+def read_guarded(content: object) -> dict[str, str]:
+    """Return the values for the leak guard, with their names. No error quotes one."""
+    if not isinstance(content, dict) or len(content) > cell_protocol.MOST_GUARDED:
+        raise _bad("masked values")
+    for text in (*content, *content.values()):
+        if not (isinstance(text, str) and 0 < len(text) <= cell_protocol.LONGEST_GUARDED):
+            raise _bad("masked values")
+    return content
 
 
 def read_exit_fields(content: dict[str, Any]) -> dict[str, Any]:
@@ -252,6 +265,7 @@ class CellServer:
         recorder: Recorder,
         authority: Authority,
         secrets: Catalog,
+        leaks: LeakGuard,
         gateway_id: str,
     ) -> None:
         self._gateway = gateway
@@ -263,6 +277,7 @@ class CellServer:
         self._recorder = recorder
         self._authority = authority
         self._secrets = secrets
+        self._leaks = leaks
         self._actor = f"run:{gateway_id}"
         self._tasks: set[asyncio.Task[None]] = set()
         self._trust: tuple[Path, Path] | None = None
@@ -311,7 +326,7 @@ class CellServer:
         with link, ExitStack() as held, suppress(ConnectionError, TimeoutError):
             end = LinkEnd(link, held)
             try:
-                report = await self._run_cell(end, link)
+                report = await self._run_cell(end, link, held)
             except (OutgateError, SessionError, StoreUnavailable) as error:
                 await end.send("error", explained(str(error)))
             except (ConnectionError, TimeoutError):
@@ -322,12 +337,12 @@ class CellServer:
             else:
                 await end.send("report", asdict(report))
 
-    async def _run_cell(self, end: LinkEnd, link: socket.socket) -> Report:
+    async def _run_cell(self, end: LinkEnd, link: socket.socket, until_end: ExitStack) -> Report:
         if (uid := unix_sockets.peer_uid(link)) not in (0, os.geteuid()):
             raise OutgateError(
                 "That gateway belongs to another user; start your own, or leave out --gateway."
             )
-        request = read_request(await end.receive("open"))
+        request = read_request((await end.receive("open"))[1])
         sockets = end.sockets()
         if self._gateway.draining:
             raise OutgateError("The gateway is stopping; start it again, or leave out --gateway.")
@@ -340,6 +355,9 @@ class CellServer:
             trust = await asyncio.to_thread(trust_files, self._state, root.trusted_der)
             self._trust, self._trust_of = trust, root
         async with self._session(request, policy, uid, tally) as (session, outcome):
+            values = CellValues(self._leaks, session.id)
+            until_end.callback(values.close)
+            values.add(request.guarded)
             opened = OpenCell(session.id, *trust, session.dry_run, self._secrets.env(policy))
             with notifying_supervisor(link, self._approvals, session, self._state), ExitStack() as held:
                 if request.published or request.runtime == ATTACHED:
@@ -348,7 +366,7 @@ class CellServer:
                 if self._gateway.proxy is None:
                     run_directory = self._state.path / "runs" / os.path.basename(request.run_id)
                     held.enter_context(on_demand(run_directory, self._gateway.serve_admin))
-                outcome |= await self._carry(end, opened, session, sockets, request)
+                outcome |= await self._carry(end, opened, session, sockets, request, values)
         return tally.report()
 
     @asynccontextmanager
@@ -387,7 +405,13 @@ class CellServer:
             await self._revoke(session.id)
 
     async def _carry(
-        self, end: LinkEnd, opened: OpenCell, session: Session, sockets: _Sockets, request: CellRequest
+        self,
+        end: LinkEnd,
+        opened: OpenCell,
+        session: Session,
+        sockets: _Sockets,
+        request: CellRequest,
+        values: CellValues,
     ) -> dict[str, object]:
         """Serve the cell's traffic until the supervisor reports its exit.
 
@@ -396,7 +420,7 @@ class CellServer:
         """
         gateway = self._gateway
         capture = gateway.capture(session, *sockets, request.pool) if gateway.loaded else None
-        closing = asyncio.create_task(end.receive("close"))
+        closing = asyncio.create_task(_until_close(end, values))
         loading = asyncio.create_task(gateway.load())
         try:
             await end.send("opened", asdict(opened))
@@ -423,6 +447,15 @@ class CellServer:
                 await self._lifecycle.revoke(id, self._actor)
         except StoreUnavailable as error:
             log.error("%s No cell can use the session %s.", error, id)
+
+
+async def _until_close(end: LinkEnd, values: CellValues) -> dict[str, Any]:
+    """Guard the values that the supervisor sends while the cell runs, and return its `close` message."""
+    while True:
+        name, content = await end.receive("close", "guard")
+        if name == "close":
+            return content
+        values.add(read_guarded(content))
 
 
 def _policy(request: CellRequest) -> Policy:

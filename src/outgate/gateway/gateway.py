@@ -280,6 +280,7 @@ class Gateway:
             self.recorder,
             self.authority,
             self.secrets,
+            self._leaks,
             own.id,
         )
         await self.cells.revoke_orphans()

@@ -135,10 +135,14 @@ class GatewayLink:
         self.notices = Notices(link)
         self._link = link
         self._process = process
+        self._sending = threading.Lock()
 
     @classmethod
-    def start(cls, options: GatewayOptions) -> Self:
-        """Start a gateway without waiting for it. If it fails to start, `opened` raises the error."""
+    def start(cls, options: GatewayOptions, variables: Mapping[str, str] | None = None) -> Self:
+        """Start a gateway without waiting for it. If it fails to start, `opened` raises the error.
+
+        `variables` are added to its environment, and hold secrets that came from masked files.
+        """
         ours, theirs = socket.socketpair()
         flags = json.dumps({**options._asdict(), "state": options.state.path}, default=str)
         # Without -P the working directory, which may be a cell's workspace, would supply modules.
@@ -156,6 +160,7 @@ class GatewayLink:
                     command,
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
+                    env={**os.environ, **variables} if variables else None,
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,  # Ctrl-C is for the cell, which may need its network to wind up
                 )
@@ -208,6 +213,11 @@ class GatewayLink:
             trust = Path(cell["ca_bundle"]), Path(cell["trust_store"])
             return OpenCell(cell["session"], *trust, cell["dry_run"], cell["env"])
 
+    def guard(self, names: Mapping[str, str]) -> None:
+        """Give the leak guard more values, with their names. Any thread may call this."""
+        with suppress(OSError):  # without its gateway the cell has no network
+            self._send("guard", dict(names), _CLOSE_SECONDS, [])
+
     def end(self, exit_fields: Mapping[str, object]) -> None:
         """Ask the gateway to end the session.
 
@@ -241,7 +251,7 @@ class GatewayLink:
     def _send(self, name: str, content: object, seconds: float, descriptors: list[int]) -> None:
         message = cell_protocol.encode(name, content)
         self._link.settimeout(seconds)
-        with suppress(ConnectionError):  # a gateway that has hung up may have said why
+        with self._sending, suppress(ConnectionError):  # a gateway that has hung up may have said why
             sent = socket.send_fds(self._link, [message], descriptors) if descriptors else 0
             if sent < len(message):
                 self._link.sendall(message[sent:])

@@ -1,6 +1,7 @@
 """One gateway's leak guard. It holds the known values and applies a policy's `leaks` to what is found.
 
-A value may go to the hosts of every secret that has it, on any port, and to no other.
+A value may go to the hosts of every secret that has it, on any port, and to no other. A value from
+a cell's masked files counts only for that cell's session, so that one run cannot block or probe another's.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -25,13 +26,17 @@ class KnownValue:
     name: str
     text: str = field(repr=False)
     allowed_hosts: Sequence[AllowedHost] = ()
+    session: str | None = None  # the only one that it is guarded for; None is all
 
     def belongs_at(self, host: Host | None) -> bool:
         return host is not None and any(allowed.names(host) for allowed in self.allowed_hosts)
 
 
 class LeakGuard:
-    """Where a method takes a `host`, the values that are bound to that host do not count as leaks."""
+    """Where a method takes a `host`, the values that are bound to that host do not count as leaks.
+
+    Where it takes a `session`'s id, neither do those that are guarded for other sessions only.
+    """
 
     def __init__(self, report: Report = lambda *_: None) -> None:
         self._report = report
@@ -39,9 +44,11 @@ class LeakGuard:
         self.values = ValueMatcher()
         self.tokens = TokenMatcher()
 
-    def add(self, name: str, text: str, allowed_hosts: Sequence[AllowedHost] = ()) -> KnownValue:
+    def add(
+        self, name: str, text: str, allowed_hosts: Sequence[AllowedHost] = (), session: str | None = None
+    ) -> KnownValue:
         """Guard a value from now on, in open streams too. Without `allowed_hosts` it may go nowhere."""
-        known = KnownValue(name, text, allowed_hosts)
+        known = KnownValue(name, text, allowed_hosts, session)
         self._known.setdefault(text, []).append(known)
         if len(self._known[text]) == 1:
             self.values = ValueMatcher(self._known)
@@ -53,6 +60,10 @@ class LeakGuard:
             del self._known[known.text]
             self.values = ValueMatcher(self._known)
 
+    @property
+    def count(self) -> int:
+        return len(self._known)
+
     def copy(self) -> "LeakGuard":
         """Return a guard with the present values and its own matchers, for use on another thread."""
         other = LeakGuard(self._report)
@@ -60,18 +71,18 @@ class LeakGuard:
         other.values = ValueMatcher(other._known)
         return other
 
-    def search(self, data: bytes, host: Host | None = None) -> set[Leak]:
-        found = self.foreign(self.values.search(data), host) if self.values else set()
+    def search(self, data: bytes, host: Host | None = None, session: str | None = None) -> set[Leak]:
+        found = self.foreign(self.values.search(data), host, session) if self.values else set()
         return found | {Leak(format.name, False) for format, _, _ in self.tokens.spans(data)}
 
-    def search_host(self, name: str) -> set[Leak]:
+    def search_host(self, name: str, session: str | None = None) -> set[Leak]:
         """Return what a lookup of the name would leak. No value is bound to a name server, so all count."""
         data = name.encode(errors="replace")
-        found = self.foreign(self.values.search_host(data), None) if self.values else set()
+        found = self.foreign(self.values.search_host(data), None, session) if self.values else set()
         return found | {Leak(format.name, False) for format, _, _ in self.tokens.spans(data)}
 
-    def stream(self, host: Host | None = None) -> "LeakStream":
-        return LeakStream(self, host)
+    def stream(self, host: Host | None = None, session: str | None = None) -> "LeakStream":
+        return LeakStream(self, host, session)
 
     def redact(self, text: str) -> str:
         """Replace each known value and token with `[redacted:NAME]`, whichever host it is bound to."""
@@ -123,7 +134,7 @@ class LeakGuard:
         self, session: Session, host: Host, where: str, cause: str, event: str | None = None
     ) -> Decision | None:
         """Judge data that cannot be searched. It is refused if it could hide something that is blocked."""
-        foreign = any(not self._belongs(text, host) for text in self._known)
+        foreign = bool(self.foreign(self._known, host, session.id))
         actions = {session.leaks.patterns, session.leaks.known if foreign else LeakAction.OFF}
         blocked = LeakAction.BLOCK in actions
         if actions != {LeakAction.OFF}:
@@ -133,21 +144,24 @@ class LeakGuard:
         detail = f"The leak guard cannot search the request: {cause}; send it uncompressed."
         return refusal(Reason.SECRET_LEAK, detail) if blocked else None
 
-    def foreign(self, texts: set[str], host: Host | None) -> set[Leak]:
+    def foreign(self, texts: Iterable[str], host: Host | None, session: str | None) -> set[Leak]:
         """Return a leak for each of these values that is not bound to `host`."""
-        return {Leak(self._known[text][0].name, True) for text in texts if not self._belongs(text, host)}
-
-    def _belongs(self, text: str, host: Host | None) -> bool:
-        return any(known.belongs_at(host) for known in self._known[text])
+        leaks = set()
+        for text in texts:
+            known = [each for each in self._known[text] if session is None or each.session in (None, session)]
+            if known and not any(each.belongs_at(host) for each in known):
+                leaks.add(Leak(known[0].name, True))
+        return leaks
 
 
 class LeakStream:
     """Searches one stream. It holds nothing back: the caller withholds the piece that completes a leak."""
 
-    __slots__ = ("_guard", "_host", "_tokens", "_values")
+    __slots__ = ("_guard", "_host", "_session", "_tokens", "_values")
 
-    def __init__(self, guard: LeakGuard, host: Host | None) -> None:
+    def __init__(self, guard: LeakGuard, host: Host | None, session: str | None) -> None:
         self._guard = guard
+        self._session = session
         self._host = host
         self._values = ValueStream()
         self._tokens = TokenStream()
@@ -155,7 +169,7 @@ class LeakStream:
     def feed(self, piece: bytes, settings: Leaks = DEFAULT_LEAKS) -> set[Leak]:
         guard, found = self._guard, set()
         if guard.values and settings.known is not LeakAction.OFF:
-            found = guard.foreign(self._values.feed(guard.values, piece), self._host)
+            found = guard.foreign(self._values.feed(guard.values, piece), self._host, self._session)
         if settings.patterns is not LeakAction.OFF:
             found |= {Leak(format.name, False) for format in self._tokens.feed(guard.tokens, piece)}
         return found

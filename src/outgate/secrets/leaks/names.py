@@ -33,8 +33,8 @@ class NameGuard:
             self._values, self._clean = self._guard.values, set()
         if name in self._clean:
             return None
-        if leaks := self._guard.search_host(name):
-            return self._guard.judge(session, leaks, name, where)
+        if self._guard.search_host(name):  # for any session, since all share the cache
+            return self._guard.judge(session, self._guard.search_host(name, session.id), name, where)
         if len(self._clean) >= _CACHED:
             self._clean.clear()
         self._clean.add(name)

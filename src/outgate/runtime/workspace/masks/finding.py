@@ -1,0 +1,86 @@
+"""Finds the credential files below a directory, by their names.
+
+The walk is on every run's start-up path, so it works on strings and makes no call for an ordinary file. What
+it leaves out depends on names alone: a marker file, such as `pyvenv.cfg`, is one that a cell could plant.
+"""
+
+import errno
+import os
+import stat
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from outgate.runtime.files import mounts
+from outgate.runtime.workspace.masks import formats
+from outgate.runtime.workspace.masks.formats import BEGINNINGS, ENDINGS, Format
+
+# Packages ship keys as their tests' fixtures.
+_PACKAGES = frozenset(("node_modules", "site-packages", "dist-packages", "bower_components"))
+_GIT_DATA = frozenset(("objects", "refs", "lfs", "rr-cache"))
+_NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.ENAMETOOLONG)
+
+
+def format_at(top: Path, path: str) -> Format | None:
+    """Return the format of the file at a path relative to `top`, if its name is a credential file's."""
+    directory, _, name = f"{top}/{path}".rpartition("/")
+    if not _PACKAGES.isdisjoint(path.split("/")):
+        return None
+    in_git = "/.git/" in f"{directory}/"
+    if name in ("config", "config.worktree", "FETCH_HEAD") and (
+        in_git or os.path.lexists(f"{directory}/HEAD")
+    ):
+        return formats.urls if name == "FETCH_HEAD" else formats.git_config
+    if in_git and "/logs/" in f"{directory}/".rpartition("/.git")[2]:  # `git pull URL` records the URL
+        return formats.urls
+    if in_git and name.endswith((".config", ".inc")):
+        return formats.git_config
+    return formats.format_of(directory.rpartition("/")[2], name)
+
+
+def credential_files(top: Path, start: Path, skipped: Collection[Path]) -> Iterator[tuple[str, Format]]:
+    """Yield each file or link at or below `start` that has such a name, by its path relative to `top`."""
+    left_out, cut = set(map(str, skipped)), len(f"{top}/")
+    waiting, named = ([str(start)], []) if start.is_dir() else ([], [str(start)])
+    while waiting:
+        if (directory := waiting.pop()) in left_out:
+            continue
+        in_git = "/.git/" in f"{directory}/"
+        takes_all = in_git or directory.endswith((".git", "/.ssh"))
+        try:
+            with os.scandir(directory) as entries:
+                for entry in entries:
+                    name = entry.name
+                    if entry.is_dir(follow_symlinks=False):
+                        if name not in _PACKAGES and not (name in _GIT_DATA and _is_repository(directory)):
+                            waiting.append(entry.path)
+                    elif takes_all or name.endswith(ENDINGS) or name.startswith(BEGINNINGS):
+                        named.append(entry.path)
+        except (FileNotFoundError, NotADirectoryError, PermissionError):  # the cell cannot list it either
+            continue
+        except OSError:
+            if len(os.fsencode(directory)) < os.pathconf("/", "PC_PATH_MAX"):
+                raise
+    for path in sorted(named):
+        if path not in left_out and (format := format_at(top, path[cut:])):
+            yield path[cut:], format
+
+
+def _is_repository(directory: str) -> bool:
+    return "/.git/" in f"{directory}/" and os.path.lexists(f"{directory}/HEAD")
+
+
+def read(path: Path, limit: int) -> bytes | None:
+    """Return up to `limit` bytes and one more, or None if it is no regular file that this user can read.
+
+    No link is followed, so a cell cannot have a file from outside the shared directory read.
+    """
+    try:
+        with mounts.opened(path) as place:
+            if not stat.S_ISREG(os.fstat(place).st_mode):
+                return None
+            with open(f"/proc/self/fd/{place}", "rb") as file:
+                return file.read(min(limit, os.fstat(place).st_size + (1 << 16)) + 1)
+    except OSError as error:
+        if error.errno in _NOT_THERE:
+            return None
+        raise

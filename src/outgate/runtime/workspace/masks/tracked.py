@@ -1,0 +1,92 @@
+"""Finds the version of a file that git already shows to the cell. What that version holds is not masked.
+
+A cell can write the index, so being listed there proves nothing. What counts is content: a cell that saw only
+masks can neither compute the real file's hash nor store its values. Git is run only for a tracked file with
+changes, in an empty repository that borrows the index and objects, so no config of the workspace is read.
+"""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from outgate.runtime.workspace import git
+from outgate.runtime.workspace.masks.finding import read
+
+_LARGEST_INDEX = 1 << 29
+_GIT_SECONDS = 5
+_LOCK_TURNS, _TURN_SECONDS = 100, 0.02
+_SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/run/current-system/sw/bin"  # PATH may lead into the workspace
+
+
+class Indexes:
+    """Reads each repository's index once."""
+
+    def __init__(self, *, settled: bool = False) -> None:
+        """With `settled`, it waits briefly for a checkout, which writes the files before the index."""
+        self._turns = _LOCK_TURNS if settled else 0
+        self._contents: dict[Path, bytes] = {}
+
+    def version_of(self, path: Path, content: bytes, limit: int) -> bytes | None:
+        """Return the content that the index has for the file, whose own is `content`, or else None."""
+        top = next((each for each in path.parents if os.path.lexists(each / ".git")), None)
+        if top is None or ".git" in path.relative_to(top).parts:
+            return None
+        directory = Path(os.path.realpath(git.pointed_at(top / ".git", "gitdir: ") or top / ".git"))
+        index, blob = self._index(directory), b"blob %d\0%s" % (len(content), content)
+        if any(
+            hashlib.new(name, blob, usedforsecurity=False).digest() in index for name in ("sha1", "sha256")
+        ):
+            return content
+        # Version 4 of the index stores only the end of a name, where that differs from the name before.
+        if os.fsencode(path.name) + b"\0" not in index and index[4:8] != b"\0\0\0\4":
+            return None
+        return _staged(directory, str(path.relative_to(top)), limit)
+
+    def _index(self, directory: Path) -> bytes:
+        if directory not in self._contents:
+            for _ in range(self._turns):
+                if os.path.lexists(directory / "index.lock"):
+                    time.sleep(_TURN_SECONDS)
+            files = (directory / "index", *sorted(directory.glob("sharedindex.*"))[:8])
+            self._contents[directory] = b"".join(read(each, _LARGEST_INDEX) or b"" for each in files)
+        return self._contents[directory]
+
+
+def _staged(directory: Path, path: str, limit: int) -> bytes | None:
+    if (program := shutil.which("git", path=_SYSTEM_PATH)) is None:
+        return None
+    common = git.pointed_at(directory / "commondir") or directory
+    with tempfile.TemporaryDirectory() as name:
+        empty = Path(name)
+        (empty / "refs").mkdir()
+        (empty / "HEAD").write_text("ref: refs/heads/main\n")
+        if "objectformat = sha256" in git.read(common / "config").lower():
+            (empty / "config").write_text(
+                "[core]\nrepositoryformatversion=1\n[extensions]\nobjectformat=sha256\n"
+            )
+        env = {
+            "GIT_DIR": name,
+            "GIT_INDEX_FILE": str(directory / "index"),
+            "GIT_OBJECT_DIRECTORY": str(common / "objects"),
+            "GIT_CONFIG_NOSYSTEM": "1",
+        }
+
+        def ask(what: str) -> bytes:
+            command = [program, "cat-file", what, f":0:{path}"]
+            return subprocess.check_output(
+                command,
+                stdin=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd=name,
+                env=env,
+                timeout=_GIT_SECONDS,
+            )
+
+        try:
+            return ask("blob") if int(ask("-s")) <= limit else None
+        except (subprocess.SubprocessError, OSError, ValueError):
+            return None
