@@ -118,11 +118,11 @@ class Masks:
             format is formats.urls and not _URL_CREDENTIALS.search(content)
         ):
             return None
-        if not (file := CredentialFile(content, format)).secrets:
+        if not (file := CredentialFile(content, format, self._placeholders)).secrets:
             return None
         if (staged := indexes.version_of(self.host / path, content, LARGEST_FILE)) is not None:
             self._unmasked.append(staged.decode(errors="replace"))
-            file.leave_readable(CredentialFile(staged, format))
+            file.leave_readable(CredentialFile(staged, format, self._placeholders))
         return file if file.secrets else None
 
     def _keep(self, path: str, file: CredentialFile) -> None:
@@ -171,8 +171,11 @@ class RunMasks:
     def scan(self) -> None:
         """Read the credential files of the workspace, or of a contract's inputs, and of each `--rw`."""
         files = self._files
-        for host in filter(os.path.isdir, (*filter(None, [files.workspace]), *files.read_write)):
-            self.of(host)
+        given = [*filter(None, [files.workspace]), *filter(Path.is_dir, files.read_write)]
+        shared = [each for each in given if files.copies is None or each != files.workspace]
+        for host in given:
+            if not any(each in host.parents for each in shared):
+                self.of(host)
 
     def of(self, host: Path) -> Masks:
         if host not in self._directories:
@@ -186,6 +189,11 @@ class RunMasks:
 
     def __iter__(self) -> Iterator[Masks]:
         return iter(self._directories.values())
+
+    @property
+    def paths(self) -> list[Path]:
+        """The masked files, and the links by which some are known."""
+        return [masks.host / path for masks in self for path in (*masks.files, *masks.record.links)]
 
     def take_values(self) -> dict[str, str]:
         with self._lock:

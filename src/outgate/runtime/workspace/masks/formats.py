@@ -232,7 +232,7 @@ _TEMPLATE = re.compile(
 # A quick test that every name above passes, so that the walk can leave most names after one or two calls.
 ENDINGS = tuple(
     """.env .json .pem .p8 .asc .key .ppk .p12 .pfx .jks .keystore .tfvars .properties .conf .ini .toml .yml
-    .yaml config credentials _netrc""".split()
+    .yaml config credentials _netrc""".split()  # noqa: SIM905
 )
 BEGINNINGS = (".", "id_")
 

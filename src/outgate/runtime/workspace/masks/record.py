@@ -4,8 +4,9 @@ The host's file cannot tell: a value that the cell wrote itself looks like one t
 """
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from outgate.base.errors import OutgateError
 from outgate.runtime.workspace.masks import formats
@@ -15,9 +16,15 @@ _VERSION = 1
 _NAME = "masks.json"
 
 
+class Masked(NamedTuple):
+    format: formats.Format
+    masks: Sequence[str]
+    named: Sequence[str]  # the settings that are masked only because the run has such a secret
+
+
 class MaskRecord:
     def __init__(self) -> None:
-        self.files: dict[str, tuple[formats.Format, frozenset[str]]] = {}  # by path, with the masks shown
+        self.files: dict[str, Masked] = {}  # by path
         self.links: set[str] = set()  # those whose names caused another file to be masked
         self._path: Path | None = None
 
@@ -28,8 +35,8 @@ class MaskRecord:
             stored = json.loads((directory / _NAME).read_bytes())
             if stored["version"] != _VERSION:
                 raise ValueError
-            for path, (format, masks) in stored["files"].items():
-                record.files[path] = formats.BY_NAME[format], frozenset(masks)
+            for path, (format, masks, named) in stored["files"].items():
+                record.files[path] = Masked(formats.BY_NAME[format], masks, named)
             record.links.update(stored["links"])
         except FileNotFoundError:
             pass
@@ -41,7 +48,7 @@ class MaskRecord:
         return record
 
     def add(self, path: str, file: CredentialFile) -> None:
-        self.files[path] = file.format, frozenset(file.secrets)
+        self.files[path] = Masked(file.format, list(file.secrets), sorted(file.named))
 
     def keep_in(self, directory: Path) -> None:
         self._path = directory / _NAME
@@ -49,7 +56,7 @@ class MaskRecord:
 
     def save(self) -> None:
         if self._path is not None and self.files:
-            files = {path: (format.__name__, sorted(masks)) for path, (format, masks) in self.files.items()}
+            files = {path: (each.format.__name__, *each[1:]) for path, each in self.files.items()}
             partial = self._path.with_suffix(".new")
             partial.write_text(json.dumps({"version": _VERSION, "files": files, "links": sorted(self.links)}))
             partial.replace(self._path)

@@ -36,11 +36,16 @@ class Unrestorable(Exception):
 class CredentialFile:
     """The text of a credential file, with its secrets by their masks."""
 
-    def __init__(self, content: bytes, format: Format) -> None:
+    def __init__(self, content: bytes, format: Format, known: Collection[str] = ()) -> None:
+        """A setting whose name or value is in `known` is secret, whatever it looks like."""
         self.format = format
         self.text, self._encoding = _decoded(content)
         self.readable = len(content) <= LARGEST_FILE and "\0" not in self.text
-        found = format(self.text) if self.readable else [Secret(0, len(self.text), "unreadable file")]
+        found = list(format(self.text)) if self.readable else [Secret(0, len(self.text), "unreadable file")]
+        self.named = {
+            each.name for each in found if each.ordinary and (each.name in known or self.value(each) in known)
+        }
+        found = [each for each in found if not each.ordinary or each.name in self.named]
         seen: Counter[str] = Counter()
         self.secrets: dict[str, Secret] = {}
         for secret in (each for each in found if each.start < each.end):
@@ -89,7 +94,7 @@ class CredentialFile:
 
     def restored(self, edit: bytes) -> bytes:
         """Return the cell's edit with this file's values in place of their masks. Raises Unrestorable."""
-        edited = CredentialFile(edit, self.format)
+        edited = CredentialFile(edit, self.format, self.named)
         if not (self.readable and edited.readable):
             raise Unrestorable("it is a masked file that is not text, or is over 1 MiB")
         values, of_git = [], self.format in formats.GIT_FORMATS
@@ -103,7 +108,7 @@ class CredentialFile:
                 if own is not None and own.place == secret.place:
                     values.append((secret, self.value(own)))
         content, spans = edited._replaced(values)
-        result = CredentialFile(content, self.format)
+        result = CredentialFile(content, self.format, self.named)
         found = {(each.start, each.end) for each in result.secrets.values()}
         # The cell could otherwise change the text around a value so that the next run leaves it unmasked.
         if not spans <= found:
@@ -137,7 +142,7 @@ class CredentialFile:
 
 
 def holds_stand_in(content: bytes, *starts: str) -> bool:
-    """Return whether the file holds a mask or a placeholder, or else only one of those that `starts` names."""
+    """Return whether the file holds a mask or a placeholder, or else text with one of these starts."""
     text = _decoded(content)[0]
     return any(start in text for start in starts or (MASK, MARKER))
 

@@ -22,6 +22,7 @@ class Secret(NamedTuple):
     place: str  # what it is a credential for, in text that the cell may read; it is restored only there
     name: str = ""  # of its setting
     prefix: str = ""  # what its mask needs in front to keep the file's syntax
+    ordinary: bool = False  # it is a secret only if the run has one of that name or value
 
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
@@ -36,7 +37,7 @@ _ABOUT = frozenset(
     """algorithm alg audience backend bits days dir directory disabled domain driver email enabled endpoint
     env expiration expires expiry file format header helper host hostname hours in issuer length lifetime
     limit method minutes mode model name path policy port prefix provider region required rounds scheme scope
-    scopes seconds size store strategy timeout ttl type uri url user username version""".split()
+    scopes seconds size store strategy timeout ttl type uri url user username version""".split()  # noqa: SIM905
 )
 _PUBLIC = frozenset(("public", "publishable"))
 _SWITCH = re.compile(r"true|false|yes|no|on|off|null|none|[01]", re.IGNORECASE)
@@ -66,7 +67,8 @@ def is_stand_in(text: str) -> bool:
 
 def in_setting(name: str, value: str, offset: int, context: str = "") -> list[Secret]:
     """Return the secrets in a value that starts at `offset`. `context` is, for example, its section."""
-    spans = _setting_spans(name, value)
+    if not (spans := _setting_spans(name, value)):
+        return [Secret(offset, offset + len(value), f"{context}\n{name}\n\0", name, ordinary=True)]
     place = f"{context}\n{name}\n{_without(value, spans)}"
     return [Secret(offset + start, offset + end, place, name) for start, end in spans]
 
