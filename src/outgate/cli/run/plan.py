@@ -110,7 +110,7 @@ def make_plan(flags: Flags) -> tuple[Plan, RunPolicy]:
     if secrets or not flags.attach:  # else the gateway says it, if there is one
         require_defined(policy, defined)
     trusted = (*policy_files, *roots, *filter(None, (flags.config, flags.contract, flags.vm_image)))
-    hidden = (gateway.state.path, signing_key, *flags.hide)
+    hidden = (gateway.state.path, signing_key, *_hidden(flags))
     running = baseline_files(gateway.state)
     trusted = (*trusted, *(path for each in running for path in each))
     if config and (config.baseline or config.system_baseline):
@@ -122,8 +122,6 @@ def make_plan(flags: Flags) -> tuple[Plan, RunPolicy]:
     for served in published_secrets(gateway.state):
         trusted, hidden = (*trusted, *map(Path, served.trusted)), (*hidden, *map(Path, served.hidden))
     if secrets:
-        secrets.require_variables(policy)
-        secrets.refuse_passing(flags.env, flags.command, flags.labels)
         gateway = gateway._replace(secrets=secrets.own)
         trusted, hidden = (*trusted, *secrets.trusted, *secrets.files), (*hidden, *secrets.files)
     named = (*flags.ro, *flags.rw, *hidden, *filter(None, (flags.rootfs, flags.workspace)))
@@ -142,6 +140,10 @@ def make_plan(flags: Flags) -> tuple[Plan, RunPolicy]:
         read_write=tuple(dict.fromkeys(_existing(path, "--rw") for path in flags.rw)),
         shown=tuple(_existing(path, "--show") for path in flags.show),
     )
+    variables = secrets.from_files(files, policy) if secrets else {}
+    if secrets:
+        secrets.require_variables(policy, variables)
+        secrets.refuse_passing(flags.env, flags.command, flags.labels, variables)
     mode = contract.network_mode if contract else None
     plan = Plan(
         CellSpec(
@@ -164,6 +166,8 @@ def make_plan(flags: Flags) -> tuple[Plan, RunPolicy]:
         parse_labels(flags.labels),
         on_host_tools=bool(agent or home),
         is_agent=agent is not None,
+        secret_variables=variables,
+        placeholders=secrets.placeholders(policy, variables) if secrets else {},
     )
     if any(not rule.denies for rule in policy.rules):
         from outgate.authoring.lint.startup import exposure_warnings
@@ -185,6 +189,17 @@ def _gateway(flags: Flags, config: "Config | None") -> tuple[GatewayOptions, Gua
         StateDir.locate(state_dir), flags.config, flags.upstream_dns, flags.upstream_ca, flags.assume_public
     )
     return options, Guard(public), roots, key or options.state.path / "audit.key"  # which may link elsewhere
+
+
+def _hidden(flags: Flags) -> list[Path]:
+    """Return the paths that `--hide` matches, and check those of `--show`."""
+    if not (flags.hide or flags.show):
+        return []
+    from outgate.cli.run.hidden import hidden_paths, refuse_links
+
+    writable = (*filter(None, [flags.workspace]), *flags.rw)
+    refuse_links(flags.show, writable)
+    return hidden_paths(flags.hide, (*writable, *flags.ro))
 
 
 def _home(name: str, runtime: str, state: StateDir) -> Path:

@@ -1,22 +1,25 @@
 """Works out a run's secrets: which exist, which rules they add, and what the cell must not be given."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from outgate.base.errors import OutgateError
+from outgate.base.text import printable
 from outgate.runtime.network.policy import Granted
+from outgate.runtime.spec import Files
 from outgate.secrets.catalog import SecretSummary
 from outgate.secrets.definitions import AllowedHost, Definition
-from outgate.secrets.placeholders import MARKER
+from outgate.secrets.placeholders import MARKER, placeholder
 from outgate.secrets.shorthand import SecretFlag, merged
 from outgate.secrets.sources.errors import SourceFailed
 from outgate.secrets.sources.local import File, Variable
 
 if TYPE_CHECKING:
     from outgate.policy.compiled import Policy
+    from outgate.runtime.workspace.masks.directory import RunMasks
 
 _SHORTEST = 8  # a shorter value is never used, and would be found everywhere
 
@@ -75,17 +78,39 @@ class RunSecrets(NamedTuple):
     def trusted(self) -> list[Path]:
         return [Path(path) for each in self._all() for path in each.trusted]
 
-    def require_variables(self, policy: "Policy") -> None:
-        """Refuse a secret whose environment variable is unset, since it cannot be set later."""
+    def from_files(self, files: Files, policy: "Policy") -> dict[str, str]:
+        """Return the unset variables of `--secret` flags for which a masked file has a value."""
+        names = (flag.env or flag.name for flag in self.own if flag.name in policy.secrets)
+        if not (unset := [name for name in names if not os.environ.get(name, "").strip()]):
+            return {}
+        from outgate.runtime.workspace.masks.directory import RunMasks
+
+        (masks := RunMasks(files, dict.fromkeys(unset, MARKER), (), lambda _: None)).scan()
+        return {name: value for name in unset if (value := _in_files(name, masks))}
+
+    def placeholders(self, policy: "Policy", variables: Mapping[str, str]) -> dict[str, str]:
+        """Return what a masked file shows for the session's secrets, by a variable's name and by a value."""
+        shown: dict[str, str] = {}
+        for outline in (each for each in self.defined.values() if each.name in policy.secrets):
+            keys = [outline.name]
+            if len(outline.variables) + len(outline.files) == 1:  # several are the parts of a login
+                keys += [*outline.variables, *self._values(outline, variables)]
+            shown |= dict.fromkeys(keys, placeholder(outline.name))
+        return shown
+
+    def require_variables(self, policy: "Policy", variables: Mapping[str, str]) -> None:
+        """Refuse a secret whose variable is neither set nor among `variables`, as it cannot be set later."""
         for definition in (each for each in self.definitions if each.name in policy.secrets):
             for source in definition.source.family():
-                if isinstance(source, Variable) and not os.environ.get(source.name, "").strip():
+                if not isinstance(source, Variable) or source.name in variables:
+                    continue
+                if not os.environ.get(source.name, "").strip():
                     raise OutgateError(
                         f"The variable of the secret {definition.name} is not set; "
                         "export it, and under sudo add --preserve-env."
                     )
 
-    def refuse_passing(self, env: Sequence[str], command: Sequence[str], labels: Sequence[str]) -> None:
+    def refuse_passing(self, env: Sequence[str], command: Sequence[str], labels: Sequence[str], variables: Mapping[str, str]) -> None:
         """Refuse arguments that would leak a secret to the cell or the journal.
 
         `env` holds the `--env` flags.
@@ -98,7 +123,7 @@ class RunSecrets(NamedTuple):
                         f"--env {name} would hand the cell the secret {outline.name}; "
                         "leave it out, as the gateway adds the secret to requests."
                     )
-            for value in self._values(outline):
+            for value in self._values(outline, variables):
                 # A run's first events are written before its gateway has read the values to redact.
                 if any(value in label for label in labels):
                     raise OutgateError(f"--label holds the value of the secret {outline.name}; leave it out.")
@@ -109,9 +134,9 @@ class RunSecrets(NamedTuple):
                             "leave it out, or use single quotes so that the cell's shell expands it."
                         )
 
-    def _values(self, outline: SecretSummary) -> list[str]:
+    def _values(self, outline: SecretSummary, variables: Mapping[str, str]) -> list[str]:
         """Return the secret's values that this process can see."""
-        found = [os.environ.get(name, "").strip() for name in outline.variables]
+        found = [variables.get(name) or os.environ.get(name, "").strip() for name in outline.variables]
         for path in outline.files:
             with suppress(SourceFailed):  # the gateway reports that, if it cannot read the file either
                 found.append(File(Path(path)).text())
@@ -119,6 +144,23 @@ class RunSecrets(NamedTuple):
 
     def _all(self) -> tuple[SecretSummary, ...]:
         return (*self.defined.values(), *self.others)
+
+
+def _in_files(name: str, masks: "RunMasks") -> str | None:
+    """Return the variable's value in the masked files. They must agree, as a cell could plant its own key."""
+    found = {
+        value: directory.host / path
+        for directory in masks
+        for path, file in directory.files.items()
+        if (value := file.variable(name)) and MARKER not in value
+    }
+    if len(found) > 1:
+        first, second = (printable(str(path)) for path in list(found.values())[:2])
+        raise OutgateError(
+            f"{first} and {second} give {name} different values; "
+            "export the right one, or --hide the other file."
+        )
+    return next(iter(found), None)
 
 
 def _check_against(flag: SecretFlag, outline: SecretSummary) -> None:

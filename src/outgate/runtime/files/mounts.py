@@ -21,7 +21,7 @@ _RESOLVE_NO_SYMLINKS, _RESOLVE_IN_ROOT = 0x04, 0x10
 _OPEN_TREE_CLONE = 0x01
 _MOVE_BETWEEN_DESCRIPTORS = 0x04 | 0x40
 _READ_ONLY, _NO_SUID, _NO_DEVICES, _IDMAP = 0x01, 0x02, 0x04, 0x100000
-_MS_REMOUNT, _MS_UNBINDABLE, _MS_PRIVATE = 1 << 5, 1 << 17, 1 << 18
+_MS_REMOUNT, _MS_UNBINDABLE, _MS_PRIVATE, _MS_SHARED = 1 << 5, 1 << 17, 1 << 18, 1 << 20
 _MNT_DETACH = 2
 
 
@@ -98,6 +98,12 @@ def make_read_only(mount: Path) -> None:
 def set_bindable(mount: Path, bindable: bool) -> None:
     with opened(mount) as descriptor:
         _set(mount, descriptor, 0, 0, _MS_PRIVATE if bindable else _MS_UNBINDABLE, 0)
+
+
+def propagate(mount: Path) -> None:
+    """Make what this process later mounts within `mount` appear in the cell's copy of it too."""
+    with opened(mount) as descriptor:
+        _set(mount, descriptor, _AT_RECURSIVE, 0, _MS_SHARED, 0)
 
 
 def unmount(target: Path) -> None:

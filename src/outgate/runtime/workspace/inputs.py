@@ -9,6 +9,7 @@
 
 import os
 import stat
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 from outgate.runtime.backend import Rootfs
@@ -21,14 +22,17 @@ from outgate.runtime.workspace.outputs import Collected, collect
 __all__ = ["Collected", "collect", "disk_full", "stage"]
 
 
-def stage(files: Files, user_on_host: User, scratch: Path, at: Path) -> None:
-    """Mount the workspace on `at`. `scratch` is the size-limited file system. The caller unmounts both."""
+def stage(files: Files, user_on_host: User, scratch: Path, at: Path, masked: Mapping[Path, bytes]) -> None:
+    """Mount the workspace on `at`. `scratch` is the size-limited file system. The caller unmounts both.
+
+    `masked` has the content that the cell gets in place of each credential file's.
+    """
     copies = files.copies or Copies()
     fixed, free = scratch / "inputs", scratch / "writable"
     for directory in (fixed, free):
         directory.mkdir()
     mount_memory(fixed)  # apart, so that inputs take nothing from the cell's disk limit
-    _fill(fixed, files, copies)
+    _fill(fixed, files, copies, masked)
     _assemble(fixed, free, copies, user_on_host, at)
 
 
@@ -57,7 +61,7 @@ def _holder(path: PurePosixPath, copies: Copies) -> PurePosixPath | None:
     return next((above for above in path.parents if above in copies.inputs + copies.writable), None)
 
 
-def _fill(fixed: Path, files: Files, copies: Copies) -> None:
+def _fill(fixed: Path, files: Files, copies: Copies, masked: Mapping[Path, bytes]) -> None:
     # These are made before any link is copied, so that no mount can land behind a link.
     for directory in (*copies.writable, *(path.parent for path in copies.inputs)):
         (fixed / directory).mkdir(parents=True, exist_ok=True)
@@ -79,7 +83,7 @@ def _fill(fixed: Path, files: Files, copies: Copies) -> None:
             inside = PurePosixPath(real.relative_to(files.workspace))
             skipped = {*files.hidden, *(real / each.relative_to(path) for each in _below(path, copies))}
             with opened(files.workspace, DIRECTORY) as top, directory_beneath(top, inside.parent) as parent:
-                _copy(parent, inside.name or ".", real, fixed / path, skipped)
+                _copy(parent, inside.name or ".", real, fixed / path, skipped, masked)
         except (OSError, RuntimeError) as error:  # RuntimeError is a loop of links, or endless depth
             cause = error.strerror if isinstance(error, OSError) else "it has no end"
             raise CannotStart(
@@ -92,7 +96,7 @@ def _below(path: PurePosixPath, copies: Copies) -> list[PurePosixPath]:
     return [other for other in _all(copies) if path in other.parents]
 
 
-def _copy(parent: int, name: str, source: Path, target: Path, skipped: set[Path]) -> None:
+def _copy(parent: int, name: str, source: Path, target: Path, skipped: set[Path], masked: Mapping[Path, bytes]) -> None:
     mode = os.lstat(name, dir_fd=parent).st_mode
     if stat.S_ISLNK(mode):
         os.symlink(os.readlink(name, dir_fd=parent), target)
@@ -101,11 +105,13 @@ def _copy(parent: int, name: str, source: Path, target: Path, skipped: set[Path]
         with opened(name, DIRECTORY, parent) as directory:
             for entry in os.listdir(directory):
                 if source / entry not in skipped:
-                    _copy(directory, entry, source / entry, target / entry, skipped)
+                    _copy(directory, entry, source / entry, target / entry, skipped, masked)
     elif stat.S_ISREG(mode):
         flags, plain = os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o755 if mode & 0o100 else 0o644
         with opened(name, FILE, parent) as original, opened(target, flags, mode=plain) as copy:
-            while os.sendfile(copy, original, None, 1 << 30):
+            if source in masked:
+                target.write_bytes(masked[source])
+            while source not in masked and os.sendfile(copy, original, None, 1 << 30):
                 pass
             found = os.fstat(original)
             os.utime(copy, ns=(found.st_atime_ns, found.st_mtime_ns))

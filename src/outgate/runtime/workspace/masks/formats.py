@@ -187,7 +187,7 @@ def key(text: str) -> Iterator[Secret]:
     """Scan a file that is one key: in PEM, or else all of it."""
     if "-----BEGIN " in text or text.startswith(("ssh-", "ecdsa-")):
         yield from pem(text)
-    elif body := text.strip():
+    elif body := text.removeprefix("\ufeff").strip():
         yield Secret(start := text.index(body), start + len(body), "key")
 
 

@@ -49,7 +49,7 @@ _URL = re.compile(r"(?<![A-Za-z0-9+.-])[A-Za-z][A-Za-z0-9+.-]{0,30}://[^\s\"'`<>
 _USER = re.compile(r"[^/]*//(?:[^:/?#\[]*:(?![0-9]*[/?])(?P<password>.+)|(?P<user>[^:/?#]+))@")
 _GO_DSN = re.compile(r"[\w.-]+:(.+)@(?:tcp|unix)\(")
 _PAIR = re.compile(r"(?<![\w.-])([\w.-]{1,64})[\"']?(?:=|\": ?)(?:\"([^\"]+)\"|'([^']+)'|([^\s;&,\"']+))")
-_RUN = re.compile(r"[A-Za-z0-9+/_=-]{16,}")
+_RUN = re.compile(r"[A-Za-z0-9+/_-]{16,}={0,2}")
 _SEGMENT = re.compile(r"[A-Za-z0-9_-]{16,}")
 _ALPHANUMERIC = re.compile(r"[A-Za-z0-9]{16,}")
 _CHANGE = re.compile(r"[0-9](?=[A-Za-z])|[A-Za-z](?=[0-9])|[a-z](?=[A-Z][A-Z0-9]|[A-Z][a-z][A-Z0-9])")
