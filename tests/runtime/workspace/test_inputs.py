@@ -23,7 +23,7 @@ def staged(shared_lab, tmp_path, work):
 
     def staging(inputs, writable=(), outputs=(), hidden=()):
         copies = Copies(*(tuple(map(P, paths)) for paths in (inputs, writable, outputs)))
-        stage(Files(work, copies, hidden=hidden), User(os.getuid(), os.getgid()), scratch, at)
+        stage(Files(work, copies, hidden=hidden), User(os.getuid(), os.getgid()), scratch, at, {})
         return at
 
     for directory in (scratch, at):
