@@ -26,6 +26,7 @@ from outgate.runtime.workspace.live_changes import LiveChanges
 
 if TYPE_CHECKING:
     from outgate.runtime.workspace.git_environment import GitEnvironment
+    from outgate.runtime.workspace.masks.directory import RunMasks
     from outgate.runtime.workspace.run_copies import RunCopies
 
 _OWN_WORKSPACE = "/workspace"
@@ -44,6 +45,7 @@ def build_rootfs(
     copies: "RunCopies | None",
     live: LiveChanges,
     git: "GitEnvironment | None" = None,
+    masks: "RunMasks | None" = None,
     *,
     host_tools: bool = True,
 ) -> Iterator[Rootfs]:
@@ -55,7 +57,7 @@ def build_rootfs(
         mask = os.umask(0o022)
         try:
             _check(spec)
-            rootfs = _build(spec, run, trust_files, copies, live, git, undo, host_tools)
+            rootfs = _build(spec, run, trust_files, copies, live, git, masks, undo, host_tools)
         except OSError as error:
             if error.errno == errno.ENOSYS:
                 raise CannotStart(
@@ -124,10 +126,13 @@ def _build(
     copies: "RunCopies | None",
     live: LiveChanges,
     git: "GitEnvironment | None",
+    masks: "RunMasks | None",
     undo: ExitStack,
     host_tools: bool,
 ) -> Rootfs:
     files, shared, size = spec.files, _shared(spec.files), scratch_bytes(spec)
+    if masks and not copies:  # a cell must not move a masked file to where the next run does not look
+        files = files._replace(named=(*files.named, *masks.paths))
     protection = mount.survey(shared, files, run, undo, live) if shared and not copies else None
     root, spare, scratch = (run.path / name for name in ("root", "spare", "scratch"))
     for directory in (root, spare, scratch):
@@ -168,7 +173,8 @@ def _build(
     elif files.copies:
         from outgate.runtime.workspace.inputs import stage
 
-        stage(files, user, scratch, place)
+        masked = {each.host / path: content for each in masks or () for path, content in each.contents()}
+        stage(files, user, scratch, place, masked)
     elif not shared:
         mounts.bind(_new_directory(scratch / "workspace", user), place, writable=True)
     tree.seal()

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from functools import partial
 from ipaddress import IPv4Network
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from outgate.base.text import printable
@@ -28,7 +29,7 @@ from outgate.runtime.network.gateway_link import CellRequest, GatewayLink, Gatew
 from outgate.runtime.result import Limit, Output, RejectedOutput, ResourceUsage, RunResult
 from outgate.runtime.rootfs import build_rootfs, works_on_copies
 from outgate.runtime.run_dir import RunDirectory
-from outgate.runtime.spec import CannotStart, CellSpec, WorkspaceMode
+from outgate.runtime.spec import CannotStart, CellSpec, User, WorkspaceMode
 from outgate.runtime.stdio import Streams
 from outgate.runtime.vm.backend import MicroVm
 from outgate.runtime.vm.image.directory import default_image
@@ -39,6 +40,7 @@ from outgate.runtime.workspace.outputs import TOO_LARGE
 
 if TYPE_CHECKING:
     from outgate.runtime.network.port_forward import Publisher
+    from outgate.runtime.workspace.masks.directory import RunMasks
     from outgate.runtime.workspace.run_copies import RunCopies
 
 
@@ -54,6 +56,8 @@ class Plan(NamedTuple):
     labels: Mapping[str, str]
     on_host_tools: bool = False  # so `auto` picks no microVM
     is_agent: bool = False
+    secret_variables: Mapping[str, str] = MappingProxyType({})  # from masked files, for its own gateway
+    placeholders: Mapping[str, str] = MappingProxyType({})  # for masked files, by a variable's name or value
 
 
 class Supervisor:
@@ -83,7 +87,9 @@ class Supervisor:
         namespace.require_available()
         state = plan.gateway.state
         self.link = link = undo.enter_context(
-            GatewayLink.attach(state) if plan.attach else GatewayLink.start(plan.gateway)
+            GatewayLink.attach(state)
+            if plan.attach
+            else GatewayLink.start(plan.gateway, plan.secret_variables)
         )
         run = undo.enter_context(RunDirectory.make(state))
         result.run_id = run.id
@@ -115,6 +121,13 @@ class Supervisor:
             publisher = undo.enter_context(Publisher(spec.published))
         enter_namespaces()
         network = undo.enter_context(namespace.CellNetwork.build(plan.pool, tap=is_vm))
+        git = None
+        if spec.files.workspace and not spec.files.copies and spec.files.workspace.is_dir():
+            from outgate.runtime.workspace.git_environment import GitEnvironment
+
+            git = GitEnvironment(spec.files.workspace, spec.files, self._say)
+            spec = spec._replace(files=git.files)
+        masks = self._find_masks(spec, link)
         request = CellRequest(
             dump_policy(plan.policy),
             run.id,
@@ -124,25 +137,20 @@ class Supervisor:
             plan.dry_run,
             plan.labels,
             published=publisher.ports if publisher else (),
+            guarded=masks.take_values() if masks else {},
         )
         link.offer(request, network.sockets)
         network.sockets.close()  # with the gateway gone, nothing may accept the cell's connections
         # The gateway opens the session while the rootfs is built, and ends it while the rootfs is taken down.
         ended = undo.enter_context(ExitStack())
-        git = None
-        if spec.files.workspace and not spec.files.copies and spec.files.workspace.is_dir():
-            from outgate.runtime.workspace.git_environment import GitEnvironment
-
-            git = GitEnvironment(spec.files.workspace, spec.files, self._say)
-            spec = spec._replace(files=git.files)
         copies, live = None, LiveChanges()
-        if works_on_copies(spec.files):
+        if masks and works_on_copies(spec.files):
             from outgate.runtime.workspace.run_copies import RunCopies
 
-            copies = RunCopies(spec, run, state, undo)
+            copies = RunCopies(spec, run, state, masks, undo)
         rootfs = undo.enter_context(
             build_rootfs(
-                spec, run, partial(self._await_session, link), copies, live, git, host_tools=not is_vm
+                spec, run, partial(self._await_session, link), copies, live, git, masks, host_tools=not is_vm
             )
         )
         ended.callback(take_report, link, self._result)
@@ -158,6 +166,15 @@ class Supervisor:
         own_tools = is_vm or spec.files.root is not None
         if not is_vm and (lack := diagnose(spec, rootfs, own_tools=own_tools)):
             raise lack
+        covers = None
+        if masks and masks.shared and not copies:
+            from outgate.runtime.workspace.masks.live import LiveMasks
+
+            covers = LiveMasks(
+                masks, rootfs.root, run.path / "scratch/masks", User(rootfs.host_uid, rootfs.host_gid)
+            )
+        if masks and (notice := masks.notice()):
+            self._say(notice)
         confine = limits.confine
         if live.is_watching:
             undo.callback(self._count, live)
@@ -192,11 +209,23 @@ class Supervisor:
                 link.notices.on_end = publisher.stop
                 publisher.start(network.cell_network if backend.name == "namespace" else None, link.lost)
             link.notices.start(self._say)
+            if covers:
+                undo.enter_context(covers.following())
             self._supervise(running, streams, limits, rootfs)
         # Only the guest knows what its image holds.
         if is_vm and result.exit_status in (126, 127) and (lack := diagnose(spec, rootfs, own_tools=True)):
             raise lack
         self._copy_back(running, run)
+
+    def _find_masks(self, spec: CellSpec, link: GatewayLink) -> "RunMasks | None":
+        """Read the credential files of the shared directories, while the run's own gateway starts."""
+        if not (spec.files.workspace or spec.files.read_write):
+            return None
+        from outgate.runtime.workspace.masks.directory import RunMasks
+
+        masks = RunMasks(spec.files, self._plan.placeholders, (*spec.env.values(), *spec.command), link.guard)
+        masks.scan()
+        return masks
 
     def _finish(self, copies: "RunCopies") -> None:
         from outgate.runtime.change_report import report_outcomes

@@ -110,7 +110,9 @@ class RunSecrets(NamedTuple):
                         "export it, and under sudo add --preserve-env."
                     )
 
-    def refuse_passing(self, env: Sequence[str], command: Sequence[str], labels: Sequence[str], variables: Mapping[str, str]) -> None:
+    def refuse_passing(
+        self, env: Sequence[str], command: Sequence[str], labels: Sequence[str], variables: Mapping[str, str]
+    ) -> None:
         """Refuse arguments that would leak a secret to the cell or the journal.
 
         `env` holds the `--env` flags.

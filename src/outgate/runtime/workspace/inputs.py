@@ -96,7 +96,9 @@ def _below(path: PurePosixPath, copies: Copies) -> list[PurePosixPath]:
     return [other for other in _all(copies) if path in other.parents]
 
 
-def _copy(parent: int, name: str, source: Path, target: Path, skipped: set[Path], masked: Mapping[Path, bytes]) -> None:
+def _copy(
+    parent: int, name: str, source: Path, target: Path, skipped: set[Path], masked: Mapping[Path, bytes]
+) -> None:
     mode = os.lstat(name, dir_fd=parent).st_mode
     if stat.S_ISLNK(mode):
         os.symlink(os.readlink(name, dir_fd=parent), target)

@@ -13,6 +13,7 @@ from outgate.runtime.workspace import screening
 from outgate.runtime.workspace.change import Outcome, Skipped
 from outgate.runtime.workspace.git_environment import GitEnvironment
 from outgate.runtime.workspace.kept import CopyRecord, KeptRun, Record
+from outgate.runtime.workspace.masks.directory import RunMasks
 from outgate.runtime.workspace.mounted_copy import MountedCopy, Places, names_within
 from outgate.runtime.workspace.rescue import Rescuer
 from outgate.runtime.workspace.retention import prune
@@ -28,10 +29,13 @@ class Finished(NamedTuple):
 class RunCopies:
     """Call `add` for each directory, `prepare`, `start` before the cell starts, and `finish` after it."""
 
-    def __init__(self, spec: CellSpec, run: RunDirectory, state: StateDir, undo: ExitStack) -> None:
+    def __init__(
+        self, spec: CellSpec, run: RunDirectory, state: StateDir, masks: RunMasks, undo: ExitStack
+    ) -> None:
         files = spec.files
         self.copies: list[MountedCopy] = []  # the workspace's is the first
         self._spec, self._run, self._state, self._undo = spec, run, state, undo
+        self.masks = masks
         self._rescuer: Rescuer | None = None
         self._is_wanted = False  # whether the kept run stays when this process ends
         self._unapplied = False
@@ -58,6 +62,7 @@ class RunCopies:
         name = str(len(self.copies))
         places = Places(self.kept.path / name, scratch / "copies" / name, self._mounts / name)
         copy = MountedCopy(host, places, user, names_within(host, self._spec.files.hidden, self._run.path))
+        self.masks.of(host).fill(copy.middle, copy.directory)
         if git:
             git.prepare(copy, self._undo)
         copy.mount(limited=self._spec.resources.disk_bytes is not None)

@@ -8,6 +8,7 @@ from outgate.runtime.workspace.copy import WorkspaceCopy
 from outgate.runtime.workspace.git_environment import subdirectory_index
 from outgate.runtime.workspace.kept import KeptRun
 from outgate.runtime.workspace.kept_settings import KeptSettingsScreen
+from outgate.runtime.workspace.masks.screen import MaskScreen
 from outgate.runtime.workspace.outside_git import UnseenWorkTrees
 from outgate.runtime.workspace.screening import ProtectionScreen
 
@@ -21,6 +22,7 @@ def screens_for(run: KeptRun, copy: WorkspaceCopy) -> list[Screen]:
     return [
         UnsharedPaths(copy.host, files.hidden, "it is hidden from the cell"),
         UnsharedPaths(copy.host, files.read_only, "it is read-only to the cell"),
+        MaskScreen(copy.host, copy.directory),
         KeptSettingsScreen(copy.directory),
         UnseenWorkTrees(copy.host, shared),
         *filter(None, [subdirectory_index(copy.directory)]),

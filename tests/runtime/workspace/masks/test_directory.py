@@ -54,7 +54,9 @@ def test_untracked_files_are_masked_at_any_depth(work):
     assert not any(VALUE in text or OTHER in text for text in found.values())
 
 
-@pytest.mark.parametrize("init", ["git init", "git init --object-format=sha256", "git init; git config index.version 4"])
+@pytest.mark.parametrize(
+    "init", ["git init", "git init --object-format=sha256", "git init; git config index.version 4"]
+)
 def test_a_tracked_file_has_only_its_uncommitted_values_masked_and_no_program_runs(work, init):
     write(work, {".env": ENV})
     git(work, f"{init}; git add .env; git commit -m one; git config core.fsmonitor 'touch {work}/ran'")
@@ -84,7 +86,9 @@ def test_an_earlier_cell_cannot_unmask_a_file(work, tmp_path):
 def test_a_secret_of_the_run_shows_as_its_placeholder_whatever_it_looks_like(work):
     write(work, {".env": f"PLAIN=justwords\nCOPY=otherwords\nAPI_KEY={VALUE}"})
     text = shown(work, placeholders={"PLAIN": "outgate-placeholder-A", "otherwords": "outgate-placeholder-B"})
-    assert text[".env"].startswith("PLAIN=outgate-placeholder-A\nCOPY=outgate-placeholder-B\nAPI_KEY=outgate-masked")
+    assert text[".env"].startswith(
+        "PLAIN=outgate-placeholder-A\nCOPY=outgate-placeholder-B\nAPI_KEY=outgate-masked"
+    )
 
 
 def test_a_value_that_the_host_saves_later_is_masked_and_guarded(work):
@@ -111,7 +115,11 @@ def test_the_screen_keeps_masks_off_the_host_and_values_on_it(work, tmp_path):
     assert verdict(Change.holding(".env", seen + b"A=1\n")) == Rewrite(f"{ENV}A=1\n".encode())
     assert verdict(Change.holding(".env", seen.replace(b"API", b"MY"))).final
     assert verdict(Change.holding(".env.local", seen)).final
-    for change in (Change(".env", Kind.REMOVAL), Change.holding(".env", b""), Change(".env.link", Kind.REMOVAL)):
+    for change in (
+        Change(".env", Kind.REMOVAL),
+        Change.holding(".env", b""),
+        Change(".env.link", Kind.REMOVAL),
+    ):
         assert verdict(change).final is False
     assert verdict(Change.holding("own/.env", b"MY_KEY=changed")) is None
     assert VALUE not in (tmp_path / "masks.json").read_text()

@@ -20,11 +20,23 @@ WHOLE_PEM = "«" + PEM.replace("«", "").replace("»", "") + "»"
 
 # What is between « and » is masked, and nothing else.
 SAMPLES = [
-    (".env", "PORT=3000\nAPI_KEY=«abc»\nDEBUG=true\nNAME=My App\nEMPTY_TOKEN=\nTOKEN_TTL=3600\nMAX_TOKENS=4096"),
-    (".env", "export A_SECRET=\"«a \\\" b»\" # why\nB_TOKEN = '«x#y»'\nC_PASS=`«z»`\nDB_PASSWORD=«a b#c» # old"),
+    (
+        ".env",
+        "PORT=3000\nAPI_KEY=«abc»\nDEBUG=true\nNAME=My App\nEMPTY_TOKEN=\nTOKEN_TTL=3600\nMAX_TOKENS=4096",
+    ),
+    (
+        ".env",
+        'export A_SECRET="«a \\" b»" # why\nB_TOKEN = \'«x#y»\'\nC_PASS=`«z»`\nDB_PASSWORD=«a b#c» # old',
+    ),
     (".env", "DATABASE_URL=postgres://app:«p@ss/w»@db.internal:5432/shop?sslmode=require\nR=redis://:«pw»@r"),
-    (".env", "U=http://localhost:3000/@me\nAUTH_URL=https://id.example/oauth\nKEY_PATH=./k.pem\nA_KEY=${B_KEY}"),
-    (".env", f"OPENAI=«{RANDOM}»\nHOOK=https://hooks.example/services/T1/«{RANDOM}»\nMODEL=gpt-4o-2024-08-06"),
+    (
+        ".env",
+        "U=http://localhost:3000/@me\nAUTH_URL=https://id.example/oauth\nKEY_PATH=./k.pem\nA_KEY=${B_KEY}",
+    ),
+    (
+        ".env",
+        f"OPENAI=«{RANDOM}»\nHOOK=https://hooks.example/services/T1/«{RANDOM}»\nMODEL=gpt-4o-2024-08-06",
+    ),
     (".env", f"SENTRY_DSN=https://«{RANDOM}»@o1.example/2\nU=https://a.example/?api_key=«abc»&page=2"),
     (".env", "C=Server=db;User Id=sa;Password=«abc»;\nG=app:«abc»@tcp(db:3306)/shop\nPIN=«1234»"),
     (".env", f"# OLD_KEY=«abc»\n# the last one was «{RANDOM}»\n# Note: keys rotate\n## Auth settings"),
@@ -32,23 +44,41 @@ SAMPLES = [
     (".env", 'NOTE="unclosed\nAPI_KEY=«abc»\nB="\n«hunter2 and more»\nTOKEN: «abc»'),
     (".env", f"NEXT_PUBLIC_KEY={RANDOM}\nNEXT_PUBLIC_SECRET=«abc»\nAPI_KEY= # fill in\nPASSWORD=«#abc»"),
     (".envrc", "use flake\nexport GH_TOKEN=«abc»\nif true; then\n  layout python\nfi"),
-    (".npmrc", "@a:registry=https://r.example/\n//r.example/:_authToken=«abc»\n//s.example/:_authToken=${T}\n_auth=«YTpi»"),
+    (
+        ".npmrc",
+        "@a:registry=https://r.example/\n//r.example/:_authToken=«abc»\n//s.example/:_authToken=${T}\n_auth=«YTpi»",
+    ),
     (".yarnrc.yml", 'npmScopes:\n  a:\n    npmAuthToken: "«abc»"\n    npmAlwaysAuth: true'),
-    (".pypirc", "[pypi]\nusername = __token__\npassword = «abc»\n[b]\nrepository: https://b.example\npassword: «d»"),
-    ("credentials", "[default]\naws_access_key_id = «AKIAABCDEFGHIJKLMNOP»\naws_secret_access_key = «/a/b+c»\nregion = eu-1"),
+    (
+        ".pypirc",
+        "[pypi]\nusername = __token__\npassword = «abc»\n[b]\nrepository: https://b.example\npassword: «d»",
+    ),
+    (
+        "credentials",
+        "[default]\naws_access_key_id = «AKIAABCDEFGHIJKLMNOP»\naws_secret_access_key = «/a/b+c»\nregion = eu-1",  # noqa: E501
+    ),
     ("secrets.yml", "db:\n  password: |\n    «one\n    two»\n  host: db"),
     ("secrets.toml", '[db]\npassword = "«abc»"\nport = 5432'),
     (".netrc", 'machine a.example login me password «abc»\nmachine b\n  login you\n  password "«d e»"'),
     (".pgpass", "db:5432:shop:app:«a\\:b»"),
     (".git-credentials", f"https://me:«abc»@a.example\nhttps://«{RANDOM}»@b.example"),
-    ("credentials.json", '{"type": "user", "client_secret": "«a\\"b»", "x": {"refresh_token": "«c»"}, "n": 1}'),
+    (
+        "credentials.json",
+        '{"type": "user", "client_secret": "«a\\"b»", "x": {"refresh_token": "«c»"}, "n": 1}',
+    ),
     ("auth.json", '{"github-oauth": {"a.example": "«abc»"}}'),
     ("server.pem", f"-----BEGIN CERTIFICATE-----\n{RANDOM}\n-----END CERTIFICATE-----\n{PEM}"),
     ("id_ed25519", PEM),
     ("master.key", "«0123abcd»"),
-    (".gitconfig", '[remote "o"]\n\turl = https://me:«abc»@a.example/r.git\n\tpushurl = ssh://git@a.example/r'),
-    (".gitconfig", f'[url "https://«{RANDOM}»@a.example/"]\n\tinsteadOf = a:\n[http]\n\textraheader = «A: b c»'),
-]  # fmt: skip
+    (
+        ".gitconfig",
+        '[remote "o"]\n\turl = https://me:«abc»@a.example/r.git\n\tpushurl = ssh://git@a.example/r',
+    ),
+    (
+        ".gitconfig",
+        f'[url "https://«{RANDOM}»@a.example/"]\n\tinsteadOf = a:\n[http]\n\textraheader = «A: b c»',
+    ),
+]
 
 
 def parsed(name, text, encoding="utf-8"):
@@ -80,7 +110,11 @@ def test_only_secrets_are_masked_and_an_edit_gets_them_back_however_the_file_is_
 
 
 def test_a_masked_file_keeps_its_syntax():
-    for name, load in (("credentials.json", json.loads), ("secrets.toml", tomllib.loads), ("secrets.yml", yaml.safe_load)):
+    for name, load in (
+        ("credentials.json", json.loads),
+        ("secrets.toml", tomllib.loads),
+        ("secrets.yml", yaml.safe_load),
+    ):
         text = real(dict(SAMPLES)[name])
         assert load(parsed(name, text).masked({}).decode()).keys() == load(text).keys()
 
@@ -94,7 +128,8 @@ def test_a_file_that_cannot_be_read_is_masked_whole_and_never_edited(content):
 
 
 @pytest.mark.parametrize(
-    "name", [".env.example", ".env.local.sample", "example.env", "id_rsa.pub", "package.json", "env.py", "config"]
+    "name",
+    [".env.example", ".env.local.sample", "example.env", "id_rsa.pub", "package.json", "env.py", "config"],
 )
 def test_templates_and_other_files_are_no_credential_files(name):
     assert formats.format_of("app", name) is None
@@ -154,11 +189,31 @@ def test_the_guard_gets_what_a_program_would_send_and_no_common_word():
     text = f"A_KEY={RANDOM}\nPASSWORD=postgres\nU=x://u:p%40ss4word9@h\nB_KEY=dev-only-4711x\nN=shop_4x2y\nP_PASS=shop_4x2y"
     assert set(parsed(".env", text).guarded("B_KEY=dev-only-4711x")) == {RANDOM, "p%40ss4word9", "p@ss4word9"}
     basic = base64.b64encode(f"me:{RANDOM}".encode()).decode()
-    assert set(parsed(".gitconfig", f"[http]\nextraheader = Authorization: basic {basic}").guarded()) == {basic, RANDOM}
+    assert set(parsed(".gitconfig", f"[http]\nextraheader = Authorization: basic {basic}").guarded()) == {
+        basic,
+        RANDOM,
+    }
     assert set(parsed("id_rsa", real(PEM)).guarded()) == set(BODY.split()[2:])
 
 
-PIECES = ["A_KEY", "B", "=", ":", '"', "'", "\n", " ", "#", "x://u:p@h", RANDOM, "[s]", "|", "\\", "{", "password"]
+PIECES = [
+    "A_KEY",
+    "B",
+    "=",
+    ":",
+    '"',
+    "'",
+    "\n",
+    " ",
+    "#",
+    "x://u:p@h",
+    RANDOM,
+    "[s]",
+    "|",
+    "\\",
+    "{",
+    "password",
+]
 
 
 @given(st.sampled_from(sorted(formats.BY_NAME)), st.lists(st.sampled_from(PIECES), max_size=14).map("".join))

@@ -5,7 +5,8 @@ import re
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
 from outgate.base.cell_protocol import MOST_GUARDED
 from outgate.base.text import printable
@@ -17,6 +18,9 @@ from outgate.runtime.workspace.masks.formats import Format
 from outgate.runtime.workspace.masks.record import MaskRecord
 from outgate.runtime.workspace.masks.rewriting import LARGEST_FILE, CredentialFile
 from outgate.runtime.workspace.masks.tracked import Indexes
+
+if TYPE_CHECKING:
+    from outgate.runtime.workspace.overlay import MiddleLayer
 
 MOST_FILES = 1000  # masked in one shared directory
 
@@ -66,6 +70,12 @@ class Masks:
     def contents(self) -> Iterator[tuple[str, bytes]]:
         """Yield each masked file with what the cell sees in it."""
         return ((path, file.masked(self._placeholders)) for path, file in self.files.items())
+
+    def fill(self, middle: "MiddleLayer", kept: Path) -> None:
+        """Mask a copy of the directory. `kept` is where the copy's screen finds the record."""
+        for path, content in self.contents():
+            middle.write(PurePosixPath(path), content)
+        self.record.keep_in(kept)
 
     def may_mask(self, path: str) -> bool:
         return self._format(path) is not None and self._is_covered(self.host / path)
@@ -175,25 +185,33 @@ class RunMasks:
         shared = [each for each in given if files.copies is None or each != files.workspace]
         for host in given:
             if not any(each in host.parents for each in shared):
-                self.of(host)
+                self._scan(host)
+
+    def _scan(self, host: Path) -> None:
+        starts = [host]
+        if self._files.copies is not None and host == self._files.workspace:
+            inputs = (Path(os.path.realpath(host / each)) for each in self._files.copies.inputs)
+            starts = [each for each in inputs if each.is_relative_to(host)]
+        self._directories[host] = masks = Masks(host, self._files, self._placeholders, self._guard)
+        masks.scan(starts)
 
     def of(self, host: Path) -> Masks:
-        if host not in self._directories:
-            starts = [host]
-            if self._files.copies is not None and host == self._files.workspace:
-                inputs = (Path(os.path.realpath(host / each)) for each in self._files.copies.inputs)
-                starts = [each for each in inputs if each.is_relative_to(host)]
-            self._directories[host] = masks = Masks(host, self._files, self._placeholders, self._guard)
-            masks.scan(starts)
-        return self._directories[host]
+        """Return a directory's masks. One that is not shared has none: a file named to `--rw` is shown."""
+        return self._directories.get(host) or Masks(host, Files(shown=(host,)), {}, self._guard)
 
     def __iter__(self) -> Iterator[Masks]:
         return iter(self._directories.values())
 
     @property
+    def shared(self) -> list[Masks]:
+        """The directories with masks that the cell works in, which a contract's workspace is not."""
+        copied = self._files.copies is not None and self._files.workspace
+        return [each for each in self if each.files and each.host != copied]
+
+    @property
     def paths(self) -> list[Path]:
         """The masked files, and the links by which some are known."""
-        return [masks.host / path for masks in self for path in (*masks.files, *masks.record.links)]
+        return [masks.host / path for masks in self.shared for path in (*masks.files, *masks.record.links)]
 
     def take_values(self) -> dict[str, str]:
         with self._lock:

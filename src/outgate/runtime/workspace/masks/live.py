@@ -6,15 +6,16 @@ thread then mounts a new copy, which propagates to the cell. Until it has, the c
 
 import os
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from outgate.runtime.files import mounts
-from outgate.runtime.files.tree import Tree
 from outgate.runtime.spec import User
 from outgate.runtime.workspace.change import version_of
 from outgate.runtime.workspace.masks import formats
-from outgate.runtime.workspace.masks.directory import Masks
+from outgate.runtime.workspace.masks.directory import Masks, RunMasks
 from outgate.runtime.workspace.masks.finding import read
 from outgate.runtime.workspace.masks.rewriting import LARGEST_FILE
 
@@ -22,42 +23,59 @@ _POLL_SECONDS = 0.02
 _SECONDS_PER_FILE = 0.0005
 
 
+class _Cover(NamedTuple):
+    masks: Masks
+    path: str
+    copy: Path
+    place: Path  # in the rootfs
+
+
 class LiveMasks:
-    def __init__(self, masks: Masks, tree: Tree, copies: Path, user: User) -> None:
-        """`copies` is a new directory for the masked copies."""
-        self._masks, self._tree, self._user = masks, tree, user
-        self._copies = {path: copies / str(number) for number, path in enumerate(masks.files)}
-        self._seen: dict[str, str] = {}  # the version of each host file that its copy was made from
-        self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._follow, daemon=True)
-        copies.mkdir(parents=True)
+    def __init__(self, masks: RunMasks, root: Path, copies: Path, user: User) -> None:
+        """Mask the shared directories in the rootfs `root`. `copies` is a new directory for the copies."""
+        self._user = user
+        self._covers: list[_Cover] = []
+        copies.mkdir()
+        for each in masks.shared:
+            for path, content in each.contents():
+                place = root / (each.host / path).relative_to("/")
+                self._covers.append(cover := _Cover(each, path, copies / str(len(self._covers)), place))
+                self._write(cover, content)
+                self._mount(cover)
+            mounts.propagate(root / each.host.relative_to("/"))
 
-    def mount(self) -> None:
-        for path, content in self._masks.contents():
-            self._cover(path, content)
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """Follow the host's saves. The cell must have started, as a threaded process cannot fork it."""
+        stopped = threading.Event()
+        (thread := threading.Thread(target=self._follow, args=(stopped,), daemon=True)).start()
+        try:
+            yield
+        finally:
+            stopped.set()
+            thread.join()
 
-    def start(self) -> None:
-        self._thread.start()
+    def _write(self, cover: _Cover, content: bytes) -> None:
+        cover.copy.write_bytes(content)
+        os.chown(cover.copy, *self._user)
+        cover.copy.chmod(cover.place.lstat().st_mode & 0o777)
 
-    def stop(self) -> None:
-        self._stopped.set()
-        if self._thread.is_alive():
-            self._thread.join()
-
-    def _cover(self, path: str, content: bytes) -> None:
-        copy, place = self._copies[path], self._tree.at(self._masks.host / path)
-        copy.write_bytes(content)
-        os.chown(copy, *self._user)
-        copy.chmod(place.lstat().st_mode & 0o777)
-        if not os.path.samestat(copy.stat(), place.lstat()):
+    def _mount(self, cover: _Cover) -> None:
+        if not os.path.samestat(cover.copy.stat(), cover.place.lstat()):
             # Git must be able to write FETCH_HEAD and its logs. The host does not get those writes.
-            mounts.bind(copy, place, writable=self._masks.files[path].format is formats.urls)
+            mounts.bind(
+                cover.copy, cover.place, writable=cover.masks.files[cover.path].format is formats.urls
+            )
 
-    def _follow(self) -> None:
-        while not self._stopped.wait(max(_POLL_SECONDS, _SECONDS_PER_FILE * len(self._copies))):
-            for path in self._copies:
+    def _follow(self, stopped: threading.Event) -> None:
+        seen: dict[Path, str] = {}  # the version of each host file that its copy was made from
+        while not stopped.wait(max(_POLL_SECONDS, _SECONDS_PER_FILE * len(self._covers))):
+            for cover in self._covers:
                 with suppress(OSError):  # the host is between removing the file and writing it
-                    version = version_of(os.lstat(real := self._masks.host / path))
-                    if version != self._seen.get(path) and (content := read(real, LARGEST_FILE)) is not None:
-                        self._cover(path, self._masks.for_cell(path, content))
-                        self._seen[path] = version
+                    if seen.get(real := cover.masks.host / cover.path) != (
+                        version := version_of(real.lstat())
+                    ):
+                        self._mount(cover)
+                        if (content := read(real, LARGEST_FILE)) is not None:
+                            self._write(cover, cover.masks.for_cell(cover.path, content))
+                        seen[real] = version

@@ -42,7 +42,9 @@ class MaskScreen:
         return verdicts
 
     def _of_masked(self, change: Change, masked: Masked) -> Verdict | None:
-        real = CredentialFile(read(self._host / change.path, LARGEST_FILE) or b"", masked.format, masked.named)
+        real = CredentialFile(
+            read(self._host / change.path, LARGEST_FILE) or b"", masked.format, masked.named
+        )
         real.keep_only(masked.masks)
         if change.kind is not Kind.FILE:
             return Withhold(_LOSES_VALUES) if real.secrets and real.format not in GIT_FORMATS else None
