@@ -21,7 +21,7 @@ from outgate.runtime.namespaces import is_host_root
 from outgate.runtime.network.namespace import GATEWAY_ADDRESS
 from outgate.runtime.run_dir import RunDirectory
 from outgate.runtime.spec import CannotStart, CellSpec, Files, User, WorkspaceMode
-from outgate.runtime.workspace import mount
+from outgate.runtime.workspace import mount, read_write
 from outgate.runtime.workspace.live_changes import LiveChanges
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def build_rootfs(
     with ExitStack() as undo:
         mask = os.umask(0o022)
         try:
-            _check(spec)
+            _check(spec, in_vm=not host_tools)
             rootfs = _build(spec, run, trust_files, copies, live, git, masks, undo, host_tools)
         except OSError as error:
             if error.errno == errno.ENOSYS:
@@ -83,12 +83,12 @@ def scratch_bytes(spec: CellSpec) -> int:
 
 def works_on_copies(files: Files) -> bool:
     """Whether the cell gets a copy of a shared directory."""
-    return files.mode is not WorkspaceMode.LIVE and bool(_shared_directories(files))
+    return files.mode is not WorkspaceMode.LIVE and bool(files.shared)
 
 
 def _shared_directories(files: Files) -> list[Path]:
     """Return the workspace, then each `--rw` directory that is not within another shared one."""
-    given = [*filter(None, [_shared(files)]), *filter(Path.is_dir, files.read_write)]
+    given = list(filter(Path.is_dir, files.shared))
     return [path for path in dict.fromkeys(given) if not any(each in path.parents for each in given)]
 
 
@@ -96,27 +96,33 @@ def _shared(files: Files) -> Path | None:
     return files.workspace if files.copies is None else None
 
 
-def _check(spec: CellSpec) -> None:
-    files, shared = spec.files, _shared(spec.files)
+def _check(spec: CellSpec, *, in_vm: bool) -> None:
+    files, home = spec.files, Path(os.path.realpath(os.path.expanduser("~")))
     for what, directory in (("workspace", files.workspace), ("root file system", files.root)):
         if directory and not directory.is_dir():
             raise CannotStart(f"The {what} {str(directory)!r} is not a directory; name one that exists.")
-    if shared and Path(os.path.realpath(os.path.expanduser("~"))).is_relative_to(shared):
+    for path in filter(home.is_relative_to, files.shared):
+        what = "The workspace" if path == files.workspace else "--rw"
         raise CannotStart(
-            f"The workspace {str(shared)!r} would hand the cell your whole home directory; "
+            f"{what} {str(path)!r} would hand the cell your whole home directory; "
             "name a project's directory instead."
         )
-    if shared and files.mode is WorkspaceMode.LIVE and spec.resources.disk_bytes is not None:
+    if files.shared and files.mode is WorkspaceMode.LIVE and spec.resources.disk_bytes is not None:
         raise CannotStart("A disk limit cannot be enforced with --workspace-mode live; choose another mode.")
-    for path in (*files.read_only, *filter(None, [shared])):
+    for path in (*files.read_only, *files.shared):
         if path == path.parent or path.parts[1] in KERNEL_DIRECTORIES:
             raise CannotStart(f"A cell cannot be given {str(path)!r}, as it has its own; name another path.")
         if not (path.is_dir() or path.is_file()):
-            raise CannotStart(f"{str(path)!r} is neither a file nor a directory; give --ro one that exists.")
+            raise CannotStart(f"{str(path)!r} is neither a file nor a directory; name one that is.")
         if hidden := next((each for each in files.hidden if path.is_relative_to(each)), None):
             raise CannotStart(
                 f"{str(path)!r} is within {str(hidden)!r}, which is hidden from cells; move it out."
             )
+    read_write.check(files)
+    if in_vm and files.mode is WorkspaceMode.LIVE and read_write.single_files(files):
+        raise CannotStart(
+            "A microVM cannot share a single file live; choose another --workspace-mode, or its directory."
+        )
 
 
 def _build(
@@ -133,12 +139,19 @@ def _build(
     files, shared, size = spec.files, _shared(spec.files), scratch_bytes(spec)
     if masks and not copies:  # a cell must not move a masked file to where the next run does not look
         files = files._replace(named=(*files.named, *masks.paths))
-    protection = mount.survey(shared, files, run, undo, live) if shared and not copies else None
+    direct = [] if copies else sorted(filter(Path.is_dir, files.shared))
+    # A `--rw` directory within a shared one is already there, but the workspace keeps its own protection.
+    surveyed = {
+        each: mount.survey(each, files, run, undo, live)
+        for each in direct
+        if each == shared or each in _shared_directories(files)
+    }
+    protection = surveyed.get(shared) if shared else None
     root, spare, scratch = (run.path / name for name in ("root", "spare", "scratch"))
     for directory in (root, spare, scratch):
         directory.mkdir()
         undo.callback(mounts.unmount, directory)
-    user = _user_on_host(None if copies else shared, spare)
+    user = _user_on_host(None if copies else next(iter(files.shared), None), spare)
     mounts.mount_memory(scratch, f"mode=755,size={size},nr_inodes={size // _BYTES_PER_FILE + 64}")
 
     tree = Tree(root, spare)
@@ -150,6 +163,8 @@ def _build(
     if copies:
         for directory in _shared_directories(files):
             copies.add(directory, user, scratch, git)
+        for directory, names in read_write.single_files(files).items():
+            copies.add_files(directory, names, user, scratch)
         copies.prepare()
     ca_bundle, trust_store = trust_files()
     env = trust.add_authority(tree, ca_bundle, trust_store)
@@ -165,12 +180,17 @@ def _build(
         ignored += keep_settings(files.home, copies.copies[0], tops, undo)
     if git:
         env |= git.add_settings(tree, ignored)
-    if shared and protection:
+    if files.shared and not copies:
         # The workspace may hold the state directory, and Linux before 6.3 maps no ids of a tmpfs below it.
         mounts.set_bindable(scratch, False)
-        mount.mount(tree, shared, protection, user)
+        for directory, its_protection in surveyed.items():
+            mount.mount(tree, directory, its_protection, user)
         mounts.set_bindable(scratch, True)
-    elif files.copies:
+        for directory, names in read_write.single_files(files).items():
+            for path in map(directory.joinpath, names):
+                run.on_sweep("file", str(path))
+                mount.bind_writable(path, tree.mount_point(path, path), user)
+    if files.copies:
         from outgate.runtime.workspace.inputs import stage
 
         masked = {each.host / path: content for each in masks or () for path, content in each.contents()}
@@ -179,7 +199,7 @@ def _build(
         mounts.bind(_new_directory(scratch / "workspace", user), place, writable=True)
     tree.seal()
 
-    given = (*files.read_only, *filter(None, [shared]))
+    given = (*files.read_only, *files.shared)
     hidden = (*files.hidden, *covered, *system.credential_files(but=given))
     hiding.hide(root, hidden, [run.path, *filter(None, [files.root, files.home])], run.path / "blank")
     mounts.set_bindable(root, True)
@@ -212,6 +232,12 @@ def _add_copies(tree: Tree, files: Files, copies: "RunCopies") -> list[Path]:
     """Mount each copy at its directory's path, and return the paths in them that must be hidden."""
     hidden = []
     for copy in copies.copies:
+        if copy.only is not None:
+            for name in copy.only:
+                mounts.bind(
+                    copy.view / name, tree.mount_point(copy.host / name, copy.view / name), writable=True
+                )
+            continue
         mounts.bind(copy.view, tree.directory(copy.host), writable=True)
         for path in sorted(each for each in files.read_only if each.is_relative_to(copy.host)):
             mounts.bind(tree.at(path), tree.at(path))

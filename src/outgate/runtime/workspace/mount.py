@@ -71,18 +71,23 @@ def placeholder_patterns(workspace: Path, protection: Protection) -> bytes:
 
 
 def mount(tree: Tree, workspace: Path, protection: Protection, user: User) -> None:
-    place = tree.at(workspace)
+    place = tree.directory(workspace)
     mounts.bind(workspace, place)
     for path in sorted(protection.pinned):
         if protection.frozen.isdisjoint(path.parents):
             mounts.bind(path, tree.at(path))
-    if not is_host_root() or workspace.stat().st_uid == user.uid:
-        mounts.bind(workspace, place, writable=True)
-    elif not owners.bind_as(user, workspace, place, writable=True):
-        raise OSError(errno.EINVAL, "no idmapped mount", workspace)
+    bind_writable(workspace, place, user)
     for path in sorted(protection.frozen):
         if protection.frozen.isdisjoint(path.parents):
             mounts.bind(tree.at(path), tree.at(path))
+
+
+def bind_writable(source: Path, place: Path, user: User) -> None:
+    """Mount a directory or file of the host so that `user` can write it as its owner would."""
+    if not is_host_root() or source.stat().st_uid == user.uid:
+        mounts.bind(source, place, writable=True)
+    elif not owners.bind_as(user, source, place, writable=True):
+        raise OSError(errno.EINVAL, "no idmapped mount", source)
 
 
 def _report_replaced(before: dict[Path, os.stat_result]) -> None:

@@ -69,6 +69,10 @@ def _trusted(path: Path, files: Files) -> Iterator[Path]:
     yield from (*files.protected, *filter(None, [files.root]))
     if not path.is_dir():  # `own_code.check` judges a directory
         yield from own_code.paths(Path("/dev/null"))
+    for directory in (*files.shared, *path.parents):  # a setting may be a link to it
+        yield from (
+            each for each in map(directory.joinpath, SETTINGS) if os.path.islink(each) or os.path.isfile(each)
+        )
     user_configs, user_hooks = git.with_includes(git.user_configs())
     yield from user_configs
     yield from filter(Path.is_absolute, user_hooks)

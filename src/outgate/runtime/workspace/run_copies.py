@@ -59,8 +59,7 @@ class RunCopies:
 
     def add(self, host: Path, user: User, scratch: Path, git: GitEnvironment | None) -> MountedCopy:
         """Mount a copy of the directory `host`. `scratch` is the cell's scratch space."""
-        name = str(len(self.copies))
-        places = Places(self.kept.path / name, scratch / "copies" / name, self._mounts / name)
+        places = self._next_places(scratch)
         copy = MountedCopy(host, places, user, names_within(host, self._spec.files.hidden, self._run.path))
         self.masks.of(host).fill(copy.middle, copy.directory)
         if git:
@@ -69,9 +68,20 @@ class RunCopies:
         self.copies.append(copy)
         return copy
 
+    def add_files(self, host: Path, names: frozenset[str], user: User, scratch: Path) -> None:
+        """Mount a copy that holds only these files of the directory `host`."""
+        copy = MountedCopy(host, self._next_places(scratch), user, (), names)
+        copy.mount(limited=self._spec.resources.disk_bytes is not None)
+        self.copies.append(copy)
+
+    def _next_places(self, scratch: Path) -> Places:
+        name = str(len(self.copies))
+        return Places(self.kept.path / name, scratch / "copies" / name, self._mounts / name)
+
     def prepare(self) -> None:
         """Record what the host trusts now, before the cell can change anything. Raises CannotStart."""
-        screening.prepare(self.kept.path / PROTECTION, [each.host for each in self.copies], self._spec.files)
+        directories = [each.host for each in self.copies if each.only is None]
+        screening.prepare(self.kept.path / PROTECTION, directories, self._spec.files)
 
     def start(self, session: str | None) -> None:
         """Record the copies, so that their changes can be found whatever becomes of this process."""
@@ -82,7 +92,13 @@ class RunCopies:
         self.kept.update(
             session=session,
             copies=[
-                CopyRecord(str(each.host), each.started_ns, paths.get(each.host)) for each in self.copies
+                CopyRecord(
+                    str(each.host),
+                    each.started_ns,
+                    paths.get(each.host),
+                    sorted(each.only) if each.only else None,
+                )
+                for each in self.copies
             ],
             hidden=sorted({str(path) for each in self.copies for path in each.hidden}),
         )

@@ -18,7 +18,9 @@ PROTECTION = "protection"  # the directory of a kept run that says what the host
 def screens_for(run: KeptRun, copy: WorkspaceCopy) -> list[Screen]:
     """Return the screens in order. They are built from what the run has stored, and from nothing else."""
     files = run.record.files
-    shared = [Path(each.host) for each in run.record.copies]
+    shared = [Path(each.host) for each in run.record.copies if each.only is None]
+    if copy.host not in shared:  # it holds only files that were named to `--rw`, and checked at the start
+        return []
     return [
         UnsharedPaths(copy.host, files.hidden, "it is hidden from the cell"),
         UnsharedPaths(copy.host, files.read_only, "it is read-only to the cell"),
