@@ -3,7 +3,7 @@
 Every stored value passes through `printable`, which stops terminal escape injection.
 """
 
-from outgate.audit.events import DECISION_KINDS, Event, Kind
+from outgate.audit.events import DECISION_KINDS, Event, Kind, has_unapplied
 from outgate.base.text import destination, printable
 from outgate.policy.limits import SIZES
 
@@ -12,6 +12,7 @@ _VERDICT_COLOURS = {"allow": _GREEN, "deny": _RED, "would_deny": _YELLOW, "ask":
 _ACTION_COLOURS = {"used": _DIM, "requested": _CYAN, "seconded": _CYAN, "approved": _GREEN, "denied": _RED}
 _SEVERITY_COLOURS = {"high": _RED, "medium": _YELLOW}
 _HASH_SHOWN = 16
+_PATHS_SHOWN = 5
 _NOT_LISTED = frozenset({"v", "stream", "seq", "prev", "time", "kind", "id", "session", "action", "detail"})
 
 
@@ -34,6 +35,9 @@ def describe(event: Event, *, colour: bool) -> str:
     elif event["kind"] == Kind.CELL:
         outcome = str(event.get("action", "-"))
         style, parts = _YELLOW if "detail" in event or event.get("limit") else None, _session_parts(event)
+    elif event["kind"] == Kind.CHANGES:
+        outcome = str(event.get("action", "-"))
+        style, parts = _YELLOW if has_unapplied(event) else None, _changes_parts(event)
     elif event["kind"] == Kind.FINDING:
         outcome = str(event.get("severity", "-"))
         style, parts = _SEVERITY_COLOURS.get(outcome), _finding_parts(event)
@@ -102,6 +106,15 @@ def _end_parts(event: Event) -> list[object]:
         _duration(duration) if isinstance(duration, int | float) else None,
         "interrupted: the gateway stopped first" if event.get("interrupted") else _why(event),
     ]
+
+
+def _changes_parts(event: Event) -> list[object]:
+    shown = {
+        name: [*value[:_PATHS_SHOWN], "..."] if isinstance(value, list) and value[_PATHS_SHOWN:] else value
+        for name, value in event.items()
+        if value != 0 or name == "uid"
+    }
+    return _session_parts(shown)
 
 
 def _finding_parts(event: Event) -> list[object]:

@@ -18,6 +18,7 @@ class Kind(StrEnum):
     END = "end"
     SESSION = "session"
     CELL = "cell"
+    CHANGES = "changes"
     POLICY = "policy"
     SECRET = "secret"
     APPROVAL = "approval"
@@ -76,6 +77,11 @@ def count_of(event: Event) -> int:
     """Return how many decisions or attempts the event stands for."""
     count = event.get("count")
     return count if type(count) is int and count > 0 else 1
+
+
+def has_unapplied(event: Event) -> bool:
+    """Return whether a `changes` event names a path that the host did not get."""
+    return any(event.get(name) for name in ("withheld", "conflicts", "failed"))
 
 
 def reports(event: Event, action: Action) -> bool:

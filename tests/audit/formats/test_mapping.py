@@ -46,6 +46,7 @@ def test_ocsf_classes_and_activities():
         "session": 300401,
         "policy": 300403,
         "cell": 100702,
+        "changes": 100103,
         "api": 600399,
         "journal": 100806,
         "checkpoint": 100899,
@@ -73,6 +74,7 @@ def test_ocsf_classes_and_activities():
         ("summary", {"count": 590, "start_time": MILLISECONDS, "query.hostname": "api.example.com"}),
         ("end", {"traffic.bytes_out": 80, "traffic.bytes_in": 5 << 30, "duration": 13}),
         ("finding", {"severity_id": 4, "disposition_id": 24, "evidences.data.attempts": 3}),
+        ("changes", {"file.path": "/src/app", "severity_id": 3}),
         ("cell", {"process.name": "curl", "actor.user.uid": "1000", "exit_code": 3}),
     ],
 )

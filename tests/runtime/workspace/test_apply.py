@@ -261,6 +261,47 @@ def test_when_both_sides_change_a_file_both_versions_are_kept(sides):
     assert texts(sides.host) == hosts
 
 
+def test_the_hosts_removal_is_noticed_in_a_subdirectory_and_our_own_writes_are_not_taken_for_one(sides):
+    sides.start({"d/removed": "0", "e/old": "0"})
+    write(sides.cell, {"e/first": "1", "d/first": "1"})
+    sides.apply()
+    next_tick(sides.directory)
+    (sides.host / "d/removed").unlink()
+    write(sides.cell, {"d/removed": "cell", "e/renamed and edited": "cell"})
+    with sides.applier() as applier:
+        outcome = applier.apply([replace(each, existed=True) for each in sides.changes()])
+    assert outcome.conflicts == [("d/removed", REMOVED, "d/removed")]
+
+
+def test_a_secret_never_has_another_name_where_the_cell_can_read(sides, monkeypatch):
+    sides.start({"d/.env": "secret", "d/.npmrc": "secret", "removed": "secret"})
+    write(sides.cell, {"d/.env": "mask, edited", "d/.npmrc": "mask, edited"})
+    (sides.cell / "removed").unlink()
+    write(sides.host, {"d/.npmrc": "secret, changed"})
+    sides.screens = [Verdicts(dict.fromkeys(["d/.env", "d/.npmrc"], Rewrite(b"secret, edited")))]
+    rename, seen = host_tree.HostTree._rename, set()
+
+    def watched(*arguments):
+        seen.update(path for path, text in texts(sides.host).items() if "secret" in text)
+        done = rename(*arguments)
+        seen.update(path for path, text in texts(sides.host).items() if "secret" in text)
+        return done
+
+    monkeypatch.setattr(host_tree.HostTree, "_rename", watched)
+    (conflict,) = sides.apply().conflicts
+    assert {path for path in seen if not path.startswith(host_tree.PRIVATE)} == {
+        "d/.env",
+        "d/.npmrc",
+        "removed",
+    }
+    assert texts(sides.host) == {
+        "d/.env": "secret, edited",
+        "d/.npmrc": "secret, changed",
+        conflict.kept_as: "mask, edited",
+    }
+    assert os.listdir(sides.host) == ["d"]
+
+
 def test_a_renamed_file_is_no_conflict_although_the_host_changed_its_directory(sides):
     sides.start({"old": "0"})
     write(sides.host, {"other": "host"})

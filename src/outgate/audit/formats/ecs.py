@@ -37,6 +37,9 @@ _CATEGORIES = {
     "cell": ("process", "info"),
     "cell.started": ("process", "start"),
     "cell.ended": ("process", "end"),
+    "changes": ("file", "change"),
+    "changes.kept": ("file", "info"),
+    "changes.discarded": ("file", "info"),
     "api": ("api", "change"),
     "api.auth_failed": ("authentication", "start"),
     "api.sign_in": ("authentication", "start"),
@@ -171,6 +174,12 @@ def _cell(fields: Fields, made: Event) -> None:
         made["process"] = process
 
 
+def _changes(fields: Fields, made: Event) -> None:
+    _cell(fields, made)
+    if workspace := fields.text("workspace"):
+        made["file"] = {"path": workspace, "type": "dir"}
+
+
 def _finding(fields: Fields, made: Event) -> None:
     _destination(fields, made)
     if name := fields.text("finding"):
@@ -187,5 +196,6 @@ _KINDS: dict[str, Callable[[Fields, Event], None]] = {
     "secret": _destination,
     "approval": _approval,
     "cell": _cell,
+    "changes": _changes,
     "finding": _finding,
 }

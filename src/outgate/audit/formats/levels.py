@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from outgate.audit.events import Event
+from outgate.audit.events import Event, has_unapplied
 
 
 class Level(NamedTuple):
@@ -47,6 +47,8 @@ def level_of(event: Event) -> Level:
         return HIGH if event.get("reason") in _SEVERE_REASONS else MEDIUM
     if verdict is not None or (kind in ("end", "cell") and went_wrong(event)):
         return LOW
+    if kind == "changes" and has_unapplied(event):
+        return MEDIUM if event.get("withheld") else LOW
     if kind == "journal" and event.get("dropped"):  # events were pruned before a sink received them
         return HIGH
     return _OF_ACTIONS.get((kind, str(event.get("action"))), INFORMATIONAL)
@@ -57,6 +59,8 @@ def went_wrong(event: Event) -> bool:
     kind = event["kind"]
     if kind == "end":
         return "reason" in event or "interrupted" in event
+    if kind == "changes":
+        return bool(event.get("failed"))
     if kind == "cell":
         return "detail" in event or bool(event.get("limit"))
     return event.get("action") in ("rejected", "auth_failed", "forbidden", "failed")

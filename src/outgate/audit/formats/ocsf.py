@@ -25,6 +25,7 @@ type _Activity = tuple[int, str]
 type _Mapped = tuple[_Class, _Activity, Event]  # an attribute whose value is None is left out
 
 _BASE = _Class(0, "Base Event", "Uncategorized")
+_FILE = _Class(1001, "File System Activity", "System Activity")
 _PROCESS = _Class(1007, "Process Activity", "System Activity")
 _LOG = _Class(1008, "Event Log Activity", "System Activity")
 _FINDING = _Class(2004, "Detection Finding", "Findings")
@@ -65,6 +66,8 @@ _ACTIVITIES = {
     "api.deny": _UPDATE,
     "cell.started": (1, "Launch"),
     "cell.ended": (2, "Terminate"),
+    "changes.applied": _UPDATE,
+    "changes.undone": _UPDATE,
     "api.create_session": _CREATE,
     "api.replace_policy": _UPDATE,
     "api.add_grant": _UPDATE,
@@ -264,6 +267,12 @@ def _cell(fields: Fields, event_code: str) -> _Mapped:
     return _PROCESS, _activity(event_code), {"process": process, "exit_code": fields.number("exit_status")}
 
 
+def _changes(fields: Fields, event_code: str) -> _Mapped:
+    path = fields.text("workspace") or "unknown"
+    directory = {"name": path.rpartition("/")[2] or path, "path": path, "type_id": 2, "type": "Folder"}
+    return _FILE, _activity(event_code), {"file": directory}
+
+
 def _api(fields: Fields, event_code: str) -> _Mapped:
     own = {"api": {"operation": str(fields.get("action"))}, "src_endpoint": _source(fields)}
     return _API, _activity(event_code), own
@@ -301,6 +310,7 @@ _KINDS: dict[str, Callable[[Fields, str], _Mapped]] = {
     "secret": _secret,
     "approval": _approval,
     "cell": _cell,
+    "changes": _changes,
     "api": _api,
     "journal": _journal,
     "checkpoint": _journal,

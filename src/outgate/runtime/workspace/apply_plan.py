@@ -174,7 +174,7 @@ class Plan:
                 step.hold(None if withheld.quiet else State.WITHHELD, withheld.reason)
 
     def _rewrite(self, step: Step, verdict: Rewrite) -> None:
-        step.source = step.source or step.change
+        step.source, step.merged = step.source or step.change, verdict.merged
         content = verdict.content
         step.change = replace(step.change, kind=Kind.FILE, size=len(content), open=partial(BytesIO, content))
         if verdict.reason:
@@ -192,7 +192,7 @@ class Plan:
         elif step.found is None:
             if step.change.kind is not Kind.DIRECTORY and comparison.host_removed(step.change):
                 step.remark = step.remark or (State.CONFLICT, REMOVED)
-        elif not step.finds_directory and comparison.host_changed(step.path, step.found):
+        elif not (step.finds_directory or step.merged) and comparison.host_changed(step.path, step.found):
             step.hold(State.CONFLICT, CHANGED)
         elif step.finds_directory and not step.removes and step.change.kind is not Kind.DIRECTORY:
             agreed = self._versions.agreed(step.path)

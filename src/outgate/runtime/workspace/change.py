@@ -90,6 +90,7 @@ class Rewrite(NamedTuple):
 
     content: bytes
     reason: str = ""  # if it is given, the path is also reported as withheld, and can be applied by name
+    merged: bool = False  # whether it also holds the host's edits, which are then no conflict
 
 
 type Verdict = Withhold | Rewrite

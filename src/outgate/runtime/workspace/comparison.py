@@ -141,10 +141,16 @@ class Comparison:
             return False
         above = parent_of(change.path)
         while (directory := self._tree.status(above)) is None:
+            if not above:
+                return False
             above = parent_of(above)
-        if directory.st_mtime_ns <= self.started_ns or self._versions.agreed(above):
+        if not self.host_changed_entries(above, directory):
             return False
         return change.existed or os.fsencode(change.path) in self._tracked_at_start
+
+    def host_changed_entries(self, path: str, directory: os.stat_result) -> bool:
+        mtime = directory.st_mtime_ns
+        return mtime > self.started_ns and mtime != self._versions.directory_time(path)
 
     @cached_property
     def _tracked_at_start(self) -> set[bytes]:

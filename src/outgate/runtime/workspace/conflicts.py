@@ -40,7 +40,8 @@ class Conflicts:
                 step.kept_as = self._place(step.path, step.change.kind)
             if step.change.kind is Kind.DIRECTORY:
                 places[step.path] = step.kept_as
-            if extra := self._add(replace(step.change, path=step.kept_as), step.unit):
+            # A rewritten file may hold real secrets, which the cell could read under the new name.
+            if extra := self._add(replace(step.source or step.change, path=step.kept_as), step.unit):
                 self.of[step.path] = extra
         for repository in plan.repositories:
             for ref in repository.saved_refs(self._run_id):

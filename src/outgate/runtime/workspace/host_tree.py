@@ -22,6 +22,7 @@ from outgate.runtime.workspace.change import Change, Kind
 from outgate.runtime.workspace.content import PERMISSIONS, StillChanging, fingerprint
 
 TEMPORARY = ".outgate-"  # starts the name of an entry that is on its way in or out
+PRIVATE = f"{TEMPORARY}applying"  # a directory at the top, which a cell's copy hides
 
 _OPENAT2 = 437
 _RESOLVE_NO_XDEV, _RESOLVE_NO_SYMLINKS, _RESOLVE_BENEATH = 0x01, 0x04, 0x08
@@ -74,12 +75,40 @@ class HostTree:
         resolve = _RESOLVE_BENEATH | _RESOLVE_NO_SYMLINKS | (0 if cross_mounts else _RESOLVE_NO_XDEV)
         self._how = struct.pack("QQQ", DIRECTORY | os.O_CLOEXEC, 0, resolve)
         self._current: tuple[str, int] | None = None  # the directory that was used last
+        self._private: int | None = None
         self._writable = False
         self._closed_mode: int | None = None  # to restore, if that directory was read-only
 
     def close(self) -> None:
         self.leave()
+        self.close_private()
         os.close(self._top)
+
+    def open_private(self, beside: str) -> bool:
+        """Make the private directory. Returns False if it cannot serve the path `beside`."""
+        with suppress(OSError):
+            while self._private is None:
+                with suppress(FileExistsError):
+                    self.make_directory(PRIVATE, 0o700)
+                with suppress(FileNotFoundError):
+                    private = self._open(os.fsencode(PRIVATE))
+                    fcntl.flock(private, fcntl.LOCK_SH)  # so that another run's apply does not remove it
+                    if os.fstat(private).st_nlink:
+                        self._private = private
+                    else:
+                        os.close(private)
+                if not os.fstat(self._top).st_nlink:
+                    return False
+            return os.fstat(self._private).st_dev == os.fstat(self.directory(parent_of(beside))).st_dev
+        return False
+
+    def close_private(self) -> None:
+        if (private := self._private) is not None:
+            self._private = None
+            with suppress(OSError):
+                fcntl.flock(private, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self.remove_directory(PRIVATE)
+            os.close(private)
 
     def leave(self) -> None:
         """Forget the open directory, so that the next call sees renames that happened meanwhile."""
@@ -92,6 +121,8 @@ class HostTree:
 
     def directory(self, path: str) -> int:
         """Return a descriptor that is valid until another directory is used."""
+        if path == PRIVATE and self._private is not None:
+            return self._private
         if self._current is None or self._current[0] != path:
             self.leave()
             self._current = path, self._open(os.fsencode(path or "."))
@@ -117,7 +148,7 @@ class HostTree:
     def to_write(self, path: str) -> tuple[int, str]:
         """Return the directory and name of `path`. A read-only directory is writable until it is left."""
         directory, name = self._to_read(path)
-        if not self._writable:
+        if not self._writable and directory != self._private:
             self._writable = True
             if not (mode := stat.S_IMODE(os.fstat(directory).st_mode)) & stat.S_IWUSR:
                 with suppress(PermissionError):
@@ -205,6 +236,11 @@ class HostTree:
                 if error.errno not in (errno.EPERM, errno.EINVAL):
                     raise
 
+    def inherit_group(self, temporary: str, path: str) -> None:
+        """Give an entry in the private directory the group that it would get if it were made at `path`."""
+        if (above := os.fstat(self.directory(parent_of(path)))).st_mode & stat.S_ISGID:
+            self._give(*self.to_write(temporary), (-1, above.st_gid))
+
     def make_directory(self, path: str, mode: int, owner: tuple[int, int] | None = None) -> None:
         """Create a directory that its owner can use. `set_mode` gives it its final mode."""
         directory, name = self.to_write(path)
@@ -230,7 +266,10 @@ class HostTree:
             os.unlink(name, dir_fd=directory)
 
     def rename(self, source: str, path: str) -> None:
-        """Rename an entry within its directory. Raises StillChanging if `path` exists."""
+        """Rename an entry within its directory, or to or from the private one.
+
+        Raises StillChanging if `path` exists.
+        """
         try:
             if not self._rename(source, path, _NOREPLACE):
                 if self.status(path):
@@ -274,10 +313,9 @@ class HostTree:
 
     def _rename(self, source: str, path: str, flags: int) -> bool:
         """Return False if the file system lacks the flag, as NFS does."""
-        directory, name = self.to_write(path)
-        old = os.fsencode(source.rpartition("/")[2])
+        (origin, old), (directory, name) = self.to_write(source), self.to_write(path)
         try:
-            call("renameat2", directory, old, directory, os.fsencode(name), flags)
+            call("renameat2", origin, os.fsencode(old), directory, os.fsencode(name), flags)
         except OSError as error:
             if not flags or error.errno != errno.EINVAL:
                 raise

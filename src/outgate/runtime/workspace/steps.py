@@ -33,6 +33,7 @@ class Step:
     change: Change  # what is to be written
     found: os.stat_result | None  # what the host has at the path
     source: Change | None = None  # what the cell has, if a screen rewrote it
+    merged: bool = False  # whether the rewritten content holds the host's edits too
     state: State | None = State.PENDING  # None if the step is dropped without a report
     reason: str = ""
     inherited: bool = False  # whether the state is that of a directory above, which is the one reported

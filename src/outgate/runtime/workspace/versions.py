@@ -23,8 +23,9 @@ BEGIN;
 CREATE TABLE agreed (path BLOB PRIMARY KEY, host_version, host_print, cell_version, cell_print, in_copy)
     WITHOUT ROWID;
 CREATE TABLE history (path BLOB PRIMARY KEY, mode, uid, gid, saved, version, print) WITHOUT ROWID;
-CREATE TABLE intents (path BLOB, temporary, mode, uid, gid, inode, size, mtime, saves, kind, new_mtime);
+CREATE TABLE intents (path BLOB, temporary BLOB, mode, uid, gid, inode, size, mtime, saves, kind, new_mtime);
 CREATE TABLE notes (path BLOB PRIMARY KEY, state, reason BLOB, kept_as BLOB) WITHOUT ROWID;
+CREATE TABLE directories (path BLOB PRIMARY KEY, mtime) WITHOUT ROWID;
 CREATE TABLE unlinked (version PRIMARY KEY) WITHOUT ROWID;
 PRAGMA user_version = {FORMAT};
 COMMIT;
@@ -56,7 +57,7 @@ class Intent(NamedTuple):
     """A write that may have begun. It is stored first, so that the next apply can finish it after a crash."""
 
     path: str
-    temporary: str  # a name in the path's directory, and among the saved originals
+    temporary: str  # a path on the host, whose name is also that of the saved original
     mode: int  # this and the next five describe the host's entry; 0 if there was none
     uid: int
     gid: int
@@ -66,6 +67,10 @@ class Intent(NamedTuple):
     saves: bool  # whether the host's entry is an original, rather than the result of an earlier apply
     kind: str  # of the change
     new_mtime: str
+
+    @property
+    def name(self) -> str:
+        return self.temporary.rpartition("/")[2]
 
 
 class State(StrEnum):
@@ -180,13 +185,13 @@ class VersionStore:
         return {path: Original(*row) for path, row in self._all("history")}
 
     def intents(self) -> list[Intent]:
-        return [Intent(path, *row) for path, row in self._all("intents")]
+        return [Intent(path, os.fsdecode(row[0]), *row[1:]) for path, row in self._all("intents")]
 
     def set_intents(self, intents: Iterable[Intent]) -> None:
         """Replace the intents, and commit them with the results of the earlier ones."""
         self._database().execute("DELETE FROM intents")
         for intent in intents:
-            self._set("intents", intent.path, intent[1:])
+            self._set("intents", intent.path, (os.fsencode(intent.temporary), *intent[2:]))
         self.commit()
 
     def notes(self) -> dict[str, Note]:
@@ -197,6 +202,13 @@ class VersionStore:
 
     def set_note(self, path: str, note: Note | None) -> None:
         self._set("notes", path, note and (note.state, os.fsencode(note.reason), os.fsencode(note.kept_as)))
+
+    def directory_time(self, path: str) -> int | None:
+        """Return the time that an apply left on a directory whose entries the host had not changed."""
+        return int(row[1]) if (row := self._get("directories", path)) else None
+
+    def set_directory_time(self, path: str, mtime_ns: int) -> None:
+        self._set("directories", path, (str(mtime_ns),))
 
     def add_unlinked(self, version: str) -> None:
         """Record a file whose change time moved only because an apply removed another of its hard links."""

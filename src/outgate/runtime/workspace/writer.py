@@ -17,7 +17,7 @@ from outgate.runtime.files.safe_paths import opened
 from outgate.runtime.workspace.change import Change, Kind, kind_of, version_of
 from outgate.runtime.workspace.comparison import Comparison
 from outgate.runtime.workspace.content import ABSENT, UNKNOWN, StillChanging, fingerprint
-from outgate.runtime.workspace.host_tree import TEMPORARY, HostTree, explain, joined, parent_of
+from outgate.runtime.workspace.host_tree import PRIVATE, TEMPORARY, HostTree, explain, joined, parent_of
 from outgate.runtime.workspace.steps import OPEN, Phase, Step
 from outgate.runtime.workspace.versions import Intent, Original, State, VersionStore
 
@@ -72,9 +72,31 @@ class Writer:
 
     def write(self, steps: Iterable[Step], written: Written) -> None:
         """Write the steps, set the state of each, and call `written` with what the host then has."""
+        if not (ordered := _in_order(steps)):
+            return
+        untouched = [
+            path for path in {"", *(parent_of(step.path) for step in ordered)} if self._is_untouched(path)
+        ]
+        try:
+            self._write_all(ordered, written)
+        finally:
+            self._tree.close_private()
+        self._versions.set_intents(())
+        for path in untouched:
+            with suppress(OSError):
+                if status := self._tree.status(path):
+                    self._versions.set_directory_time(path, status.st_mtime_ns)
+
+    def _is_untouched(self, directory: str) -> bool:
+        with suppress(OSError):
+            status = self._tree.status(directory)
+            return status is None or not self._comparison.host_changed_entries(directory, status)
+        return False
+
+    def _write_all(self, steps: list[Step], written: Written) -> None:
         failed: dict[str, Step] = {}  # by unit, and by the path of a directory that was not made
         directories: list[Step] = []
-        for batch in batched(_in_order(steps), _STEPS_PER_COMMIT):
+        for batch in batched(steps, _STEPS_PER_COMMIT):
             intents = [self._intent(step) for step in batch]
             self._versions.set_intents(intents)
             for step, intent in zip(batch, intents, strict=True):
@@ -94,15 +116,18 @@ class Writer:
         for step in sorted(directories, key=lambda step: step.path, reverse=True):
             with suppress(OSError):
                 self._tree.set_mode(step.path, step.change.mode, 0 if step.found else step.change.mtime_ns)
-        self._versions.set_intents(())
 
     def _intent(self, step: Step) -> Intent:
         earlier, found = self._versions.original(step.path), step.found
         saves = not (earlier and self._comparison.host_has(step.path, found, earlier.version, earlier.print))
+        # A running cell can read the host's directory, and the old or rewritten file may hold secrets.
+        is_private = (step.source or (found and not step.finds_directory)) and self._tree.open_private(
+            step.path
+        )
         old = found or os.stat_result((0,) * 10)
         return Intent(
             step.path,
-            f"{TEMPORARY}{os.urandom(8).hex()}",
+            joined(PRIVATE if is_private else parent_of(step.path), TEMPORARY + os.urandom(8).hex()),
             old.st_mode,
             old.st_uid,
             old.st_gid,
@@ -131,12 +156,14 @@ class Writer:
 
     def _write(self, step: Step, intent: Intent) -> None:
         tree, change, found, path = self._tree, step.change, step.found, step.path
-        temporary = joined(parent_of(path), intent.temporary)
+        temporary = intent.temporary
         if found and stat.S_ISREG(found.st_mode) and tree.is_open_for_writing(path):
             step.hold(State.DEFERRED, OPEN)
             return
         if change.kind in (Kind.FILE, Kind.LINK):
             step.written = tree.write(change, temporary, step.owner)
+            if parent_of(temporary) == PRIVATE and step.owner is None:
+                tree.inherit_group(temporary, path)
             if self._comparison.is_index(path):
                 step.written = self._comparison.print_of(
                     replace(tree.entry(temporary, tree.status(temporary)), path=path)
@@ -179,7 +206,7 @@ class Writer:
                     self.forget(intent.path, original)  # the host has its original again
                     return
         else:
-            saved = intent.temporary if kind_of(intent.mode) in (Kind.FILE, Kind.LINK) else ""
+            saved = intent.name if kind_of(intent.mode) in (Kind.FILE, Kind.LINK) else ""
             original = Original(intent.mode, intent.uid, intent.gid, saved, version, print_)
             self._originals.drop(earlier)
         self._versions.set_original(intent.path, original)
@@ -191,15 +218,17 @@ class Writer:
     def recover(self) -> None:
         """Finish the writes that a crash interrupted."""
         if intents := self._versions.intents():
+            self._tree.open_private("")
             for intent in intents:
                 with suppress(OSError):
                     self._recover(intent)
+            self._tree.close_private()
             self._versions.set_intents(())
 
     def _recover(self, intent: Intent, *, put_back: bool = False) -> None:
         """Clear the temporary name, and record the write if it took place."""
         tree, path = self._tree, intent.path
-        temporary = joined(parent_of(path), intent.temporary)
+        temporary = intent.temporary
         if tree.status(spare := f"{temporary}-old"):  # in the middle of an exchange by three renames
             if not tree.status(path):
                 tree.rename(temporary, path)
@@ -219,7 +248,7 @@ class Writer:
         elif left:
             self._retire(temporary, left, intent.saves)
         if intent.saves and kind_of(intent.mode) in (Kind.FILE, Kind.LINK):
-            done = self._originals.has(intent.temporary)
+            done = self._originals.has(intent.name)
         else:
             done = placed or (now is None and intent.mode != 0)
         if done and placed:
