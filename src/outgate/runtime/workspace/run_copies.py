@@ -1,15 +1,18 @@
 """The copies that a run's cell works on, from their mounting to the applying or keeping of their changes."""
 
+import sqlite3
 import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
+from outgate.base.errors import OutgateError
 from outgate.base.state_dir import StateDir
 from outgate.runtime.files import mounts
 from outgate.runtime.run_dir import RunDirectory
-from outgate.runtime.spec import CellSpec, User
+from outgate.runtime.spec import CellSpec, User, WorkspaceMode
 from outgate.runtime.workspace import screening
+from outgate.runtime.workspace.apply import Applier, remember_start
 from outgate.runtime.workspace.change import Outcome, Skipped
 from outgate.runtime.workspace.git_environment import GitEnvironment
 from outgate.runtime.workspace.kept import CopyRecord, KeptRun, Record
@@ -17,7 +20,7 @@ from outgate.runtime.workspace.masks.directory import RunMasks
 from outgate.runtime.workspace.mounted_copy import MountedCopy, Places, names_within
 from outgate.runtime.workspace.rescue import Rescuer
 from outgate.runtime.workspace.retention import prune
-from outgate.runtime.workspace.screens import PROTECTION
+from outgate.runtime.workspace.screens import PROTECTION, screens_for
 
 
 class Finished(NamedTuple):
@@ -34,6 +37,7 @@ class RunCopies:
     ) -> None:
         files = spec.files
         self.copies: list[MountedCopy] = []  # the workspace's is the first
+        self.appliers: dict[Path, Applier] = {}  # by the host's directory, from `start` on
         self._spec, self._run, self._state, self._undo = spec, run, state, undo
         self.masks = masks
         self._rescuer: Rescuer | None = None
@@ -64,6 +68,7 @@ class RunCopies:
         self.masks.of(host).fill(copy.middle, copy.directory)
         if git:
             git.prepare(copy, self._undo)
+        remember_start(host, copy.store)
         copy.mount(limited=self._spec.resources.disk_bytes is not None)
         self.copies.append(copy)
         return copy
@@ -102,6 +107,11 @@ class RunCopies:
             ],
             hidden=sorted({str(path) for each in self.copies for path in each.hidden}),
         )
+        for copy in self.copies:
+            applier = Applier(
+                copy.host, copy.store, copy.started_ns, screens_for(self.kept, copy), self.kept.id
+            )
+            self.appliers[copy.host] = self._undo.enter_context(applier)
         self._is_wanted = True
 
     def overlays(self) -> dict[int, Path]:
@@ -123,7 +133,19 @@ class RunCopies:
         return Finished(outcomes, kept, prune(self._state, self._spec.retention, self.kept.id))
 
     def _conclude(self, copy: MountedCopy) -> Outcome:
-        return Outcome(withheld=[Skipped(each.path, "it is kept") for each in copy.changes()])
+        """Return the net outcome of the run's applies. In a review, add what an apply would do."""
+        try:
+            applier = self.appliers[copy.host]
+            if self._spec.files.mode is not WorkspaceMode.REVIEW:
+                applier.apply(copy.changes(), complete=True)
+                return applier.summary()
+            outcome = applier.preview(copy.changes(), complete=True)
+            self._unapplied |= bool(outcome.applied)
+            pending = {each.path for each in outcome.applied}
+            outcome.applied += [each for each in applier.summary().applied if each.path not in pending]
+            return outcome
+        except (OSError, OutgateError, sqlite3.Error) as error:
+            return Outcome(failed=[Skipped(".", getattr(error, "strerror", None) or str(error))])
 
     def _save(self, copy: MountedCopy, outcome: Outcome) -> None:
         try:
