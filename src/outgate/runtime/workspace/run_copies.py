@@ -56,6 +56,8 @@ class RunCopies:
         )
         self.kept = KeptRun.create(state, run.id, record)
         undo.callback(self._release)
+        # The run's mounts will lie in the state directory, and make their sources seem hidden.
+        screening.prepare(self.kept.path / PROTECTION, list(filter(Path.is_dir, files.shared)), files)
         self._mounts = run.path / "copies"
         self._mounts.mkdir()
         undo.callback(mounts.unmount, self._mounts)
@@ -84,9 +86,9 @@ class RunCopies:
         return Places(self.kept.path / name, scratch / "copies" / name, self._mounts / name)
 
     def prepare(self) -> None:
-        """Record what the host trusts now, before the cell can change anything. Raises CannotStart."""
-        directories = [each.host for each in self.copies if each.only is None]
-        screening.prepare(self.kept.path / PROTECTION, directories, self._spec.files)
+        """Record every name that a hidden path has in the copies, for the screens."""
+        hidden = {*self._spec.files.hidden, *(path for each in self.copies for path in each.hidden)}
+        self.kept.update(hidden=sorted(map(str, hidden)))
 
     def start(self, session: str | None) -> None:
         """Record the copies, so that their changes can be found whatever becomes of this process."""
@@ -105,7 +107,6 @@ class RunCopies:
                 )
                 for each in self.copies
             ],
-            hidden=sorted({str(path) for each in self.copies for path in each.hidden}),
         )
         for copy in self.copies:
             applier = Applier(
