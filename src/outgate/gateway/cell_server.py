@@ -401,6 +401,9 @@ class CellServer:
             raise
         finally:
             del recorder.tallies[session.id]
+            if isinstance(changes := outcome.pop("changes", None), dict):
+                own = {name: cell[name] for name in ("run_id", "user", "uid")}
+                recorder.note(Kind.CHANGES, session, read_exit_fields(changes) | own)
             recorder.note(Kind.CELL, session, outcome | cell | {"action": "ended"})
             await self._revoke(session.id)
 

@@ -19,7 +19,7 @@ _ECS_FIELDS = {
         event.outcome event.category event.reason observer.vendor observer.product observer.type
         observer.version user.name user.id rule.name rule.id rule.ruleset destination.address dns.type
         dns.question.type network.direction network.protocol network.transport http.request.method url.path
-        process.entity_id process.executable""",
+        process.entity_id process.executable file.path file.type""",
 }
 ECS_TYPES = {name: type for type, names in _ECS_FIELDS.items() for name in names.split()}
 
