@@ -29,6 +29,14 @@ class Rootfs(NamedTuple):
     host_gid: int
 
 
+class FileHelper(NamedTuple):
+    """What a runtime with a kernel of its own needs to write the host's edits inside the cell."""
+
+    requests: Path
+    answer: Path
+    directories: tuple[Path, ...]  # whose changes all pass through that kernel, so that it may cache them
+
+
 class Launch(NamedTuple):
     id: str
     spec: CellSpec
@@ -38,6 +46,7 @@ class Launch(NamedTuple):
     streams: tuple[int, int, int]  # stdin, stdout and stderr
     terminal: bool  # one or more is a pseudo-terminal of the cell's own, to be its controlling one
     confine: Callable[[], None]  # puts the calling process under the cell's resource limits
+    file_helper: FileHelper | None = None
 
 
 class Running(Protocol):

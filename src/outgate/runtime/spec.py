@@ -47,7 +47,7 @@ class WorkspaceMode(StrEnum):
     LIVE = "live"  # the cell works on the directory itself
 
 
-DEFAULT_WORKSPACE_MODE = WorkspaceMode.LIVE
+DEFAULT_WORKSPACE_MODE = WorkspaceMode.SYNC
 
 
 class Retention(NamedTuple):

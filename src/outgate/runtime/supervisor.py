@@ -7,7 +7,7 @@ Each step is undone in reverse order, by the next run if this one is killed.
 import os
 import signal
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from ipaddress import IPv4Network
 from pathlib import Path
@@ -40,6 +40,7 @@ from outgate.runtime.workspace.outputs import TOO_LARGE
 
 if TYPE_CHECKING:
     from outgate.runtime.network.port_forward import Publisher
+    from outgate.runtime.run_sync import RunSync
     from outgate.runtime.workspace.masks.directory import RunMasks
     from outgate.runtime.workspace.run_copies import RunCopies
 
@@ -105,6 +106,8 @@ class Supervisor:
             from outgate.runtime.vm.sizes import host_limits
 
             on_host = host_limits(spec)
+            if spec.files.mode is WorkspaceMode.SYNC:  # a guest sends its changes only when it ends
+                spec = spec._replace(files=spec.files._replace(mode=WorkspaceMode.COPY))
         if (is_vm or plan.is_agent) and (remark := backend.remark):
             self._say(f"outgate: {backend.name}: {remark}")
         image_variables: dict[str, str] = {}
@@ -190,6 +193,7 @@ class Supervisor:
                 confine = undo.enter_context(
                     rename_helper(overlays, confine, proxied=backend.name != "namespace")
                 )
+        sync = self._prepare_sharing(spec, copies, run, backend.name)
         with Streams(spec.resources.output_bytes, rootfs.host_uid) as streams:
             on_terminal = streams.terminal is not None
             launch = Launch(
@@ -201,6 +205,7 @@ class Supervisor:
                 streams.cell_ends,
                 on_terminal,
                 confine,
+                sync.file_helper if sync else None,
             )
             self._signals.hold()
             running = backend.start(launch)
@@ -211,7 +216,8 @@ class Supervisor:
             link.notices.start(self._say)
             if covers:
                 undo.enter_context(covers.following())
-            self._supervise(running, streams, limits, rootfs)
+            with sync.running() if sync else nullcontext():
+                self._supervise(running, streams, limits, rootfs)
         # Only the guest knows what its image holds.
         if is_vm and result.exit_status in (126, 127) and (lack := diagnose(spec, rootfs, own_tools=True)):
             raise lack
@@ -227,12 +233,29 @@ class Supervisor:
         masks.scan()
         return masks
 
+    def _prepare_sharing(
+        self, spec: CellSpec, copies: "RunCopies | None", run: RunDirectory, runtime: str
+    ) -> "RunSync | None":
+        files, is_gvisor = spec.files, runtime == "gvisor"
+        if is_gvisor and files.mode is WorkspaceMode.LIVE and files.shared:
+            self._say(
+                "outgate: gvisor shares no file locks with the host, so writes can be lost "
+                "if both use one database; --workspace-mode sync prevents that"
+            )
+        if not copies or files.mode is not WorkspaceMode.SYNC:
+            return None
+        from outgate.runtime.run_sync import RunSync
+
+        return RunSync(copies, files, run.path, self._say, is_gvisor=is_gvisor)
+
     def _finish(self, copies: "RunCopies") -> None:
         from outgate.runtime.change_report import report_outcomes
 
         self._signals.hold()
         result, files, finished = self._result, self._plan.spec.files, copies.finish()
-        result.changes = changes = report_outcomes(files.mode, finished.outcomes, files.workspace)
+        result.changes = changes = report_outcomes(
+            WorkspaceMode(copies.kept.record.mode), finished.outcomes, files.workspace
+        )
         changes.kept, changes.notices = finished.kept, tuple(finished.notices)
         failed = any(each.failed or each.deferred for each in finished.outcomes.values())
         if failed and not result.exit_status:

@@ -66,7 +66,7 @@ def run(
             "MODE",
             "When the host gets the cell's changes. With sync, copy and review the cell works on a copy, "
             "whose changes are applied within a moment, when the command ends, or by `outgate changes "
-            "apply`. With live it works on the directory itself. Default: live.",
+            "apply`. With live it works on the directory itself. Default: sync; in a microVM, copy.",
         ),
     ] = None,
     publish: Annotated[

@@ -164,7 +164,7 @@ def make_plan(flags: Flags) -> tuple[Plan, RunPolicy]:
         _image(flags, contract),
         flags.dry_run and mode != "deny",
         parse_labels(flags.labels),
-        on_host_tools=bool(agent or home),
+        on_host_tools=bool(agent or home) or flags.workspace_mode == WorkspaceMode.SYNC,
         is_agent=agent is not None,
         secret_variables=variables,
         placeholders=secrets.placeholders(policy, variables) if secrets else {},

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from outgate.runtime.backend import Launch
-from outgate.runtime.backends import command, kernel, relays, statx
+from outgate.runtime.backends import command, file_helper, kernel, relays, statx
 from outgate.runtime.backends.reaper import INIT, INIT_IN_CELL, ROOT, STAGE
 from outgate.runtime.backends.runsc import Runsc
 from outgate.runtime.backends.syscalls import NO_OVERRULING, PRIVILEGES
@@ -28,12 +28,14 @@ def write(launch: Launch, runsc: Runsc) -> None:
         files[_STATX_IN_CELL] = STAGE / "statx.so"
         files[_STATX_IN_CELL].write_bytes(statx.library())
         env["LD_PRELOAD"] = f"{_STATX_IN_CELL} {env.get('LD_PRELOAD', '')}".strip()
-    if launch.spec.published:
+    if launch.spec.published or launch.file_helper:
         files[relays.IN_CELL] = relays.program()
+    if helper := launch.file_helper:
+        files |= {file_helper.REQUESTS_IN_CELL: helper.requests, file_helper.ANSWER_IN_CELL: helper.answer}
     kernel.mount_new("tmpfs", ROOT / "dev", "mode=755")  # for the gofer's mount points; the cell has its own
     (ROOT / "dev/shm").mkdir()
-    for place in files:
-        Path(f"{ROOT}{place}").touch()
+    for place, source in files.items():
+        (Path.mkdir if source.is_dir() else Path.touch)(Path(f"{ROOT}{place}"))
     (STAGE / "config.json").write_text(json.dumps(_configuration(launch, env, files)))
 
 
@@ -44,11 +46,13 @@ def _configuration(launch: Launch, env: dict[str, str], files: dict[str, Path]) 
         "hostname": "cell",
         "root": {"path": str(ROOT), "readonly": False},
         "mounts": list(_mounts(launch, files)),
+        "annotations": dict(_caching(launch)),
         "process": {
             # With a terminal, runsc uses stdin as stdout and stderr too.
             "terminal": launch.terminal and all(map(os.isatty, launch.streams)),
             "user": {"uid": user.uid, "gid": user.gid},
             "args": [
+                *(file_helper.prefix(env) if launch.file_helper else ()),
                 *relays.prefix(launch.spec.published),
                 INIT_IN_CELL,
                 "--",
@@ -91,27 +95,37 @@ def _mounts(launch: Launch, files: dict[str, Path]) -> Iterator[dict[str, object
     memory = ["mode=1777", f"size={scratch_bytes(launch.spec)}"]
     yield {"destination": "/dev/shm", "type": "tmpfs", "source": "shm", "options": memory}
     for place, file in files.items():
-        yield {"destination": place, "type": "bind", "source": str(file), "options": ["bind", "ro"]}
+        access = "rw" if place == file_helper.ANSWER_IN_CELL else "ro"
+        yield {"destination": place, "type": "bind", "source": str(file), "options": ["bind", access]}
     # runsc caches the root as if nothing else changed it, but does not cache separate mounts. Without a
     # separate mount it would also put its own tmpfs over /tmp.
     shared = {"/tmp", launch.rootfs.cwd, *map(str, launch.spec.files.read_only)}
+    shared |= set(map(str, launch.spec.files.read_write))
     if launch.spec.files.home:
         shared.add(HOME)
     if copies := launch.spec.files.copies:  # to runsc, all that is below a read-only mount is read-only
         shared |= {str(launch.rootfs.cwd / path) for path in copies.writable}
     for path in sorted(shared):
         source = f"{ROOT}{path}"
-        if os.path.isdir(source) and os.path.realpath(source) == source:
+        is_given = Path(path) in launch.spec.files.read_write and os.path.isfile(source)
+        if (is_given or os.path.isdir(source)) and os.path.realpath(source) == source:
             access = "ro" if os.statvfs(source).f_flag & os.ST_RDONLY else "rw"
             options = ["rbind", "nosuid", "nodev", access]
             yield {"destination": path, "type": "bind", "source": source, "options": options}
+
+
+def _caching(launch: Launch) -> Iterator[tuple[str, str]]:
+    """Yield the annotations that give the sandbox exclusive access to a mount, which it then caches."""
+    for number, path in enumerate(launch.file_helper.directories if launch.file_helper else ()):
+        for key, value in (("source", f"{ROOT}{path}"), ("type", "bind"), ("share", "container")):
+            yield f"dev.gvisor.spec.mount.copy{number}.{key}", value
 
 
 def _limits(launch: Launch) -> Iterator[dict[str, object]]:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     yield {"type": "RLIMIT_NOFILE", "soft": soft, "hard": hard}
     if (processes := launch.spec.resources.processes) is not None:
-        with_init = processes + 1
+        with_init = processes + (2 if launch.file_helper else 1)
         yield {"type": "RLIMIT_NPROC", "soft": with_init, "hard": with_init}
 
 

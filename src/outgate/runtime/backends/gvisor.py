@@ -17,7 +17,7 @@ from functools import partial
 
 from outgate.base.linux import pidfd_open
 from outgate.runtime.backend import Launch, Running, Unavailable
-from outgate.runtime.backends import bundle, command, kernel, reaper, requirements
+from outgate.runtime.backends import bundle, command, file_helper, kernel, reaper, requirements
 from outgate.runtime.backends.forks import ForkTrace
 from outgate.runtime.backends.reaper import INIT, ROOT, STAGE, ReapedProcess, SupervisorChannel, status_of
 from outgate.runtime.backends.runsc import Runsc, examine
@@ -87,6 +87,8 @@ def _hold(launch: Launch, runsc: Runsc, forks: ForkTrace, supervisor: Supervisor
 def _run(launch: Launch, runsc: Runsc, flags: tuple[str, ...], supervisor: SupervisorChannel) -> int:
     base = [str(runsc.path), f"--root={STAGE}/state", *runsc.flags]
     name = f"cell-{launch.id}"
+    if launch.file_helper:
+        flags = (*flags, f"--dcache={file_helper.CACHED_ENTRIES}")
     stdin, stdout, stderr = _unshared(launch.streams)
     runtime = subprocess.Popen(
         [*base, *flags, f"--log={_LOG}", "run", f"--bundle={STAGE}", f"--pid-file={_SANDBOX_PID}", name],

@@ -14,8 +14,12 @@ IN_CELL = "/dev/busybox"  # busybox must be run under this name
 _LISTEN = "-" + "l" * 64  # the number of l's is its backlog
 
 
+def has_static_busybox() -> bool:
+    return not (requirements.programs("busybox") or command.interpreter_of(str(requirements.path("busybox"))))
+
+
 def program() -> Path:
-    if requirements.programs("busybox") or command.interpreter_of(str(requirements.path("busybox"))):
+    if not has_static_busybox():
         raise CannotStart(
             "--publish under gVisor needs a static busybox; run `sudo apt-get install busybox-static`."
         )

@@ -252,6 +252,22 @@ class Applier:
         with self.locked():
             return self._versions.agreed(path)
 
+    def set_agreed(self, path: str, agreed: Agreed) -> None:
+        with self.locked():
+            self._versions.set_agreed(path, agreed)
+
+    def agree_if_identical(self, change: Change) -> bool:
+        """Return whether the host has just what the cell has, and record that."""
+        with self.locked():
+            status = self._tree.status(change.path)
+            if identical := self._comparison.is_identical(change, status):
+                self._comparison.agree(change.path, status, change)
+            return identical
+
+    def print_of(self, change: Change) -> str:
+        with self.locked():
+            return self._comparison.print_of(change)
+
 
 def _note(step: Step) -> Note | None:
     if step.state in (State.PENDING, State.APPLIED):

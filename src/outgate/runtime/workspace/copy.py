@@ -11,7 +11,7 @@ import errno
 import json
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
@@ -53,6 +53,24 @@ class WorkspaceCopy:
         marks = None if self.in_memory else _read(self.directory / _MARKS)
         return found if marks is None else _marked(found, marks)
 
+    def changes_at(self, paths: Collection[str]) -> dict[str, Change]:
+        """Return those of a running cell's `changes` that are at these paths. Raises OSError."""
+        wanted = set(map(PurePosixPath, paths))
+        found, replaced, manifest = {}, set[PurePosixPath](), self._manifest
+        with opened(self.upper, _TOP) as top:
+            for path in sorted(wanted.union(*(each.parents[:-1] for each in wanted))):
+                try:
+                    with directory_beneath(top, path.parent) as directory:
+                        entry = path, os.lstat(path.name, dir_fd=directory), directory
+                        if manifest is None:
+                            found[str(path)] = self._marked_change(entry, replaced)
+                        elif manifest.get(str(path)) != version_of(entry[1]):
+                            found[str(path)] = self._change(entry, existed=str(path) in manifest)
+                except (FileNotFoundError, NotADirectoryError):
+                    if manifest and str(path) in manifest:
+                        found[str(path)] = Change(str(path), Kind.REMOVAL)
+        return {path: found[path] for path in paths if path in found}
+
     def note_full_copy(self) -> None:
         """Record the state of a full copy before the cell starts."""
         with opened(self.upper, _TOP) as top:
@@ -86,20 +104,23 @@ class WorkspaceCopy:
     def _in_upper(self, top: int) -> Iterator[Change]:
         replaced: set[PurePosixPath] = set()
         for entry in entries(top, unreadable=_refuse_unreadable):
-            path, status, directory = entry
             try:
-                if overlay.is_whiteout(status):
-                    yield Change(str(path), Kind.REMOVAL)
-                elif not stat.S_ISDIR(status.st_mode):
-                    yield self._change(entry, existed=overlay.was_copied_up(path.name, directory))
-                elif path.parent in replaced or overlay.is_opaque(path.name, directory):
-                    replaced.add(path)
-                    with directory_beneath(directory, PurePosixPath(path.name)) as inside:
-                        yield Change.of(str(path), status, names=frozenset(os.listdir(inside)))
-                else:
-                    yield Change.of(str(path), status)
+                yield self._marked_change(entry, replaced)
             except (FileNotFoundError, NotADirectoryError):  # a running cell has just removed it
                 continue
+
+    def _marked_change(self, entry: Entry, replaced: set[PurePosixPath]) -> Change:
+        """Read an entry of an overlay. `replaced` gathers the directories that are not merged."""
+        path, status, directory = entry
+        if overlay.is_whiteout(status):
+            return Change(str(path), Kind.REMOVAL)
+        if not stat.S_ISDIR(status.st_mode):
+            return self._change(entry, existed=overlay.was_copied_up(path.name, directory))
+        if path.parent not in replaced and not overlay.is_opaque(path.name, directory):
+            return Change.of(str(path), status)
+        replaced.add(path)
+        with directory_beneath(directory, PurePosixPath(path.name)) as inside:
+            return Change.of(str(path), status, names=frozenset(os.listdir(inside)))
 
     def _against(self, manifest: dict[str, str], top: int) -> list[Change]:
         directories: dict[PurePosixPath, os.stat_result] = {}

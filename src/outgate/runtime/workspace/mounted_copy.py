@@ -8,6 +8,7 @@
 
 import errno
 import os
+import stat
 import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -63,6 +64,31 @@ class MountedCopy(WorkspaceCopy):
         self.why_full = self._mount_overlay(limited)
         if self.why_full:
             self._copy_in_full(limited)
+
+    def forget_lookups(self) -> None:
+        """Make the view show the host's present entries, except for those that are in use."""
+        if self.is_overlay:
+            overlay.forget_lookups(self.view)
+
+    def is_stale(self, path: str) -> bool:
+        """Whether the view still has a directory that the host has removed or replaced."""
+        with suppress(OSError), mounts.opened(self.view / path, DIRECTORY) as directory:
+            return overlay.is_stale(directory)
+        return False
+
+    def cover_directory(self, path: str) -> bool:
+        """Take a host's directory out of the view until `merge_directory`, and return whether that worked."""
+        with suppress(OSError), mounts.opened((self.upper / path).parent, DIRECTORY) as above:
+            if self.is_overlay:
+                os.mknod(os.path.basename(path), stat.S_IFCHR, 0, dir_fd=above)
+                self.forget_lookups()
+                return True
+        return False
+
+    def merge_directory(self, path: str) -> None:
+        """Let the host's entries show in a directory that was made in the view to stand for the host's."""
+        with suppress(OSError), mounts.opened((self.upper / path).parent, DIRECTORY) as above:
+            overlay.merge(os.path.basename(path), above)
 
     def _mount_overlay(self, limited: bool) -> str | None:
         """Mount an overlay, or return the reason why that cannot be done."""

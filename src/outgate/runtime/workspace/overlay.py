@@ -23,7 +23,8 @@ from outgate.runtime.spec import User
 # all layers one device number, which tools take for one file system.
 _OPTIONS = "userxattr,redirect_dir=nofollow,metacopy=off,index=off,xino=on,volatile"
 _OPAQUE, _ORIGIN = "user.overlay.opaque", "user.overlay.origin"
-_NO_SUID_OR_DEVICES = 0x02 | 0x04
+_NO_SUID_OR_DEVICES, _REMOUNT = 0x02 | 0x04, 0x20
+_GETDENTS64 = 217 if os.uname().machine == "x86_64" else 61
 
 
 def mount_overlay(lower: Sequence[Path], upper: Path, work: Path, target: Path) -> None:
@@ -40,6 +41,30 @@ def mount_overlay(lower: Sequence[Path], upper: Path, work: Path, target: Path) 
     if os.statvfs(target).f_flag & os.ST_RDONLY:
         mounts.unmount(target)
         raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+
+def forget_lookups(view: Path) -> None:
+    """Make an overlay look anew for each entry that no process uses. A remount has that effect."""
+    with mounts.opened(view, os.O_PATH | os.O_DIRECTORY) as place:
+        call("mount", None, b"/proc/self/fd/%d" % place, None, _REMOUNT | _NO_SUID_OR_DEVICES, None)
+
+
+def is_stale(directory: int) -> bool:
+    """Whether an open directory of an overlay is one whose lower directory has been removed."""
+    try:
+        call("syscall", _GETDENTS64, directory, ctypes.create_string_buffer(1024), 1024)
+    except FileNotFoundError:  # the C library would report an empty directory
+        return True
+    return False
+
+
+def merge(name: str, directory: int) -> None:
+    """Let the lower layers show at a name of the upper directory, unless that is a file."""
+    if is_whiteout(os.lstat(name, dir_fd=directory)):
+        os.unlink(name, dir_fd=directory)
+    elif is_opaque(name, directory):
+        with opened(name, DIRECTORY, directory) as descriptor:
+            os.removexattr(descriptor, _OPAQUE)
 
 
 def can_hold_upper(directory: Path) -> bool:
@@ -99,6 +124,16 @@ class MiddleLayer:
         for each, model in zip((path, *parents), models, strict=True):
             take_attributes(str(self.path / each), None, model, self._user)
         self.files.add(path)
+
+    def remove(self, path: PurePosixPath) -> None:
+        """Keep the cell from seeing what the host has at `path`, now or later, unless `write` replaced it."""
+        parents = path.parents[:-1]
+        models = [self._status(each) for each in parents]
+        (self.path / path.parent).mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            os.mknod(self.path / path, stat.S_IFCHR, 0)
+        for each, model in zip(parents, models, strict=True):
+            take_attributes(str(self.path / each), None, model, self._user)
 
     def _status(self, path: PurePosixPath) -> os.stat_result:
         with mounts.opened(self._host / path) as descriptor:

@@ -1,0 +1,184 @@
+"""Makes edits inside a gVisor sandbox, by scripts for the helper that runs there.
+
+The cell can control the helper. So it gets only what the cell may read, and its answer decides only whether
+an edit counts as made, which a cell could also bring about by writing the file itself.
+"""
+
+import os
+import re
+import shlex
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from stat import S_ISREG
+
+from outgate.runtime.backend import FileHelper
+from outgate.runtime.backends.file_helper import BUSYBOX, CACHED_ENTRIES, REQUESTS_IN_CELL
+from outgate.runtime.files import mounts
+from outgate.runtime.files.safe_paths import opened
+from outgate.runtime.spec import User
+from outgate.runtime.workspace.change import Kind
+from outgate.runtime.workspace.content import PERMISSIONS, fingerprint
+from outgate.runtime.workspace.host_tree import HostTree
+from outgate.runtime.workspace.sync.edits import Edit, EditorLost, Method
+
+_ANSWER_BYTES = 64 << 10
+_TIMEOUT, _SLOWEST_BYTES_PER_SECOND = 30, 5 << 20
+_CLOCK_ERROR_NS = 50_000_000  # between the host's clock and the sandbox's
+_MADE = re.compile(rb"^made ([0-9]{1,6})$", re.MULTILINE)
+_PROGRAMS = ("cat", "chmod", "ln", "ls", "mkdir", "mv", "rm", "rmdir", "stat", "touch")
+
+# Each edit sets: p (the path), t (a temporary name), s (the new content), m (its mode), u (a time).
+_FUNCTIONS = rf"""
+PATH={REQUESTS_IN_CELL}/bin; export TZ=UTC
+used() {{ for f in /proc/[0-9]*/fd/*; do for x; do [ "$f" -ef "$x" ] && return; done; done; false; }}
+written() {{
+  for f in /proc/[0-9]*/fd/*; do
+    [ "$f" -ef "$p" ] && [ "${{f##*/}}" != 9 -o "$1" != held ] || continue
+    while read -r k v; do
+      [ "$k" = flags: ] && [ $((v & 3)) != 0 ] && return
+    done <"${{f%/fd/*}}/fdinfo/${{f##*/}}"
+  done; false
+}}
+untouched() {{ [ -L "$p" ] || [ ! -f "$p" ] || [ "$(stat -c %y "$p")" \< "$u" ]; }}
+prepare() {{ (set -C; exec cat "$s" >"$t") && chmod $m "$t" && touch -r "$s" "$t"; }}
+place() {{ untouched && mv -fT "$t" "$p" || {{ rm -f "$t"; false; }}; }}
+replace() {{ prepare && place; }}
+exclusively() {{
+  prepare || return
+  [ -f "$p" ] || {{ place; return; }}
+  was=$(stat -c %a "$p"); chmod 0 "$p"
+  if used "$p"; then rm -f "$t"; else place && return; fi
+  chmod $was "$p"; false
+}}
+overwrite() {{
+  [ -f "$p" ] && [ -w "$p" ] && [ ! -L "$p" ] || {{ replace; return; }}
+  if [ "$(stat -c %s "$p")" -gt $1 ]; then untouched && cat "$s" >"$p" && chmod $m "$p"; return; fi
+  {{ chmod a-w "$p"; untouched && ! written held && cat "$s" >&9; r=$?; chmod $m "$p"; }} 9<>"$p"
+  return $r
+}}
+relist() {{ true >"$t" && rm "$t"; }}
+directory() {{ relist; [ -d "$p" ] && [ ! -L "$p" ] || {{ rm -f "$p"; mkdir "$p"; }} && chmod $m "$p"; }}
+remove() {{
+  if [ -L "$p" ]; then rm "$p"
+  elif [ -d "$p" ]; then rmdir "$p"
+  elif [ -e "$p" ]; then untouched && rm -f "$p"
+  else true >"$p" && rm "$p"; fi
+}}
+"""
+
+
+class SandboxEditor:
+    def __init__(self, disk: Path, memory: Path, user: User, stopped: threading.Event) -> None:
+        """`disk` and `memory` are unused paths. The second must be below a mount that is removed later."""
+        self._requests, self._answer = disk, memory / "answer"
+        self._stopped = stopped
+        self._number = 0
+        for directory in (disk, memory):
+            directory.mkdir()
+        disk.chmod(0o755)
+        mounts.mount_memory(memory, f"mode=755,size={_ANSWER_BYTES}")  # so the cell cannot fill a disk
+        self._answer.touch(0o600)
+        os.chown(self._answer, user.uid, user.gid)
+        self._user = user
+
+    def helper(self, directories: Sequence[Path]) -> FileHelper:
+        return FileHelper(self._requests, self._answer, tuple(directories))
+
+    def edit(self, host: Path, view: HostTree, edits: Sequence[Edit]) -> set[str]:
+        lines, staged = [], []
+        try:
+            for index, edit in enumerate(edits):
+                source = f"{self._number + 1}-{index}"  # never used again, since the sandbox may cache it
+                with suppress(OSError):
+                    if edit.change.kind is Kind.FILE:
+                        staged.append(source)
+                        self._stage(edit, self._requests / source)
+                    lines.append(f"{_script(host, edit, source)} && echo made {index}")
+            size = sum(edit.change.size for edit in edits)
+            answer = self._run("\n".join(lines), _TIMEOUT + size / _SLOWEST_BYTES_PER_SECOND)
+        finally:
+            for source in staged:
+                (self._requests / source).unlink(missing_ok=True)
+        made = set(map(int, _MADE.findall(answer)))
+        return {edit.change.path for index, edit in enumerate(edits) if index in made}
+
+    def release_directories(self) -> None:
+        """Fill the sandbox's cache with other entries, as it has no call that empties it."""
+        if not (filler := self._requests / "filler").exists():
+            filler.mkdir()
+            filler.chmod(0o755)
+            for number in range(CACHED_ENTRIES + 100):
+                os.mknod(filler / str(number))
+        self._run(f"ls -ln {REQUESTS_IN_CELL}/filler >/dev/null", _TIMEOUT)
+
+    def _stage(self, edit: Edit, path: Path) -> None:
+        with opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
+            fingerprint(edit.change, file)
+            os.fchown(file, self._user.uid, self._user.gid)
+            os.fchmod(file, edit.change.mode & PERMISSIONS | 0o400)
+            os.utime(file, ns=(edit.change.mtime_ns, edit.change.mtime_ns))
+
+    def _run(self, script: str, timeout: float) -> bytes:
+        if self._number == 0:
+            (programs := self._requests / "bin").mkdir()
+            programs.chmod(0o755)
+            for name in _PROGRAMS:
+                (programs / name).symlink_to(BUSYBOX)
+        self._number += 1
+        draft, request = self._requests / "draft", self._requests / f"{self._number}.sh"
+        draft.write_bytes(os.fsencode(f"{_FUNCTIONS}{script}\n"))
+        draft.chmod(0o644)
+        draft.rename(request)
+        deadline = time.monotonic() + timeout
+        try:
+            while not (answer := self._answer.read_bytes()).endswith(b"end %d\n" % self._number):
+                if self._stopped.wait(0.005):
+                    return answer
+                if time.monotonic() > deadline:
+                    raise EditorLost("the helper in the cell does not answer")
+        finally:
+            request.unlink()
+        return answer
+
+
+def _script(host: Path, edit: Edit, source: str) -> str:
+    change, before = edit.change, edit.before
+    latest_ns = max(before.st_mtime_ns if before else 0, change.mtime_ns, time.time_ns() - _CLOCK_ERROR_NS)
+    until = datetime.fromtimestamp(min(latest_ns / 1e9 + 0.001, 2**35), UTC)
+    variables = {
+        "p": str(host / change.path),
+        "t": str(host / edit.temporary),
+        "s": change.target if change.kind is Kind.LINK else f"{REQUESTS_IN_CELL}/{source}",
+        "m": f"{change.mode & PERMISSIONS:o}",
+        "u": f"{until:%Y-%m-%d %H:%M:%S.%f}",
+    }
+    settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
+    return f"{settings}; {' && '.join(_steps(host, edit))}"
+
+
+def _steps(host: Path, edit: Edit) -> Iterator[str]:
+    change, before = edit.change, edit.before
+    unlocked = f"! used {shlex.join(str(host / each) for each in edit.locks)}"
+    if edit.locks:
+        yield unlocked
+    if edit.is_own and before and S_ISREG(before.st_mode):
+        yield '! used "$p"' if edit.method is Method.EXCLUSIVE else "! written"
+    if change.kind is Kind.DIRECTORY:
+        yield "directory"
+    elif change.kind is Kind.REMOVAL:
+        yield "remove"
+    elif change.kind is Kind.LINK:
+        yield 'ln -s -- "$s" "$t" && place'
+    elif edit.method is Method.EXCLUSIVE:
+        yield "exclusively"
+    elif edit.method is Method.IN_PLACE:
+        yield f"overwrite {change.size}"
+    else:
+        yield "replace"
+    # A process that took the lock meanwhile may have read the old content.
+    if edit.locks:
+        yield unlocked

@@ -1,0 +1,55 @@
+"""Sets up the synchronisation of a run's copies for the runtime that the cell uses."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from outgate.runtime.backend import FileHelper
+from outgate.runtime.backends import relays
+from outgate.runtime.backends.sandbox_editor import SandboxEditor
+from outgate.runtime.spec import Files
+from outgate.runtime.workspace.git_environment import subdirectory_index
+from outgate.runtime.workspace.mounted_copy import MountedCopy
+from outgate.runtime.workspace.run_copies import RunCopies
+from outgate.runtime.workspace.sync.edits import Editor, ViewEditor
+from outgate.runtime.workspace.sync.incoming import Filter
+from outgate.runtime.workspace.sync.loop import Shared, SyncLoop
+
+
+class RunSync:
+    """Create it before the cell starts, and hold `running` while the cell runs."""
+
+    def __init__(
+        self, copies: RunCopies, files: Files, directory: Path, say: Callable[[str], None], *, is_gvisor: bool
+    ) -> None:
+        self.file_helper: FileHelper | None = None
+        stopped = threading.Event()
+        editor: Editor = ViewEditor()
+        if is_gvisor and relays.has_static_busybox():
+            first = copies.copies[0]
+            editor = SandboxEditor(directory / "edits", first.view.with_name("edits"), first.user, stopped)
+            self.file_helper = editor.helper([each.host for each in copies.copies if each.only is None])
+        elif is_gvisor:
+            say(
+                "outgate: files are slower, and the host's edits raise no change event in the cell, "
+                "without a static busybox; run `sudo apt-get install busybox-static`"
+            )
+        shared = [Shared(each, copies.appliers[each.host], _filters(copies, each)) for each in copies.copies]
+        self._loop = SyncLoop(shared, editor, files.read_only, stopped, say)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self._loop.start()
+        try:
+            yield
+        finally:
+            self._loop.stop()
+
+
+def _filters(copies: RunCopies, copy: MountedCopy) -> list[Filter]:
+    masks = copies.masks.of(copy.host)
+    filters = [Filter(masks.may_mask, masks.for_cell)]
+    if index := subdirectory_index(copy.directory):
+        filters.append(Filter(index.path.__eq__, lambda _, content: index.for_cell(content)))
+    return filters

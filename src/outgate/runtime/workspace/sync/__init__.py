@@ -1,0 +1,1 @@
+"""Keeps a cell's copy and the host's directory alike while the cell runs."""

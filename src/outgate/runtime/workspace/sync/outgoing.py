@@ -1,0 +1,88 @@
+"""Hands the cell's settled changes to the code that applies them to the host."""
+
+import time
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from dataclasses import replace
+
+from outgate.base.text import printable
+from outgate.runtime.workspace import renames
+from outgate.runtime.workspace.change import Change, Kind
+from outgate.runtime.workspace.host_tree import joined, parent_of
+from outgate.runtime.workspace.steps import ancestors, database_of
+from outgate.runtime.workspace.sync import databases
+from outgate.runtime.workspace.sync.displaced import Displaced
+from outgate.runtime.workspace.sync.leases import leased, lock_files
+from outgate.runtime.workspace.sync.sides import Sides
+
+_MOST_NOTICES = 10
+
+
+class Outgoing:
+    def __init__(self, sides: Sides, say: Callable[[str], None]) -> None:
+        self._sides, self._say = sides, say
+        self._conflicts: set[str] = set()
+        self.displaced = Displaced(sides.host, ".from-host")
+
+    def send(self) -> None:
+        sides = self._sides
+        if not (due := sides.in_cell.take(time.monotonic(), all_known=not sides.cell_watch.is_scanning)):
+            return
+        with sides.applier.locked(), ExitStack() as held:
+            with renames.paused(sides.copy.upper):
+                found = sides.changes_at({*due, *(each for path in due for each in ancestors(path))})
+            changes, waiting = self._ready(found, held)
+            outcome = sides.applier.apply(changes)
+            sides.host.leave()
+            self.displaced.confirm()
+        sides.in_cell.retry([*waiting, *(each.path for each in outcome.deferred)], time.monotonic())
+        for conflict in outcome.conflicts:
+            if conflict.path not in self._conflicts and len(self._conflicts) < _MOST_NOTICES:
+                self._conflicts.add(conflict.path)
+                kept = f"; the cell's version is {printable(conflict.kept_as)}" if conflict.kept_as else ""
+                self._say(f"outgate: conflict in {printable(conflict.path)}: {conflict.reason}{kept}")
+
+    def _ready(self, found: dict[str, Change], held: ExitStack) -> tuple[list[Change], list[str]]:
+        """Return the changes that can be applied while `held` lasts, and the paths that must wait."""
+        sides, changes, waiting = self._sides, [], []
+        locks: set[str] = set()
+        for path, change in sorted(found.items()):
+            if self._is_database(database := database_of(path)):
+                # A log never travels during a run. Its database does once the last connection has closed.
+                if path != database:
+                    waiting += [] if database in found else [database]
+                    continue
+                if not self._is_closed(database):
+                    waiting.append(path)
+                    continue
+            if change.kind is not Kind.DIRECTORY and sides.host.status(path) and sides.git_role(path) is None:
+                try:
+                    own = lock_files(path, sides.host_watch.names_in(parent_of(path)))
+                    for lock in set(own) - locks - found.keys():
+                        held.enter_context(leased(sides.host, lock, exclusive=True))
+                        locks.add(lock)
+                    with leased(sides.host, path, exclusive=False):
+                        self.displaced.hold(path)
+                except OSError:
+                    waiting.append(path)
+                    continue
+            changes.append(self._sparing_the_hosts(change))
+        return changes, waiting
+
+    def _is_database(self, path: str) -> bool:
+        return databases.is_database(self._sides.upper, path) or (
+            path in self._sides.databases and databases.is_connected(self._sides.upper, path)
+        )
+
+    def _is_closed(self, database: str) -> bool:
+        sides = self._sides
+        in_use = databases.is_connected(sides.view, database) or databases.is_connected(sides.host, database)
+        return not in_use and sides.in_cell.is_quiet(database, time.monotonic())
+
+    def _sparing_the_hosts(self, change: Change) -> Change:
+        """What the host has just added to a directory is not missing because the cell removed it."""
+        if change.names is None:
+            return change
+        names: Collection[str] = self._sides.host_watch.names_in(change.path)
+        coming = {name for name in names if joined(change.path, name) in self._sides.on_host}
+        return replace(change, names=change.names | coming)
