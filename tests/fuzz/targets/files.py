@@ -120,7 +120,8 @@ def contract(data):
     if loaded is None:
         return False
     assert loaded.user.uid > 0 and loaded.user.gid > 0
-    for paths in loaded.copies or ():
+    if copies := loaded.copies:
+        paths = (*copies.inputs, *copies.writable, *copies.outputs, *copies.output_directories)
         assert not any(path.is_absolute() or ".." in path.parts for path in paths)
     with _plain_errors():
         with_grants(parse_policy("version: 1", "p"), loaded.allowed_domains)
