@@ -140,6 +140,12 @@ def _build(
     if masks and not copies:  # a cell must not move a masked file to where the next run does not look
         files = files._replace(named=(*files.named, *masks.paths))
     direct = [] if copies else sorted(filter(Path.is_dir, files.shared))
+    private = None
+    if direct and host_tools:  # a microVM has a copy of everything
+        from outgate.runtime.workspace.private_copies import PrivateCopies
+
+        private = PrivateCopies(spec, run)
+        undo.callback(private.finish)
     # A `--rw` directory within a shared one is already there, but the workspace keeps its own protection.
     surveyed = {
         each: mount.survey(each, files, run, undo, live)
@@ -186,6 +192,9 @@ def _build(
         for directory, its_protection in surveyed.items():
             mount.mount(tree, directory, its_protection, user)
         mounts.set_bindable(scratch, True)
+        if private:
+            private.mount(tree, surveyed, user, masks.paths if masks else ())
+            env |= mount.guard_commits(tree, surveyed.values(), private.directories)
         for directory, names in read_write.single_files(files).items():
             for path in map(directory.joinpath, names):
                 run.on_sweep("file", str(path))
@@ -201,7 +210,8 @@ def _build(
 
     given = (*files.read_only, *files.shared)
     hidden = (*files.hidden, *covered, *system.credential_files(but=given))
-    hiding.hide(root, hidden, [run.path, *filter(None, [files.root, files.home])], run.path / "blank")
+    spared = [run.path, *filter(None, [files.root, files.home, private and private.kept.path])]
+    hiding.hide(root, hidden, spared, run.path / "blank")
     mounts.set_bindable(root, True)
     return Rootfs(root, cwd, cell_variables(tree) | env, place, user.uid, user.gid)
 

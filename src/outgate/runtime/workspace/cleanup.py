@@ -56,6 +56,10 @@ def replaced(path: Path) -> str:
     return f"{_shown(path)} was replaced from outside, which let the cell write it; check it."
 
 
+def not_applied(path: Path, reason: str, run_id: str) -> str:
+    return f"{_shown(path)} is kept for review, since {reason}; see `outgate changes diff {run_id}`."
+
+
 def read_only(own: list[Path]) -> str:
     names = ", ".join(map(_shown, own[:3])) + (f" and {len(own) - 3} more" if own[3:] else "")
     return f"read-only, since Outgate runs from them: {names}; to change that, install Outgate elsewhere."

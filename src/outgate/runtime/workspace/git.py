@@ -8,7 +8,7 @@ import stat
 from collections.abc import Collection
 from pathlib import Path
 
-from outgate.runtime.workspace import git_config
+from outgate.runtime.workspace import git_config, git_formats
 
 LONGEST_FILE = 1 << 20
 
@@ -76,6 +76,17 @@ def common_directory(directory: Path) -> Path:
 def directory_of(work_tree: Path) -> Path:
     """Return the git directory that a work tree's `.git` is or names."""
     return Path(os.path.realpath(pointed_at(work_tree / ".git", "gitdir: ") or work_tree / ".git"))
+
+
+def read_head(directory: Path) -> str | None:
+    """Return the commit that is checked out, or None on a branch that has none yet."""
+    head, common = os.fsencode(read(directory / "HEAD")), common_directory(directory)
+    if (branch := git_formats.symbolic_target(head)) is None:
+        return git_formats.object_id(head)
+    if loose := git_formats.object_id(os.fsencode(read(common / branch))):
+        return loose
+    packed = read(common / "packed-refs", limit=git_formats.LARGEST_PACKED_REFS)
+    return git_formats.packed_refs(os.fsencode(packed)).get(branch)
 
 
 def work_trees_named(directory: Path) -> list[Path]:

@@ -4,10 +4,9 @@ Paths here are relative to the git directory, and their names are folded.
 """
 
 import re
-import struct
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 
-from outgate.runtime.workspace import git_config
+from outgate.runtime.workspace import git_config, git_formats
 from outgate.runtime.workspace.names import fold
 
 CONFIGS = ("config", "config.worktree")
@@ -65,42 +64,11 @@ def _is_plain_index(index: bytes) -> bool:
     """Git checks a path as it enters the index, but not when it checks the index out."""
     if not index.startswith(b"DIRC"):
         return True  # git refuses it
-    readings = 0
-    for hash_size in (20, 32):
-        try:
-            paths = list(_index_paths(index, hash_size))
-        except (ValueError, IndexError, struct.error):
-            continue
-        readings += 1
-        if any(_is_forbidden(path) for path in paths):
-            return False
-    return readings > 0
+    entries = git_formats.index_entries(index)
+    return entries is not None and not any(_is_forbidden(path) for path, _ in entries)
 
 
 def _is_forbidden(path: bytes) -> bool:
     if not path.isascii() or b"~" in path:
         path = "/".join(map(fold, path.decode(errors="replace").split("/"))).encode()
     return bool(_FORBIDDEN_IN_INDEX.search(path))
-
-
-def _index_paths(index: bytes, hash_size: int) -> Iterator[bytes]:
-    """Yield the path of each entry, as gitformat-index(5) describes them."""
-    version, count = struct.unpack_from("!II", index, 4)
-    start, path = 12, b""
-    for _ in range(count):
-        at = start + 40 + hash_size
-        [flags] = struct.unpack_from("!H", index, at)
-        at += 4 if flags & 0x4000 else 2
-        kept = b""
-        if version == 4:  # the path starts with all but the last `cut` bytes of the one before
-            cut = index[at] & 0x7F
-            while index[at] & 0x80 and cut <= len(path):
-                at += 1
-                cut = (cut + 1) << 7 | index[at] & 0x7F
-            at, kept = at + 1, path[: max(len(path) - cut, 0)]
-        end = index.index(0, at)
-        path = kept + index[at:end]
-        if len(path) != flags & 0xFFF or len(path) == 0xFFF:
-            raise ValueError("an entry's length is wrong")
-        yield path
-        start = end + 1 if version == 4 else start + (end - start + 8) // 8 * 8

@@ -19,7 +19,7 @@ from outgate.base.text import printable
 from outgate.runtime.files.safe_paths import DIRECTORY, opened
 from outgate.runtime.files.tree_copy import entries
 from outgate.runtime.run_dir import remove_tree
-from outgate.runtime.spec import Files, WorkspaceMode
+from outgate.runtime.spec import CellSpec, Files, WorkspaceMode
 from outgate.runtime.workspace.copy import UPPER, WorkspaceCopy
 
 VERSION = 1
@@ -55,6 +55,22 @@ class Record(NamedTuple):
     size: int = 0  # the bytes on disk, once the run has ended
     unapplied: bool = True  # whether some of the cell's work exists only here
     warned: float | None = None  # when a run said that this one would be dropped
+
+    @classmethod
+    def of(cls, spec: CellSpec) -> "Record":
+        """Return the record of a run that is starting."""
+        files = spec.files
+        return cls(
+            files.mode,
+            spec.command[0],
+            time.time(),
+            hidden=tuple(map(str, files.hidden)),
+            read_only=tuple(map(str, files.read_only)),
+            protected=tuple(map(str, files.protected)),
+            named=tuple(map(str, files.named)),
+            shown=tuple(map(str, files.shown)),
+            root=str(files.root) if files.root else None,
+        )
 
     @property
     def files(self) -> Files:

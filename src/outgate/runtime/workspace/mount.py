@@ -20,9 +20,9 @@ from outgate.runtime.files.tree import Tree
 from outgate.runtime.namespaces import is_host_root
 from outgate.runtime.run_dir import RunDirectory
 from outgate.runtime.spec import Files, User
-from outgate.runtime.workspace import cleanup, own_code, stubs
+from outgate.runtime.workspace import cleanup, commit_guard, live_runs, own_code, stubs
 from outgate.runtime.workspace.live_changes import LiveChanges
-from outgate.runtime.workspace.protection import Protection
+from outgate.runtime.workspace.protection import SETTINGS_FILES, Protection
 
 _CLOCK_REALTIME_COARSE = 5  # no file is stamped earlier than this
 
@@ -38,6 +38,7 @@ def survey(
             undo.callback(os.close, lock)
 
     own_code.check(workspace)
+    undo.enter_context(live_runs.announced(workspace))
     table = read_mounts()
 
     def names(paths: Collection[Path]) -> set[Path]:
@@ -61,13 +62,22 @@ def survey(
 
 
 def placeholder_patterns(workspace: Path, protection: Protection) -> bytes:
-    """Return the ignore patterns that keep placeholders for included configs out of commits."""
-    files = [
-        path.relative_to(workspace)
-        for path in sorted(protection.frozen)
-        if path.parent not in protection.repositories and path.is_file() and stubs.is_marked(path.lstat())
-    ]
-    return os.fsencode("".join(re.sub(r"[\\*?\[ ]", r"\\\g<0>", f"/{path}\n") for path in files))
+    """Return the ignore patterns that keep placeholders out of commits and away from `git clean`."""
+    patterns = [stubs.FILLER]
+    for path in sorted(protection.frozen - protection.git_files):
+        if stubs.is_marked(path.lstat()) and (path.is_file() or path.name in SETTINGS_FILES):
+            escaped = re.sub(r"[\\*?\[ ]", r"\\\g<0>", f"/{path.relative_to(workspace)}")
+            patterns.append(escaped if path.is_file() else f"{escaped}/")
+    return os.fsencode("".join(f"{pattern}\n" for pattern in patterns))
+
+
+def guard_commits(tree: Tree, shared: Collection[Protection], copied: Collection[Path]) -> dict[str, str]:
+    """Add the hooks for the protected paths of which the cell has no copy, and return their variables."""
+    fixed = {path for each in shared for path in (*each.frozen_tops(), *filter(Path.is_symlink, each.pinned))}
+    work_trees = {path for each in shared for path in each.inventory.work_trees}
+    return commit_guard.add_hooks(
+        tree, work_trees, [path for path in fixed if {path, *path.parents}.isdisjoint(copied)]
+    )
 
 
 def mount(tree: Tree, workspace: Path, protection: Protection, user: User) -> None:
@@ -77,9 +87,8 @@ def mount(tree: Tree, workspace: Path, protection: Protection, user: User) -> No
         if protection.frozen.isdisjoint(path.parents):
             mounts.bind(path, tree.at(path))
     bind_writable(workspace, place, user)
-    for path in sorted(protection.frozen):
-        if protection.frozen.isdisjoint(path.parents):
-            mounts.bind(tree.at(path), tree.at(path))
+    for path in protection.frozen_tops():
+        mounts.bind(tree.at(path), tree.at(path))
 
 
 def bind_writable(source: Path, place: Path, user: User) -> None:

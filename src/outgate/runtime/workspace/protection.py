@@ -15,7 +15,9 @@ from pathlib import Path
 from outgate.runtime.files.safe_paths import Listing, hard_links, walk
 from outgate.runtime.workspace import git, own_code, stubs
 
-SETTINGS = frozenset((".claude", ".codex", ".mcp.json", ".envrc", ".vscode"))
+SETTINGS_FILES = frozenset((".mcp.json", ".envrc"))
+SETTINGS = SETTINGS_FILES | {".claude", ".codex", ".vscode"}
+CONFIG_COPIES = "outgate-config"  # in a git directory shared live, where the cell's copies of its configs are
 # Packages ship such settings by accident, and a pinned package could never be removed.
 _PACKAGE_DIRECTORIES = frozenset(("node_modules", "site-packages"))
 _MOST_LINKS = 40
@@ -86,6 +88,8 @@ class Protection:
         self.git_files: set[Path] = set()  # their configs, hooks and pointers
         self.settings: set[Path] = set()
         self.own: set[Path] = set()  # what is frozen because Outgate runs from it
+        self.never_changed: set[Path] = set()  # that, and whatever else Outgate reads or cannot look into
+        self.inventory = Inventory()
         self._workspace, self._hidden, self._hold = workspace, hidden, hold
         self._files: set[Path] = set()
 
@@ -96,13 +100,14 @@ class Protection:
         seen: Callable[[Listing], None] = lambda _: None,
     ) -> None:
         """Find the paths to pin and freeze in a directory that is shared directly."""
-        inventory = Inventory()
+        inventory = self.inventory
         inventory.add_all(self._workspace, self._hidden, seen)
         self.add(own_code.paths(self._workspace))
         sites = [each for each in inventory.site_directories if not self._is_frozen(each)]
         self.add(own_code.shared_packages(sites))
-        self.own = {path for path in self.frozen if self.frozen.isdisjoint(path.parents)}
+        self.own = set(self.frozen_tops())
         self.add(protected, filter(os.path.lexists, (*self._hidden, *named)))
+        self.never_changed = {*self.frozen, *self._hidden, *inventory.closed}
         self.add_inventory(inventory)
         self.add(hard_links(self._workspace, self._files, {*self._hidden, *self.frozen}))
 
@@ -127,6 +132,10 @@ class Protection:
         for directory in sorted(inventory.git_directories):
             if directory not in self.repositories:
                 self._hooks(directory, [*self._repository(directory), *user_hooks])
+
+    def frozen_tops(self) -> list[Path]:
+        """Return the frozen paths that lie in no other."""
+        return [path for path in sorted(self.frozen) if self.frozen.isdisjoint(path.parents)]
 
     def _is_frozen(self, path: Path) -> bool:
         return not self.frozen.isdisjoint((path, *path.parents))
@@ -158,6 +167,8 @@ class Protection:
         configs, hooks = git.with_includes(own_configs)
         for path in own_configs:
             self._git_file(path, b"")
+            if self._hold:
+                self._git_file(path.parent / CONFIG_COPIES)
         for path in configs[len(own_configs) :]:
             self._freeze(path, b"")
         if not self._hold:  # as a link, such a work tree would take the host's checkout elsewhere

@@ -25,7 +25,7 @@ from pathlib import Path, PurePosixPath
 
 from outgate.runtime.files import mounts
 from outgate.runtime.files.safe_paths import FILE, walk
-from outgate.runtime.workspace import git, git_config, git_files, own_code
+from outgate.runtime.workspace import git, git_config, git_files, live_runs, own_code
 from outgate.runtime.workspace.change import Change, Kind, Rewrite, Verdict, Withhold
 from outgate.runtime.workspace.history import History
 from outgate.runtime.workspace.names import fold, folded
@@ -43,6 +43,7 @@ NOT_HELD = Withhold(
 NOT_REMOVED = Withhold("a tool on the host relies on it")
 REDIRECTS = Withhold("it would change where a protected path leads")
 ACTIVATES = Withhold("it would make the host trust files that the cell could write")
+IN_USE = Withhold("replacing it would make it writable to a run that shares the directory live")
 UNCHECKED = Withhold("it could not be checked")
 
 _MARKS = frozenset(fold(name) for names in git_files.MARKS for name in names)
@@ -133,8 +134,16 @@ class _Batch:
             or self._judge_protected(change, name)
             or self._judge_git(change, name)
         )
+        if not isinstance(verdict, Withhold) and self._is_mounted_elsewhere(change, name):
+            verdict = IN_USE
         # Tools often write a file again as it was, which is no change to report.
         return None if verdict and self._is_unchanged(change) else verdict
+
+    def _is_mounted_elsewhere(self, change: Change, name: Name) -> bool:
+        if name not in self._paths.pinned or (old := self._on_host(change.path)) is None:
+            return False
+        stays = change.kind is old.kind is Kind.DIRECTORY
+        return not stays and any(map(live_runs.is_shared_live, (self._host / change.path).parents))
 
     def _judge_own(self, change: Change, name: Name) -> Withhold | None:
         if self._paths.own.covers(name):

@@ -17,6 +17,8 @@ from pathlib import Path
 from outgate.runtime.files import mounts
 
 SAME_DIRECTORY = b"./\n"  # git gives up on an empty `commondir`
+# Git ignores this file in a cell's copy of a placeholder, and so `git clean` does not try to remove that.
+FILLER = ".outgate-placeholder"
 _TRIES = 200
 
 
@@ -42,7 +44,9 @@ def remove(path: str) -> None:
             return
         lock = _lock(parent, name, fcntl.LOCK_EX)
         try:
-            if stat.S_ISDIR(status.st_mode):
+            if stat.S_ISDIR(status.st_mode) and os.listdir(lock):
+                os.fchmod(lock, stat.S_IMODE(status.st_mode) & ~stat.S_ISVTX)
+            elif stat.S_ISDIR(status.st_mode):
                 os.rmdir(name, dir_fd=parent)
             elif os.read(lock, len(SAME_DIRECTORY) + 1) in (b"", SAME_DIRECTORY):
                 os.unlink(name, dir_fd=parent)
