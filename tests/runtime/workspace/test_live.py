@@ -9,7 +9,7 @@ LIVE = ["--workspace-mode", "live", "--workspace"]
 
 @pytest.fixture
 def work(cell):
-    directory = cell.directory({".claude/settings.json": "one\n", "file": "one\n"})
+    directory = cell.directory({".claude/settings.json": "one\n", ".mcp.json": "one\n", "file": "one\n"})
     on_host(
         directory,
         """
@@ -34,10 +34,10 @@ def test_everyday_git_is_right_and_the_host_gets_what_is_harmless(cell, runtime,
     """
     done = cell("sh", "-c", script, flags=[*LIVE, work])
     assert done.returncode == 0, done.stderr
-    assert on_host(work, "git status --short; git show --format= --name-only") == "file\n"
+    assert on_host(work, "git status --short; git show --format= --name-only") == "file\n", done.stderr
     assert on_host(work, "git config branch.renamed.merge; git remote") == "refs/heads/main\norigin\n"
     assert "planted" not in (work / ".git/config").read_text()
-    assert names(work) == [".claude", ".git", ".vscode", "file"]
+    assert names(work) == [".claude", ".git", ".mcp.json", ".vscode", "file"]
     assert (work / ".vscode").stat().st_mode & 0o7777 == 0o755
     for named in ("own hook", "core.fsmonitor", ".claude/hook"):
         assert named in done.stderr

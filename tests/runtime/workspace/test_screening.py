@@ -57,7 +57,7 @@ class Run:
         shutil.copytree(self.host, self._cell, symlinks=True)
         self._seen = entries(self._cell)
         named = {name: tuple(self.host / each for each in paths) for name, paths in files.items()}
-        screening.prepare(self.record, [self.host], Files(self.host, **named))
+        screening.prepare(self.record, [self.host], Files(self.host, **named), directory / "run")
         self.screen = screening.ProtectionScreen(self.record, self.host)
 
     def step(self, script):

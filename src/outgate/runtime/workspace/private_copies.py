@@ -46,7 +46,7 @@ class PrivateCopies:
     ) -> None:
         """Nothing that is, holds or lies in one of the paths in `unshared` is copied."""
         record, inventory = self.kept.path / PROTECTION, Inventory()
-        run_start.prepare(record, list(shared), self._files)
+        run_start.prepare(record, list(shared), self._files, self._run.path)
         for protection in shared.values():
             inventory.work_trees |= protection.inventory.work_trees
             inventory.git_directories |= protection.inventory.git_directories
@@ -82,7 +82,8 @@ class PrivateCopies:
             for path in protection.frozen_tops()
             if path not in holding and closed.isdisjoint(path.parents)
         ]
-        directories = [path for path in tops if path not in protection.git_files and _can_copy(path)]
+        git_files = protection.git_files - {copy.host / ".git"}  # whose copy lets `git init` work
+        directories = [path for path in tops if path not in git_files and _can_copy(path)]
         configs = [path for path in tops if _is_config(path, protection)]
         _fill(copy, [*directories, *configs], user)
         for path in directories:
@@ -145,7 +146,7 @@ def _fill(copy: WorkspaceCopy, paths: Collection[Path], user: User) -> None:
 
 def _entries(top: int, paths: Collection[PurePosixPath]) -> Iterator[Entry]:
     """Yield the directories on the way to `paths`, the paths, and all that is below them."""
-    for path in sorted({*paths, *(above for path in paths for above in path.parents[:-1])}):
+    for path in sorted({*paths, *(above for each in paths for above in each.parents[:-1])}):
         with directory_beneath(top, path.parent) as directory:
             yield path, os.lstat(path.name, dir_fd=directory), directory
         if path in paths:

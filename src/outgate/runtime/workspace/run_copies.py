@@ -1,7 +1,6 @@
 """The copies that a run's cell works on, from their mounting to the applying or keeping of their changes."""
 
 import sqlite3
-import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
@@ -43,21 +42,12 @@ class RunCopies:
         self._rescuer: Rescuer | None = None
         self._is_wanted = False  # whether the kept run stays when this process ends
         self._unapplied = False
-        record = Record(
-            files.mode,
-            spec.command[0],
-            time.time(),
-            hidden=tuple(map(str, files.hidden)),
-            read_only=tuple(map(str, files.read_only)),
-            protected=tuple(map(str, files.protected)),
-            named=tuple(map(str, files.named)),
-            shown=tuple(map(str, files.shown)),
-            root=str(files.root) if files.root else None,
-        )
-        self.kept = KeptRun.create(state, run.id, record)
+        self.kept = KeptRun.create(state, run.id, Record.of(spec))
         undo.callback(self._release)
         # The run's mounts will lie in the state directory, and make their sources seem hidden.
-        screening.prepare(self.kept.path / PROTECTION, list(filter(Path.is_dir, files.shared)), files)
+        screening.prepare(
+            self.kept.path / PROTECTION, list(filter(Path.is_dir, files.shared)), files, run.path
+        )
         self._mounts = run.path / "copies"
         self._mounts.mkdir()
         undo.callback(mounts.unmount, self._mounts)

@@ -50,12 +50,14 @@ class RunStart(NamedTuple):
         return {Path(common): names for common, names in tips.items()}
 
 
-def prepare(directory: Path, shared: Sequence[Path], files: Files) -> None:
+def prepare(directory: Path, shared: Sequence[Path], files: Files, run_directory: Path) -> None:
     """Store the record in `directory`. This walks no work tree. Raises CannotStart."""
     table, top = read_mounts(), Inventory()
 
     def names(paths: Iterable[Path]) -> list[str]:
-        return sorted({str(name) for path in paths for name in (path, *aliases(path, table, []))})
+        return sorted(
+            {str(name) for path in paths for name in (path, *aliases(path, table, [run_directory]))}
+        )
 
     own = names((*files.protected, *files.read_only, *filter(None, [files.root])))
     start = None
