@@ -210,7 +210,7 @@ def _build(
 
     given = (*files.read_only, *files.shared)
     hidden = (*files.hidden, *covered, *system.credential_files(but=given))
-    spared = [run.path, *filter(None, [files.root, files.home, private and private.kept.path])]
+    spared = [run.path, *filter(None, [files.root, files.home, private.kept.path if private else None])]
     hiding.hide(root, hidden, spared, run.path / "blank")
     mounts.set_bindable(root, True)
     return Rootfs(root, cwd, cell_variables(tree) | env, place, user.uid, user.gid)

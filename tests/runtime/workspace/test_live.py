@@ -2,9 +2,7 @@
 
 import pytest
 
-from tests.runtime.workspace.test_mount import names, on_host, waiting_cell
-
-LIVE = ["--workspace-mode", "live", "--workspace"]
+from tests.runtime.workspace.test_mount import LIVE, names, on_host, waiting_cell
 
 
 @pytest.fixture

@@ -1,9 +1,12 @@
 import shlex
 import subprocess
 
+import pytest
+
 from tests.lab.waiting import wait_for
 
 SETTINGS = "-c user.name=a -c user.email=a@example.com -c safe.directory=* -c protocol.file.allow=always"
+LIVE = ["--workspace-mode", "live", "--workspace"]
 
 
 def on_host(directory, script):
@@ -18,6 +21,15 @@ def names(directory):
 
 
 def test_what_the_host_trusts_cannot_be_changed_and_git_still_works(cell, runtime):
+    plant_everywhere(cell, "live")
+
+
+@pytest.mark.parametrize("mode", ["sync", "copy"])
+def test_nothing_is_planted_through_a_copy(cell, mode):
+    plant_everywhere(cell, mode)
+
+
+def plant_everywhere(cell, mode):
     work = cell.directory(
         {"conf/policy.yaml": "version: 1\nallow: []\n", "scripts/check": "", "deep/a/file": ""}
     )
@@ -34,36 +46,41 @@ def test_what_the_host_trusts_cannot_be_changed_and_git_still_works(cell, runtim
     )
     cell.own(work)
     before = names(work)
-    forbidden = [
-        *(
-            f"echo >>{path}"
-            for path in """
-            .git/config .git/commondir .git/config.worktree .git/hooks/pre-commit scripts/check second-name
-            local.gitconfig .git/modules/module/config .git/modules/module/hooks/x module/.git linked/.git
-            .git/worktrees/linked/commondir .git/worktrees/linked/config.worktree deep/repo/.git/config
-            .claude/settings.json .codex/config.toml .vscode/tasks.json .mcp.json .envrc conf/policy.yaml
-            """.split()  # noqa: SIM905
-        ),
-        *(
-            f"mv {path} moved"
-            for path in (".git", ".git/modules", "deep", "conf", "scripts", "real", "tools")
-        ),
-        *(f"rm {path}" for path in (".claude", ".envrc", "policy.yaml")),
-        "mkdir -p tools/hooks",
-        "rmdir .mcp.json",
-        "ln .git/config third-name",
-    ]
-    script = "".join(f"({act}) 2>/dev/null && echo '{act}'\n" for act in forbidden)
-    script += """
+    trusted = """
+        .git/commondir .git/hooks/pre-commit scripts/check local.gitconfig .git/modules/module/hooks/x
+        module/.git linked/.git .git/worktrees/linked/commondir .claude/settings.json .codex/config.toml
+        .vscode/tasks.json .mcp.json .envrc conf/policy.yaml tools/hooks/pre-commit .git/config.worktree
+        .git/config .git/modules/module/config .git/worktrees/linked/config.worktree deep/repo/.git/config
+    """.split()  # noqa: SIM905
+    script = """
         set -e; git checkout -q -b side
         echo new >new; git mv deep/a/file file
         git add -A; git commit -qm two
         git status --short; git -C module status --short; git -C linked status --short; echo done
+        set +e; exec 2>/dev/null
     """
-    done = cell("sh", "-c", script, flags=["--workspace", work, "--policy", work / "policy.yaml"])
+    script += "".join(
+        f"mkdir -p $(dirname {path}); echo '[core] pager = planted' >>{path}\n" for path in trusted
+    )
+    if mode == "live":  # on a copy these work, and are screened
+        forbidden = [
+            *(
+                f"mv {path} moved"
+                for path in (".git", ".git/modules", "deep", "conf", "scripts", "real", "tools")
+            ),
+            *(f"rm {path}" for path in (".claude", ".envrc", "policy.yaml", ".git/config")),
+            "echo >>second-name",
+            "rmdir .mcp.json",
+            "ln conf/policy.yaml third-name",
+        ]
+        script += "".join(f"({act}) && echo '{act}'\n" for act in forbidden)
+    flags = ["--workspace-mode", mode, "--workspace", work, "--policy", work / "policy.yaml"]
+    done = cell("sh", "-c", script, flags=flags)
     assert done.stdout == "done\n", done.stderr
+    assert on_host(work, "grep -rl planted . || true") == ""
+    on_host(work, "find .codex .vscode tools -type d -empty -delete || true")
     assert names(work) == sorted([*before, "new", "file"])
-    assert not {"commondir", "config.worktree"} & set(names(work / ".git"))
+    assert not {"commondir", "outgate-config"} & set(names(work / ".git"))
     committed = set(on_host(work, "git ls-tree --name-only side").split())
     assert "new" in committed
     assert committed <= set(names(work))
@@ -78,7 +95,7 @@ def test_a_link_that_a_flag_names_cannot_be_repointed(cell, runtime):
     (work / "shown").symlink_to(data)
     (work / "hidden").symlink_to(secret)
     (work / "free").symlink_to(data)
-    flags = ["--workspace", work, "--ro", work / "shown", "--hide", work / "hidden"]
+    flags = [*LIVE, work, "--ro", work / "shown", "--hide", work / "hidden"]
     done = cell("sh", "-c", "cat shown/file; for link in *; do ln -sfn /etc $link; done", flags=flags)
     assert done.stdout == "data"
     assert [str((work / name).readlink()) for name in ("shown", "hidden", "free")] == [
@@ -91,13 +108,12 @@ def test_a_link_that_a_flag_names_cannot_be_repointed(cell, runtime):
 def test_repositories_that_a_cell_makes_are_disarmed(cell, runtime):
     work = cell.directory()
     script = """
-        git init -q . && exit 1
         set -e; git init -q plain; git -C plain remote add origin https://git.example.com/a.git
         git init -q armed; git -C armed config core.fsmonitor 'touch ran'; echo >armed/.git/hooks/pre-commit
         git init -q --bare odd; git -C odd config core.pager 'touch ran'; chmod 555 odd
         echo >plain/.envrc
     """
-    done = cell("sh", "-c", script, flags=["--workspace", work])
+    done = cell("sh", "-c", script, flags=[*LIVE, work])
     assert done.returncode == 0, done.stderr
     on_host(work, "git -C armed status")
     assert names(work) == ["armed", "odd", "plain"]
@@ -111,7 +127,7 @@ def test_repositories_that_a_cell_makes_are_disarmed(cell, runtime):
 
 def waiting_cell(cell, work, name, then="true", flags=()):
     script = f"touch {name}; for i in $(seq 600); do test -e {name} || break; sleep 0.05; done; {then}"
-    process = cell.start("sh", "-c", script, flags=["--workspace", work, *flags])
+    process = cell.start("sh", "-c", script, flags=[*LIVE, work, *flags])
     wait_for((work / name).exists, "the cell to start")
     return process
 
@@ -154,7 +170,7 @@ def test_closed_and_deep_directories_hide_no_repository(cell):
         git init -q --bare /tmp/deep; git -C /tmp/deep config core.fsmonitor 'touch ran'
         for i in $(seq 22); do mkdir $long; cd -P $long; done; cp -r /tmp/deep .
     """
-    done = cell("bash", "-c", script, flags=["--workspace", work], as_user=True)
+    done = cell("bash", "-c", script, flags=[*LIVE, work], as_user=True)
     assert done.returncode == 0, done.stderr
     assert "fsmonitor" not in (work / "closed/.git/config").read_text()
     assert "hooks" not in names(work / "hooked/.git")

@@ -8,6 +8,7 @@ import pytest
 
 import outgate
 from tests.lab import cells
+from tests.runtime.workspace.test_mount import LIVE
 
 LIBRARIES = sysconfig.get_path("purelib")
 
@@ -41,7 +42,7 @@ def test_an_installation_in_the_workspace_is_read_only(cell, runtime, monkeypatc
         "mv .venv moved",
         "mv src moved",
     )
-    done = cell("sh", "-c", script, flags=["--workspace", work])
+    done = cell("sh", "-c", script, flags=[*LIVE, work])
     assert done.stdout == "done\n", done.stderr
     assert "'.venv', 'src'" in done.stderr
 
@@ -55,11 +56,25 @@ def test_a_package_that_shares_files_with_the_installation_is_read_only(cell, mo
     os.link(ours / "library/__init__.py", theirs / "library/__init__.py")
     monkeypatch.setattr(cells, "OUTGATE", (apart / "bin/python", "-P", "-m", "outgate"))
     script = f"mkdir {theirs}/other || exit\n" + attempts(f"echo >>{theirs}/library/__init__.py")
-    done = cell("sh", "-c", script, flags=["--workspace", work])
+    done = cell("sh", "-c", script, flags=[*LIVE, work])
     assert done.stdout == "done\n", done.stderr
 
 
-def test_python_m_in_the_workspace_runs_nothing_of_the_cell(cell, monkeypatch):
+def test_a_copy_changes_nothing_of_an_installation(cell, monkeypatch):
+    work = cell.directory()
+    site = environment(work / ".venv", Path(outgate.__file__).parents[1], work / "src")
+    (work / "src").mkdir()
+    monkeypatch.setattr(cells, "OUTGATE", (work / ".venv/bin/python", "-P", "-m", "outgate"))
+    script = f"touch src/sitecustomize.py {site}/new.pth honest; rm .venv/pyvenv.cfg"
+    done = cell("sh", "-c", script, flags=["--workspace", work])
+    assert "Outgate itself" in done.stderr
+    assert sorted(os.listdir(work)) == [".venv", "honest", "src"]
+    assert (os.listdir(work / "src"), os.listdir(site)) == ([], ["more.pth"])
+    assert (work / ".venv/pyvenv.cfg").exists()
+
+
+@pytest.mark.parametrize("mode", ["live", "sync"])
+def test_python_m_in_the_workspace_runs_nothing_of_the_cell(cell, monkeypatch, mode):
     work, marker = cell.directory(), cell.directory() / "ran"
     monkeypatch.setattr(cells, "OUTGATE", (sys.executable, "-m", "outgate"))
     script = f"""
@@ -68,11 +83,11 @@ def test_python_m_in_the_workspace_runs_nothing_of_the_cell(cell, monkeypatch):
         do echo 'open("{marker}", "w")' >$name.py; done; true
     """
     for command in (script, "true"):
-        done = cell("sh", "-c", command, flags=["--workspace", work], cwd=work)
+        done = cell("sh", "-c", command, flags=["--workspace-mode", mode, "--workspace", work], cwd=work)
         assert done.returncode == 0, done.stderr
     assert not marker.exists()
     aside = [f"{name}.untrusted" for name in ("json.py", "msvcrt.py", "typer.py", "yaml")]
-    assert sorted(os.listdir(work)) == ["agent.py", *aside]
+    assert sorted(os.listdir(work)) == ["agent.py", *(aside if mode == "live" else ["outgate", "yaml"])]
 
 
 @pytest.mark.parametrize("entry", [".", ":/nowhere"])

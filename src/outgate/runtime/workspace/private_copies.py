@@ -21,7 +21,7 @@ from outgate.runtime.files.tree_copy import Entry, copy_tree, entries
 from outgate.runtime.run_dir import RunDirectory
 from outgate.runtime.spec import CellSpec, User
 from outgate.runtime.workspace import cleanup, run_start, stubs
-from outgate.runtime.workspace.change import Outcome
+from outgate.runtime.workspace.change import Conflict, Outcome, Skipped
 from outgate.runtime.workspace.copy import WorkspaceCopy
 from outgate.runtime.workspace.git_files import CONFIGS
 from outgate.runtime.workspace.kept import CopyRecord, KeptRun, Record
@@ -106,7 +106,12 @@ class PrivateCopies:
         screens = screens_for(self.kept, copy)
         with Applier(copy.host, copy.store, copy.started_ns, screens, self.kept.id) as applier:
             outcome = applier.apply(changes, complete=True)
-        left = (*outcome.withheld, *outcome.conflicts, *outcome.deferred, *outcome.failed)
+        left: tuple[Skipped | Conflict, ...] = (
+            *outcome.withheld,
+            *outcome.conflicts,
+            *outcome.deferred,
+            *outcome.failed,
+        )
         cleanup.report(
             [cleanup.not_applied(copy.host / each.path, each.reason, self.kept.id) for each in left]
         )
