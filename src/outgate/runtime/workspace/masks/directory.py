@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -12,6 +13,7 @@ from outgate.base.cell_protocol import MOST_GUARDED
 from outgate.base.text import printable
 from outgate.runtime.files.safe_paths import hard_links
 from outgate.runtime.spec import CannotStart, Files
+from outgate.runtime.workspace.host_tree import PRIVATE
 from outgate.runtime.workspace.masks import formats
 from outgate.runtime.workspace.masks.finding import credential_files, format_at, read
 from outgate.runtime.workspace.masks.formats import Format
@@ -76,6 +78,9 @@ class Masks:
         for path, content in self.contents():
             middle.write(PurePosixPath(path), content)
         self.record.keep_in(kept)
+        # A file with its real values restored waits there to be renamed, and an overlay would show it.
+        with suppress(PermissionError):  # where no whiteout can be made, no overlay is mounted
+            os.mknod(middle.path / PRIVATE, stat.S_IFCHR, 0)
 
     def may_mask(self, path: str) -> bool:
         return self._format(path) is not None and self._is_covered(self.host / path)
