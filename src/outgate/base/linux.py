@@ -23,7 +23,7 @@ CAPABILITY_VERSION = 0x20080522
 
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434  # the same on every architecture
 _MFD_CLOEXEC = 1
-_MS_REC, _MS_PRIVATE = 1 << 14, 1 << 18
+_MS_REC, _MS_PRIVATE, _MS_SLAVE = 1 << 14, 1 << 18, 1 << 19
 
 
 def call(function: str, *arguments: object) -> int:
@@ -57,10 +57,13 @@ def die_with_parent() -> None:
     prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def unshare_mounts() -> None:
-    """Give this process a mount namespace whose changes reach no other."""
+def unshare_mounts(*, follow: bool = False) -> None:
+    """Give this process a mount namespace whose changes reach no other.
+
+    With `follow`, it still receives what is mounted within the shared mounts of the namespace that it leaves.
+    """
     os.unshare(os.CLONE_NEWNS)
-    call("mount", None, b"/", None, _MS_REC | _MS_PRIVATE, None)
+    call("mount", None, b"/", None, _MS_REC | (_MS_SLAVE if follow else _MS_PRIVATE), None)
 
 
 def clear_capability_sets() -> None:

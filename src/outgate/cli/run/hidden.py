@@ -9,6 +9,10 @@ from pathlib import Path
 from outgate.base.errors import OutgateError
 from outgate.base.text import printable
 from outgate.runtime.files.safe_paths import walk
+from outgate.runtime.workspace.masks.finding import read
+from outgate.runtime.workspace.masks.formats import is_template
+from outgate.runtime.workspace.masks.rewriting import LARGEST_FILE
+from outgate.runtime.workspace.masks.tracked import Indexes
 
 MOST_MATCHES = 1000  # of one pattern, since each takes a mount
 
@@ -18,7 +22,7 @@ _WILDCARD = re.compile(r"[*?\[]")
 def hidden_paths(given: Sequence[Path], shared: Sequence[Path]) -> list[Path]:
     """Return what the paths and patterns match. `shared` holds the directories that the cell is given."""
     tops = [Path(os.path.realpath(each.expanduser())) for each in shared]
-    found = []
+    found, indexes = [], Indexes()
     for pattern in given:
         matches = _matches(pattern.expanduser(), tops)
         if not matches:
@@ -30,8 +34,14 @@ def hidden_paths(given: Sequence[Path], shared: Sequence[Path]) -> list[Path]:
                 f"--hide '{printable(str(pattern))}' matches more than {MOST_MATCHES} paths; "
                 "hide the directories that hold them."
             )
-        found += matches
+        found += [path for path in matches if path == pattern or not _is_committed_template(path, indexes)]
     return found
+
+
+def _is_committed_template(path: Path, indexes: Indexes) -> bool:
+    """Return whether `.env*` has matched a file such as `.env.example`, which git would commit as emptied."""
+    content = read(path := Path(os.path.realpath(path)), LARGEST_FILE) if is_template(path.name) else None
+    return content is not None and indexes.version_of(path, content, LARGEST_FILE) == content
 
 
 def refuse_links(shown: Sequence[Path], writable: Sequence[Path]) -> None:

@@ -191,7 +191,7 @@ def _reset_signals() -> None:
 
 def _stage(launch: Launch, shown: Mapping[Path, Path]) -> None:
     os.setsid()
-    linux.unshare_mounts()
+    linux.unshare_mounts(follow=True)  # the supervisor shares only a live directory that has masks
     kernel.mount_new("proc", "/proc")
     sources = {place: os.open(path, os.O_PATH) for place, path in {ROOT: launch.rootfs.root, **shown}.items()}
     kernel.mount_new("tmpfs", STAGE, "mode=755")

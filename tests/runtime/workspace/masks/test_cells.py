@@ -44,7 +44,8 @@ def test_the_app_works_from_a_file_whose_values_the_cell_cannot_read_or_send(cel
 
 
 @pytest.mark.needs("curl")
-@pytest.mark.parametrize("mode", ["live"])
+@pytest.mark.parametrize("mode", ["live", "sync"])
+@pytest.mark.parametrize("runtime", ["gvisor", "namespace", "namespace-user"], indirect=True)
 def test_a_mask_holds_when_the_host_saves_the_file_again(cell, origin, runtime, mode):
     work = cell.directory({".env": ENV})
     script = f"""{SEND}; echo started
@@ -53,6 +54,7 @@ def test_a_mask_holds_when_the_host_saves_the_file_again(cell, origin, runtime, 
         cat .env; echo seen; done
         until [ "$({send(LATER)})" = "403 " ]; do sleep 0.05; done"""
     flags = ["--workspace", work, "--workspace-mode", mode]
+    flags += ["--timeout", "60s"]
     process = cell.start("sh", "-c", script, allow=["origin.test:80"], flags=flags, stdin=subprocess.PIPE)
     assert process.stdout.readline() == "started\n"
     for port, name in ((1, ".env"), (2, "saved")):
@@ -77,7 +79,24 @@ def test_a_shared_gateway_guards_a_runs_values_for_that_run_only(gateway, cell, 
     assert first.stdout.readline() == "403 \n"
     assert cell("sh", "-c", script, flags=flags, **options).stdout == "200 \n"
     done = cell.finish(first, "\n")
-    assert wait_for(lambda: done.events(reason="secret_leak"))
+    wait_for(lambda: done.events(reason="secret_leak"), "the refusal's event")
+
+
+@pytest.mark.needs("git")
+def test_edits_reach_the_host_with_the_real_values_and_hidden_files_are_no_changes(cell):
+    files = {".env": ENV, "moved/.env": ENV, "gone/.env": ENV, "a/b/x.priv": "x", "a.example.priv": "y"}
+    work, more = cell.directory(files), cell.directory({".netrc": f"machine a login me password {VALUE}"})
+    setup = f"git init -q; git add a.example.priv; git remote add o https://me:{OTHER}@a.example/r"
+    subprocess.run(setup, shell=True, cwd=work, check=True)
+    script = f"""set -e; echo NEW=1 >>.env; sed -i s/@db/@evil/ moved/.env; rm -r gone; git remote rename o up
+        cat a/b/x.priv {more}/.netrc; git diff --exit-code; ! ls -A | grep outgate"""
+    flags = ["--workspace", work, "--workspace-mode", "copy", "--hide", "*.priv", "--rw", more]
+    done = cell("sh", "-c", script, flags=flags)
+    assert done.returncode == 0 and done.stdout.startswith("machine a login me password outgate-"), done.stderr
+    assert (work / ".env").read_text() == f"{ENV}NEW=1\n"
+    assert (work / "moved/.env").read_text() == (work / "gone/.env").read_text() == ENV
+    assert f'"up"]\n\turl = https://me:{OTHER}@a.example/r' in (work / ".git/config").read_text()
+    assert "moved/.env" in done.stderr and "x.priv" not in done.stderr + json.dumps(done.result)
 
 
 def test_a_contracts_inputs_are_masked(cell):

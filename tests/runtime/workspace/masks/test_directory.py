@@ -149,3 +149,15 @@ def test_hide_takes_patterns_and_refuses_what_matches_nothing(work, monkeypatch,
     else:
         found = hidden_paths([Path(pattern)], [work])
         assert {path.absolute() for path in found} == {work / name for name in expected.split()}
+
+
+def test_too_many_files_to_mask_or_hide_are_refused(work, monkeypatch):
+    monkeypatch.setattr("outgate.runtime.workspace.masks.directory.MOST_FILES", 2)
+    monkeypatch.setattr("outgate.cli.run.hidden.MOST_MATCHES", 2)
+    write(work, {"a.env": ENV, "b.env": ENV})
+    assert len(shown(work)) == len(hidden_paths([Path("*.env")], [work])) == 2
+    write(work, {"c.env": ENV})
+    with pytest.raises(OutgateError, match="more than 2 credential files"):
+        shown(work)
+    with pytest.raises(OutgateError, match="more than 2 paths"):
+        hidden_paths([Path("*.env")], [work])
