@@ -22,6 +22,7 @@ from tests.limits import (  # noqa: F401
     files,
     journal,
     lookups,
+    masks,
     model_apis,
     proxy,
     resolver,

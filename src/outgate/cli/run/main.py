@@ -96,7 +96,10 @@ def run(
     env: Annotated[
         list[str] | None, option("KEY[=VALUE]", "Set or pass on an environment variable. Repeatable.")
     ] = None,
-    hide: Annotated[list[Path] | None, option("PATH", "Hide this path from the cell. Repeatable.")] = None,
+    hide: Annotated[
+        list[Path] | None,
+        option("PATH", "Hide this path, or what a pattern such as '.env*' matches. Repeatable."),
+    ] = None,
     ro: Annotated[list[Path] | None, option("PATH", "Mount this path read-only. Repeatable.")] = None,
     rw: Annotated[
         list[Path] | None, option("PATH", "Share this path too, as the workspace is shared. Repeatable.")

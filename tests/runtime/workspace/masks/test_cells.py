@@ -92,7 +92,9 @@ def test_edits_reach_the_host_with_the_real_values_and_hidden_files_are_no_chang
         cat a/b/x.priv {more}/.netrc; git diff --exit-code; ! ls -A | grep outgate"""
     flags = ["--workspace", work, "--workspace-mode", "copy", "--hide", "*.priv", "--rw", more]
     done = cell("sh", "-c", script, flags=flags)
-    assert done.returncode == 0 and done.stdout.startswith("machine a login me password outgate-"), done.stderr
+    assert done.returncode == 0 and done.stdout.startswith("machine a login me password outgate-"), (
+        done.stderr
+    )
     assert (work / ".env").read_text() == f"{ENV}NEW=1\n"
     assert (work / "moved/.env").read_text() == (work / "gone/.env").read_text() == ENV
     assert f'"up"]\n\turl = https://me:{OTHER}@a.example/r' in (work / ".git/config").read_text()
