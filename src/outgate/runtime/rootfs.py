@@ -211,6 +211,8 @@ def _build(
     given = (*files.read_only, *files.shared)
     hidden = (*files.hidden, *covered, *system.credential_files(but=given))
     spared = [run.path, *filter(None, [files.root, files.home, private.kept.path if private else None])]
+    if copies:  # a full copy is a directory of the kept run
+        spared.append(copies.kept.path)
     hiding.hide(root, hidden, spared, run.path / "blank")
     mounts.set_bindable(root, True)
     return Rootfs(root, cwd, cell_variables(tree) | env, place, user.uid, user.gid)
@@ -281,7 +283,10 @@ def _user_on_host(shared: Path | None, spare: Path) -> User:
     if not is_host_root():
         return User(os.geteuid(), os.getegid())
     user = owners.unclaimed_user()
-    if shared is None or owners.bind_as(user, shared, spare, writable=False):
+    if shared is None:
+        return user
+    probed = shared if shared.is_dir() else shared.parent  # only a directory can be mounted on `spare`
+    if owners.bind_as(user, probed, spare, writable=False, recursive=probed == shared):
         mounts.unmount(spare)
         return user
     owner = shared.stat()
