@@ -25,7 +25,7 @@ _MS_REMOUNT, _MS_UNBINDABLE, _MS_PRIVATE, _MS_SHARED = 1 << 5, 1 << 17, 1 << 18,
 _MNT_DETACH = 2
 
 
-def open_exactly(path: Path, flags: int = os.O_PATH) -> int:
+def open_exactly(path: Path | str, flags: int = os.O_PATH) -> int:
     """Open `path` without following links. O_PATH opens a final link itself; any other link is an error."""
     how = struct.pack("QQQ", flags | os.O_NOFOLLOW | os.O_CLOEXEC, 0, _RESOLVE_NO_SYMLINKS)
     return _call(path, _OPENAT2, _AT_FDCWD, os.fsencode(path), how, len(how))
@@ -119,7 +119,7 @@ def _set(path: Path, mount: int, flags: int, attributes: int, propagation: int, 
     _call(path, _MOUNT_SETATTR, mount, b"", _AT_EMPTY_PATH | flags, change, len(change))
 
 
-def _call(path: Path, *arguments: int | bytes) -> int:
+def _call(path: Path | str, *arguments: int | bytes) -> int:
     result: int = LIBC.syscall(
         *(ctypes.c_long(each) if isinstance(each, int) else each for each in arguments)
     )
@@ -128,6 +128,6 @@ def _call(path: Path, *arguments: int | bytes) -> int:
     return result
 
 
-def _failure(path: Path) -> OSError:
+def _failure(path: Path | str) -> OSError:
     number = ctypes.get_errno()
     return OSError(number, os.strerror(number), str(path))

@@ -52,22 +52,23 @@ class Listing(NamedTuple):
 def walk(
     top: Path, skipped: Collection[Path] = (), unreadable: Callable[[Path], None] = lambda _: None
 ) -> Iterator[Listing]:
-    waiting, left_out = [top], frozenset(skipped)
+    # It works on strings, since joining and hashing `Path`s costs nearly as much as the listing.
+    waiting, left_out = [str(top)], frozenset(map(str, skipped))
     while waiting:
-        path = waiting.pop()
-        if path in left_out:
+        if (path := waiting.pop()) in left_out:
             continue
         try:
             descriptor = mounts.open_exactly(path, os.O_RDONLY | os.O_DIRECTORY)
         except (FileNotFoundError, NotADirectoryError):
             continue
         except OSError:
-            unreadable(path)
+            unreadable(Path(path))
             continue
         try:
             entries = {entry.name: entry for entry in os.scandir(descriptor)}
-            waiting += [path / name for name, entry in entries.items() if entry.is_dir(follow_symlinks=False)]
-            yield Listing(path, descriptor, entries)
+            above = path.rstrip("/")
+            waiting += [f"{above}/{it.name}" for it in entries.values() if it.is_dir(follow_symlinks=False)]
+            yield Listing(Path(path), descriptor, entries)
         finally:
             os.close(descriptor)
 

@@ -46,11 +46,18 @@ class Difference(NamedTuple):
 
 class Applier:
     def __init__(
-        self, host: Path, store: Path, started_ns: int, screens: Sequence[Screen] = (), run_id: str = ""
+        self,
+        host: Path,
+        store: Path,
+        started_ns: int,
+        screens: Sequence[Screen] = (),
+        run_id: str = "",
+        *,
+        cross_mounts: bool = False,
     ) -> None:
         """`store` is a directory for this copy alone, and `started_ns` is the time when the copy was made."""
         self._screens, self._run_id = screens, run_id
-        self._tree = HostTree(host)
+        self._tree = HostTree(host, cross_mounts=cross_mounts)
         self._versions = VersionStore(store)
         self._snapshots = Snapshots(store / "snapshots")
         self._originals = Originals(store / "originals")

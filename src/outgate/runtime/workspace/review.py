@@ -38,7 +38,14 @@ class Review:
         self._appliers: dict[Path, Applier] = {}
         for copy in self._copies:
             try:
-                applier = Applier(copy.host, copy.store, copy.started_ns, screens_for(run, copy), run.id)
+                applier = Applier(
+                    copy.host,
+                    copy.store,
+                    copy.started_ns,
+                    screens_for(run, copy),
+                    run.id,
+                    cross_mounts=not copy.is_overlay,
+                )
             except OSError as error:
                 raise OutgateError(
                     f"The directory {printable(str(copy.host))} cannot be opened ({error.strerror}); "

@@ -100,7 +100,12 @@ class RunCopies:
         )
         for copy in self.copies:
             applier = Applier(
-                copy.host, copy.store, copy.started_ns, screens_for(self.kept, copy), self.kept.id
+                copy.host,
+                copy.store,
+                copy.started_ns,
+                screens_for(self.kept, copy),
+                self.kept.id,
+                cross_mounts=not copy.is_overlay,
             )
             self.appliers[copy.host] = self._undo.enter_context(applier)
         self._is_wanted = True
