@@ -67,7 +67,8 @@ class GitEnvironment:
             self._say(
                 "outgate: Commits and tags made in the cell are not signed, as it has none of your keys."
             )
-        return dict(settings.variables)
+        # The workspace is a mount of its own, and git would not look above it.
+        return {**settings.variables, **({"GIT_DISCOVERY_ACROSS_FILESYSTEM": "1"} if self.top else {})}
 
     def prepare(self, copy: "MountedCopy", undo: ExitStack) -> None:
         """Give the copy of a git directory above the workspace the cell's form of the index."""
@@ -87,7 +88,7 @@ class GitEnvironment:
             more = f" and {len(stale) - _MOST_NAMED} more" if len(stale) > _MOST_NAMED else ""
             self._say(
                 f"outgate: Git in the cell changed {names}{more} in the index, but a cell writes nothing "
-                f"outside its workspace; see `git status` in {str(top)!r}, and `git restore` them there."
+                f"outside its workspace; read `git diff -R` in {str(top)!r}, then `git restore` them."
             )
 
 

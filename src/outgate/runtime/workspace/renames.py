@@ -55,7 +55,7 @@ def _exists(parent: int, name: str) -> bool:
 
 def _copy_up(parent: int, name: str) -> bool:
     """Copy an entry and all below it to the upper layer. Return whether it may be a merged directory."""
-    # This refuses a mount point, such as the cover of a hidden path, which must not be moved aside.
+    # This refuses a mount point, such as the cover of a hidden path, which the kernel would not move.
     entry = mounts.open_below(parent, name, os.O_PATH | os.O_NOFOLLOW, _NO_XDEV | _NO_LINKS | _BENEATH)
     try:
         status = os.fstat(entry)
