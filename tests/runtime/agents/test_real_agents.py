@@ -210,9 +210,7 @@ def test_dont_ask_again_lasts_in_a_kept_home(cell, model, below):
     streams = ["--input-format=stream-json", "--output-format=stream-json", "--verbose"]
 
     def turn(home):
-        given = options(
-            "claude", top / below, f"--home={home}", "--workspace-mode=copy", ANTHROPIC_API_KEY=KEY
-        )
+        given = options("claude", top / below, f"--home={home}", ANTHROPIC_API_KEY=KEY)
         asking = ["--permission-mode=default", "--permission-prompt-tool=stdio"]
         process, questions = cell.start("-p", *streams, *asking, stdin=subprocess.PIPE, **given), 0
         prompt = {"type": "user", "message": {"role": "user", "content": "Run it."}}

@@ -1,5 +1,6 @@
 """Two equal directories, for running one script on the host and in a cell and comparing the results."""
 
+import difflib
 import os
 import subprocess
 
@@ -16,11 +17,12 @@ CONFIG = """
 """
 DATES = dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), "2024-01-02T03:04:05Z")
 PROTECTED = (".claude/settings.json", ".vscode/settings.json", ".mcp.json", ".envrc")
-# Each protected file has two versions, so no merge leaves one that the history lacks.
+# Each protected file has two versions, and the first commit has none, so every outcome is in the history.
 REPOSITORY = """
 git init -q
 mkdir -p src/deep docs .claude .vscode
 for file in a b src/c src/deep/d docs/e; do seq 9 | sed "s|^|$file |" > $file; done
+git add -A; git commit -qm start
 for file in .claude/settings.json .vscode/settings.json .mcp.json; do echo '{"on": "main"}' > $file; done
 echo '*.log' > .gitignore
 git add -A; git commit -qm first
@@ -84,10 +86,19 @@ class Twins:
         expected = self.on_host(script, self.reference)
         done = self.in_cell(script, *flags)
         story = "\n".join([*(f"{number}: {step}" for number, step in enumerate(steps)), done.stderr[-5000:]])
-        assert (done.returncode, done.stdout) == (0, expected), story
-        assert self.on_host(afterwards, self.workspace) == self.on_host(afterwards, self.reference), story
+        assert done.returncode == 0, story
+        _assert_equal(expected, done.stdout, "the cell", story)
+        later = (self.on_host(afterwards, each) for each in (self.reference, self.workspace))
+        _assert_equal(*later, "the host after the cell", story)
         done.statuses = [line.split()[1] for line in expected.splitlines()[: len(steps)]]
         return done
 
     def _unplaced(self, text):
         return text.replace(str(self.tops[0]), "TOP").replace(str(self.tops[1]), "TOP")
+
+
+def _assert_equal(expected, found, where, story):
+    lines = difflib.unified_diff(
+        expected.splitlines(), found.splitlines(), "the host", where, lineterm="", n=0
+    )
+    assert expected == found, "\n".join([story, *lines])

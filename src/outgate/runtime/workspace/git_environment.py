@@ -8,9 +8,10 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from outgate.runtime.files.tree import Tree
+from outgate.runtime.files.tree_copy import take_attributes
 from outgate.runtime.spec import Files, User, WorkspaceMode
 from outgate.runtime.workspace import git
-from outgate.runtime.workspace.git_settings import SYSTEM_CONFIG, read_settings
+from outgate.runtime.workspace.git_settings import SYSTEM_CONFIG, escaped, read_settings, sparse_checkout
 from outgate.runtime.workspace.outside_git import (
     NotShared,
     OutsideRepository,
@@ -30,6 +31,7 @@ class GitEnvironment:
 
     def __init__(self, workspace: Path, files: Files, say: Callable[[str], None]) -> None:
         self._workspace, self._say = workspace, say
+        self._sparse: Path | None = None  # the git directory whose checkout is sparse in the cell only
         try:
             self._repository = _to_share(workspace, files)
         except NotShared as reason:
@@ -61,6 +63,9 @@ class GitEnvironment:
         configs = git.with_includes([directory / "config", *directory.glob("modules/*/config")])[0]
         settings = read_settings((self._workspace, *self.files.read_write), configs, ignored)
         images_own = tree.read(SYSTEM_CONFIG, git.LONGEST_FILE) + b"\n" if self.files.root else b""
+        sparse = sparse_checkout(self._sparse) if self._sparse else {}
+        for path, content in sparse.items():
+            settings.files[path] = settings.files.get(path, b"") + content
         for path, content in settings.files.items():
             tree.write(path, images_own + content if path == SYSTEM_CONFIG else content)
         if settings.signs and directory.exists():
@@ -77,7 +82,21 @@ class GitEnvironment:
         index = SubdirectoryIndex(self._repository)
         (copy.directory / _REPOSITORY).write_text(json.dumps(list(map(str, self._repository))))
         copy.middle.write(PurePosixPath(index.path), index.for_cell(index.read()))
+        # A sparse checkout would undo the user's own skip-worktree bits, and replace the user's own patterns.
+        if not index.has_skipped_entries():
+            self._add_sparse_patterns(copy, PurePosixPath(index.path), self.top)
+            self._sparse = self._repository.own
         undo.callback(self._report_outside, index, index.outside(), self.top)
+
+    def _add_sparse_patterns(self, copy: "MountedCopy", index: PurePosixPath, top: Path) -> None:
+        """Keep the cell's git from checking out any file outside the workspace."""
+        patterns = index.with_name("info") / "sparse-checkout"
+        (copy.middle.path / patterns.parent).mkdir(exist_ok=True)
+        pattern = f"/{escaped(str(self._workspace.relative_to(top)))}/\n"
+        (copy.middle.path / patterns).write_bytes(os.fsencode(pattern))
+        for path, model in ((patterns, index), (patterns.parent, index.parent)):
+            take_attributes(str(copy.middle.path / path), None, (copy.host / model).stat(), copy.user)
+        copy.middle.files.add(patterns)
 
     def _report_outside(self, index: SubdirectoryIndex, before: dict[bytes, bytes], top: Path) -> None:
         """Name the files outside the workspace that a checkout or a merge in the cell left behind."""

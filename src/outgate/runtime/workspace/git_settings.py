@@ -75,7 +75,7 @@ type Setting = tuple[str, str | None]  # a key as git lists it, and its value if
 
 
 class GitSettings(NamedTuple):
-    files: Mapping[str, bytes]  # by the cell's path
+    files: dict[str, bytes]  # by the cell's path
     variables: Mapping[str, str]
     signs: bool  # the user has commits signed, which the cell cannot do
 
@@ -111,6 +111,20 @@ def read_settings(
     }
     variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
     return GitSettings(files, {**variables, "GIT_CONFIG_SYSTEM": SYSTEM_CONFIG}, carrier.signs)
+
+
+def sparse_checkout(git_directory: Path) -> dict[str, bytes]:
+    """Return the text to add to the cell's config files so that one work tree's checkout is sparse."""
+    included, condition = f"{_DIRECTORY}/sparse", f"gitdir:{escaped(str(git_directory))}"
+    return {
+        SYSTEM_CONFIG: _render([(f"includeif.{condition}.path", included)]),
+        included: _render([("core.sparsecheckout", "true")]),
+    }
+
+
+def escaped(path: str) -> str:
+    """Return the pattern of git's that matches this path."""
+    return re.sub(r"[*?\[\\]", r"\\\g<0>", path).replace("\n", "?")
 
 
 def calling_users_home() -> Path:
@@ -202,7 +216,7 @@ class _Carrier:
         start = {"~": self._home, ".": directory, "/": Path("/")}[pattern[0]]
         literal = re.match(r"([^*?\[\\]*/)?", rest := pattern.partition("/")[2])
         fixed = literal[0] if literal else ""
-        real = re.sub(r"[*?\[\\]", r"\\\g<0>", os.path.realpath(start / fixed).rstrip("/"))
+        real = escaped(os.path.realpath(start / fixed).rstrip("/"))
         return f"{kind}{colon}{real}/{rest.removeprefix(fixed)}"
 
 

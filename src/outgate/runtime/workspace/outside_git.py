@@ -92,6 +92,9 @@ class SubdirectoryIndex:
         except ValueError as error:
             raise NotShared(f"{str(self._file)!r} cannot be used, as {error}") from None
 
+    def has_skipped_entries(self) -> bool:
+        return any(entry.skipped for entry in self._on_host().entries)
+
     def for_cell(self, content: bytes) -> bytes:
         """Return the cell's form of the host's index. Raises ValueError."""
         index = Index.parse(content, self._algorithm)
