@@ -25,7 +25,7 @@ def event_fields(outcomes: Mapping[Path, Outcome], workspace: Path | None) -> di
         paths["conflicts"] += [top + each.path for each in outcome.conflicts]
         paths["failed"] += [top + each.path for each in outcome.failed + outcome.deferred]
     return {
-        "workspace": workspace and _shown(str(workspace)),
+        "workspace": _shown(str(workspace)) if workspace and workspace.is_absolute() else None,
         "counts": {name: len(own) for name, own in paths.items() if own},
         **{name: _first(own) for name, own in paths.items() if own},
     }

@@ -34,6 +34,7 @@ from outgate.runtime.stdio import Streams
 from outgate.runtime.vm.backend import MicroVm
 from outgate.runtime.vm.image.directory import default_image
 from outgate.runtime.watch import Signals, watch
+from outgate.runtime.workspace.change import Action, Applied, Kind, Outcome
 from outgate.runtime.workspace.inputs import collect, disk_full
 from outgate.runtime.workspace.live_changes import LiveChanges
 from outgate.runtime.workspace.outputs import TOO_LARGE
@@ -72,6 +73,7 @@ class Supervisor:
         self._signals = signals
         self._say = say
         self._placeholders: Mapping[str, str] = {}
+        self._changes: dict[str, object] | None = None  # the fields of the journal's `changes` event
 
     def run(self) -> None:
         """Run the cell to its end. Raises OutgateError, or Interrupted for a signal before it has started."""
@@ -193,7 +195,8 @@ class Supervisor:
                 confine = undo.enter_context(
                     rename_helper(overlays, confine, proxied=backend.name != "namespace")
                 )
-        sync = self._prepare_sharing(spec, copies, run, backend.name)
+        # A guest has its own disk, so it would not see what is brought into the copy.
+        sync = None if is_vm else self._prepare_sharing(spec, copies, run, backend.name)
         with Streams(spec.resources.output_bytes, rootfs.host_uid) as streams:
             on_terminal = streams.terminal is not None
             launch = Launch(
@@ -256,6 +259,7 @@ class Supervisor:
         result.changes = changes = report_outcomes(
             WorkspaceMode(copies.kept.record.mode), finished.outcomes, files.workspace
         )
+        self._note_changes(finished.outcomes)
         changes.kept, changes.notices = finished.kept, tuple(finished.notices)
         failed = any(each.failed or each.deferred for each in finished.outcomes.values())
         if failed and not result.exit_status:
@@ -264,10 +268,28 @@ class Supervisor:
     def _count(self, live: LiveChanges) -> None:
         from outgate.runtime.change_report import count_changes
 
-        self._result.changes = count_changes(WorkspaceMode.LIVE, live.found())
+        found = list(live.found())
+        self._result.changes = count_changes(WorkspaceMode.LIVE, found)
+        workspace = self._plan.spec.files.workspace
+        applied = [
+            Applied(path.removeprefix(f"{workspace}/"), Action(done), Kind.FILE) for path, done in found
+        ]
+        self._note_changes({workspace or Path(): Outcome(applied)})
+
+    def _note_changes(self, outcomes: Mapping[Path, Outcome]) -> None:
+        from outgate.runtime.change_event import event_fields
+
+        files = self._plan.spec.files
+        if (fields := event_fields(outcomes, files.workspace or Path()))["counts"]:
+            action = "kept" if files.mode is WorkspaceMode.REVIEW else "applied"
+            self._changes = {"action": action, "mode": files.mode, **fields}
 
     def _end(self, link: GatewayLink, publisher: "Publisher | None") -> None:
-        fields = {"exit_status": self._result.exit_status, "limit": self._result.limit}
+        fields = {
+            "exit_status": self._result.exit_status,
+            "limit": self._result.limit,
+            "changes": self._changes,
+        }
         link.end({**fields, **(publisher.finish() if publisher else {})})
 
     def _await_session(self, link: GatewayLink) -> tuple[Path, Path]:

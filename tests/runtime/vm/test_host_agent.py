@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from outgate.runtime.spec import CellSpec, Files, Resources
+from outgate.runtime.spec import CellSpec, Files, Resources, WorkspaceMode
 from outgate.runtime.vm import apply_changes, host_agent
 from outgate.runtime.vm.guest import wire
 from outgate.runtime.vm.packing import Stamp
@@ -72,7 +72,9 @@ def serve(work):
             held.enter_context(theirs)
             held.callback(theirs.shutdown, socket.SHUT_RDWR)
             launch = SimpleNamespace(
-                spec=CellSpec(("true",), Files(work), resources=Resources(disk_bytes=100_000)),
+                spec=CellSpec(
+                    ("true",), Files(work, mode=WorkspaceMode.LIVE), resources=Resources(disk_bytes=100_000)
+                ),
                 rootfs=SimpleNamespace(cwd=str(work)),
                 streams=(pty[1],) * 3 if terminal else (stdin[0], stdout[1], stderr[1]),
                 terminal=terminal,

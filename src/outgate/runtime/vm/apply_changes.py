@@ -1,12 +1,15 @@
-"""Applies the workspace changes that a guest reports. Every frame is treated as hostile.
+"""Writes the changes that a guest reports into the cell's workspace. Every frame is treated as hostile.
+
+That workspace is a copy, except in `live` mode. From a copy the changes reach the host as any cell's do,
+through `workspace.apply`, which screens them and finds the conflicts.
 
 This code runs in the host agent, inside the rootfs and as the cell's user, so the host's kernel refuses
 whatever it would refuse any other cell. No link is followed, and a file is renamed into place only once it is
 complete. Bytes and entries are bounded by what the guest's disks can hold.
 
-Three rules prevent data loss. A file that differs from the copy that the guest was given was changed by
-someone else, and is left alone. So is a file that could not be read for that copy, since the guest saw it
-empty. Once a file could not be taken, no file is removed, since it may only have been moved.
+Three rules prevent data loss. In `live` mode, a file that differs from the one that the guest was given was
+changed by someone else, and is left alone. So is a file that could not be read, since the guest saw it empty.
+Once a file could not be taken, no file is removed, since it may only have been moved.
 """
 
 import errno
@@ -21,17 +24,17 @@ from outgate.runtime.vm.guest import wire
 from outgate.runtime.vm.guest.wire import ProtocolError
 from outgate.runtime.vm.layout import Layout
 from outgate.runtime.vm.packing import Stamp
+from outgate.runtime.workspace.content import PERMISSIONS
+from outgate.runtime.workspace.host_tree import TEMPORARY, aside_of, explain
+from outgate.runtime.workspace.steps import CHANGED
 
-CHANGED = "it was changed on the host meanwhile"
 NOT_COPIED = "it could not be read on the host, so the cell had an empty file"
 PROTECTED = "it would change a protected path"
 
 _MOST_REFUSALS = 100
 _MOST_CLOSED = 32 << 20  # characters, in the paths of directories whose mode is set at the end
-_LONGEST_PATH, _LONGEST_NAME = 4096, 255
+_LONGEST_PATH = 4096
 _LONGEST_FILE = 1 << 44
-_PERMISSIONS = 0o777
-_ASIDE = ".from-cell"
 
 
 class _Refused(Exception):
@@ -44,15 +47,23 @@ class _SetAside(_Refused):
 
 class ChangeApplier:
     def __init__(
-        self, workspace: str, layout: Layout, given: dict[str, Stamp], size: int, files: int
+        self,
+        workspace: str,
+        layout: Layout,
+        given: dict[str, Stamp],
+        size: int,
+        files: int,
+        *,
+        is_copy: bool = False,
     ) -> None:
         """`size` and `files` are the bytes and files that the guest had space to add."""
         self.refused: dict[str, str] = {}
+        self._is_copy = is_copy
         self._workspace, self._layout, self._given = workspace, layout, given
         self._top = os.open(workspace or "/", DIRECTORY)
         self._bytes = size + sum(stamp.size for stamp in given.values())
         self._entries = files + 2 * len(given)
-        self._scratch = f".outgate-{os.urandom(8).hex()}"
+        self._scratch = TEMPORARY + os.urandom(8).hex()
         self._modes: dict[str, int] = {}  # of read-only directories, which stay open to us until the end
         self._closed = 0
         self._short = False  # whether a file could not be taken
@@ -135,7 +146,7 @@ class ChangeApplier:
             self._remake(PurePosixPath(above))
             directory = self._undo.enter_context(directory_beneath(self._top, PurePosixPath(above)))
         if kind == wire.FILE and self._is_mounted(path):
-            staged = os.open("/tmp", os.O_RDWR | os.O_TMPFILE, mode & _PERMISSIONS)
+            staged = os.open("/tmp", os.O_RDWR | os.O_TMPFILE, mode & PERMISSIONS)
             self._undo.callback(os.close, staged)
             self._file = staged, directory, path, time
             return
@@ -147,21 +158,21 @@ class ChangeApplier:
                 raise _Refused(CHANGED)
             self._modes.pop(path, None)
             change = self._set_mode if mode & stat.S_IRWXU == stat.S_IRWXU else self._close_later
-            change(path, mode & _PERMISSIONS | now & stat.S_ISGID)
+            change(path, mode & PERMISSIONS | now & stat.S_ISGID)
         elif kind == wire.REMOVE:
             self._remove(directory, name, path)
         else:
             self._undo.callback(os.unlink, self._scratch, dir_fd=directory)
             if kind == wire.FILE:
                 flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-                file = os.open(self._scratch, flags, mode & _PERMISSIONS, dir_fd=directory)
+                file = os.open(self._scratch, flags, mode & PERMISSIONS, dir_fd=directory)
                 self._undo.callback(os.close, file)
                 self._file = file, directory, path, time
                 return
             if kind == wire.LINK:
                 os.symlink(target, self._scratch, dir_fd=directory)
             else:
-                os.mkfifo(self._scratch, mode & _PERMISSIONS, dir_fd=directory)
+                os.mkfifo(self._scratch, mode & PERMISSIONS, dir_fd=directory)
             self._place(directory, path, time)
 
     def _go_on(self, kind: int, payload: bytes, file: int, directory: int, path: str, time: int) -> None:
@@ -191,7 +202,7 @@ class ChangeApplier:
             at = 0
             while sent := os.sendfile(target, staged, at, 1 << 30):
                 at += sent
-            os.fchmod(target, os.fstat(staged).st_mode & _PERMISSIONS)
+            os.fchmod(target, os.fstat(staged).st_mode & PERMISSIONS)
 
     def _remake(self, path: PurePosixPath) -> None:
         """Recreate directories that were removed on the host meanwhile, so the cell's work is not lost."""
@@ -199,7 +210,7 @@ class ChangeApplier:
             if not ((given := self._given.get(str(each))) and stat.S_ISDIR(given.mode)):
                 return
             with directory_beneath(self._top, each.parent) as directory, suppress(FileExistsError):
-                os.mkdir(each.name, given.mode & _PERMISSIONS | stat.S_IRWXU, dir_fd=directory)
+                os.mkdir(each.name, given.mode & PERMISSIONS | stat.S_IRWXU, dir_fd=directory)
 
     def _keep_open(self, path: str, directory: int) -> None:
         mode = stat.S_IMODE(os.fstat(directory).st_mode)
@@ -212,12 +223,17 @@ class ChangeApplier:
     def _place(self, directory: int, path: str, time: int) -> None:
         name = path.rpartition("/")[2]
         os.utime(self._scratch, ns=(time, time), dir_fd=directory, follow_symlinks=False)
-        if _stamp(name, directory) == (given := self._given.get(path)):
+        if self._may_replace(_stamp(name, directory), given := self._given.get(path)):
             os.rename(self._scratch, name, src_dir_fd=directory, dst_dir_fd=directory)
             return
-        aside = _aside(name)
+        aside = aside_of(name)
         os.rename(self._scratch, aside, src_dir_fd=directory, dst_dir_fd=directory)
         raise _SetAside(f"{_difference(given)}; the cell's version is {aside!a}")
+
+    def _may_replace(self, now: Stamp | None, given: Stamp | None) -> bool:
+        """A copy shows the host's later edits too. Those are found, and kept, when the copy is applied."""
+        is_directory = now is not None and stat.S_ISDIR(now.mode)
+        return now == given or (self._is_copy and not is_directory and (given is None or given.copied))
 
     def _remove(self, directory: int, name: str, path: str) -> None:
         now, given = _stamp(name, directory), self._given.get(path)
@@ -225,19 +241,12 @@ class ChangeApplier:
             raise _Refused("it was not removed, since another file could not be taken")
         if now and given and stat.S_ISDIR(given.mode) and now.inode == given.inode:
             os.rmdir(name, dir_fd=directory)
-        elif now and now == given:
+        elif now and given and self._may_replace(now, given):
             os.unlink(name, dir_fd=directory)
         elif now:
             raise _Refused(f"{_difference(given)}; it was not removed")
         self._given.pop(path, None)
         self._modes.pop(path, None)
-
-
-def _aside(name: str) -> str:
-    ending = f"{_ASIDE}-{os.urandom(4).hex()}"
-    while len(os.fsencode(name + ending)) > _LONGEST_NAME:
-        name = name[:-1]
-    return name + ending
 
 
 def _difference(given: Stamp | None) -> str:
@@ -256,6 +265,4 @@ def _why(error: Exception) -> str:
         return str(error)
     if error.errno in (errno.EROFS, errno.EBUSY):
         return PROTECTED
-    if error.errno in (errno.ENOTDIR, errno.ELOOP):
-        return "its path leads through a link or a file"
-    return f"it could not be changed ({error.strerror})"
+    return explain(error)

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from outgate.base.linux import call
 from outgate.runtime.backend import Launch, Report
 from outgate.runtime.backends.reaper import terminal_of
-from outgate.runtime.rootfs import scratch_bytes
+from outgate.runtime.rootfs import scratch_bytes, works_on_copies
 from outgate.runtime.stdio import EXTPROC, FOLLOWED, TICK
 from outgate.runtime.vm import sizes
 from outgate.runtime.vm.apply_changes import ChangeApplier
@@ -137,7 +137,12 @@ class HostAgent:
     def serve(self, sock: socket.socket, layout: Layout, given: dict[str, Stamp]) -> tuple[int, Report]:
         spec, status, limit, error = self._launch.spec, None, None, None
         applier = ChangeApplier(
-            top_of_changes(self._launch), layout, given, scratch_bytes(spec), sizes.scratch_files(spec)
+            top_of_changes(self._launch),
+            layout,
+            given,
+            scratch_bytes(spec),
+            sizes.scratch_files(spec),
+            is_copy=works_on_copies(spec.files),
         )
         shared = bool(spec.files.shared)
         try:

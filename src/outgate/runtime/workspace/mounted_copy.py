@@ -26,6 +26,7 @@ from outgate.runtime.run_dir import remove_tree
 from outgate.runtime.spec import User
 from outgate.runtime.workspace import overlay
 from outgate.runtime.workspace.copy import UPPER, WorkspaceCopy
+from outgate.runtime.workspace.host_tree import PRIVATE
 
 
 class Places(NamedTuple):
@@ -97,6 +98,7 @@ class MountedCopy(WorkspaceCopy):
         inner = (each.path for each in read_mounts() if self.host in each.path.parents)
         if any(not any(map(path.is_relative_to, self.hidden)) for path in inner):
             return "other file systems are mounted in it"
+        self.middle.remove(PurePosixPath(PRIVATE))  # files with real secrets pass through it during an apply
         lower, owner = self.host, self.host.stat()
         if is_host_root() and owner.st_uid != self.user.uid:
             (lower := self._places.mounts / "lower").mkdir()
@@ -146,7 +148,7 @@ class MountedCopy(WorkspaceCopy):
     def _shown(self) -> Iterator[Entry]:
         """Yield the entries that the cell starts with."""
         hidden = {path.relative_to(self.host) for path in self.hidden if self.host in path.parents}
-        left_out = self.middle.files | set(map(PurePosixPath, hidden))
+        left_out = self.middle.files | {PurePosixPath(PRIVATE), *map(PurePosixPath, hidden)}
 
         def is_left_out(path: PurePosixPath) -> bool:
             return path in left_out or (self.only is not None and str(path) not in self.only)
