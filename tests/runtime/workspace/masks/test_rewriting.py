@@ -69,6 +69,8 @@ SAMPLES = [
     ("auth.json", '{"github-oauth": {"a.example": "«abc»"}}'),
     ("server.pem", f"-----BEGIN CERTIFICATE-----\n{RANDOM}\n-----END CERTIFICATE-----\n{PEM}"),
     ("id_ed25519", PEM),
+    (".env", "ADMINPASS=«a»\nOPENAIKEY=«b»\nAPI_TOKEN=«12345»\nPASSWORD_MIN=8\nD=pg://u:«123/ab»@h/db"),
+    (".env", f"DB_HOST=ep-{RANDOM}.example\nM=smtp://me@a.example:«pw»@mail:25\nG=ssh://git@h:22/a@b"),
     ("master.key", "«0123abcd»"),
     (
         ".gitconfig",

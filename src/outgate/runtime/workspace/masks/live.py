@@ -56,7 +56,8 @@ class LiveMasks:
             thread.join()
 
     def _write(self, cover: _Cover, content: bytes) -> None:
-        cover.copy.write_bytes(content)
+        if read(cover.copy, len(content)) != content:  # the cell must not find an unchanged file empty
+            cover.copy.write_bytes(content)
         os.chown(cover.copy, *self._user)
         cover.copy.chmod(cover.place.lstat().st_mode & 0o777)
 

@@ -26,10 +26,10 @@ class Secret(NamedTuple):
 
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_PASSWORD = re.compile(r"(?:password|passwd|passphrase|secret)s?$|^(?:pass|pwd|pw|pin)$|(?:db|pg|ssh)pass$")
+_PASSWORD = re.compile(r"(?:password|passwd|passphrase|secret)s?$|^(?:pw|pin)$|(?<!by)(?<!ask)pass$|pwd$")
 _CREDENTIAL = re.compile(
-    r"(?:token|credential|(?:api|access|secret|private|auth|master|app|license|account|signing)key)s?$"
-    r"|^(?:keys?|auth|authorization|bearer|creds?|pat|salt|pepper|seed|mnemonic|signature|sig|cookie|jwt"
+    r"(?:token|credential|(?<!hot)(?<!mon)(?<!val)key)s?$"
+    r"|^(?:auth|authorization|bearer|creds?|pat|salt|pepper|seed|mnemonic|signature|sig|cookie|jwt"
     r"|hmac|psk|private|otp|totp|sk|dsn)$"
 )
 # A name that ends in one of these says something about a credential, as in TOKEN_TTL or AUTH_PROVIDER.
@@ -40,13 +40,17 @@ _ABOUT = frozenset(
     scopes seconds size store strategy timeout ttl type uri url user username version""".split()  # noqa: SIM905
 )
 _PUBLIC = frozenset(("public", "publishable"))
+_NAMES_THINGS = frozenset(("host", "hostname", "domain", "bucket", "model", "commit", "sha", "version"))
 _SWITCH = re.compile(r"true|false|yes|no|on|off|null|none|[01]", re.IGNORECASE)
 _NUMBER = re.compile(r"[0-9.]{1,7}[a-z]{0,2}")
 _REFERENCE = re.compile(r"\$\{\w+(?::?[-?])?\}|\$[A-Z_][A-Z_]*|\$\([^()]*\)|%\(\w+\)s|\$?\{\{[^{}]*\}\}")
 _PATH = re.compile(r"(?:~|\.\.?)?/[\w./@ -]*")
 _URL = re.compile(r"(?<![A-Za-z0-9+.-])[A-Za-z][A-Za-z0-9+.-]{0,30}://[^\s\"'`<>]+")
-# A password is often written unescaped, so it reaches to the last @. A port and a path are no password.
-_USER = re.compile(r"[^/]*//(?:[^:/?#\[]*:(?![0-9]*[/?])(?P<password>.+)|(?P<user>[^:/?#]+))@")
+# A password is often written unescaped, so it reaches to the last @. A web port and path are none.
+_USER = re.compile(
+    r"(?!(?:http|ws)s?://[^:/]*:[0-9]*[/?])[^/]*//"
+    r"(?:[^:/?#@\[]*(?:@[^:/?#]*(?=:[^/]*@))?:(?P<password>.+)|(?P<user>[^:/?#]+))@"
+)
 _GO_DSN = re.compile(r"[\w.-]+:(.+)@(?:tcp|unix)\(")
 _PAIR = re.compile(r"(?<![\w.-])([\w.-]{1,64})[\"']?(?:=|\": ?)(?:\"([^\"]+)\"|'([^']+)'|([^\s;&,\"']+))")
 _RUN = re.compile(r"[A-Za-z0-9+/_-]{16,}={0,2}")
@@ -102,12 +106,14 @@ def _setting_spans(name: str, value: str) -> list[Span]:
         return [dsn.span(1)]
     if _PATH.fullmatch(value) and not _is_random(value):
         return []
-    if _names_secret(words) and (not _NUMBER.fullmatch(value) or any(map(_PASSWORD.search, words))):
+    # A small number is an amount, as in MAX_TOKENS, unless the name ends in what it is.
+    if _names_secret(words) and (not _NUMBER.fullmatch(value) or words[-1] in ("token", "key")):
         return whole
     if "PRIVATE KEY" in value:
         return whole
     spans = [*_urls_spans(value), *_pair_spans(value)]
-    if _PUBLIC.isdisjoint(words) or _PREFIXED.search(value):
+    is_public = not _PUBLIC.isdisjoint(words) or not _NAMES_THINGS.isdisjoint(words[-1:])
+    if not is_public or _PREFIXED.search(value) or _STAND_IN.search(value):
         random = list(_random_spans(value))
         if random and not spans and not re.search(r"[\s\"{]", value):
             return whole
