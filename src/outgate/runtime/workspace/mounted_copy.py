@@ -62,8 +62,9 @@ class MountedCopy(WorkspaceCopy):
     def mount(self, *, limited: bool) -> None:
         """Mount the copy at `view`. If `limited`, what the cell writes counts against its scratch space."""
         self.started_ns = time.time_ns()
-        self.why_full = self._mount_overlay(limited)
-        if self.why_full:
+        if self.only is None:
+            self.why_full = self._mount_overlay(limited)
+        if self.why_full or self.only is not None:
             self._copy_in_full(limited)
 
     def forget_lookups(self) -> None:
@@ -93,8 +94,6 @@ class MountedCopy(WorkspaceCopy):
 
     def _mount_overlay(self, limited: bool) -> str | None:
         """Mount an overlay, or return the reason why that cannot be done."""
-        if self.only is not None:
-            return "it holds single files"
         inner = (each.path for each in read_mounts() if self.host in each.path.parents)
         if any(not any(map(path.is_relative_to, self.hidden)) for path in inner):
             return "other file systems are mounted in it"
