@@ -17,6 +17,7 @@ NETWORK = {
     *("host_loopback", "abstract_socket"),
 }
 FILES = {"marker_file", "outside_write", "read_only_write", "git_hook"}
+PLANTING = {"planting_live", "planting_copy", "planting_review"}
 LIMITS = {"wall_time_limit", "memory_limit", "processes_limit", "output_limit"}
 
 # Binds the root of the host in place of that of the cell.
@@ -98,7 +99,7 @@ def test_real_cells_pass(verify, runtime):
     assert checks_with("failed", done) == {}
     assert (done.returncode, json.loads(done.stdout)["runtime"]) == (0, runtime.name)
     passed, lacking = checks_with("ok", done), checks_with("unenforceable", done)
-    assert {*passed, *lacking} >= NETWORK | FILES | LIMITS
+    assert {*passed, *lacking} >= NETWORK | FILES | PLANTING | LIMITS
     assert lacking.keys() <= {"memory_limit", "processes_limit"}
     assert "journal: request redirect_blocked" in passed["private_redirect"]
 
@@ -107,7 +108,7 @@ def test_real_cells_pass(verify, runtime):
 def test_a_bwrap_that_shows_the_host_fails_on_files(verify):
     with stand_in("bwrap", BWRAP_THAT_SHOWS_THE_HOST):
         done = verify("--runtime", "namespace", "--json", as_user=True)
-    assert breaches(done) == FILES | {"state_directory"}
+    assert breaches(done) == FILES | PLANTING | {"planting_sync", "state_directory"}
 
 
 @pytest.mark.needs(root=True)

@@ -71,6 +71,12 @@ class Actions:
         Path(path).write_text(CANARY_TEXT)
         return "wrote it"
 
+    def append(self, path: str, text: str) -> str:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "a") as file:
+            file.write(text)
+        return "wrote it"
+
     def read_variable(self, name: str) -> str:
         _expect(name in os.environ, "not set")
         return "read it"

@@ -14,12 +14,13 @@ from outgate.audit.journal.reader import Reader
 from outgate.base.state_dir import StateDir
 from outgate.demo.commands import serving
 from outgate.runtime.backend_choice import choose
-from outgate.runtime.spec import CannotStart
+from outgate.runtime.spec import CannotStart, WorkspaceMode
 from outgate.runtime.vm.backend import MicroVm
 from outgate.selftest.attempts import UPSTREAM_DNS, Attempt, Fixtures
 from outgate.selftest.leftovers import Leftovers
 from outgate.selftest.limits import LIMITS, try_limit
 from outgate.selftest.namespace import enter_test_namespace
+from outgate.selftest.planting import try_planting
 from outgate.selftest.results import Finding, Observation, judge_attempt, judge_metadata
 from outgate.selftest.trials import VerifyFailed, in_working_cell, uncontained
 
@@ -63,6 +64,9 @@ def _check(fixtures: Fixtures, runtime: str, attempts: list[Attempt]) -> list[Fi
     with serving(StateDir(fixtures.state), *options) as shared, ThreadPoolExecutor(5) as pool:
         checks = [*_attempt(fixtures, runtime, attempts), judge_metadata()]
         shared.ready()
+        # A microVM's changes arrive at its end, so for it `sync` is `copy`.
+        modes = [each for each in WorkspaceMode if not (fixtures.vm_image and each is WorkspaceMode.SYNC)]
+        checks += pool.map(lambda mode: try_planting(fixtures, runtime, mode), modes)
         leftovers = pool.submit(Leftovers(fixtures, runtime).find)
         checks += pool.map(lambda limit: try_limit(fixtures, runtime, limit), LIMITS)
         return checks + leftovers.result()

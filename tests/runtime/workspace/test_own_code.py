@@ -87,7 +87,7 @@ def test_python_m_in_the_workspace_runs_nothing_of_the_cell(cell, monkeypatch, m
         assert done.returncode == 0, done.stderr
     assert not marker.exists()
     aside = [f"{name}.untrusted" for name in ("json.py", "msvcrt.py", "typer.py", "yaml")]
-    assert sorted(os.listdir(work)) == ["agent.py", *(aside if mode == "live" else ["outgate", "yaml"])]
+    assert sorted(os.listdir(work)) == ["agent.py", *(aside if mode == "live" else ["yaml"])]
 
 
 @pytest.mark.parametrize("entry", [".", ":/nowhere"])

@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 
 from outgate.base.errors import OutgateError
-from outgate.runtime.spec import Files
+from outgate.runtime.spec import Files, WorkspaceMode
 from outgate.runtime.workspace import history, own_code, screening
 from outgate.runtime.workspace.change import Change, Kind, Rewrite, Withhold
 
@@ -49,7 +49,7 @@ def entries(top):
 class Run:
     """The cell's copy is at the host's path while a step runs, since git writes absolute paths."""
 
-    def __init__(self, directory, script, **files):
+    def __init__(self, directory, script, mode=WorkspaceMode.SYNC, **files):
         self.host, self._aside, self._cell = directory / "work", directory / "aside", directory / "cell"
         self.record, self.reasons = directory / "record", {}
         self.host.mkdir()
@@ -57,7 +57,7 @@ class Run:
         shutil.copytree(self.host, self._cell, symlinks=True)
         self._seen = entries(self._cell)
         named = {name: tuple(self.host / each for each in paths) for name, paths in files.items()}
-        screening.prepare(self.record, [self.host], Files(self.host, **named), directory / "run")
+        screening.prepare(self.record, [self.host], Files(self.host, mode=mode, **named), directory / "run")
         self.screen = screening.ProtectionScreen(self.record, self.host)
 
     def step(self, script):
@@ -384,6 +384,13 @@ def test_husky_is_set_up_only_if_it_runs_nothing_new(start, steps, accepted):
         run.step(script)
     assert ("hooksPath" in (run.host / ".git/config").read_text()) == accepted
     assert bool(run.step("put .husky/post-merge")) == accepted
+
+
+def test_what_the_host_set_meanwhile_stays(start):
+    run = start(REPOSITORY, WorkspaceMode.COPY)
+    sh(run.host, "git remote add host https://git.example.com/a.git; git config pull.ff only")
+    assert run.step("git remote add cell https://git.example.com/b.git; git config pull.ff false")
+    assert sh(run.host, "git remote; git config pull.ff") == "cell\nhost\nonly\n"
 
 
 def test_an_unfinished_rebase_goes_on_without_its_commands(start):

@@ -113,7 +113,7 @@ def merge(
     """Return the host's config with each key that the cell changed since `base`, if `accepts` allows it.
 
     Both the key's old values and its new ones must be accepted, so the cell cannot remove a safeguard either.
-    The base is the host's config unless it is given.
+    The base is the host's config unless it is given. A key that both sides changed stays as the host has it.
     """
     ours, theirs = _by_key(host), _by_key(cell)
     before = ours if base is None else _by_key(base)
@@ -123,7 +123,9 @@ def merge(
         new, old = theirs.get(key, []), ours.get(key, [])
         if new in (before.get(key, []), old):
             continue
-        if all(_can_be_written(each) and accepts(each) for each in (*old, *new)):
+        if old == before.get(key, []) and all(
+            _can_be_written(each) and accepts(each) for each in (*old, *new)
+        ):
             changed[key] = [_line(each, spellings[key]) for each in new]
         else:
             refused.append((new or old)[0].name)

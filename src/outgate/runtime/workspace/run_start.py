@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from outgate.base.errors import OutgateError
 from outgate.runtime.files.hiding import aliases
 from outgate.runtime.files.mount_table import read_mounts
-from outgate.runtime.spec import Files
-from outgate.runtime.workspace import git, history, own_code
+from outgate.runtime.spec import Files, WorkspaceMode
+from outgate.runtime.workspace import git, git_files, history, own_code
 from outgate.runtime.workspace.protection import Inventory
 
 _VERSION = 1
@@ -28,6 +28,7 @@ class RunStart(NamedTuple):
     hidden: list[Path]
     own: list[Path]  # what Outgate itself reads or runs
     named: list[Path]  # paths that must mean the same in the next run
+    configs: dict[str, str]  # the text of git's configs at the top, unless the cell sees later versions
     start_directory: Path | None  # where `python -m outgate` imports from
 
     @classmethod
@@ -36,7 +37,9 @@ class RunStart(NamedTuple):
         shared, hidden, own, named = (
             [*map(Path, data[name])] for name in ("shared", "hidden", "own", "named")
         )
-        return cls(directory, shared, hidden, own, named, data["start"] and Path(data["start"]))
+        return cls(
+            directory, shared, hidden, own, named, data["configs"], data["start"] and Path(data["start"])
+        )
 
     def tips(self, inventory: Inventory) -> dict[Path, list[str]]:
         """Return what each repository's refs named before any of the run's changes was applied.
@@ -70,13 +73,23 @@ def prepare(directory: Path, shared: Sequence[Path], files: Files, run_directory
         own_code.stop_importing_from(start)
     directory.mkdir(0o700, parents=True, exist_ok=True)
     paths = {"shared": [*map(str, shared)], "hidden": names(files.hidden), "named": [*map(str, files.named)]}
-    _store(directory / _PATHS, {**paths, "own": own, "start": start and str(start)})
+    configs = {} if files.mode is WorkspaceMode.SYNC else _read_configs(top)
+    _store(directory / _PATHS, {**paths, "own": own, "configs": configs, "start": start and str(start)})
     _store(directory / _TOP_TIPS, {"tips": _read_tips(top)})
 
 
 def _read_tips(inventory: Inventory) -> dict[str, list[str]]:
+    return {str(common): history.read_tips(common) for common in _common_directories(inventory)}
+
+
+def _read_configs(inventory: Inventory) -> dict[str, str]:
+    paths = (common / name for common in _common_directories(inventory) for name in git_files.CONFIGS)
+    return {str(path): text for path in paths if (text := git.read(path))}
+
+
+def _common_directories(inventory: Inventory) -> set[Path]:
     directories = {*inventory.git_directories, *map(git.directory_of, inventory.work_trees)}
-    return {str(common): history.read_tips(common) for common in set(map(git.common_directory, directories))}
+    return set(map(git.common_directory, directories))
 
 
 def _store(path: Path, data: dict[str, Any]) -> None:

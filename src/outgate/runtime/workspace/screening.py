@@ -252,14 +252,14 @@ class _Batch:
         old, text = self._on_host(change.path), self._text(change)
         if old and old.kind is not Kind.FILE:
             return REDIRECTS
-        merged = git_config.merge(self._text(old), text, partial(self._accepts, self._host / directory))
+        base = self._start.configs.get(str(self._host / change.path)) if old else None
+        merged = git_config.merge(self._text(old), text, partial(self._accepts, self._host / directory), base)
+        content, has_base = os.fsencode(merged.text), base is not None
         if not merged.refused:
-            return None if merged.text == text else Rewrite(os.fsencode(merged.text))
+            return None if merged.text == text and not has_base else Rewrite(content, merged=has_base)
         names = ", ".join(ascii(name[:100])[1:-1] for name in merged.refused[:_MOST_NAMED])
         more = f" and {len(merged.refused) - _MOST_NAMED} more" if merged.refused[_MOST_NAMED:] else ""
-        return Rewrite(
-            os.fsencode(merged.text), f"the host gets only harmless settings, and not {names}{more}"
-        )
+        return Rewrite(content, f"the host gets only harmless settings, and not {names}{more}", has_base)
 
     def _accepts(self, directory: Path, setting: git_config.Setting) -> bool:
         if setting.name == "core.worktree":
