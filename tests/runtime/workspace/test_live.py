@@ -1,7 +1,10 @@
 """Git in a directory that is shared live: right where mounts allow it, and loud where they do not."""
 
+import os
+
 import pytest
 
+from outgate.runtime.workspace.private_copies import MOST_BYTES
 from tests.runtime.workspace.test_mount import LIVE, names, on_host, waiting_cell
 
 
@@ -68,3 +71,13 @@ def test_one_run_does_not_lift_the_mounts_of_another(cell, work):
     assert on_host(work, "git remote") == ""
     cell("git", "remote", "add", "origin", "https://git.example.com/a.git", flags=flags)
     assert on_host(work, "git remote") == "origin\n"
+
+
+def test_a_large_protected_directory_stays_read_only(cell):
+    work = cell.directory({".claude/file": "", ".codex/file": ""})
+    os.truncate(work / ".claude/file", MOST_BYTES + 1)
+    os.truncate(work / ".codex/file", MOST_BYTES)
+    done = cell(
+        "sh", "-c", "for name in .claude .codex; do touch $name/new; echo $?; done", flags=[*LIVE, work]
+    )
+    assert done.stdout == "1\n0\n", done.stderr

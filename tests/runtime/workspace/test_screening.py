@@ -431,3 +431,10 @@ def test_a_damaged_record_screens_nothing(start):
     (run.record / "paths.json").write_text("{")
     with pytest.raises(OutgateError, match="cannot be read"):
         screening.ProtectionScreen(run.record, run.host)
+
+
+@pytest.mark.parametrize(("path", "size"), [(".git/config", 1 << 20), (".git/index", 256 << 20)])
+def test_a_file_may_be_only_so_large(start, path, size):
+    run = start("true")
+    assert run.screen.screen([Change(path, Kind.FILE, 0o644, size)]) == {}
+    assert run.screen.screen([Change(path, Kind.FILE, 0o644, size + 1)]) == {path: screening.UNCHECKED}

@@ -1,0 +1,27 @@
+"""What is checked before a cell's changes reach protected paths."""
+
+from outgate.runtime.workspace import git, git_files, history, private_copies, screening
+from tests.limits.rows import elsewhere
+
+TESTS = "runtime/workspace/test_screening.py::"
+
+elsewhere(
+    "commits searched for a protected file's version",
+    history.MOST_COMMITS,
+    test=f"{TESTS}test_the_history_is_searched_to_a_bound",
+)
+elsewhere("components of a changed path", screening.DEEPEST, test=f"{TESTS}test_a_path_may_be_only_so_deep")
+elsewhere(
+    "a git config that a cell changed", git.LONGEST_FILE, test=f"{TESTS}test_a_file_may_be_only_so_large"
+)
+elsewhere(
+    "an index or protected file that a cell changed",
+    git_files.LARGEST_FILE,
+    test=f"{TESTS}test_a_file_may_be_only_so_large",
+)
+elsewhere(
+    "a protected directory that `live` copies",
+    private_copies.MOST_ENTRIES,
+    private_copies.MOST_BYTES,
+    test="runtime/workspace/test_live.py::test_a_large_protected_directory_stays_read_only",
+)
