@@ -24,6 +24,7 @@ from tests.limits import (  # noqa: F401
     lookups,
     masks,
     model_apis,
+    planting,
     proxy,
     resolver,
     secrets,
