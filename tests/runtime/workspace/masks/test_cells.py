@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from outgate.runtime.workspace.host_tree import PRIVATE
 from tests.lab.waiting import wait_for
 
 VALUE, OTHER, LATER = "q7Zp2Lx9Vb4Nw8Rt1Ky6", "m3Jc8Ws5Ye2Ua7Gi4Xo9", "b6Tk1Dv8Pf3Sh5Cn2Mz7"
@@ -86,6 +87,7 @@ def test_a_shared_gateway_guards_a_runs_values_for_that_run_only(gateway, cell, 
 def test_edits_reach_the_host_with_the_real_values_and_hidden_files_are_no_changes(cell):
     files = {".env": ENV, "moved/.env": ENV, "gone/.env": ENV, "a/b/x.priv": "x", "a.example.priv": "y"}
     work, more = cell.directory(files), cell.directory({".netrc": f"machine a login me password {VALUE}"})
+    (work / PRIVATE).mkdir(0o700)
     setup = f"git init -q; git add a.example.priv; git remote add o https://me:{OTHER}@a.example/r"
     subprocess.run(setup, shell=True, cwd=work, check=True)
     script = f"""set -e; echo NEW=1 >>.env; sed -i s/@db/@evil/ moved/.env; rm -r gone; git remote rename o up
