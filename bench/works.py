@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from bench import cells, decisions, journals, sessions, startup, traffic, workers, workspaces
+from bench import cells, decisions, journals, sessions, startup, traffic, tree_reading, workers, workspaces
 from bench.model import Entrant, Target, Work
 from bench.programs.dnsmasq import Dnsmasq
 from bench.programs.mitmdump import Mitmdump
@@ -90,6 +90,13 @@ WORKS = {
         workspaces.ON_COPIES,
         workspaces.LIVE,
         target=Target(200),
+    ),
+    "tree-reading": Work(
+        f"reading a tree of {tree_reading.FILES:,} files",
+        ("elapsed ms",),
+        tree_reading.CELLS,
+        tree_reading.HOST,
+        target=Target(6, "the host"),
     ),
     "startup": Work(
         "start-up",

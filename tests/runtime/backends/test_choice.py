@@ -67,7 +67,8 @@ def test_a_current_runsc_gets_no_workaround(install):
     runsc = examine(install("runsc", content=FIFOS + b" directly access the container filesystems"))
     assert not runsc.misreads_namespace
     assert not runsc.needs_statx_library
-    assert "--directfs=false" in runsc.flags
+    assert "--directfs=false" in runsc.flags(fast_files=False)
+    assert "--directfs=true" in runsc.flags(fast_files=True)
     assert gvisor.Gvisor().remark is None
 
 

@@ -8,7 +8,8 @@ from contextlib import closing
 
 import pytest
 
-from tests.lab import waiting
+from tests.lab import seal, waiting
+from tests.lab.cells import ORDINARY
 
 SHARED_KERNELS = pytest.mark.parametrize("runtime", ["gvisor", "namespace", "namespace-user"], indirect=True)
 BOTH_KERNELS = pytest.mark.parametrize("runtime", ["gvisor", "namespace"], indirect=True)
@@ -190,8 +191,8 @@ for n in range(int(sys.argv[5])):
         with connection:
             connection.execute("INSERT INTO rows VALUES (?, randomblob(700))", (f"{side}{n}",))
         print(f"{side}{n}")
-    except sqlite3.OperationalError:
-        pass
+    except sqlite3.OperationalError as error:
+        print(error, file=sys.stderr)
     if connection and not lasting:
         connection = connection.close()
     time.sleep(random.uniform(0, pause))
@@ -243,7 +244,7 @@ def test_no_acknowledged_row_or_count_vanishes(cell, runtime):
         read = _rows if name in cases else lambda path: set(path.read_text().split())
         kept = set().union(*map(read, [work / name, *copies]))
         written = {row for each, row in acknowledged if each == name}
-        assert {row[:4] for row in written} == {"host", "cell"}
+        assert {row[:4] for row in written} == {"host", "cell"}, name
         assert written <= kept, (name, done.stderr)
         assert all(path.name in done.stderr or path.name in json.dumps(done.result) for path in copies)
 
@@ -278,6 +279,36 @@ def test_a_file_stays_as_it_is_under_a_writer_and_follows_once_that_has_gone(cel
         assert run(query) == f"{turn + 1}\n"
     done = run.finish()
     assert is_clean(done), done.stderr
+
+
+@pytest.mark.skipif(not seal.is_real_root(), reason="needs root")
+def test_secrets_and_other_users_files_are_not_brought_in(cell):
+    work = cell.directory({".env": "API_TOKEN=Hj5s8Dp1Wc3Ye7Ug0Ba2\n", "sign": "0"})
+    run = Running(cell, work)
+    run("cat .env sign")
+    on_host(
+        work,
+        f"""
+        (umask 077; echo private >../t; chown {ORDINARY} ../t; mv ../t theirs)
+        echo API_TOKEN=Zq7w2Lr9Xk4Vb8Nm3Tc6 >t; echo PORT=80 >>t; mv t .env; printf 1 >t; mv t sign
+        """,
+    )
+    run.comes_to("cat sign; grep PORT .env", "1PORT=80\n")
+    assert run("cat theirs 2>/dev/null || echo refused; grep -c Zq7w2Lr9 .env || true") == "refused\n0\n"
+    assert is_clean(run.finish())
+    assert "Zq7w2Lr9" in content(work / ".env")
+
+
+def test_the_cell_never_sees_the_hosts_log_beside_its_own_database(cell):
+    work = cell.directory({"data/other": ""})
+    with closing(sqlite3.connect(work / "data/app.db")) as connection:
+        connection.executescript("PRAGMA journal_mode = WAL; CREATE TABLE rows (name)")
+    run = Running(cell, work, "--workspace-mode", "copy")
+    run("sqlite3 data/app.db 'INSERT INTO rows VALUES (1)'")
+    with closing(sqlite3.connect(work / "data/app.db", isolation_level=None)) as connection:
+        connection.execute("INSERT INTO rows VALUES (2)")
+        assert run("sqlite3 data/app.db 'SELECT * FROM rows'") == "1\n"
+    assert "conflict" in run.finish().stderr
 
 
 @pytest.mark.parametrize("runtime", ["gvisor"], indirect=True)

@@ -11,7 +11,7 @@ from outgate.runtime.backends import relays
 
 BUSYBOX = relays.IN_CELL
 REQUESTS_IN_CELL, ANSWER_IN_CELL = "/dev/.edits", "/dev/.edited"
-CACHED_ENTRIES = 2000  # that the sandbox keeps open on the host, though no process uses them
+CACHED_ENTRIES = 1000  # that the sandbox keeps open on the host, though no process uses them
 
 # Nothing in the sandbox can wait for the host, so it polls. Reading a silent pipe sleeps without a process.
 _LOOP = f"""

@@ -85,7 +85,7 @@ def _hold(launch: Launch, runsc: Runsc, forks: ForkTrace, supervisor: Supervisor
 
 
 def _run(launch: Launch, runsc: Runsc, flags: tuple[str, ...], supervisor: SupervisorChannel) -> int:
-    base = [str(runsc.path), f"--root={STAGE}/state", *runsc.flags]
+    base = [str(runsc.path), f"--root={STAGE}/state", *runsc.flags(fast_files=launch.file_helper is not None)]
     name = f"cell-{launch.id}"
     if launch.file_helper:
         flags = (*flags, f"--dcache={file_helper.CACHED_ENTRIES}")

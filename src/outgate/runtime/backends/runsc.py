@@ -40,10 +40,12 @@ class Runsc(NamedTuple):
         """Whether epoll fails to report that a Unix socket's peer has closed, which can hang tokio."""
         return not self.has_directfs
 
-    @property
-    def flags(self) -> tuple[str, ...]:
-        # With directfs the sandbox itself would open host files, which is the gofer's job.
-        return (*_FLAGS, "--directfs=false") if self.has_directfs else _FLAGS
+    def flags(self, *, fast_files: bool) -> tuple[str, ...]:
+        """With directfs the sandbox opens the cell's files itself, which is faster than asking the gofer.
+
+        It reaches no more files, but may make more system calls of the host's, so it needs `fast_files`.
+        """
+        return (*_FLAGS, f"--directfs={str(fast_files).lower()}") if self.has_directfs else _FLAGS
 
 
 @cache

@@ -22,7 +22,7 @@ from outgate.runtime.files.safe_paths import opened
 from outgate.runtime.spec import User
 from outgate.runtime.workspace.change import Kind
 from outgate.runtime.workspace.content import PERMISSIONS, fingerprint
-from outgate.runtime.workspace.host_tree import HostTree
+from outgate.runtime.workspace.host_tree import TEMPORARY, HostTree
 from outgate.runtime.workspace.sync.edits import Edit, EditorLost, Method
 
 _ANSWER_BYTES = 64 << 10
@@ -106,14 +106,17 @@ class SandboxEditor:
         made = set(map(int, _MADE.findall(answer)))
         return {edit.change.path for index, edit in enumerate(edits) if index in made}
 
-    def release_directories(self) -> None:
+    def release_directories(self, host: Path) -> None:
         """Fill the sandbox's cache with other entries, as it has no call that empties it."""
         if not (filler := self._requests / "filler").exists():
             filler.mkdir()
             filler.chmod(0o755)
             for number in range(CACHED_ENTRIES + 100):
                 os.mknod(filler / str(number))
-        self._run(f"ls -ln {REQUESTS_IN_CELL}/filler >/dev/null", _TIMEOUT)
+        # It closes a mount's descriptors only in batches, or when one of its files is removed.
+        name = shlex.quote(str(host / f"{TEMPORARY}{os.urandom(8).hex()}"))
+        flush = f"true >{name}; rm {name}"
+        self._run(f"ls -ln {REQUESTS_IN_CELL}/filler >/dev/null; {flush}", _TIMEOUT)
 
     def _stage(self, edit: Edit, path: Path) -> None:
         with opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:

@@ -287,6 +287,8 @@ class HostTree:
         self._exchange(temporary, path)
         try:
             self._expect(temporary, expected)  # the host may have saved the file just before the exchange
+            if stat.S_ISREG(expected.st_mode) and self.is_open_for_writing(temporary):
+                raise StillChanging
         except StillChanging:
             self._exchange(temporary, path)
             raise

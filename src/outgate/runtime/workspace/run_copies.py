@@ -10,7 +10,7 @@ from outgate.base.state_dir import StateDir
 from outgate.runtime.files import mounts
 from outgate.runtime.run_dir import RunDirectory
 from outgate.runtime.spec import CellSpec, User, WorkspaceMode
-from outgate.runtime.workspace import screening
+from outgate.runtime.workspace import databases, screening
 from outgate.runtime.workspace.apply import Applier, remember_start
 from outgate.runtime.workspace.change import Outcome, Skipped
 from outgate.runtime.workspace.git_environment import GitEnvironment
@@ -58,6 +58,7 @@ class RunCopies:
         places = self._next_places(scratch)
         copy = MountedCopy(host, places, user, names_within(host, self._spec.files.hidden, self._run.path))
         self.masks.of(host).fill(copy.middle, copy.directory)
+        databases.separate(host, copy.middle, self.masks.of(host).databases)
         if git:
             git.prepare(copy, self._undo)
         remember_start(host, copy.store)

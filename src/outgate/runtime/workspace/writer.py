@@ -7,8 +7,8 @@ name beside it, or among the saved originals. So the next apply can finish what 
 import errno
 import os
 import stat
-from collections.abc import Callable, Iterable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from itertools import batched
 from pathlib import Path
@@ -21,6 +21,7 @@ from outgate.runtime.workspace.host_tree import PRIVATE, TEMPORARY, HostTree, ex
 from outgate.runtime.workspace.steps import OPEN, Phase, Step
 from outgate.runtime.workspace.versions import Intent, Original, State, VersionStore
 
+_LOCKED_BY_GIT = (Phase.PACKED_REFS, Phase.REFS, Phase.INDEX, Phase.HEAD)
 _STEPS_PER_COMMIT = 1000
 _REMOVALS = (Phase.REMOVALS, Phase.GIT_REMOVALS)
 
@@ -141,7 +142,8 @@ class Writer:
 
     def _attempt(self, step: Step, intent: Intent) -> bool:
         try:
-            self._write(step, intent)
+            with self._git_lock(step):
+                self._write(step, intent)
         except OSError as error:
             # The step may have failed after the host's entry was taken out.
             with suppress(OSError):
@@ -153,6 +155,18 @@ class Writer:
             else:
                 step.hold(State.FAILED, explain(error))
         return step.state is State.APPLIED
+
+    @contextmanager
+    def _git_lock(self, step: Step) -> Iterator[None]:
+        """Hold git's own lock on a ref or the index, or a `git status` could write the old one back."""
+        if step.phase not in _LOCKED_BY_GIT or step.change.kind is not Kind.FILE:
+            yield
+            return
+        self._tree.write(Change.holding(lock := f"{step.path}.lock", b""), lock)
+        try:
+            yield
+        finally:
+            self._tree.unlink(lock)
 
     def _write(self, step: Step, intent: Intent) -> None:
         tree, change, found, path = self._tree, step.change, step.found, step.path

@@ -41,6 +41,7 @@ class Masks:
     def __init__(self, host: Path, files: Files, placeholders: Mapping[str, str], guard: Guard) -> None:
         self.host = host
         self.files: dict[str, CredentialFile] = {}
+        self.databases: list[str] = []  # the paths on the walk that may be SQLite's
         self.record = MaskRecord()
         self._shown, self._hidden = files.shown, files.hidden
         self._placeholders = placeholders
@@ -51,7 +52,7 @@ class Masks:
         """Find and read the credential files at or below `starts`."""
         indexes, links = Indexes(), dict[str, dict[str, Format]]()
         for start in starts:
-            for path, format in credential_files(self.host, start, self._hidden):
+            for path, format in credential_files(self.host, start, self._hidden, self.databases):
                 if not os.path.islink(self.host / path):
                     self._take(path, format, indexes)
                 elif target := self._target(path):

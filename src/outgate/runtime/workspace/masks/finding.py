@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from outgate.runtime.files import mounts
+from outgate.runtime.workspace.databases import ENDINGS as DATABASE_ENDINGS
 from outgate.runtime.workspace.masks import formats
 from outgate.runtime.workspace.masks.formats import BEGINNINGS, ENDINGS, Format
 
@@ -37,8 +38,14 @@ def format_at(top: Path, path: str) -> Format | None:
     return formats.format_of(directory.rpartition("/")[2], name)
 
 
-def credential_files(top: Path, start: Path, skipped: Collection[Path]) -> Iterator[tuple[str, Format]]:
-    """Yield each file or link at or below `start` that has such a name, by its path relative to `top`."""
+def credential_files(
+    top: Path, start: Path, skipped: Collection[Path], databases: list[str] | None = None
+) -> Iterator[tuple[str, Format]]:
+    """Yield each file or link at or below `start` that has such a name, by its path relative to `top`.
+
+    The paths that may be SQLite's are added to `databases`, so that they need no walk of their own.
+    """
+    endings = (*ENDINGS, *DATABASE_ENDINGS)
     left_out, cut = set(map(str, skipped)), len(f"{top}/")
     waiting, named = ([str(start)], []) if start.is_dir() else ([], [str(start)])
     while waiting:
@@ -53,7 +60,7 @@ def credential_files(top: Path, start: Path, skipped: Collection[Path]) -> Itera
                     if entry.is_dir(follow_symlinks=False):
                         if name not in _PACKAGES and not (name in _GIT_DATA and _is_repository(directory)):
                             waiting.append(entry.path)
-                    elif takes_all or name.endswith(ENDINGS) or name.startswith(BEGINNINGS):
+                    elif takes_all or name.endswith(endings) or name.startswith(BEGINNINGS):
                         named.append(entry.path)
         except (FileNotFoundError, NotADirectoryError, PermissionError):  # the cell cannot list it either
             continue
@@ -61,6 +68,8 @@ def credential_files(top: Path, start: Path, skipped: Collection[Path]) -> Itera
             if len(os.fsencode(directory)) < os.pathconf("/", "PC_PATH_MAX"):
                 raise
     for path in sorted(named):
+        if databases is not None and path.endswith(DATABASE_ENDINGS):
+            databases.append(path[cut:])
         if path not in left_out and (format := format_at(top, path[cut:])):
             yield path[cut:], format
 

@@ -40,7 +40,7 @@ class Editor(Protocol):
     def edit(self, host: Path, view: HostTree, edits: Sequence[Edit]) -> set[str]:
         """Make the edits in order in the copy of `host`, and return the paths of those that were made."""
 
-    def release_directories(self) -> None:
+    def release_directories(self, host: Path) -> None:
         """Make the cell's kernel let go of the directories that no process uses."""
 
 
@@ -55,13 +55,13 @@ class ViewEditor:
         made = set()
         for edit in edits:
             with suppress(OSError), ExitStack() as held:
-                for lock in edit.locks:
+                for lock in set(edit.locks) - {edit.change.path}:  # its own lock is taken when it is written
                     held.enter_context(leased(view, lock, exclusive=True))
                 self._make(view, edit, held)
                 made.add(edit.change.path)
         return made
 
-    def release_directories(self) -> None:
+    def release_directories(self, host: Path) -> None:
         pass
 
     def _make(self, view: HostTree, edit: Edit, held: ExitStack) -> None:

@@ -15,14 +15,14 @@ from itertools import batched
 from pathlib import Path
 from typing import NamedTuple
 
-from outgate.runtime.workspace import renames
+from outgate.base.text import printable
+from outgate.runtime.workspace import databases, renames
 from outgate.runtime.workspace.change import Change, Kind
 from outgate.runtime.workspace.comparison import settled
 from outgate.runtime.workspace.content import ABSENT, UNKNOWN, Snapshots
 from outgate.runtime.workspace.git_units import Role
 from outgate.runtime.workspace.host_tree import TEMPORARY, joined, parent_of
 from outgate.runtime.workspace.steps import ancestors, database_of
-from outgate.runtime.workspace.sync import databases
 from outgate.runtime.workspace.sync.displaced import Displaced
 from outgate.runtime.workspace.sync.edits import Edit, Editor, Method, ViewEditor
 from outgate.runtime.workspace.sync.leases import lock_files
@@ -33,6 +33,7 @@ from outgate.runtime.workspace.versions import Agreed
 LARGEST_FILTERED = 64 << 20  # a larger file that may need a mask is not brought in
 
 _EDITS_AT_ONCE = 50
+_MOST_RELEASES, _REFRESH_SECONDS = 6, 30
 _LOCKED_BY_GIT = (Role.REF, Role.CHECKOUT)
 
 
@@ -56,17 +57,26 @@ class _Wait(Exception):
 
 class Incoming:
     def __init__(
-        self, sides: Sides, editor: Editor, filters: Sequence[Filter], read_only: Collection[Path]
+        self,
+        sides: Sides,
+        editor: Editor,
+        filters: Sequence[Filter],
+        read_only: Collection[Path],
+        say: Callable[[str], None],
     ) -> None:
         self._sides, self._editor, self._filters = sides, editor, filters
         host = sides.copy.host
         self._read_only = tuple(f"{each.relative_to(host)}/" for each in read_only if host in each.parents)
+        self._say, self._has_warned = say, False
+        self._stale: set[str] = set()  # directories that the host removed, and that the cell still holds
+        self._next_refresh = 0.0
         self._owner = host.stat().st_uid
         self._snapshots = Snapshots(sides.copy.directory / "incoming")
         self.displaced = Displaced(sides.view, ".from-cell", only_unlinked=True)
 
     def bring(self) -> None:
         sides = self._sides
+        self._retry_stale()
         if not (due := sides.on_host.take(time.monotonic(), all_known=not sides.host_watch.is_scanning)):
             return
         waiting: list[str] = []
@@ -145,16 +155,39 @@ class Incoming:
                         sides.copy.merge_directory(edit.change.path)
         finally:
             self._record(deliveries, made)
+            for edit in edits:  # the cell may have ended in the middle of one
+                if edit.change.path not in made and not edit.temporary.endswith(".lock"):
+                    with suppress(OSError):
+                        sides.view.unlink(edit.temporary)
         waiting += [edit.change.path for edit in edits if edit.change.path not in made]
 
     def _refresh_directories(self, paths: Sequence[str]) -> None:
         """An overlay can neither list nor remove a directory that it knew before the host removed it."""
         sides = self._sides
-        directories = [path for path in paths if Seen.DIRECTORY in sides.on_host.seen(path)]
-        if any(map(sides.copy.is_stale, directories)):
+        seen = sides.on_host.seen
+        directories = [path for path in paths if Seen.DIRECTORY in seen(path) and path not in self._stale]
+        stale = list(filter(sides.copy.is_stale, directories))
+        for attempt in range(_MOST_RELEASES):  # a directory is let go only after its entries
+            if not stale:
+                return
             sides.view.leave()
-            self._editor.release_directories()
+            if attempt:
+                self._editor.release_directories(sides.copy.host)
             sides.copy.forget_lookups()
+            stale = list(filter(sides.copy.is_stale, stale))
+        self._stale.update(stale)
+        self._next_refresh = time.monotonic() + _REFRESH_SECONDS
+        if (replaced := [path for path in stale if sides.host.status(path)]) and not self._has_warned:
+            self._has_warned = True
+            self._say(
+                f"outgate: the host replaced the directory {printable(replaced[0])} while the cell was using "
+                "it, so the cell cannot list it; stop the program that uses it, or start the run again"
+            )
+
+    def _retry_stale(self) -> None:
+        if self._stale and time.monotonic() >= self._next_refresh:
+            stale, self._stale = self._stale, set()
+            self._sides.on_host.note(dict.fromkeys(stale, Seen.DIRECTORY), time.monotonic())
 
     def _is_the_cells(self, path: str, own: Change | None) -> bool:
         """Whether the cell has a version that the host lacks, or that conflicted with the host's."""
@@ -248,6 +281,8 @@ class Incoming:
             method = Method.EXCLUSIVE
         elif change.kind is Kind.FILE and Seen.REPLACED not in sides.on_host.seen(path):
             method = Method.IN_PLACE
+            if sides.on_host.is_early(path):  # a reader may hold its lock, which gVisor does not show
+                locks += (path,)
         if sides.copy.only is not None:  # a file that is shared by itself is a mount point
             method = Method.IN_PLACE
         return Edit(change, before, is_own, _temporary(above), method, locks)
@@ -255,7 +290,9 @@ class Incoming:
     def _edit(self, edits: Sequence[Edit]) -> set[str]:
         sides, made = self._sides, set()
         for edit in edits:
-            if edit.before and sides.git_role(edit.change.path) is None:
+            # A file that is held open cannot be leased, which makes a write in place safe.
+            is_leased = edit.method is not Method.RENAME and isinstance(self._editor, ViewEditor)
+            if edit.before and not is_leased and sides.git_role(edit.change.path) is None:
                 self.displaced.hold(edit.change.path)
         # The cell's user cannot write these. They are mounts of their own, which no runtime caches.
         closed = [edit for edit in edits if f"{edit.change.path}/".startswith(self._read_only)]

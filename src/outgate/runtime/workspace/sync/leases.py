@@ -10,7 +10,7 @@ import os
 import signal
 import stat
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from outgate.runtime.files.safe_paths import FILE, opened
 from outgate.runtime.workspace.host_tree import HostTree, joined
@@ -45,21 +45,29 @@ def take_lock(descriptor: int) -> None:
 
 
 @contextmanager
-def leased(tree: HostTree, path: str, *, exclusive: bool) -> Iterator[None]:
-    """Keep writers, or if `exclusive` all others, from a regular file. Raises InUse if there are some."""
+def locked(tree: HostTree, path: str, lease: int | None = None) -> Iterator[None]:
+    """Hold a regular file's `flock` lock, and a lease if one is named. Raises InUse."""
     if not ((status := tree.status(path)) and stat.S_ISREG(status.st_mode)):
         yield
         return
     above, _, name = path.rpartition("/")
     with opened(name, FILE, tree.directory(above)) as file:
-        take_lease(file, fcntl.F_WRLCK if exclusive else fcntl.F_RDLCK)
+        if lease is not None:
+            take_lease(file, lease)
         take_lock(file)
         yield
+
+
+def leased(tree: HostTree, path: str, *, exclusive: bool) -> AbstractContextManager[None]:
+    """Keep writers, or if `exclusive` all others, from a regular file. Raises InUse if there are some."""
+    return locked(tree, path, fcntl.F_WRLCK if exclusive else fcntl.F_RDLCK)
 
 
 def lock_files(path: str, neighbours: Collection[str]) -> tuple[str, ...]:
     """Return those of the names in `path`'s directory that are customary for a lock on it."""
     above, _, name = path.rpartition("/")
     stem = os.path.splitext(name)[0]
+    if name in _GENERAL_LOCKS:
+        return ()
     usual = {f"{name}.lock", f".{name}.lock", f"{name}-lock", f"{stem}.lock", f"{stem}.lck", *_GENERAL_LOCKS}
     return tuple(joined(above, each) for each in sorted(usual) if each in neighbours and each != name)

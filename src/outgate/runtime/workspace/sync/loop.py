@@ -43,7 +43,7 @@ class CopySync:
     ) -> None:
         self._sides = sides = Sides(shared.copy, shared.applier, most_watches, undo)
         self._outgoing = Outgoing(sides, say)
-        self._incoming = Incoming(sides, editor, shared.filters, read_only)
+        self._incoming = Incoming(sides, editor, shared.filters, read_only, say)
         self._say = say
         self._has_editor = True
         undo.callback(self._save_displaced, last_time=True)

@@ -2,17 +2,16 @@
 
 import time
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 
 from outgate.base.text import printable
-from outgate.runtime.workspace import renames
+from outgate.runtime.workspace import databases, renames
 from outgate.runtime.workspace.change import Change, Kind
 from outgate.runtime.workspace.host_tree import joined, parent_of
 from outgate.runtime.workspace.steps import ancestors, database_of
-from outgate.runtime.workspace.sync import databases
 from outgate.runtime.workspace.sync.displaced import Displaced
-from outgate.runtime.workspace.sync.leases import leased, lock_files
+from outgate.runtime.workspace.sync.leases import InUse, leased, lock_files, locked
 from outgate.runtime.workspace.sync.sides import Sides
 
 _MOST_NOTICES = 10
@@ -45,7 +44,13 @@ class Outgoing:
     def _ready(self, found: dict[str, Change], held: ExitStack) -> tuple[list[Change], list[str]]:
         """Return the changes that can be applied while `held` lasts, and the paths that must wait."""
         sides, changes, waiting = self._sides, [], []
-        locks: set[str] = set()
+        guarded = {
+            path: lock_files(path, sides.host_watch.names_in(parent_of(path)))
+            for path, change in found.items()
+            if change.kind is not Kind.DIRECTORY and sides.git_role(path) is None
+        }
+        locks = {lock for each in guarded.values() for lock in each}
+        taken = {lock for lock in locks if _enter(held, leased(sides.host, lock, exclusive=True))}
         for path, change in sorted(found.items()):
             if self._is_database(database := database_of(path)):
                 # A log never travels during a run. Its database does once the last connection has closed.
@@ -55,17 +60,13 @@ class Outgoing:
                 if not self._is_closed(database):
                     waiting.append(path)
                     continue
-            if change.kind is not Kind.DIRECTORY and sides.host.status(path) and sides.git_role(path) is None:
-                try:
-                    own = lock_files(path, sides.host_watch.names_in(parent_of(path)))
-                    for lock in set(own) - locks - found.keys():
-                        held.enter_context(leased(sides.host, lock, exclusive=True))
-                        locks.add(lock)
-                    with leased(sides.host, path, exclusive=False):
-                        self.displaced.hold(path)
-                except OSError:
+            if path in guarded:
+                # A lock's holder may have read the host's version, and would write over the cell's.
+                is_free = path not in taken and taken.issuperset(guarded[path])
+                if not (is_free and _enter(held, locked(sides.host, path))):
                     waiting.append(path)
                     continue
+                self.displaced.hold(path)
             changes.append(self._sparing_the_hosts(change))
         return changes, waiting
 
@@ -86,3 +87,14 @@ class Outgoing:
         names: Collection[str] = self._sides.host_watch.names_in(change.path)
         coming = {name for name in names if joined(change.path, name) in self._sides.on_host}
         return replace(change, names=change.names | coming)
+
+
+def _enter(held: ExitStack, claim: AbstractContextManager[None]) -> bool:
+    """Return False if a process on the host is using the file."""
+    try:
+        held.enter_context(claim)
+    except InUse:
+        return False
+    except OSError:  # the apply reports what is wrong with the path
+        pass
+    return True

@@ -45,6 +45,10 @@ class Pending:
         """Return how a path from the last `take` changed."""
         return self._taken[path].seen
 
+    def is_early(self, path: str) -> bool:
+        """Whether a path from the last `take` has been put back only a few times."""
+        return self._taken[path].delay < LONGEST_WAIT / 2
+
     def is_quiet(self, path: str, now: float) -> bool:
         times = self._paths.get(path) or self._taken.get(path)
         return times is None or now >= times.last + QUIET_SECONDS

@@ -5,17 +5,15 @@ import time
 from collections.abc import Collection
 from contextlib import ExitStack, closing
 
+from outgate.runtime.workspace import databases
 from outgate.runtime.workspace.apply import Applier
 from outgate.runtime.workspace.change import Change, Kind
 from outgate.runtime.workspace.git_units import Role, role_of
 from outgate.runtime.workspace.host_tree import TEMPORARY, HostTree
 from outgate.runtime.workspace.mounted_copy import MountedCopy
 from outgate.runtime.workspace.steps import database_of
-from outgate.runtime.workspace.sync import databases
 from outgate.runtime.workspace.sync.pending import Pending
 from outgate.runtime.workspace.sync.tree_watch import TreeWatch
-
-_MOST_DATABASES = 1000  # whose logs are hidden; each takes memory
 
 
 class Sides:
@@ -45,7 +43,7 @@ class Sides:
         for path in written:
             if (database := database_of(path)) != path and database not in self.databases:
                 self.databases.add(database)
-                if self.copy.is_overlay and len(self.databases) <= _MOST_DATABASES:
+                if self.copy.is_overlay and len(self.databases) <= databases.MOST_DATABASES:
                     databases.hide_logs(self.copy.middle, database)
                     self.copy.forget_lookups()
 
