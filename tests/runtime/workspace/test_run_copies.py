@@ -175,6 +175,7 @@ def test_a_mount_in_the_workspace_leads_to_a_full_copy(cell, more, as_user):
     assert "in full, since other file systems are mounted in it" in done.stderr
     assert (files(volume), (workspace / "gone").exists()) == ({"b": "B"}, False)
     assert (workspace / "private/secret").read_text() == "key"
+    assert not kept_runs(done)[0].copies()[0].is_overlay
 
 
 @needs_root
@@ -193,6 +194,9 @@ def test_file_systems_that_hold_no_upper_directory_or_map_no_owners(cell):
 
     with mounted(top, "-t", "ramfs", "ramfs"):
         subprocess.run(["cp", "-a", cell.directory(BEFORE), top / "project"], check=True)
-        done = cell("sh", "-ec", EDITS, flags=flags(top / "project", "copy"))
+        done = cell("sh", "-ec", EDITS, flags=flags(top / "project", "review"))
         assert "in full, since its file system has no idmapped mounts" in done.stderr
+        assert files(top / "project") == BEFORE
+        assert not list(kept_runs(done)[0].path.rglob("keep"))  # what did not change is not kept
+        apply_kept(cell, done)
         assert (files(top / "project"), counts(done)) == (AFTER, COUNTS)

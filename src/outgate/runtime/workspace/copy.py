@@ -1,10 +1,11 @@
 """Reads what a cell has changed in its copy of a directory. That needs no mount, so any process can do it.
 
-A copy's directory holds `upper`, in one of three forms:
+A copy's directory holds the changes in one of three forms:
 
-- An overlay's upper directory, with the kernel's marks.
-- The same, saved from memory. Its marks are in `marks.json`, so any file system can hold it.
-- A full copy, where no overlay could be mounted. `manifest.json` has each entry's version at the start.
+- `upper` is an overlay's upper directory, with the kernel's marks.
+- `upper` is a full copy, where no overlay could be mounted. `manifest.json` has its versions at the start.
+- `saved` has the changed entries, from memory or from a full copy. Its marks are in `marks.json`, so any file
+  system can hold it.
 """
 
 import errno
@@ -23,7 +24,7 @@ from outgate.runtime.run_dir import remove_tree
 from outgate.runtime.workspace import overlay
 from outgate.runtime.workspace.change import Change, Kind, version_of
 
-UPPER = "upper"
+UPPER, SAVED = "upper", "saved"
 _MARKS, _MANIFEST = "marks.json", "manifest.json"
 _TOP = os.O_RDONLY | os.O_DIRECTORY
 
@@ -37,12 +38,17 @@ class WorkspaceCopy:
         self.directory = directory
         self.store = directory / "applied"  # belongs to the code that applies changes
         self.started_ns = started_ns
-        self.upper = memory or directory / UPPER
+        self.upper = memory or directory / (SAVED if (directory / SAVED).exists() else UPPER)
         self.in_memory = memory is not None
 
     @property
+    def is_saved(self) -> bool:
+        return self.upper == self.directory / SAVED
+
+    @property
     def is_overlay(self) -> bool:
-        return self._manifest is None
+        """Whether the cell had an overlay, which shows none of the mounts in the host's directory."""
+        return not (self.directory / _MANIFEST).exists()
 
     def changes(self) -> list[Change]:
         """Return all that the cell may have changed, each directory before its content. Raises OSError."""
@@ -50,8 +56,7 @@ class WorkspaceCopy:
             if self._manifest is not None:
                 return self._against(self._manifest, top)
             found = list(self._in_upper(top))
-        marks = None if self.in_memory else _read(self.directory / _MARKS)
-        return found if marks is None else _marked(found, marks)
+        return _marked(found, json.loads((self.directory / _MARKS).read_bytes())) if self.is_saved else found
 
     def changes_at(self, paths: Collection[str]) -> dict[str, Change]:
         """Return those of a running cell's `changes` that are at these paths. Raises OSError."""
@@ -78,7 +83,7 @@ class WorkspaceCopy:
         (self.directory / _MANIFEST).write_text(json.dumps(self._manifest))
 
     def save(self) -> None:
-        """Copy the changes from memory to the disk. They appear there all at once."""
+        """Copy the changes, and nothing else, to the disk. They appear there all at once."""
         changes, partial_copy = self.changes(), self.directory / "saving"
         marks = {
             "removed": [each.path for each in changes if each.kind is Kind.REMOVAL],
@@ -93,13 +98,19 @@ class WorkspaceCopy:
         with opened(self.upper, _TOP) as top, opened(partial_copy, _TOP) as target:
             copy_tree(entries(top, skip=lambda path: path not in changed), target)
         (self.directory / _MARKS).write_text(json.dumps(marks))
-        partial_copy.rename(self.directory / UPPER)
-        self.upper, self.in_memory, self._manifest = self.directory / UPPER, False, None
+        partial_copy.rename(self.directory / SAVED)
+        self.upper, self.in_memory, self._manifest = self.directory / SAVED, False, None
+
+    def compact(self) -> None:
+        """Reduce a full copy to its changes. It must no longer be mounted."""
+        if not self.is_saved:
+            self.save()
+            remove_tree(self.directory / UPPER)
+        (self.directory / _MANIFEST).write_text("{}")  # it still shows that this was a full copy
 
     @cached_property
     def _manifest(self) -> dict[str, str] | None:
-        saved = not self.in_memory and (self.directory / _MARKS).exists()
-        return None if saved else _read(self.directory / _MANIFEST)
+        return None if self.is_saved else _read(self.directory / _MANIFEST)
 
     def _in_upper(self, top: int) -> Iterator[Change]:
         replaced: set[PurePosixPath] = set()

@@ -20,7 +20,7 @@ from outgate.runtime.files.safe_paths import DIRECTORY, opened
 from outgate.runtime.files.tree_copy import entries
 from outgate.runtime.run_dir import remove_tree
 from outgate.runtime.spec import CellSpec, Files, WorkspaceMode
-from outgate.runtime.workspace.copy import UPPER, WorkspaceCopy
+from outgate.runtime.workspace.copy import SAVED, WorkspaceCopy
 
 VERSION = 1
 DISCARDED = "discarded-"  # starts the name of a directory that is being removed
@@ -148,11 +148,11 @@ class KeptRun:
         copies = []
         for number, each in enumerate(self.record.copies):
             directory, memory = self.path / str(number), None
-            if each.memory and not (directory / UPPER).exists():
+            if each.memory and not (directory / SAVED).exists():
                 # Once the process has ended, its number may be another's.
                 if self.is_running:
                     memory = Path(each.memory)
-                elif not (directory / UPPER).exists():
+                elif not (directory / SAVED).exists():
                     raise OutgateError(
                         f"The changes of {self.id} were in memory, and all of the run's processes were "
                         f"killed before they were saved; run `outgate changes discard {self.id}`."
@@ -178,8 +178,18 @@ class KeptRun:
             ended=self.record.ended or time.time(), size=512 * sum(blocks.values()), unapplied=unapplied
         )
 
+    def compact(self) -> None:
+        """Drop the unchanged files of the full copies of a run that has ended. If that fails, they stay."""
+        with suppress(OSError, OutgateError):
+            if self.record.ended and (full := [copy for copy in self.copies() if not copy.is_overlay]):
+                for copy in full:
+                    copy.compact()
+                self.settle(unapplied=self.record.unapplied)
+
     def release(self) -> None:
+        """Let go of the run, whose copies must no longer be mounted."""
         if self.lock is not None:
+            self.compact()
             os.close(self.lock)
             self.lock = None
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from outgate.runtime.files.safe_paths import DIRECTORY
-from outgate.runtime.workspace.copy import UPPER, WorkspaceCopy
+from outgate.runtime.workspace.copy import SAVED, WorkspaceCopy
 
 
 class Rescuer:
@@ -49,7 +49,7 @@ def _wait_and_save(ended: int, uppers: dict[int, WorkspaceCopy], lock: int) -> N
         for descriptor, copy in uppers.items():
             # The next run may remove the mount point, but a descriptor keeps the tmpfs.
             copy.upper = Path(f"/proc/self/fd/{descriptor}")
-            if not (copy.directory / UPPER).exists():
+            if not (copy.directory / SAVED).exists():
                 with suppress(OSError):
                     copy.save()
     finally:

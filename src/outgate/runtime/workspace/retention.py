@@ -63,6 +63,7 @@ def _has_ended(run: KeptRun, notices: list[str]) -> bool:
         if changed:
             run.update(killed=True)
             run.settle(unapplied=True)
+            run.compact()
             notices.append(f"{_named(run)} was killed, and its changes are kept; see `outgate changes list`")
             return True
         run.discard()
