@@ -21,5 +21,10 @@ def read_mounts(proc: Path = Path("/proc")) -> list[Mount]:
     return mounts
 
 
+def mount_id(descriptor: int) -> int:
+    """Return the number of the mount on which a file was opened."""
+    return int(Path(f"/proc/self/fdinfo/{descriptor}").read_text().partition("mnt_id:")[2].split()[0])
+
+
 def _unescape(match: re.Match[bytes]) -> bytes:
     return bytes([int(match[1], 8)])

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from outgate.base.linux import call
+from outgate.runtime.files.mount_table import mount_id
 from outgate.runtime.files.safe_paths import DIRECTORY, FILE, opened
 from outgate.runtime.workspace.change import Change, Kind
 from outgate.runtime.workspace.content import PERMISSIONS, StillChanging, fingerprint
@@ -73,6 +74,7 @@ class HostTree:
         status = os.fstat(self._top)
         self._owner = None if status.st_uid == os.geteuid() else (status.st_uid, status.st_gid)
         resolve = _RESOLVE_BENEATH | _RESOLVE_NO_SYMLINKS | (0 if cross_mounts else _RESOLVE_NO_XDEV)
+        self._cross_mounts = cross_mounts
         self._how = struct.pack("QQQ", DIRECTORY | os.O_CLOEXEC, 0, resolve)
         self._current: tuple[str, int] | None = None  # the directory that was used last
         self._private: int | None = None
@@ -99,8 +101,12 @@ class HostTree:
                         os.close(private)
                 if not os.fstat(self._top).st_nlink:
                     return False
-            return os.fstat(self._private).st_dev == os.fstat(self.directory(parent_of(beside))).st_dev
+            return self._volume(self._private) == self._volume(self.directory(parent_of(beside)))
         return False
+
+    def _volume(self, directory: int) -> tuple[int, int | None]:
+        """Return what two directories must share for a rename. A bind mount has its source's device."""
+        return os.fstat(directory).st_dev, mount_id(directory) if self._cross_mounts else None
 
     def close_private(self) -> None:
         if (private := self._private) is not None:
