@@ -45,6 +45,7 @@ class Change:
     # The cell removed the host's other entries.
     names: frozenset[str] | None = None
     existed: bool = False  # whether the cell is known to have started from a file of the host's
+    is_gone: Callable[[], bool] = field(default=bool, compare=False, repr=False)  # a running cell removed it
 
     @classmethod
     def of(

@@ -10,6 +10,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import batched
 from pathlib import Path
 
@@ -188,7 +189,7 @@ class Writer:
                 tree.exchange(temporary, path, found)
                 self._retire(temporary, found, intent.saves)
             else:
-                tree.rename(temporary, path)
+                self._create(change, partial(tree.rename, temporary, path), partial(tree.unlink, path))
         else:
             step.written = fingerprint(change)
             if found and not step.finds_directory:
@@ -197,8 +198,21 @@ class Writer:
             elif found and step.removes:
                 tree.remove_directory(path)
             if not step.removes and not step.finds_directory:
-                tree.make_directory(path, change.mode, step.owner)
+                make = partial(tree.make_directory, path, change.mode, step.owner)
+                self._create(change, make, partial(tree.remove_directory, path))
         step.hold(State.APPLIED)
+
+    def _create(self, change: Change, make: Callable[[], object], remove: Callable[[], object]) -> None:
+        """Give the host a new name, unless the cell has removed it since it was listed.
+
+        That removal left no whiteout, as the host had nothing there, so the cell would see the entry again.
+        """
+        if change.is_gone():
+            raise StillChanging
+        make()
+        if change.is_gone():
+            remove()
+            raise StillChanging
 
     def _retire(self, temporary: str, found: os.stat_result, saves: bool) -> None:
         """Move the host's old entry to the originals, or remove it if an earlier apply wrote it."""

@@ -1,9 +1,11 @@
 """Hands the cell's settled changes to the code that applies them to the host."""
 
+import os
 import time
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
+from functools import partial
 
 from outgate.base.text import printable
 from outgate.runtime.workspace import databases, renames
@@ -67,8 +69,11 @@ class Outgoing:
                     waiting.append(path)
                     continue
                 self.displaced.hold(path)
-            changes.append(self._sparing_the_hosts(change))
+            changes.append(replace(self._sparing_the_hosts(change), is_gone=partial(self._is_gone, path)))
         return changes, waiting
+
+    def _is_gone(self, path: str) -> bool:
+        return not os.path.lexists(self._sides.copy.upper / path)
 
     def _is_database(self, path: str) -> bool:
         return databases.is_database(self._sides.upper, path) or (
