@@ -10,11 +10,11 @@ from outgate.base import cell_protocol
 from outgate.cli.run import plan
 from outgate.cli.run.flags import Flags
 from outgate.cli.run.limits import resource_limits
-from outgate.runtime import oci, result
+from outgate.runtime import change_event, oci, result
 from outgate.runtime.spec import MAX_CPU_MILLIS, MAX_PROCESSES, Copies, Files, Resources, Retention
 from outgate.runtime.vm import sizes
 from outgate.runtime.vm.guest import wire
-from outgate.runtime.workspace import git_index, git_settings, kept_settings, outputs, retention
+from outgate.runtime.workspace import diff, git_index, git_settings, kept_settings, outputs, retention
 from tests.limits.rows import Refused, elsewhere, kept, tried
 
 
@@ -32,6 +32,14 @@ def collect(tmp_path, fill):
 _KEPT = "runtime/workspace/test_retention.py::test_applied_runs_go_first_and_without_a_word"
 elsewhere("age of a run's kept changes", Retention().max_age, test=_KEPT)
 elsewhere("size of all kept changes", Retention().max_size, test=_KEPT)
+_DIFF = "runtime/workspace/test_diff.py::test_a_large_file_is_summarised"
+elsewhere("a file that `changes diff` shows", diff.LARGEST_TEXT, test=_DIFF)
+elsewhere("lines of a file that `changes diff` compares", diff.MOST_LINES, test=_DIFF)
+elsewhere(
+    "each list of paths in a `changes` event",
+    change_event.LIST_BYTES,
+    test="runtime/workspace/test_diff.py::test_the_event_has_full_counts_and_bounded_paths",
+)
 elsewhere("applied runs that can be undone", retention.MOST_UNDOABLE_RUNS, test=_KEPT)
 elsewhere(
     "unapplied changes in a run's result",

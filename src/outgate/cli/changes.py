@@ -204,7 +204,7 @@ def apply(
     with _opened(run, state_dir, config) as opened:
         review, record = _review(opened), _recorder(opened, "applied")
         record(outcomes := review.apply(paths or ()))
-    _report(review, outcomes, "applied", as_json)
+    _report(review, outcomes, "applied the changes to", as_json)
 
 
 @changes.command(epilog="Example: outgate changes undo run-3f2a docs")
@@ -222,7 +222,7 @@ def undo(
     with _opened(run, state_dir, config) as opened:
         review, record = _review(opened), _recorder(opened, "undone")
         record(outcomes := review.undo(paths or ()))
-    _report(review, outcomes, "undid", as_json)
+    _report(review, outcomes, "restored", as_json)
 
 
 @changes.command(epilog="Example: outgate changes discard run-3f2a")
@@ -282,7 +282,7 @@ def _count(applied: list[dict[str, str]], verb: str) -> str:
     files = [each for each in applied if each["kind"] != "directory"]
     counts = Counter("git" if "/.git/" in f"/{each['path']}" else each["action"] for each in files)
     in_git = counts.pop("git", 0)
-    text = f"{verb} the changes to {counted(counts.total(), 'file')}"
+    text = f"{verb} {counted(counts.total(), 'file')}"
     if counts:
         text += f" ({', '.join(f'{count:,} {action}' for action, count in sorted(counts.items()))})"
     return text + (f" and {in_git:,} in .git" if in_git else "")

@@ -34,7 +34,7 @@ def event_fields(outcomes: Mapping[Path, Outcome], workspace: Path | None) -> di
 def _first(paths: Iterable[str]) -> list[str]:
     """Return the paths that fit. Shallow ones come first, so that a package's files do not hide the rest."""
     listed, left = [], LIST_BYTES
-    for path in sorted(paths, key=lambda path: ("/.git/objects/" in f"/{path}", path.count("/"), path)):
+    for path in sorted(paths, key=lambda path: ("/.git/" in f"/{path}", path.count("/"), path)):
         if (left := left - len(json.dumps(shown := _shown(path))) - _ITEM_BYTES) < 0:
             break
         listed.append(shown)
