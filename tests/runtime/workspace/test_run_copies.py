@@ -11,6 +11,7 @@ from outgate.base.state_dir import StateDir
 from outgate.runtime.workspace.change import Kind
 from outgate.runtime.workspace.kept import KeptRun
 from tests.lab import seal
+from tests.lab.cells import ORDINARY
 from tests.lab.gateway import OUTGATE
 from tests.lab.waiting import wait_for
 from tests.lab.world import find_program
@@ -200,3 +201,28 @@ def test_file_systems_that_hold_no_upper_directory_or_map_no_owners(cell):
         assert not list(kept_runs(done)[0].path.rglob("keep"))  # what did not change is not kept
         apply_kept(cell, done)
         assert (files(top / "project"), counts(done)) == (AFTER, COUNTS)
+
+
+@needs_root
+def test_a_hidden_mount_needs_no_full_copy_and_another_group_does(cell):
+    workspace, volume = cell.directory(BEFORE), cell.directory({"secret": "key"})
+    with mounted(workspace / "docs", "--bind", volume):
+        done = cell("ls", "docs", flags=flags(workspace, "copy", "--hide", workspace / "docs"))
+    assert (done.stdout, done.stderr) == ("", "outgate: changed 0 files\n")
+
+    for path in (workspace, *workspace.rglob("*")):
+        os.chown(path, ORDINARY, ORDINARY + 1)
+    done = cell("sh", "-ec", EDITS, flags=flags(workspace, "copy"), as_user=True)
+    assert "in full, since it belongs to another user or group" in done.stderr
+    assert (done.returncode, files(workspace)) == (0, AFTER), done.stderr
+
+
+@needs_root
+def test_a_full_copy_is_synchronised_too(cell):
+    workspace = cell.directory(BEFORE)
+    script = "printf c > docs/deep/c; until test -e reply; do sleep 0.02; done"
+    with mounted(workspace / "docs/deep", "--bind", cell.directory()):
+        process = cell.start("sh", "-ec", script, flags=flags(workspace, "sync"))
+        wait_for((workspace / "docs/deep/c").exists, "the cell's file")
+        (workspace / "reply").touch()
+        assert cell.finish(process).returncode == 0
