@@ -153,9 +153,10 @@ def test_a_path_that_leaves_the_directory_is_refused(sides, path):
 
 
 def test_no_link_on_the_host_is_followed_even_if_it_appears_after_the_screening(sides):
-    sides.start({"d/f": "f", "d/gone": "g", "control/f": "f"})
+    sides.start({"d/f": "f", "d/gone": "g", "d/sub/f": "f", "control/f": "f"})
     write(outside := sides.directory / "outside", {"f": "outside", "gone": "outside"})
-    write(sides.cell, {"d/f": "cell", "d/new": "cell", "control/f": "cell"})
+    (outside / "sub").mkdir()
+    write(sides.cell, {"d/sub/new": "cell", "d/f": "cell", "d/new": "cell", "control/f": "cell"})
     (sides.cell / "d/gone").unlink()
 
     def swap(_):
@@ -168,7 +169,8 @@ def test_no_link_on_the_host_is_followed_even_if_it_appears_after_the_screening(
     assert texts(outside) == {"f": "outside", "gone": "outside"}
     assert (sides.host / "control/f").read_text() == "cell"
     with closing(host_tree.HostTree(sides.host)) as host:
-        assert host.status("moved/f")
+        assert host.status("moved/sub/f")
+        assert host.status("inner/sub/f") is None
         assert host.status("inner/f") is None
 
 
