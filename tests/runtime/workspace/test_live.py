@@ -7,6 +7,9 @@ import pytest
 from outgate.runtime.workspace.private_copies import MOST_BYTES
 from tests.runtime.workspace.test_mount import LIVE, names, on_host, waiting_cell
 
+# A microVM has a copy of every file, so git meets no mount point there.
+ON_THE_HOSTS_KERNEL = pytest.mark.parametrize("runtime", ["gvisor", "namespace-user"], indirect=True)
+
 
 @pytest.fixture
 def work(cell):
@@ -26,6 +29,7 @@ def work(cell):
     return directory
 
 
+@ON_THE_HOSTS_KERNEL
 def test_everyday_git_is_right_and_the_host_gets_what_is_harmless(cell, runtime, work):
     script = """
         set -e; touch new; git stash -q -u; git stash pop -q; git clean -qfd
@@ -44,6 +48,7 @@ def test_everyday_git_is_right_and_the_host_gets_what_is_harmless(cell, runtime,
         assert named in done.stderr
 
 
+@ON_THE_HOSTS_KERNEL
 def test_a_file_that_git_cannot_replace_fails_the_checkout_and_the_commit(cell, runtime, work):
     script = "git checkout -q pinned; echo $?; echo two >file; git commit -qam stale --no-verify; echo $?"
     done = cell("sh", "-c", script, flags=[*LIVE, work])
@@ -52,6 +57,7 @@ def test_a_file_that_git_cannot_replace_fails_the_checkout_and_the_commit(cell, 
     assert on_host(work, "git log -1 --format=%s pinned") == "three\n"
 
 
+@ON_THE_HOSTS_KERNEL
 def test_a_repository_made_at_the_top_reaches_the_host_without_its_hooks(cell, runtime):
     work = cell.directory()
     script = "set -e; git init -q .; touch file; git add -A; git commit -qm one; echo >.git/hooks/pre-commit"
