@@ -55,7 +55,7 @@ class Running:
         try:
             wait_for(lambda: self(f"({script}) 2>/dev/null || true") == expected)
         except BaseException:
-            assert self(script) == expected, self.finish().stderr
+            assert self(f"({script}) 2>&1 || true") == expected, self.finish().stderr
 
     def finish(self):
         return self._cell.finish(self.process)

@@ -25,6 +25,7 @@ from outgate.runtime.workspace.content import PERMISSIONS, fingerprint
 from outgate.runtime.workspace.host_tree import TEMPORARY, HostTree
 from outgate.runtime.workspace.sync.edits import Edit, EditorLost, Method
 
+_CLOSED_AT_ONCE = 100
 _ANSWER_BYTES = 64 << 10
 _TIMEOUT, _SLOWEST_BYTES_PER_SECOND = 30, 5 << 20
 _CLOCK_ERROR_NS = 50_000_000  # between the host's clock and the sandbox's
@@ -113,9 +114,10 @@ class SandboxEditor:
             filler.chmod(0o755)
             for number in range(CACHED_ENTRIES + 100):
                 os.mknod(filler / str(number))
-        # It closes a mount's descriptors only in batches, or when one of its files is removed.
+        # It closes a mount's descriptors only in batches, so some removed files complete the batch.
         name = shlex.quote(str(host / f"{TEMPORARY}{os.urandom(8).hex()}"))
-        flush = f"true >{name}; rm {name}"
+        numbers = " ".join(map(str, range(_CLOSED_AT_ONCE)))
+        flush = f"mkdir {name}; for i in {numbers}; do true >{name}/$i; done; rm -r {name}"
         self._run(f"ls -ln {REQUESTS_IN_CELL}/filler >/dev/null; {flush}", _TIMEOUT)
 
     def _stage(self, edit: Edit, path: Path) -> None:
