@@ -222,10 +222,11 @@ def test_a_tracer_works_but_gets_no_say_in_the_filter(cell, runtime):
 
 
 @pytest.mark.parametrize("runtime", ["gvisor"], indirect=True)
-def test_files_change_both_ways_while_it_runs(cell, runtime):
+def test_live_files_change_both_ways_at_once(cell, runtime):
     workspace = cell.directory({"in": "old"})
     script = "cat in >out; echo ready; read _; cat in"
-    process = cell.start("sh", "-c", script, flags=["--workspace", workspace], stdin=subprocess.PIPE)
+    flags = ["--workspace", workspace, "--workspace-mode", "live"]
+    process = cell.start("sh", "-c", script, flags=flags, stdin=subprocess.PIPE)
     assert process.stdout.readline() == "ready\n"
     assert (workspace / "out").read_text() == "old"
     (workspace / "in").write_text("newer")

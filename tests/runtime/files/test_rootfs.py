@@ -156,13 +156,14 @@ def test_a_home_among_the_tools_is_not_shown(cell, runtime):
     assert done.stdout.split() == ["project", "file", "new"], done.stderr
 
 
-def test_a_root_file_system_in_the_workspace_cannot_be_changed(cell):
+@pytest.mark.parametrize(("mode", "listed"), [("live", "root\n"), ("sync", "moved\n")])
+def test_a_root_file_system_in_the_workspace_cannot_be_changed(cell, mode, listed):
     work = cell.directory({"root/marker": ""})
     for name in ("bin", "lib", "lib64"):
         (work / "root" / name).symlink_to(f"usr/{name}")
-    flags = ["--workspace", work, "--rootfs", work / "root", "--ro", "/usr"]
+    flags = ["--workspace", work, "--rootfs", work / "root", "--ro", "/usr", "--workspace-mode", mode]
     done = cell("sh", "-c", "echo changed >root/marker; mv root moved; ls", flags=flags)
-    assert done.stdout == "root\n", done.stderr
+    assert done.stdout == listed, done.stderr
     assert (work / "root/marker").read_text() == ""
 
 

@@ -136,8 +136,8 @@ def test_the_hosts_changes_reach_the_cell_and_raise_events(cell, runtime):
     )
     state = "find . | LC_ALL=C sort; cat src/* dist/* fresh/deep/* there/* fixed/*"
     expected = on_host(work, state)
-    run.comes_to(state, expected)
     run.comes_to("cut -d= -f1 .env; grep -c Zq7w2Lr9 .env", "API_TOKEN\n0\n")
+    run.comes_to(state, expected)
     assert {f"directory {name}" for name in ("saved", "new", "gone")} <= set(
         run("cat /tmp/events").splitlines()
     )

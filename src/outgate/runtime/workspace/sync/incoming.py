@@ -33,7 +33,7 @@ from outgate.runtime.workspace.versions import Agreed
 LARGEST_FILTERED = 64 << 20  # a larger file that may need a mask is not brought in
 
 _EDITS_AT_ONCE = 50
-_MOST_RELEASES, _REFRESH_SECONDS = 6, 30
+_MOST_RELEASES, _LONGEST_REFRESH_PAUSE = 6, 60
 _LOCKED_BY_GIT = (Role.REF, Role.CHECKOUT)
 
 
@@ -69,7 +69,7 @@ class Incoming:
         self._read_only = tuple(f"{each.relative_to(host)}/" for each in read_only if host in each.parents)
         self._say, self._has_warned = say, False
         self._stale: set[str] = set()  # directories that the host removed, and that the cell still holds
-        self._next_refresh = 0.0
+        self._next_refresh, self._refresh_pause = 0.0, 1.0
         self._owner = host.stat().st_uid
         self._snapshots = Snapshots(sides.copy.directory / "incoming")
         self.displaced = Displaced(sides.view, ".from-cell", only_unlinked=True)
@@ -176,7 +176,8 @@ class Incoming:
             sides.copy.forget_lookups()
             stale = list(filter(sides.copy.is_stale, stale))
         self._stale.update(stale)
-        self._next_refresh = time.monotonic() + _REFRESH_SECONDS
+        self._refresh_pause = min(2 * self._refresh_pause, _LONGEST_REFRESH_PAUSE)
+        self._next_refresh = time.monotonic() + self._refresh_pause
         if (replaced := [path for path in stale if sides.host.status(path)]) and not self._has_warned:
             self._has_warned = True
             self._say(
