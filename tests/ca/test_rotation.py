@@ -120,7 +120,8 @@ def test_a_cell_trusts_the_whole_set_and_cannot_touch_the_files(cell, gateway):
         certutil -L -d ~/.pki/nssdb; curl -sS https://origin.test/
     """
     for flags in (("--gateway", "--state-dir", gate.state_dir), ("--config", directory / "config.yaml")):
-        done = cell("sh", "-c", script, allow=["origin.test"], flags=[*flags, "--workspace", directory])
+        shared = ["--workspace", directory, "--show", directory / "control"]
+        done = cell("sh", "-c", script, allow=["origin.test"], flags=[*flags, *shared])
         assert signer.pem + incoming.pem in done.stdout, done.stderr
         assert "hello" in done.stdout and done.stdout.count("C,,") == 2, done.stderr
         assert "UNRELATED" in done.stdout and "PRIVATE" not in done.stdout

@@ -89,13 +89,14 @@ def test_a_bad_profile(tmp_path, text, problem):
 def test_what_a_key_brings(cell, origin, profile):
     script = f"""
         echo $Colour $SIZE $TOOL_KEY $OTHER_KEY; cat /etc/tool/settings ~/.tool/first
-        echo > tool.yaml || mv tool.yaml other || echo protected
+        echo > tool.yaml
         curl -so /dev/null -w '%{{http_code}} ' -H 'x-key: somebody-elses' https://origin.test/echo; {FETCH}
     """
     flags = ["--agent", profile, "--workspace", profile.parent, "--env", "SIZE=2"]
     urls = ("origin.test/echo", "origin.test/", "dual.test/")
     done = cell("-c", script, "sh", *urls, flags=flags, env={"OTHER_KEY": KEY})
-    expected = "red 2 outgate-placeholder-TOOL_KEY\nfixed\nseeded\nprotected\n403 200 403 403 "
+    expected = "red 2 outgate-placeholder-TOOL_KEY\nfixed\nseeded\n403 200 403 403 "
+    assert "withheld tool.yaml" in done.stderr and profile.read_text().strip()
     assert done.stdout == expected, done.stderr
     assert [each.header("x-key") for each in origin.requests] == [KEY]
 

@@ -221,6 +221,8 @@ class _Search:
 
     def _is_shown(self, path: Path) -> bool:
         """Whether the cell has the very file or directory at which the path ends on the host."""
+        if any(map(real(path).is_relative_to, self._spec.files.shared)):  # a copy has inodes of its own
+            return True
         try:
             with mounts.opened(self._rootfs.root / real(path).relative_to("/")) as shown:
                 return os.path.samestat(os.fstat(shown), path.stat())
