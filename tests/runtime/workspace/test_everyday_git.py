@@ -142,3 +142,11 @@ def test_a_cell_prunes_no_work_tree_that_it_cannot_see(cell, runtime):
     twins = Twins(cell, runtime, f"{IN_MAIN}git worktree add -q ../linked other", workspace="main")
     assert twins.in_cell("git worktree prune && test ! -e .git/worktrees/linked", *FLAGS).returncode == 0
     assert twins.on_host("git branch --show-current", twins.tops[1] / "linked") == "other\n"
+
+
+def test_a_lock_of_the_hosts_git_does_not_stop_the_cells(cell, runtime):
+    twins = Twins(
+        cell, runtime, f"{REPOSITORY}\ntouch .git/index.lock .git/HEAD.lock .git/refs/heads/main.lock"
+    )
+    done = twins.in_cell("echo x >> a && git commit -qam x", "--workspace-mode=review")
+    assert done.returncode == 0, done.stderr

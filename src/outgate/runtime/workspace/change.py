@@ -46,6 +46,7 @@ class Change:
     names: frozenset[str] | None = None
     existed: bool = False  # whether the cell is known to have started from a file of the host's
     is_gone: Callable[[], bool] = field(default=bool, compare=False, repr=False)  # a running cell removed it
+    sees_lock: bool = False  # whether a running cell's git would see the host's `.lock` file for this path
 
     @classmethod
     def of(

@@ -12,7 +12,7 @@ import stat
 import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -27,6 +27,8 @@ from outgate.runtime.spec import User
 from outgate.runtime.workspace import overlay
 from outgate.runtime.workspace.copy import UPPER, WorkspaceCopy
 from outgate.runtime.workspace.host_tree import PRIVATE
+
+_MOST_HIDDEN_LOCKS = 100  # of one kind; a running cell's other refs are applied without their locks
 
 
 class Places(NamedTuple):
@@ -67,6 +69,14 @@ class MountedCopy(WorkspaceCopy):
         if self.why_full or self.only is not None:
             self._copy_in_full(limited)
 
+    def _hide_git_locks(self) -> None:
+        """Hide the host's usual lock files. The overlay remembers one that it saw, and git then fails."""
+        top = self.host if os.path.isfile(self.host / "HEAD") else self.host / ".git"
+        with suppress(OSError):
+            for pattern in ("index", "HEAD", "packed-refs", "worktrees/*/index", "refs/heads/*"):
+                for path in islice(top.glob(pattern), _MOST_HIDDEN_LOCKS):
+                    self.middle.remove(PurePosixPath(f"{path.relative_to(self.host)}.lock"))
+
     def forget_lookups(self) -> None:
         """Make the view show the host's present entries, except for those that are in use."""
         if self.is_overlay:
@@ -98,6 +108,8 @@ class MountedCopy(WorkspaceCopy):
         if any(not any(map(path.is_relative_to, self.hidden)) for path in inner):
             return "other file systems are mounted in it"
         self.middle.remove(PurePosixPath(PRIVATE))  # files with real secrets pass through it during an apply
+        if self.only is None:
+            self._hide_git_locks()
         lower, owner = self.host, self.host.stat()
         if is_host_root() and owner.st_uid != self.user.uid:
             (lower := self._places.mounts / "lower").mkdir()

@@ -123,9 +123,9 @@ class Writer:
         earlier, found = self._versions.original(step.path), step.found
         saves = not (earlier and self._comparison.host_has(step.path, found, earlier.version, earlier.print))
         # A running cell can read the host's directory, and the old or rewritten file may hold secrets.
-        is_private = (step.source or (found and not step.finds_directory)) and self._tree.open_private(
-            step.path
-        )
+        # Its `git add -A` would also take any temporary file.
+        has_temporary = step.change.kind in (Kind.FILE, Kind.LINK) or (found and not step.finds_directory)
+        is_private = has_temporary and self._tree.open_private(step.path)
         old = found or os.stat_result((0,) * 10)
         return Intent(
             step.path,
@@ -160,7 +160,7 @@ class Writer:
     @contextmanager
     def _git_lock(self, step: Step) -> Iterator[None]:
         """Hold git's own lock on a ref or the index, or a `git status` could write the old one back."""
-        if step.phase not in _LOCKED_BY_GIT or step.change.kind is not Kind.FILE:
+        if step.phase not in _LOCKED_BY_GIT or step.change.kind is not Kind.FILE or step.change.sees_lock:
             yield
             return
         self._tree.write(Change.holding(lock := f"{step.path}.lock", b""), lock)

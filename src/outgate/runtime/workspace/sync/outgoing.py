@@ -69,8 +69,13 @@ class Outgoing:
                     waiting.append(path)
                     continue
                 self.displaced.hold(path)
-            changes.append(replace(self._sparing_the_hosts(change), is_gone=partial(self._is_gone, path)))
+            spared, is_gone = self._sparing_the_hosts(change), partial(self._is_gone, path)
+            changes.append(replace(spared, is_gone=is_gone, sees_lock=self._sees_lock(path)))
         return changes, waiting
+
+    def _sees_lock(self, path: str) -> bool:
+        copy = self._sides.copy
+        return copy.is_overlay and not os.path.lexists(copy.middle.path / f"{path}.lock")
 
     def _is_gone(self, path: str) -> bool:
         return not os.path.lexists(self._sides.copy.upper / path)
