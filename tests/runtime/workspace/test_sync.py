@@ -8,8 +8,10 @@ from contextlib import closing
 
 import pytest
 
+from outgate.runtime.backends import requirements
 from tests.lab import seal, waiting
 from tests.lab.cells import ORDINARY
+from tests.runtime.agents.test_real_agents import NEWER_RUNSC
 
 SHARED_KERNELS = pytest.mark.parametrize("runtime", ["gvisor", "namespace", "namespace-user"], indirect=True)
 BOTH_KERNELS = pytest.mark.parametrize("runtime", ["gvisor", "namespace"], indirect=True)
@@ -309,6 +311,23 @@ def test_the_cell_never_sees_the_hosts_log_beside_its_own_database(cell):
         connection.execute("INSERT INTO rows VALUES (2)")
         assert run("sqlite3 data/app.db 'SELECT * FROM rows'") == "1\n"
     assert "conflict" in run.finish().stderr
+
+
+@pytest.mark.parametrize("runtime", ["gvisor"], indirect=True)
+def test_both_directions_with_the_cache_of_a_recent_runsc(cell, runtime):
+    if not NEWER_RUNSC.exists():
+        pytest.skip("needs the newer runsc that .ci/run unpacks")
+    work, runsc = cell.directory({"file": "first"}), requirements.path("runsc")
+    subprocess.run(["mount", "--no-mtab", "--bind", NEWER_RUNSC, runsc], check=True)
+    try:
+        run = Running(cell, work)
+        run("cat file >copy; ls")
+        wait_for(lambda: content(work / "copy") == "first")
+        on_host(work, "printf 'second, longer' >file; mkdir new; printf ! >new/file")
+        run.comes_to("cat file */file", "second, longer!")
+        assert is_clean(run.finish())
+    finally:
+        subprocess.run(["umount", "--no-mtab", "--lazy", runsc], check=True)
 
 
 @pytest.mark.parametrize("runtime", ["gvisor"], indirect=True)

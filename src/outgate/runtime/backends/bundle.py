@@ -46,7 +46,6 @@ def _configuration(launch: Launch, env: dict[str, str], files: dict[str, Path]) 
         "hostname": "cell",
         "root": {"path": str(ROOT), "readonly": False},
         "mounts": list(_mounts(launch, files)),
-        "annotations": dict(_caching(launch)),
         "process": {
             # With a terminal, runsc uses stdin as stdout and stderr too.
             "terminal": launch.terminal and all(map(os.isatty, launch.streams)),
@@ -105,7 +104,7 @@ def _mounts(launch: Launch, files: dict[str, Path]) -> Iterator[dict[str, object
         shared.add(HOME)
     if copies := launch.spec.files.copies:  # to runsc, all that is below a read-only mount is read-only
         shared |= {str(launch.rootfs.cwd / path) for path in copies.writable}
-    for path in sorted(shared):
+    for path in sorted(shared - _cached(launch, shared)):
         source = f"{ROOT}{path}"
         is_given = Path(path) in launch.spec.files.read_write and os.path.isfile(source)
         if (is_given or os.path.isdir(source)) and os.path.realpath(source) == source:
@@ -114,11 +113,17 @@ def _mounts(launch: Launch, files: dict[str, Path]) -> Iterator[dict[str, object
             yield {"destination": path, "type": "bind", "source": source, "options": options}
 
 
-def _caching(launch: Launch) -> Iterator[tuple[str, str]]:
-    """Yield the annotations that give the sandbox exclusive access to a mount, which it then caches."""
-    for number, path in enumerate(launch.file_helper.directories if launch.file_helper else ()):
-        for key, value in (("source", f"{ROOT}{path}"), ("type", "bind"), ("share", "container")):
-            yield f"dev.gvisor.spec.mount.copy{number}.{key}", value
+def _cached(launch: Launch, shared: set[str]) -> set[str]:
+    """Return the paths that stay part of the root, so that the sandbox caches them.
+
+    A mount's annotation cannot ask for that: with one, a recent runsc keeps the cell's writes from the host.
+    """
+    cached = set()
+    for directory in launch.file_helper.directories if launch.file_helper else ():
+        above = shared.intersection(map(str, directory.parents))
+        if above <= {"/tmp"}:  # only the cell writes /tmp, and runsc leaves it alone if it is not empty
+            cached |= {str(directory), *above}
+    return cached
 
 
 def _limits(launch: Launch) -> Iterator[dict[str, object]]:
