@@ -11,13 +11,15 @@ class Mount(NamedTuple):
     path: Path
     kind: str
     options: frozenset[str]  # of the file system
+    number: int = 0  # as `mount_id` gives it
 
 
 def read_mounts(proc: Path = Path("/proc")) -> list[Mount]:
     mounts = []
     for line in (proc / "self/mountinfo").read_bytes().split(b"\n")[:-1]:
         fields = [os.fsdecode(re.sub(rb"\\([0-7]{3})", _unescape, field)) for field in line.split(b" ")]
-        mounts.append(Mount(Path(fields[3]), Path(fields[4]), fields[-3], frozenset(fields[-1].split(","))))
+        options = frozenset(fields[-1].split(","))
+        mounts.append(Mount(Path(fields[3]), Path(fields[4]), fields[-3], options, int(fields[0])))
     return mounts
 
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from outgate.runtime.files.listings import Listings
 from outgate.runtime.files.safe_paths import Listing, hard_links, walk
 from outgate.runtime.workspace import git, own_code, stubs
 
@@ -20,6 +21,7 @@ SETTINGS = SETTINGS_FILES | {".claude", ".codex", ".vscode"}
 CONFIG_COPIES = "outgate-config"  # in a git directory shared live, where the cell's copies of its configs are
 # Packages ship such settings by accident, and a pinned package could never be removed.
 _PACKAGE_DIRECTORIES = frozenset(("node_modules", "site-packages"))
+_TELLING_NAMES = SETTINGS | {".git", "HEAD"}  # without one, a directory is no repository and has no settings
 _MOST_LINKS = 40
 
 
@@ -64,13 +66,35 @@ class Inventory:
         self.add_top(workspace)
         for listing in walk(workspace, hidden, self.closed.add):
             seen(listing)
-            self.settings.update(settings_in(listing.path, listing.entries, workspace))
-            if ".git" in listing.entries:
-                self.work_trees.add(listing.path)
-            if git.is_git_directory(listing.entries):
-                self.git_directories.add(listing.path)
-            if listing.path.name == "site-packages":
-                self.site_directories.add(listing.path)
+            self._add(listing.path, listing.entries, workspace)
+
+    def add_listed(self, workspace: Path, hidden: Collection[Path], listings: Listings) -> None:
+        """Add what `add_all` does, without reading a directory that is as an earlier walk found it."""
+        self.add_top(workspace)
+        waiting, left_out = [str(workspace)], frozenset(map(str, hidden))
+        while waiting:
+            if (directory := waiting.pop()) in left_out:
+                continue
+            try:
+                entries = listings.of(directory)
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except OSError:
+                self.closed.add(Path(directory))
+                continue
+            waiting += [f"{directory}/{name}" for name in entries.subdirectories]
+            names = [*entries.subdirectories, *entries.files]
+            if not _TELLING_NAMES.isdisjoint(names) or directory.endswith("/site-packages"):
+                self._add(Path(directory), names, workspace)
+
+    def _add(self, directory: Path, names: Collection[str], workspace: Path) -> None:
+        self.settings.update(settings_in(directory, names, workspace))
+        if ".git" in names:
+            self.work_trees.add(directory)
+        if git.is_git_directory(names):
+            self.git_directories.add(directory)
+        if directory.name == "site-packages":
+            self.site_directories.add(directory)
 
 
 class Protection:

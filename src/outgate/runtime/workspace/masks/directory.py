@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from outgate.base.cell_protocol import MOST_GUARDED
 from outgate.base.text import printable
+from outgate.runtime.files.listings import Listings
 from outgate.runtime.files.safe_paths import hard_links
 from outgate.runtime.spec import CannotStart, Files
 from outgate.runtime.workspace.host_tree import PRIVATE
@@ -48,11 +49,11 @@ class Masks:
         self._guard = guard
         self._unmasked: list[str] = []  # the text of the credential files that the cell may read
 
-    def scan(self, starts: Sequence[Path]) -> None:
+    def scan(self, starts: Sequence[Path], listings: Listings) -> None:
         """Find and read the credential files at or below `starts`."""
         indexes, links = Indexes(), dict[str, dict[str, Format]]()
         for start in starts:
-            for path, format in credential_files(self.host, start, self._hidden, self.databases):
+            for path, format in credential_files(self.host, start, self._hidden, listings, self.databases):
                 if not os.path.islink(self.host / path):
                     self._take(path, format, indexes)
                 elif target := self._target(path):
@@ -175,6 +176,7 @@ class RunMasks:
 
         `send` is called with the values that are found after `take_values`.
         """
+        self.listings = Listings()  # which the search for protected paths uses again
         self._files = files
         self._placeholders = placeholders
         self._given = "\0".join(given)
@@ -199,7 +201,7 @@ class RunMasks:
             inputs = (Path(os.path.realpath(host / each)) for each in self._files.copies.inputs)
             starts = [each for each in inputs if each.is_relative_to(host)]
         self._directories[host] = masks = Masks(host, self._files, self._placeholders, self._guard)
-        masks.scan(starts)
+        masks.scan(starts, self.listings)
 
     def of(self, host: Path) -> Masks:
         """Return a directory's masks. One that is not shared has none: a file named to `--rw` is shown."""

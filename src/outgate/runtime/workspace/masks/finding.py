@@ -6,11 +6,13 @@ it leaves out depends on names alone: a marker file, such as `pyvenv.cfg`, is on
 
 import errno
 import os
+import re
 import stat
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from outgate.runtime.files import mounts
+from outgate.runtime.files.listings import Listings
 from outgate.runtime.workspace.databases import ENDINGS as DATABASE_ENDINGS
 from outgate.runtime.workspace.masks import formats
 from outgate.runtime.workspace.masks.formats import BEGINNINGS, ENDINGS, Format
@@ -18,6 +20,10 @@ from outgate.runtime.workspace.masks.formats import BEGINNINGS, ENDINGS, Format
 # Packages ship keys as their tests' fixtures.
 _PACKAGES = frozenset(("node_modules", "site-packages", "dist-packages", "bower_components"))
 _GIT_DATA = frozenset(("objects", "refs", "lfs", "rr-cache"))
+_ENDINGS = (*ENDINGS, *DATABASE_ENDINGS)
+# A pattern that starts with a fixed character is found fastest, so endings are sought in reversed text.
+_BEGINS = re.compile(f"/(?:{'|'.join(map(re.escape, BEGINNINGS))})")
+_ENDS = re.compile(f"/(?:{'|'.join(re.escape(each[::-1]) for each in _ENDINGS)})")
 _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.ENAMETOOLONG)
 
 
@@ -39,39 +45,45 @@ def format_at(top: Path, path: str) -> Format | None:
 
 
 def credential_files(
-    top: Path, start: Path, skipped: Collection[Path], databases: list[str] | None = None
+    top: Path, start: Path, skipped: Collection[Path], listings: Listings, databases: list[str] | None = None
 ) -> Iterator[tuple[str, Format]]:
     """Yield each file or link at or below `start` that has such a name, by its path relative to `top`.
 
     The paths that may be SQLite's are added to `databases`, so that they need no walk of their own.
     """
-    endings = (*ENDINGS, *DATABASE_ENDINGS)
     left_out, cut = set(map(str, skipped)), len(f"{top}/")
     waiting, named = ([str(start)], []) if start.is_dir() else ([], [str(start)])
     while waiting:
         if (directory := waiting.pop()) in left_out:
             continue
-        in_git = "/.git/" in f"{directory}/"
-        takes_all = in_git or directory.endswith((".git", "/.ssh"))
         try:
-            with os.scandir(directory) as entries:
-                for entry in entries:
-                    name = entry.name
-                    if entry.is_dir(follow_symlinks=False):
-                        if name not in _PACKAGES and not (name in _GIT_DATA and _is_repository(directory)):
-                            waiting.append(entry.path)
-                    elif takes_all or name.endswith(endings) or name.startswith(BEGINNINGS):
-                        named.append(entry.path)
+            entries = listings.of(directory)
         except (FileNotFoundError, NotADirectoryError, PermissionError):  # the cell cannot list it either
             continue
         except OSError:
             if len(os.fsencode(directory)) < os.pathconf("/", "PC_PATH_MAX"):
                 raise
+            continue
+        for name in entries.subdirectories:
+            if name not in _PACKAGES and not (name in _GIT_DATA and _is_repository(directory)):
+                waiting.append(f"{directory}/{name}")
+        takes_all = "/.git/" in directory or directory.endswith((".git", "/.ssh"))
+        if takes_all or _has_candidate(entries.joined):
+            named += [
+                f"{directory}/{name}"
+                for name in entries.files
+                if takes_all or name.endswith(_ENDINGS) or name.startswith(BEGINNINGS)
+            ]
     for path in sorted(named):
         if databases is not None and path.endswith(DATABASE_ENDINGS):
             databases.append(path[cut:])
         if path not in left_out and (format := format_at(top, path[cut:])):
             yield path[cut:], format
+
+
+def _has_candidate(joined: str) -> bool:
+    """Whether any of a directory's names has one of the beginnings or endings."""
+    return bool(_BEGINS.search(f"/{joined}") or _ENDS.search(f"/{joined[::-1]}"))
 
 
 def _is_repository(directory: str) -> bool:
