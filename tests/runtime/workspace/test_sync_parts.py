@@ -115,3 +115,14 @@ def test_a_failure_of_the_loop_is_reported(tmp_path):
     (line,) = said
     assert "no longer synchronised" in line
     assert "No such file" in line
+
+
+def test_a_scan_goes_no_further_once_the_run_ends(tmp_path):
+    (tmp_path / "file").touch()
+    stopped = [True]
+    watch = TreeWatch(tmp_path, 0, lambda _: False, most_watches=0, is_stopped=lambda: bool(stopped))
+
+    assert not watch.take()
+    stopped.clear()
+    assert list(watch.take()) == ["file"]
+    watch.close()

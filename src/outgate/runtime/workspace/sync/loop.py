@@ -38,10 +38,11 @@ class CopySync:
         editor: Editor,
         read_only: Collection[Path],
         most_watches: int,
+        is_stopped: Callable[[], bool],
         say: Callable[[str], None],
         undo: ExitStack,
     ) -> None:
-        self._sides = sides = Sides(shared.copy, shared.applier, most_watches, undo)
+        self._sides = sides = Sides(shared.copy, shared.applier, most_watches, is_stopped, undo)
         self._outgoing = Outgoing(sides, say)
         self._incoming = Incoming(sides, editor, shared.filters, read_only, say)
         self._say = say
@@ -110,9 +111,10 @@ class SyncLoop:
         try:
             with ExitStack() as undo:
                 watches = watch_allowance() // (2 * len(self._shared))
+                is_stopped = self._stopped.is_set
                 self._repeat(
                     [
-                        CopySync(each, self._editor, self._read_only, watches, self._say, undo)
+                        CopySync(each, self._editor, self._read_only, watches, is_stopped, self._say, undo)
                         for each in self._shared
                     ]
                 )

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, closing
 
 from outgate.runtime.workspace import databases
@@ -17,7 +17,14 @@ from outgate.runtime.workspace.sync.tree_watch import TreeWatch
 
 
 class Sides:
-    def __init__(self, copy: MountedCopy, applier: Applier, most_watches: int, undo: ExitStack) -> None:
+    def __init__(
+        self,
+        copy: MountedCopy,
+        applier: Applier,
+        most_watches: int,
+        is_stopped: Callable[[], bool],
+        undo: ExitStack,
+    ) -> None:
         self.copy, self.applier = copy, applier
         self.host, self.view, self.upper = (
             undo.enter_context(closing(HostTree(top))) for top in (copy.host, copy.view, copy.upper)
@@ -28,7 +35,9 @@ class Sides:
         )
         is_git = all(os.path.exists(copy.host / name) for name in ("HEAD", "objects", "refs"))
         self.on_host, self.in_cell = Pending(is_git_directory=is_git), Pending(is_git_directory=is_git)
-        self.host_watch = TreeWatch(copy.host, copy.started_ns, self._skips, most_watches=most_watches)
+        self.host_watch = TreeWatch(
+            copy.host, copy.started_ns, self._skips, most_watches=most_watches, is_stopped=is_stopped
+        )
         undo.callback(self.host_watch.close)
         # Before Linux 6.5, a write through an overlay raises no event in its upper directory.
         self.cell_watch = TreeWatch(copy.upper, 0, self._skips, most_watches=most_watches, trust_events=False)

@@ -56,10 +56,12 @@ class TreeWatch:
         *,
         most_watches: int,
         trust_events: bool = True,
+        is_stopped: Callable[[], bool] = lambda: False,
     ) -> None:
         """Watch for changes since `since_ns`. Without `trust_events`, watched directories are scanned too."""
         self._top, self._since_ns, self._skips = top, since_ns, skips
         self._most_watches, self._trust_events = most_watches, trust_events
+        self._is_stopped = is_stopped  # so the end of a run does not wait for a scan
         self._device = top.stat().st_dev
         self._directories: dict[str, _Directory] = {}
         self._watched: dict[int, str] = {}
@@ -88,7 +90,7 @@ class TreeWatch:
             self._scan_again(watched_too=not self._trust_events)
             self._next_scan = began + _SHORTEST_PAUSE
         if self._to_scan:
-            while self._to_scan and time.monotonic() < began + _BATCH_SECONDS:
+            while self._to_scan and time.monotonic() < began + _BATCH_SECONDS and not self._is_stopped():
                 self._scan(*self._to_scan.popleft())
             self._scan_seconds += time.monotonic() - began
             if not self._to_scan:
@@ -135,6 +137,8 @@ class TreeWatch:
 
     def _forget(self, top: str) -> None:
         """Report all that a directory held, if one was known at the path."""
+        if top not in self._directories:  # as for every file of a scan
+            return
         waiting = [top]
         while waiting:
             if known := self._directories.pop(path := waiting.pop(), None):
