@@ -140,9 +140,7 @@ def test_the_hosts_changes_reach_the_cell_and_raise_events(cell, runtime):
     expected = on_host(work, state)
     run.comes_to("cut -d= -f1 .env; grep -c Zq7w2Lr9 .env", "API_TOKEN\n0\n")
     run.comes_to(state, expected)
-    assert {f"directory {name}" for name in ("saved", "new", "gone")} <= set(
-        run("cat /tmp/events").splitlines()
-    )
+    run.comes_to("grep -xE 'directory (saved|new|gone)' /tmp/events | sort -u | wc -l", "3\n")
     inodes = on_host(work, "find . -printf '%i %C@ %p\\n'")
     run("printf mine >src/saved")
     wait_for(lambda: content(work / "src/saved") == "mine")
