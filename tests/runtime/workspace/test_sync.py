@@ -323,7 +323,7 @@ def test_both_directions_with_the_cache_of_a_recent_runsc(cell, runtime):
         wait_for(lambda: content(work / "copy") == "first")
         on_host(work, "printf 'second, longer' >file; mkdir new; printf ! >new/file")
         run.comes_to("cat file */file", "second, longer!")
-        assert is_clean(run.finish())
+        assert is_clean(done := run.finish()), done.stderr
     finally:
         subprocess.run(["umount", "--no-mtab", "--lazy", runsc], check=True)
 

@@ -105,6 +105,10 @@ class SandboxEditor:
             for source in staged:
                 (self._requests / source).unlink(missing_ok=True)
         made = set(map(int, _MADE.findall(answer)))
+        if self._stopped.is_set():
+            for index, edit in enumerate(edits):
+                if index not in made:
+                    _restore_mode(view, edit)
         return {edit.change.path for index, edit in enumerate(edits) if index in made}
 
     def release_directories(self, host: Path) -> None:
@@ -148,6 +152,18 @@ class SandboxEditor:
         finally:
             request.unlink()
         return answer
+
+
+def _restore_mode(view: HostTree, edit: Edit) -> None:
+    """Undo the mode that kept writers away, since the cell ended in the middle of an edit."""
+    if edit.before is None or edit.method is Method.RENAME:
+        return
+    mode = edit.before.st_mode & PERMISSIONS
+    with suppress(OSError):
+        now = view.status(edit.change.path)
+        if now and S_ISREG(now.st_mode) and now.st_mode & PERMISSIONS in {0, mode & ~0o222} - {mode}:
+            directory, name = view.to_write(edit.change.path)
+            os.chmod(name, mode, dir_fd=directory)
 
 
 def _script(host: Path, edit: Edit, source: str) -> str:
