@@ -1,6 +1,7 @@
 """Everyday git gives the same in a cell as on the host, with default settings."""
 
 import os
+import shutil
 
 import pytest
 
@@ -20,8 +21,8 @@ LFS = """
 IN_MAIN = f"mkdir main; cd main\n{REPOSITORY}\n"
 
 
-def succeed(twins, *steps, **options):
-    done = twins.compare(steps, *FLAGS, **options)
+def succeed(twins, *steps, flags=(), **options):
+    done = twins.compare(steps, *flags, *FLAGS, **options)
     assert set(done.statuses) == {"0"}, done.stderr
     return done
 
@@ -89,6 +90,7 @@ def test_the_users_identity_ignore_file_and_lfs(cell, runtime):
         "echo MODE=test > .env; seq 1000 > big.bin; printf 'a\\r\\n' > dos; git add -A; git commit -m x",
         "git checkout third && git cherry-pick main",
         "rm big.bin && git checkout big.bin",
+        flags=["--ro", shutil.which("git-lfs")] if runtime.is_vm else [],  # the image has none
     )
     shown = twins.on_host(
         "git log -1 --format='%ae %ce'; git show :big.bin :dos; git ls-files", twins.workspace
@@ -148,5 +150,6 @@ def test_a_lock_of_the_hosts_git_does_not_stop_the_cells(cell, runtime):
     twins = Twins(
         cell, runtime, f"{REPOSITORY}\ntouch .git/index.lock .git/HEAD.lock .git/refs/heads/main.lock"
     )
-    done = twins.in_cell("echo x >> a && git commit -qam x", "--workspace-mode=review")
-    assert done.returncode == 0, done.stderr
+    done = twins.in_cell("echo x >> a && git commit -qam x && git log -1 --format=%s", *FLAGS)
+    assert done.stdout == "x\n", done.stderr
+    assert "git on the host has locked it" in done.stderr
