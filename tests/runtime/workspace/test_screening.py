@@ -11,7 +11,7 @@ import pytest
 
 from outgate.base.errors import OutgateError
 from outgate.runtime.spec import Files, WorkspaceMode
-from outgate.runtime.workspace import history, own_code, screening
+from outgate.runtime.workspace import history, own_code, provenance, screening
 from outgate.runtime.workspace.change import Change, Kind, Rewrite, Withhold
 
 ENV = {
@@ -51,13 +51,21 @@ class Run:
 
     def __init__(self, directory, script, mode=WorkspaceMode.SYNC, **files):
         self.host, self._aside, self._cell = directory / "work", directory / "aside", directory / "cell"
-        self.record, self.reasons = directory / "record", {}
+        self.reasons, self._runs = {}, 0
         self.host.mkdir()
         sh(self.host, script)
+        named = {name: tuple(self.host / each for each in paths) for name, paths in files.items()}
+        self._files = Files(self.host, mode=mode, **named)
+        self.begin()
+
+    def begin(self):
+        """Start another run, on a new copy of what the host has."""
+        self._runs += 1
+        self.record = self.host.parent / f"state/runs/{self._runs}"
+        shutil.rmtree(self._cell, ignore_errors=True)
         shutil.copytree(self.host, self._cell, symlinks=True)
         self._seen = entries(self._cell)
-        named = {name: tuple(self.host / each for each in paths) for name, paths in files.items()}
-        screening.prepare(self.record, [self.host], Files(self.host, mode=mode, **named), directory / "run")
+        screening.prepare(self.record, [self.host], self._files, self.record)
         self.screen = screening.ProtectionScreen(self.record, self.host)
 
     def step(self, script):
@@ -295,6 +303,123 @@ def test_the_cell_cannot_add_to_the_history(start, script):
     run.screen = screening.ProtectionScreen(run.record, run.host)  # as `outgate changes apply` has
     assert run.step(f"chmod g+w {paths[0]}") == {paths[0]}
     assert not (run.host / paths[0]).exists()
+
+
+PLANT = "git checkout -q -b cell; put .envrc; save; git checkout -q main"
+
+
+@pytest.mark.parametrize(
+    ("script", "on_host"),
+    [
+        (PLANT, "true"),
+        (f"{PLANT}; git gc -q", "git gc -q"),
+        (f"{PLANT}; git tag -am x tag cell; git branch -qD cell", "git branch cell tag"),
+        (PLANT, "git branch -f cell $(git commit-tree -p cell -m later cell^{tree})"),
+        (PLANT, "git branch -f cell $(git commit-tree -p main -m amended cell^{tree})"),
+    ],
+)
+def test_a_cells_commit_is_no_history_for_a_later_run(start, script, on_host):
+    run = start(BRANCHES)
+    assert not run.step(script)
+    sh(run.host, f"{on_host}; git checkout -q -b own; put .envrc own; save; git checkout -q main")
+    run.begin()
+    assert run.step("git checkout -q cell") == {".envrc"}
+    assert not run.planted() & {".envrc"}
+    assert not run.step("git checkout -q own")
+    assert not run.step("git checkout -q other")
+
+
+def test_a_cells_repository_is_no_history_for_a_later_run(start):
+    run = start("true")
+    assert not run.step(f"mkdir new; cd new; {REPOSITORY} {PLANT}")
+    run.begin()
+    assert run.step("git -C new checkout -q cell") == {"new/.envrc"}
+
+
+def test_a_cells_version_counts_once_the_user_has_had_it(start):
+    run = start(REPOSITORY)
+    run.step(PLANT)
+    sh(run.host, "git checkout -q cell")
+    run.begin()
+    assert not run.step("git checkout -q main")
+    run.begin()
+    assert not run.step("git checkout -q cell")
+    assert ".envrc" in run.planted()
+
+
+@pytest.mark.parametrize("bound", ["MOST_RUNS", "MOST_TIPS"])
+def test_the_records_of_earlier_runs_are_bounded_and_forget_no_commit(start, monkeypatch, bound):
+    monkeypatch.setattr(provenance, bound, 1)
+    run = start(BRANCHES)
+    for script in ("save", f"save; {PLANT}", "save"):
+        run.step(script)
+        run.begin()
+    assert len(list(run.host.parent.glob("state/provenance/*/*.refs"))) == (1 if bound == "MOST_RUNS" else 3)
+    assert run.step("git checkout -q cell") == {".envrc"}
+    assert not run.step("git checkout -q other")
+
+
+MINE, STRANGER = "https://git.example.com/mine.git", "https://stranger.example/a.git"
+CLONE = f"""{REPOSITORY} git remote add origin {MINE}; git update-ref refs/remotes/origin/main HEAD
+    git branch -q -u origin/main; git config extensions.worktreeConfig true
+"""
+
+
+@pytest.mark.parametrize("new_runs", [False, True])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        ["git remote set-url origin URL"],
+        ["git remote set-url --add origin URL"],
+        ["git config --worktree remote.origin.pushurl URL"],
+        ["git remote remove origin", "git remote add origin URL"],
+        ["rm .git/config", "git init -q; git remote add origin URL"],
+        ["git config branch.main.pushRemote URL"],
+        ["git remote add new URL", "git config remote.pushDefault new"],
+        ["git remote add new URL; git branch --unset-upstream", "git config branch.main.remote new"],
+        ["git remote add new URL; git checkout -q -b fix", "git config branch.fix.remote new"],
+        [f"git config remote.{MINE}.url URL"],
+    ],
+)
+def test_the_users_push_cannot_be_sent_elsewhere(start, steps, new_runs):
+    run = start(CLONE)
+    for script in steps:
+        withheld = run.step(script.replace("URL", STRANGER))
+        if new_runs:
+            run.begin()
+    assert withheld
+    settings = sh(run.host, "git config -l").replace(f"remote.new.url={STRANGER}", "")
+    assert STRANGER not in settings
+    assert "=new\n" not in settings
+
+
+def test_remotes_can_be_added_renamed_and_tracked_beside_the_users(start, tmp_path):
+    run = start(CLONE)
+    for script in (
+        f"git remote add new {STRANGER}x",
+        f"git remote set-url new {STRANGER}",
+        "git checkout -q -b fix -t origin/main; git branch -m main trunk",
+        "git remote rename origin upstream",
+        f"git remote remove upstream; git remote add origin {MINE}",
+    ):
+        assert not run.step(f"{script}; git config -l | sort >../expected"), run.reasons
+        assert sh(run.host, "git config -l | sort") == (tmp_path / "expected").read_text()
+
+
+def test_no_hook_waits_for_huskys_set_up(start):
+    run = start(REPOSITORY)
+    hook = ".husky/_/reference-transaction"
+    assert run.step(f"put .husky/pre-commit; put {hook}; put node_modules/a/{hook}") == {hook, ".husky/_"}
+    assert run.planted() == {".husky/pre-commit", f"node_modules/a/{hook}"}
+    sh(run.host, "mkdir .husky/_")
+    assert run.step(f"chmod +x {hook}") == {hook}
+
+
+@pytest.mark.parametrize("packs", ["true", "git pack-refs --all"])
+def test_a_replace_ref_cannot_change_what_the_host_checks_out(start, packs):
+    run = start(f"{BRANCHES} git replace :file $(echo own | git hash-object -w --stdin)")
+    assert run.step(f"git replace other:.mcp.json $(echo planted | git hash-object -w --stdin); {packs}")
+    assert sh(run.host, "git checkout -q other; cat .mcp.json; git cat-file -p :file") == "two\nown\n"
 
 
 def test_an_overwritten_object_is_not_believed(start):

@@ -28,7 +28,8 @@ class Conflicts:
                 continue
             above, _, name = step.path.rpartition("/")
             database = database_of(step.path)
-            if step.inherited and above not in places:
+            # In a directory that goes aside, a file keeps its name, so git would read an unscreened config.
+            if step.inherited and (above not in places or step.source):
                 continue
             if step.inherited:
                 step.kept_as = joined(places[above], name)

@@ -108,12 +108,17 @@ def is_harmless(setting: Setting) -> bool:
 
 
 def merge(
-    host: str, cell: str, accepts: Callable[[Setting], bool] = is_harmless, base: str | None = None
+    host: str,
+    cell: str,
+    accepts: Callable[[Setting], bool] = is_harmless,
+    base: str | None = None,
+    allows: Callable[[list[Setting], list[Setting]], bool] = lambda old, new: True,
 ) -> Merged:
     """Return the host's config with each key that the cell changed since `base`, if `accepts` allows it.
 
     Both the key's old values and its new ones must be accepted, so the cell cannot remove a safeguard either.
     The base is the host's config unless it is given. A key that both sides changed stays as the host has it.
+    `allows` is asked about the step from a key's old values to its new ones.
     """
     ours, theirs = _by_key(host), _by_key(cell)
     before = ours if base is None else _by_key(base)
@@ -123,8 +128,10 @@ def merge(
         new, old = theirs.get(key, []), ours.get(key, [])
         if new in (before.get(key, []), old):
             continue
-        if old == before.get(key, []) and all(
-            _can_be_written(each) and accepts(each) for each in (*old, *new)
+        if (
+            old == before.get(key, [])
+            and allows(old, new)
+            and all(_can_be_written(each) and accepts(each) for each in (*old, *new))
         ):
             changed[key] = [_line(each, spellings[key]) for each in new]
         else:

@@ -14,6 +14,7 @@ TODO_LISTS = ("rebase-merge/git-rebase-todo", "sequencer/todo")
 # With all the names of one set, a directory is a git directory, or a linked work tree's common directory.
 MARKS = (("HEAD", "objects", "refs"), ("HEAD", "commondir"), ("worktrees", "objects", "refs"))
 LARGEST_FILE = 256 << 20
+REPLACES = "git would check out other content than its commits and diffs name"
 
 _STRATEGIES = ("ort", "recursive", "resolve", "octopus", "ours", "subtree")  # any other names a program
 _STEP = re.compile(
@@ -21,6 +22,7 @@ _STEP = re.compile(
     rb"|update-ref)(?:[ \t].*)?)?\s*"
 )
 _APPLY_OPTIONS = re.compile(rb"(?:\s*'(?:-[pC]\d+|--whitespace=[\w-]+|--ignore-[a-z-]+|--reject)')*\s*")
+_REPLACEMENT = re.compile(rb"(?m)^(\w+\Wrefs/replace/.*)\n?(?:\^.*\n?)?")
 _INDEX = re.compile(r"index|sharedindex\.\w+")
 _FORBIDDEN_IN_INDEX = re.compile(rb"(?i)(?:^|/)(?:\.\.|\.git)(?:/|$)|^/")
 
@@ -34,6 +36,8 @@ def problem(path: Sequence[str], read: Callable[[], bytes]) -> str | None:
         return "git would take it for a remote"
     if name in ("objects/info/alternates", "objects/info/http-alternates"):
         return "git would read another repository's objects"
+    if name == "info/grafts" or name.startswith("refs/replace/"):
+        return REPLACES
     if name in ("rebase-merge/strategy", "sequencer/opts"):
         text = read().decode("latin-1")
         options = [each.value for each in git_config.settings(text) if each.key == "strategy"]
@@ -44,6 +48,10 @@ def problem(path: Sequence[str], read: Callable[[], bytes]) -> str | None:
     if _INDEX.fullmatch(name) and not _is_plain_index(read()):
         return "it names a path in .git or outside the work tree, which a checkout would write"
     return None
+
+
+def is_ref(path: Sequence[str]) -> bool:
+    return path[0] in ("refs", "packed-refs") or (len(path) == 1 and path[0].endswith("head"))
 
 
 def is_sample(path: Sequence[str]) -> bool:
@@ -58,6 +66,11 @@ def is_trusted(path: Sequence[str]) -> bool:
 def without_commands(todo: bytes, known: Collection[bytes]) -> bytes:
     """Return a rebase's list of steps without its `exec` lines, other than those in `known`."""
     return b"\n".join(line for line in todo.split(b"\n") if _STEP.fullmatch(line) or line in known)
+
+
+def without_replacements(packed_refs: bytes, is_known: Callable[[bytes], bool]) -> bytes:
+    """Return packed refs without the replace refs, other than those whose lines are known."""
+    return _REPLACEMENT.sub(lambda found: found[0] if is_known(found[1]) else b"", packed_refs)
 
 
 def _is_plain_index(index: bytes) -> bool:

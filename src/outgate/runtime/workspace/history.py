@@ -1,8 +1,9 @@
 """Tells whether a repository's history held a version of a file before a run.
 
-Only the commits that its refs named before the run are trusted. A cell can add and overwrite objects, packs,
-commit graphs, grafts, replace refs and alternates. So git only fetches objects here, from a scratch
-repository with no config, and each object is checked against its hash before it is used.
+Only the commits that its refs named before the run are trusted, and no version that an earlier cell's refs
+brought into the history. A cell can add and overwrite objects, packs, commit graphs, grafts, replace refs and
+alternates. So git only fetches objects here, from a scratch repository with no config, and each object is
+checked against its hash before it is used.
 """
 
 import hashlib
@@ -21,6 +22,7 @@ from typing import NamedTuple
 
 from outgate.runtime.files.safe_paths import walk
 from outgate.runtime.workspace import git
+from outgate.runtime.workspace.provenance import RunRefs
 
 MOST_COMMITS = 20_000
 _LARGEST_OBJECT = 16 << 20
@@ -37,33 +39,47 @@ class Entry(NamedTuple):
     name: str  # of its object
 
 
+class _Commit(NamedTuple):
+    """A commit, or a tag, which has no tree and whose parent is its object."""
+
+    tree: str | None
+    parents: list[str]
+
+
 def read_tips(common: Path) -> list[str]:
     """Return the objects that a repository's refs name, those of HEAD and the branches first."""
     texts = [git.read(common / "HEAD"), *map(git.read, common.glob("worktrees/*/HEAD"))]
     for listing in walk(common / "refs"):
         texts += (git.read(name, listing.descriptor) for name in listing.entries)
     texts.append(git.read(common / "packed-refs", limit=_LARGEST_OBJECT))
-    return list(dict.fromkeys(_TIP.findall("\n".join(texts))))
+    return tips_in("\n".join(texts))
+
+
+def tips_in(refs: str) -> list[str]:
+    return list(dict.fromkeys(_TIP.findall(refs.replace("\0", "\n"))))
 
 
 class History:
     """Answers for one repository. It starts git at the first question, and must be closed."""
 
-    def __init__(self, common: Path, tips: Sequence[str]) -> None:
-        self._common, self._tips = common, tips
+    def __init__(self, common: Path, tips: Sequence[str], runs: Sequence[RunRefs]) -> None:
+        self._common, self._tips, self._runs = common, tips, runs
         self._algorithm = "sha256" if tips and len(tips[0]) == 64 else "sha1"
         self._closing = ExitStack()
         self._git: subprocess.Popen[bytes] | None = None
-        self._roots: list[str] = []
-        self._more_roots = self._walk()
+        self._has_failed = False  # whether git ended early, after which every object seems to be missing
+        self._commits: dict[str, _Commit] = {}
         self._children: dict[tuple[str, bytes], Entry | None] = {}
 
     def close(self) -> None:
         with suppress(OSError):
             self._closing.close()
 
-    def holds(self, path: Sequence[str], content: bytes, mode: int) -> bool:
-        """Whether some commit has `content` at `path`. `mode` is the entry's, with its type."""
+    def holds(self, path: Sequence[str], content: bytes, mode: int, *, accepted: bool) -> bool:
+        """Whether some commit has `content` at `path`. `mode` is the entry's, with its type.
+
+        A version that a cell brought into the history counts only if the user has `accepted` it.
+        """
         contents = [content]
         if stat.S_ISREG(mode):
             mode = stat.S_IFREG | (0o755 if mode & stat.S_IXUSR else 0o644)
@@ -73,43 +89,72 @@ class History:
             mode = stat.S_IFLNK
         names = (self._hash(b"blob", each) for each in contents)
         wanted = {Entry(mode, name) for name in names if self._tips and self._read(name)}
-        return bool(wanted) and self._any(path, wanted.__contains__)
+        return bool(wanted) and self._any(path, wanted.__contains__, accepted=accepted)
 
     def lacks(self, path: Sequence[str]) -> bool:
         """Whether some commit has no file at `path`."""
         return self._any(path, lambda entry: entry is None or stat.S_ISDIR(entry.mode))
 
-    def _any(self, path: Sequence[str], matches: Callable[[Entry | None], bool]) -> bool:
+    def _any(
+        self, path: Sequence[str], matches: Callable[[Entry | None], bool], *, accepted: bool = False
+    ) -> bool:
         names = [os.fsencode(name) for name in path]
-        for root in self._each_root():
+
+        def has(commit: str) -> bool:
+            if (root := self._commit(commit).tree) is None:
+                return False
             entry: Entry | None = Entry(stat.S_IFDIR, root)
-            with suppress(LookupError):
+            try:
                 for name in names:
                     entry = self._child(entry.name, name) if entry and stat.S_ISDIR(entry.mode) else None
-                if matches(entry):
-                    return True
-        return False
+            except LookupError:
+                return False
+            return matches(entry)
 
-    def _each_root(self) -> Iterator[str]:
-        yield from self._roots
-        while root := next(self._more_roots, None):
-            self._roots.append(root)
-            yield root
+        return any(map(has, self._walk(self._tips))) and (accepted or not self._came_from_a_cell(has))
 
-    def _walk(self) -> Iterator[str]:
-        """Yield the trees of the commits, starting with those nearest to a ref."""
-        waiting, seen = deque(self._tips), set(self._tips)
+    def _came_from_a_cell(self, has: Callable[[str], bool]) -> bool:
+        """Whether some run's refs led to a version that the history did not hold before that run."""
+        if not self._runs:
+            return False
+        recorded = [tip for run in self._runs for tip in (*(run.written or ()), *run.before)]
+        # The first walk has a bound of its own, so a flood of commits cannot hide the way to the version.
+        commits = {*self._walk(self._tips), *self._walk(recorded)}
+        children: dict[str, list[str]] = {}
+        for commit in commits:
+            for parent in self._commit(commit).parents:
+                children.setdefault(parent, []).append(commit)
+        holding = set(waiting := list(filter(has, commits)))
+        while waiting:
+            later = set(children.get(waiting.pop(), ())) - holding
+            holding |= later
+            waiting += later
+        return self._has_failed or any(
+            holding.isdisjoint(run.before) and (run.written is None or not holding.isdisjoint(run.written))
+            for run in self._runs
+        )
+
+    def _walk(self, tips: Sequence[str]) -> Iterator[str]:
+        """Yield the commits, starting with those nearest to a ref."""
+        waiting, seen = deque(dict.fromkeys(tips)), set(tips)
         for _ in range(MOST_COMMITS):
             if not waiting:
                 return
-            kind, body = self._read(waiting.popleft()) or (b"", b"")
-            header = body.partition(b"\n\n")[0] if kind in (b"commit", b"tag") else b""
-            for field, name in re.findall(r"(?m)^(tree|parent|object) (\w+)$", header.decode("latin-1")):
-                if field == "tree":
-                    yield name
-                elif name not in seen:
-                    seen.add(name)
-                    waiting.append(name)
+            yield (name := waiting.popleft())
+            for parent in self._commit(name).parents:
+                if parent not in seen:
+                    seen.add(parent)
+                    waiting.append(parent)
+
+    def _commit(self, name: str) -> _Commit:
+        if name not in self._commits:
+            kind, body = self._read(name) or (b"", b"")
+            header = body.partition(b"\n\n")[0].decode("latin-1") if kind in (b"commit", b"tag") else ""
+            tree = re.match(r"tree (\w+)\n", header)
+            self._commits[name] = _Commit(
+                tree[1] if tree else None, re.findall(r"(?m)^(?:parent|object) (\w+)$", header)
+            )
+        return self._commits[name]
 
     def _child(self, tree: str, name: bytes) -> Entry | None:
         """Raises LookupError if the tree cannot be read, so that a removed tree is not an empty one."""
@@ -134,13 +179,18 @@ class History:
             assert process.stdout
             process.stdin.write(f"{name}\n".encode())
             process.stdin.flush()
-            _, kind, size = process.stdout.readline().split()
+            if not (answer := process.stdout.readline()):
+                self._has_failed = True
+            _, kind, size = answer.split()
             if int(size) > _LARGEST_OBJECT:
                 process.kill()
                 self._git = None
                 return None
             body = process.stdout.read(int(size) + 1)[:-1]
-        except (OSError, ValueError):
+        except OSError:
+            self._has_failed = True
+            return None
+        except ValueError:
             return None
         # A cell can store other content under the name of an object that the host's refs reach.
         return (kind, body) if self._hash(kind, body) == name else None

@@ -40,6 +40,7 @@ class PrivateCopies:
         self.kept = KeptRun.create(StateDir(run.path.parent.parent), run.id, Record.of(spec))
         self._files, self._run = spec.files, run
         self._copies: list[WorkspaceCopy] = []
+        self._start: run_start.RunStart | None = None
 
     def mount(
         self, tree: Tree, shared: Mapping[Path, Protection], user: User, unshared: Collection[Path]
@@ -50,7 +51,8 @@ class PrivateCopies:
         for protection in shared.values():
             inventory.work_trees |= protection.inventory.work_trees
             inventory.git_directories |= protection.inventory.git_directories
-        run_start.RunStart.load(record).tips(inventory)  # now, since the cell writes the refs themselves
+        self._start = run_start.RunStart.load(record)
+        self._start.begin_direct_writes(inventory)
         copies = [
             WorkspaceCopy(host, self.kept.path / str(number), time.time_ns())
             for number, host in enumerate(shared)
@@ -65,6 +67,8 @@ class PrivateCopies:
             outcome = Outcome()
             for copy in self._copies:
                 outcome.extend(self._apply(copy))
+            if self._start:
+                self._start.end_direct_writes()
             if outcome == Outcome():
                 self.kept.discard()
             else:

@@ -82,15 +82,9 @@ class ProtectedPaths:
         self.pinned.update(protection.pinned)
         self._next_walk = 0  # so the next batch starts from what the host then has
 
-    def take_inventory(self) -> Inventory:
-        inventory = Inventory()
-        for directory in self._start.shared:
-            inventory.add_all(directory, self._start.hidden)
-        return inventory
-
     def _walk(self) -> None:
         began = time.monotonic()
-        self._inventory = self.take_inventory()
+        self._inventory = self._start.take_inventory()
         self.tips = self._start.tips(self._inventory)
         own = self.find(self._start.own, (*self._start.hidden, *self._start.named))
         self.own, self.own_pinned = PathSet(self._host, own.frozen), PathSet(self._host, own.pinned)

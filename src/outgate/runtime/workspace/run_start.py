@@ -17,6 +17,7 @@ from outgate.runtime.files.mount_table import read_mounts
 from outgate.runtime.spec import Files, WorkspaceMode
 from outgate.runtime.workspace import git, git_files, history, own_code
 from outgate.runtime.workspace.protection import Inventory
+from outgate.runtime.workspace.provenance import Provenance
 
 _VERSION = 1
 _PATHS, _TOP_TIPS, _ALL_TIPS = "paths.json", "top-tips.json", "all-tips.json"
@@ -30,6 +31,7 @@ class RunStart(NamedTuple):
     named: list[Path]  # paths that must mean the same in the next run
     configs: dict[str, str]  # the text of git's configs at the top, unless the cell sees later versions
     start_directory: Path | None  # where `python -m outgate` imports from
+    provenance: Provenance
 
     @classmethod
     def load(cls, directory: Path) -> "RunStart":
@@ -37,9 +39,9 @@ class RunStart(NamedTuple):
         shared, hidden, own, named = (
             [*map(Path, data[name])] for name in ("shared", "hidden", "own", "named")
         )
-        return cls(
-            directory, shared, hidden, own, named, data["configs"], data["start"] and Path(data["start"])
-        )
+        start = data["start"] and Path(data["start"])
+        provenance = Provenance(Path(data["provenance"]), data["run"])
+        return cls(directory, shared, hidden, own, named, data["configs"], start, provenance)
 
     def tips(self, inventory: Inventory) -> dict[Path, list[str]]:
         """Return what each repository's refs named before any of the run's changes was applied.
@@ -51,6 +53,25 @@ class RunStart(NamedTuple):
             _store(self.directory / _ALL_TIPS, {"tips": _read_tips(inventory)})
         tips = _load(self.directory / _ALL_TIPS)["tips"] | _load(self.directory / _TOP_TIPS)["tips"]
         return {Path(common): names for common, names in tips.items()}
+
+    def begin_direct_writes(self, inventory: Inventory) -> None:
+        """Record the refs of a directory that is shared live, where no screen sees the cell write them."""
+        for common, before in self.tips(inventory).items():
+            if common.is_dir() and any(map(common.is_relative_to, self.shared)):
+                self.provenance.begin_direct_writes(common, before)
+
+    def end_direct_writes(self) -> None:
+        inventory = self.take_inventory()
+        before = self.tips(inventory)
+        for common in {*before, *_common_directories(inventory)}:
+            if any(map(common.is_relative_to, self.shared)):
+                self.provenance.end_direct_writes(common, before.get(common, []), history.read_tips(common))
+
+    def take_inventory(self) -> Inventory:
+        inventory = Inventory()
+        for directory in self.shared:
+            inventory.add_all(directory, self.hidden)
+        return inventory
 
 
 def prepare(directory: Path, shared: Sequence[Path], files: Files, run_directory: Path) -> None:
@@ -73,8 +94,11 @@ def prepare(directory: Path, shared: Sequence[Path], files: Files, run_directory
         own_code.stop_importing_from(start)
     directory.mkdir(0o700, parents=True, exist_ok=True)
     paths = {"shared": [*map(str, shared)], "hidden": names(files.hidden), "named": [*map(str, files.named)]}
+    origin = {"provenance": str(run_directory.parent.parent / "provenance"), "run": run_directory.name}
     configs = {} if files.mode is WorkspaceMode.SYNC else _read_configs(top)
-    _store(directory / _PATHS, {**paths, "own": own, "configs": configs, "start": start and str(start)})
+    _store(
+        directory / _PATHS, {**paths, **origin, "own": own, "configs": configs, "start": start and str(start)}
+    )
     _store(directory / _TOP_TIPS, {"tips": _read_tips(top)})
 
 

@@ -4,8 +4,10 @@ The rules, in the order in which they are tried:
 
 1. A hidden path is never changed. Neither is anything that Outgate itself reads or runs, not even to an older
    version, since an older policy may allow more.
-2. In a git directory, the host gets harmless settings and no hook, link, alternate or `exec` line.
-3. Any other protected file may become a version that the host's history held before the run.
+2. In a git directory, the host gets harmless settings and no hook, link, alternate or `exec` line. No
+   setting may change where the user's pushes go.
+3. Any other protected file may become a version that the host's history held before the run, unless an
+   earlier cell put it there and the user has not accepted it.
 4. No link may be put on the way to a protected path.
 
 A change can also make other paths trusted: a `HEAD` can complete a repository, a `.git` file adds a directory
@@ -21,29 +23,30 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import cache, partial
+from itertools import pairwise
 from pathlib import Path, PurePosixPath
 
 from outgate.runtime.files import mounts
 from outgate.runtime.files.safe_paths import FILE, walk
 from outgate.runtime.workspace import git, git_config, git_files, live_runs, own_code
 from outgate.runtime.workspace.change import Change, Kind, Rewrite, Verdict, Withhold
-from outgate.runtime.workspace.history import History
+from outgate.runtime.workspace.history import History, tips_in
 from outgate.runtime.workspace.names import fold, folded
 from outgate.runtime.workspace.protected_paths import Name, PathSet, ProtectedPaths
 from outgate.runtime.workspace.protection import hook_directory, is_settings
+from outgate.runtime.workspace.remotes import PushDestinations
 from outgate.runtime.workspace.run_start import RunStart, prepare
 
 __all__ = ["ProtectionScreen", "prepare"]
 
 HIDDEN = Withhold("it is hidden from the cell", final=True)
 OWN = Withhold("Outgate itself reads or runs it")
-NOT_HELD = Withhold(
-    "a tool on the host would trust it, and the repository's history does not have this version"
-)
+NOT_HELD = Withhold("a tool on the host would trust it, and this version is not from your own history")
 NOT_REMOVED = Withhold("a tool on the host relies on it")
 REDIRECTS = Withhold("it would change where a protected path leads")
 ACTIVATES = Withhold("it would make the host trust files that the cell could write")
 IN_USE = Withhold("replacing it would make it writable to a run that shares the directory live")
+HUSKY_FILE = Withhold("git would run it once husky is set up; run husky's set-up on the host")
 UNCHECKED = Withhold("it could not be checked")
 
 _MARKS = frozenset(fold(name) for names in git_files.MARKS for name in names)
@@ -83,7 +86,8 @@ class _Batch:
         self._on_host = cache(self._read_host)
         self._git_directories = cache(self._find_git_directories)
         self._is_dormant = cache(self._has_dormant_files)
-        self._history = cache(lambda common: undo.enter_context(closing(History(common, paths.tips[common]))))
+        self._is_generated = cache(self._is_new_and_untracked)
+        self._history = cache(lambda common: undo.enter_context(closing(self._open_history(common))))
         self._user_hooks = cache(lambda: git.with_includes(git.user_configs())[1])
         self._directories: set[str] = {""}
         self._added_marks: dict[Name, set[str]] = {}
@@ -132,6 +136,7 @@ class _Batch:
         verdict = (
             self._judge_own(change, name)
             or self._judge_protected(change, name)
+            or self._judge_husky(change, name)
             or self._judge_git(change, name)
         )
         if not isinstance(verdict, Withhold) and self._is_mounted_elsewhere(change, name):
@@ -169,7 +174,8 @@ class _Batch:
                 return REDIRECTS
             # What lies beyond the link is protected, so all of its target must be.
             return self._judge_version(change) and REDIRECTS
-        old = self._on_host(change.path)
+        if old := self._on_host(change.path):  # the user has it, so a checkout may bring it back
+            self._start.provenance.accept(self._host, old)
         if change.kind is Kind.DIRECTORY and (old is None or old.kind is Kind.DIRECTORY):
             return REDIRECTS if self._redirects(change) else None
         if change.kind in (Kind.REMOVAL, Kind.DIRECTORY):
@@ -178,6 +184,22 @@ class _Batch:
             removable = any(history.lacks(inner) for history, inner in self._histories_with(old))
             return None if removable else NOT_REMOVED
         return self._judge_version(change)
+
+    def _judge_husky(self, change: Change, name: Name) -> Withhold | None:
+        """Git ignores `.husky/_`, so no diff shows a hook there, and husky's set-up would keep it."""
+        if (".husky", "_") not in pairwise(name) or "node_modules" in name or change.kind is Kind.REMOVAL:
+            return None
+        if change.kind is Kind.DIRECTORY:
+            return HUSKY_FILE if self._is_generated(change.path) else None
+        if any(self._histories_with(change)):
+            return None
+        return HUSKY_FILE._replace(quiet=self._is_generated(change.path.rpartition("/")[0]))
+
+    def _is_new_and_untracked(self, directory: str) -> bool:
+        """Whether the host would get nothing of a directory, which is then named in place of its files."""
+        inside = (each for path, each in self._changes.items() if path.startswith(f"{directory}/"))
+        is_new = directory in self._changes and self._on_host(directory) is None
+        return is_new and not any(any(self._histories_with(each)) for each in inside)
 
     def _judge_version(self, change: Change) -> Withhold | None:
         if not any(self._histories_with(change)):
@@ -215,12 +237,20 @@ class _Batch:
         old = self._on_host(change.path) if git_files.is_trusted(inner) or inner == ("hooks",) else None
         if change.kind is Kind.REMOVAL or (change.kind is Kind.DIRECTORY and old and old.kind is Kind.LINK):
             relied_on = old and old.kind is not Kind.DIRECTORY and not self._is_plain(old, directory, inner)
+            if old and not relied_on and inner[0] in git_files.CONFIGS:
+                PushDestinations(self._host / directory, "", self._start.provenance).note("")
             return NOT_REMOVED if relied_on else None
         if change.kind is Kind.DIRECTORY:
             is_new = old is None or old.kind is not Kind.DIRECTORY
             return Withhold("git expects a file there") if git_files.is_trusted(inner) and is_new else None
         if change.kind is not Kind.FILE:  # git appends to its logs through a link, wherever that leads
             return Withhold("git would read or write through it")
+        if git_files.is_ref(inner):
+            common = git.common_directory(self._host / directory)
+            tips = tips_in(os.fsdecode(_content(change, git_files.LARGEST_FILE)))
+            self._start.provenance.add_tips(common, self._paths.tips.get(common, []), tips)
+        if inner == ("packed-refs",):
+            return self._judge_packed_refs(change, directory)
         if len(inner) == 1 and inner[0] in git_files.CONFIGS:
             return self._merge_config(change, directory)
         if inner == ("commondir",):
@@ -241,6 +271,18 @@ class _Batch:
         problem = git_files.problem(inner, partial(_content, change, git_files.LARGEST_FILE))
         return Withhold(problem) if problem else None
 
+    def _judge_packed_refs(self, change: Change, directory: str) -> Rewrite | None:
+        """Leave out the replace refs that the host does not have, either packed or loose."""
+        content, old = _content(change, git_files.LARGEST_FILE), self._on_host(change.path)
+        known = _content(old, git_files.LARGEST_FILE) if old and old.kind is Kind.FILE else b""
+
+        def is_known(line: bytes) -> bool:
+            value, _, name = os.fsdecode(line).partition(" ")
+            return line in known or git.read(self._host / directory / name) == f"{value}\n"
+
+        kept = git_files.without_replacements(content, is_known)
+        return None if kept == content else Rewrite(kept, f"{git_files.REPLACES}, so those refs are left out")
+
     def _is_plain(self, old: Change, directory: str, inner: Name) -> bool:
         """Whether one of git's files on the host holds nothing but what a cell could have given it."""
         if old.kind is Kind.FILE and inner[0] in git_files.CONFIGS:
@@ -253,7 +295,10 @@ class _Batch:
         if old and old.kind is not Kind.FILE:
             return REDIRECTS
         base = self._start.configs.get(str(self._host / change.path)) if old else None
-        merged = git_config.merge(self._text(old), text, partial(self._accepts, self._host / directory), base)
+        destinations = PushDestinations(self._host / directory, text, self._start.provenance)
+        accepts = partial(self._accepts, self._host / directory)
+        merged = git_config.merge(self._text(old), text, accepts, base, destinations.allows)
+        destinations.note(merged.text)
         content, has_base = os.fsencode(merged.text), base is not None
         if not merged.refused:
             return None if merged.text == text and not has_base else Rewrite(content, merged=has_base)
@@ -279,7 +324,7 @@ class _Batch:
             return False
         if not all(name.endswith(".sample") for name in _names(directory / "hooks")):
             return False
-        inventory = self._paths.take_inventory()
+        inventory = self._start.take_inventory()
         added = (self._host / path for path in self._changes if self._name(path)[-1] in (".git", "commondir"))
         bases = {*inventory.work_trees, *inventory.git_directories, *(path.parent for path in added)}
         directories = [hook_directory(base, hooks) for base in bases if self._is_shared(base)]
@@ -403,11 +448,17 @@ class _Batch:
         else:
             return
         path = self._host / change.path
+        accepted = self._start.provenance.is_accepted(self._host, change)
         for tree in path.parents:
             common = git.common_directory(self._new_work_trees.get(tree) or git.directory_of(tree))
             inner = path.relative_to(tree).parts
-            if self._paths.tips.get(common) and self._history(common).holds(inner, content, mode):
+            if self._paths.tips.get(common) and self._history(common).holds(
+                inner, content, mode, accepted=accepted
+            ):
                 yield self._history(common), inner
+
+    def _open_history(self, common: Path) -> History:
+        return History(common, self._paths.tips[common], self._start.provenance.runs(common))
 
     def _is_shared(self, path: Path) -> bool:
         return any(path.is_relative_to(each) for each in self._start.shared)
