@@ -1,6 +1,6 @@
 """What is checked before a cell's changes reach protected paths."""
 
-from outgate.runtime.workspace import git, git_files, history, private_copies, screening
+from outgate.runtime.workspace import git, git_files, history, private_copies, provenance, screening
 from tests.limits.rows import elsewhere
 
 TESTS = "runtime/workspace/test_screening.py::"
@@ -10,6 +10,9 @@ elsewhere(
     history.MOST_COMMITS,
     test=f"{TESTS}test_the_history_is_searched_to_a_bound",
 )
+RECORDS = f"{TESTS}test_the_records_of_earlier_runs_are_bounded_and_forget_no_commit"
+elsewhere("runs whose commits are recorded apart, for one repository", provenance.MOST_RUNS, test=RECORDS)
+elsewhere("commits that one run's refs name", provenance.MOST_TIPS, test=RECORDS)
 elsewhere("components of a changed path", screening.DEEPEST, test=f"{TESTS}test_a_path_may_be_only_so_deep")
 elsewhere(
     "a git config that a cell changed", git.LONGEST_FILE, test=f"{TESTS}test_a_file_may_be_only_so_large"
