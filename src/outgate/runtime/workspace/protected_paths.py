@@ -1,7 +1,7 @@
 """Keeps the protected paths of a copied directory up to date while changes are applied to it.
 
 `Protection` finds them, as it does for a directory that is shared directly. The walk that it needs is made
-for the first batch of changes, and not when the run starts.
+for the first batch of changes, and reads only the directories that are new to the run or have changed.
 """
 
 import os

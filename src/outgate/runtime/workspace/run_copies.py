@@ -104,7 +104,7 @@ class RunCopies:
                 copy.host,
                 copy.store,
                 copy.started_ns,
-                screens_for(self.kept, copy),
+                screens_for(self.kept, copy, self.masks.listings),
                 self.kept.id,
                 cross_mounts=not copy.is_overlay,
             )

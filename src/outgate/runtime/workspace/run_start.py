@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from outgate.base.errors import OutgateError
 from outgate.runtime.files.hiding import aliases
+from outgate.runtime.files.listings import Listings
 from outgate.runtime.files.mount_table import read_mounts
 from outgate.runtime.spec import Files, WorkspaceMode
 from outgate.runtime.workspace import git, git_files, history, own_code
@@ -32,16 +33,19 @@ class RunStart(NamedTuple):
     configs: dict[str, str]  # the text of git's configs at the top, unless the cell sees later versions
     start_directory: Path | None  # where `python -m outgate` imports from
     provenance: Provenance
+    listings: Listings  # of earlier walks in this process; they are not stored
 
     @classmethod
-    def load(cls, directory: Path) -> "RunStart":
+    def load(cls, directory: Path, listings: Listings | None = None) -> "RunStart":
         data = _load(directory / _PATHS)
         shared, hidden, own, named = (
             [*map(Path, data[name])] for name in ("shared", "hidden", "own", "named")
         )
         start = data["start"] and Path(data["start"])
         provenance = Provenance(Path(data["provenance"]), data["run"])
-        return cls(directory, shared, hidden, own, named, data["configs"], start, provenance)
+        return cls(
+            directory, shared, hidden, own, named, data["configs"], start, provenance, listings or Listings()
+        )
 
     def tips(self, inventory: Inventory) -> dict[Path, list[str]]:
         """Return what each repository's refs named before any of the run's changes was applied.
@@ -70,7 +74,7 @@ class RunStart(NamedTuple):
     def take_inventory(self) -> Inventory:
         inventory = Inventory()
         for directory in self.shared:
-            inventory.add_all(directory, self.hidden)
+            inventory.add_listed(directory, self.hidden, self.listings)
         return inventory
 
 

@@ -27,6 +27,7 @@ from itertools import pairwise
 from pathlib import Path, PurePosixPath
 
 from outgate.runtime.files import mounts
+from outgate.runtime.files.listings import Listings
 from outgate.runtime.files.safe_paths import FILE, walk
 from outgate.runtime.workspace import git, git_config, git_files, live_runs, own_code
 from outgate.runtime.workspace.change import Change, Kind, Rewrite, Verdict, Withhold
@@ -57,9 +58,9 @@ _module_names = cache(own_code.module_names)
 
 
 class ProtectionScreen:
-    def __init__(self, directory: Path, host: Path) -> None:
+    def __init__(self, directory: Path, host: Path, listings: Listings | None = None) -> None:
         """`prepare` has written `directory`, and `host` is one of the directories that it was given."""
-        self._start, self._host = RunStart.load(directory), host
+        self._start, self._host = RunStart.load(directory, listings), host
         self._paths = ProtectedPaths(self._start, host)
         self._lock = threading.Lock()
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
+from outgate.runtime.files.listings import Listings
 from outgate.runtime.workspace.change import Change, Screen, Verdict, Withhold
 from outgate.runtime.workspace.copy import WorkspaceCopy
 from outgate.runtime.workspace.git_environment import subdirectory_index
@@ -15,8 +16,11 @@ from outgate.runtime.workspace.screening import ProtectionScreen
 PROTECTION = "protection"  # the directory of a kept run that says what the host trusted at the start
 
 
-def screens_for(run: KeptRun, copy: WorkspaceCopy) -> list[Screen]:
-    """Return the screens in order. They are built from what the run has stored, and from nothing else."""
+def screens_for(run: KeptRun, copy: WorkspaceCopy, listings: Listings | None = None) -> list[Screen]:
+    """Return the screens in order. They are built from what the run has stored, and from nothing else.
+
+    The `listings` of an earlier walk only save time.
+    """
     files = run.record.files
     shared = [Path(each.host) for each in run.record.copies if each.only is None]
     if copy.host not in shared:  # it holds only files that were named to `--rw`, and checked at the start
@@ -28,7 +32,8 @@ def screens_for(run: KeptRun, copy: WorkspaceCopy) -> list[Screen]:
         KeptSettingsScreen(copy.directory),
         UnseenWorkTrees(copy.host, shared),
         *filter(None, [subdirectory_index(copy.directory)]),
-        ProtectionScreen(run.path / PROTECTION, copy.host),  # last, so it judges the bytes that are written
+        # It is last, so it judges the bytes that are written.
+        ProtectionScreen(run.path / PROTECTION, copy.host, listings),
     ]
 
 
