@@ -94,14 +94,16 @@ def _recorder(opened: _Opened, action: str) -> Callable[[Mapping[Path, "Outcome"
     from outgate.audit.journal.checkpoints import open_signing_key
     from outgate.audit.journal.writer import AuditUnavailable, Journal
     from outgate.runtime.change_event import event_fields
+    from outgate.runtime.workspace.masks.redaction import redactor_for
 
     journal = Journal(opened.state.audit, key=open_signing_key(opened.state, opened.audit_key))
     opened.stack.callback(journal.close)
     run = opened.run
+    redact = str if action == "discarded" else redactor_for(run)  # that event has no paths
 
     def record(outcomes: Mapping[Path, "Outcome"]) -> None:
         fields = {"action": action, "run_id": run.id, "mode": run.record.mode, **opened.user}
-        fields |= event_fields(outcomes, run.record.files.workspace)
+        fields |= event_fields(outcomes, run.record.files.workspace, redact)
         try:
             journal.append(Kind.CHANGES, run.record.session, fields)
         except AuditUnavailable as error:
@@ -204,6 +206,8 @@ def apply(
     with _opened(run, state_dir, config) as opened:
         review, record = _review(opened), _recorder(opened, "applied")
         record(outcomes := review.apply(paths or ()))
+        for warning in review.warnings(outcomes):
+            print_notice(warning)
     _report(review, outcomes, "applied the changes to", as_json)
 
 

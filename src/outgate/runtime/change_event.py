@@ -1,7 +1,7 @@
 """Builds the fields of the journal's `changes` event. A cell chose the paths, so each list is bounded."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from outgate.base.text import printable
@@ -13,8 +13,13 @@ _ITEM_BYTES = 8
 _LISTS = ("added", "modified", "removed", "withheld", "conflicts", "failed")
 
 
-def event_fields(outcomes: Mapping[Path, Outcome], workspace: Path | None) -> dict[str, object]:
-    """Return the counts and the first paths. A path outside the workspace is given in full."""
+def event_fields(
+    outcomes: Mapping[Path, Outcome], workspace: Path | None, redact: Callable[[str], str] = str
+) -> dict[str, object]:
+    """Return the counts and the first paths. A path outside the workspace is given in full.
+
+    A path is redacted before it is cut, or the start of a secret would stay.
+    """
     paths: dict[str, list[str]] = {name: [] for name in _LISTS}
     for host, outcome in outcomes.items():
         top = "" if host == workspace else f"{host}/"
@@ -27,15 +32,15 @@ def event_fields(outcomes: Mapping[Path, Outcome], workspace: Path | None) -> di
     return {
         "workspace": _shown(str(workspace)) if workspace and workspace.is_absolute() else None,
         "counts": {name: len(own) for name, own in paths.items() if own},
-        **{name: _first(own) for name, own in paths.items() if own},
+        **{name: _first(own, redact) for name, own in paths.items() if own},
     }
 
 
-def _first(paths: Iterable[str]) -> list[str]:
+def _first(paths: Iterable[str], redact: Callable[[str], str]) -> list[str]:
     """Return the paths that fit. Shallow ones come first, so that a package's files do not hide the rest."""
     listed, left = [], LIST_BYTES
     for path in sorted(paths, key=lambda path: ("/.git/" in f"/{path}", path.count("/"), path)):
-        if (left := left - len(json.dumps(shown := _shown(path))) - _ITEM_BYTES) < 0:
+        if (left := left - len(json.dumps(shown := _shown(redact(path)))) - _ITEM_BYTES) < 0:
             break
         listed.append(shown)
     return listed

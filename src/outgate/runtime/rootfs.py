@@ -184,6 +184,12 @@ def _build(
 
         tops = {git.top: scratch / "top"} if git and git.top else {}
         ignored += keep_settings(files.home, copies.copies[0], tops, undo)
+    unseen: dict[Path, list[str]] = {}
+    if files.shared:
+        from outgate.runtime.workspace.unseen_files import by_work_tree, ignore_patterns
+
+        unseen = by_work_tree((*files.hidden, *(masks.paths if masks else ())), files.shared)
+        ignored = ignore_patterns(unseen) + ignored
     if git:
         env |= git.add_settings(tree, ignored)
     if files.shared and not copies:
@@ -194,7 +200,7 @@ def _build(
         mounts.set_bindable(scratch, True)
         if private:
             private.mount(tree, surveyed, user, masks.paths if masks else ())
-            env |= mount.guard_commits(tree, surveyed.values(), private.directories)
+            env |= mount.guard_commits(tree, surveyed.values(), private.directories, unseen)
         for directory, names in read_write.single_files(files).items():
             for path in map(directory.joinpath, names):
                 run.on_sweep("file", str(path))

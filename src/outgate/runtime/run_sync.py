@@ -1,20 +1,25 @@
-"""Sets up the synchronisation of a run's copies for the runtime that the cell uses."""
+"""Sets up the synchronisation of a run's copies for the runtime that the cell uses.
+
+In `copy` and `review` mode it brings in only new credential files, which an overlay would show unmasked.
+"""
 
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from functools import partial
+from pathlib import Path, PurePosixPath
 
 from outgate.runtime.backend import FileHelper
 from outgate.runtime.backends import relays
 from outgate.runtime.backends.sandbox_editor import SandboxEditor
-from outgate.runtime.spec import Files
+from outgate.runtime.spec import Files, WorkspaceMode
 from outgate.runtime.workspace.git_environment import subdirectory_index
 from outgate.runtime.workspace.mounted_copy import MountedCopy
 from outgate.runtime.workspace.run_copies import RunCopies
 from outgate.runtime.workspace.sync.edits import Editor, ViewEditor
 from outgate.runtime.workspace.sync.incoming import Filter
 from outgate.runtime.workspace.sync.loop import Shared, SyncLoop
+from outgate.runtime.workspace.unseen_files import UnseenEntries
 
 
 class RunSync:
@@ -26,16 +31,26 @@ class RunSync:
         self.file_helper: FileHelper | None = None
         stopped = threading.Event()
         editor: Editor = ViewEditor()
-        if is_gvisor and relays.has_static_busybox():
+        in_full = files.mode is WorkspaceMode.SYNC
+        if in_full and is_gvisor and relays.has_static_busybox():
             first = copies.copies[0]
             editor = SandboxEditor(directory / "edits", first.view.with_name("edits"), first.user, stopped)
             self.file_helper = editor.helper([each.host for each in copies.copies if each.only is None])
-        elif is_gvisor:
+        elif in_full and is_gvisor:
             say(
                 "outgate: files are slower, and the host's edits raise no change event in the cell, "
                 "without a static busybox; run `sudo apt-get install busybox-static`"
             )
-        shared = [Shared(each, copies.appliers[each.host], _filters(copies, each)) for each in copies.copies]
+        shared = [
+            Shared(
+                each,
+                copies.appliers[each.host],
+                _filters(copies, each),
+                None if in_full else partial(_lacks_mask, copies, each),
+            )
+            for each in copies.copies
+            if in_full or each.is_overlay
+        ]
         self._loop = SyncLoop(shared, editor, files.read_only, stopped, say)
 
     @contextmanager
@@ -52,4 +67,11 @@ def _filters(copies: RunCopies, copy: MountedCopy) -> list[Filter]:
     filters = [Filter(masks.may_mask, masks.for_cell)]
     if index := subdirectory_index(copy.directory):
         filters.append(Filter(index.path.__eq__, lambda _, content: index.for_cell(content)))
-    return filters
+    unseen = UnseenEntries.load(copy.host, copy.directory)
+    return [*filters, Filter(unseen.indexes.__contains__, unseen.for_cell)]
+
+
+def _lacks_mask(copies: RunCopies, copy: MountedCopy, path: str) -> bool:
+    """Whether the cell would read a credential file from the host. Git's own files must stay in step."""
+    masks = copies.masks.of(copy.host)
+    return masks.may_mask(path) and not masks.is_gits(path) and PurePosixPath(path) not in copy.middle.files

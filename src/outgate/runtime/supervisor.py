@@ -245,7 +245,7 @@ class Supervisor:
                 "outgate: gvisor shares no file locks with the host, so writes can be lost "
                 "if both use one database; --workspace-mode sync prevents that"
             )
-        if not copies or files.mode is not WorkspaceMode.SYNC:
+        if not copies or not (files.mode is WorkspaceMode.SYNC or copies.overlays()):
             return None
         from outgate.runtime.run_sync import RunSync
 

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import socket
+import subprocess
 import threading
 import time
 
@@ -20,8 +21,10 @@ from outgate.audit.sinks.feed import Feed
 from outgate.audit.sinks.settings import SinkFilter, SinkSettings, SinkType
 from outgate.audit.sinks.states import sink_states
 from outgate.base.state_dir import StateDir
+from outgate.runtime.workspace.kept import KeptRun, Record
 from tests.audit.journals import DENY, NOON, segments, ticking, whole_events
 from tests.audit.sinks.collector import Collector, keys
+from tests.lab.gateway import OUTGATE
 from tests.lab.waiting import DEADLINE, wait_for
 
 
@@ -90,6 +93,16 @@ def test_a_restart_goes_on_from_the_cursor(open_journal, directory, state, deliv
     assert [event["seq"] for event in collector.events] == [event["seq"] for event in stored]
     sink = the_sink(state)
     assert (sink.position, sink.delivered, sink.lag_events) == ({journal.stream: len(stored)}, len(stored), 0)
+
+
+def test_the_event_of_outgate_changes_is_delivered(state, deliver, collector):
+    assert deliver() == []
+    run = KeptRun.create(state, f"run-{'0' * 16}", Record("review", "sh", time.time(), "s"))
+    run.release()
+    subprocess.run([*OUTGATE, "changes", "discard", run.id, "--state-dir", state.path], check=True)
+    assert deliver() == []
+    (event,) = (each for each in collector.events if each["kind"] == "changes")
+    assert (event["action"], event["run_id"], event["session"]) == ("discarded", run.id, "s")
 
 
 def test_the_cursor_stays_small_and_forgets_removed_streams(open_journal, directory, state, deliver):

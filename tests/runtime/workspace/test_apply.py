@@ -669,3 +669,39 @@ def test_undo_leaves_a_commit_that_the_host_has_built_on(repository):
     assert ".git/refs/heads/main" in paths(repository.undo().conflicts)
     assert git(repository.host, "rev-parse", "HEAD") == later
     assert_sound(repository.host)
+
+
+@pytest.mark.parametrize("count", [1, 40])
+def test_what_replaces_the_hosts_files_is_on_the_disk_first(sides, monkeypatch, count):
+    names = [f"f{number}" for number in range(count)]
+    sides.start(dict.fromkeys(names, "old"))
+    write(sides.cell, dict.fromkeys(names, "new"))
+    seen, call = [], host_tree.call
+
+    def noting(function, *arguments):
+        seen.append(function)
+        return call(function, *arguments)
+
+    monkeypatch.setattr(host_tree, "call", noting)
+    monkeypatch.setattr(
+        os, "fsync", lambda file: seen.append("record" if isinstance(file, int) else "content")
+    )
+    assert sides.apply().complete
+    flushes = ["content" if count == 1 else "syncfs", "record"]
+    assert [each for each in seen if each != "syscall"] == [*flushes, *["renameat2"] * count]
+    seen.clear()
+    write(sides.cell, {"added": "new"})
+    assert sides.apply().complete
+    assert [each for each in seen if each != "syscall"] == ["renameat2"]
+
+
+def test_nothing_is_replaced_if_the_disk_does_not_take_the_new_content(sides, monkeypatch):
+    sides.start({"a": "a"})
+    write(sides.cell, {"a": "cell"})
+
+    def failing(_):
+        raise OSError(errno.EIO, "failed")
+
+    monkeypatch.setattr(os, "fsync", failing)
+    assert paths(sides.apply().failed) == ["a"]
+    assert texts(sides.host) == {"a": "a"}

@@ -5,15 +5,19 @@ outside the tree. The walk uses no recursion, so a deep tree cannot overflow the
 """
 
 import os
+import struct
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from outgate.base.linux import call
 from outgate.runtime.files import mounts
 
 DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY  # a FIFO must not hang the open
+
+_OPENAT2, _NO_SYMLINKS_AND_BENEATH = 437, 0x04 | 0x08
 
 
 @contextmanager
@@ -39,6 +43,16 @@ def directory_beneath(top: int, path: PurePosixPath, *, create: bool = False) ->
         yield directory
     finally:
         os.close(directory)
+
+
+def open_beneath(top: int, path: str, flags: int) -> int:
+    """Open an entry below `top`, through no link. That is one system call unless it fails."""
+    how = struct.pack("QQQ", flags | os.O_NOFOLLOW | os.O_CLOEXEC, 0, _NO_SYMLINKS_AND_BENEATH)
+    try:
+        return call("syscall", _OPENAT2, top, os.fsencode(path), how, len(how))
+    except OSError:  # the walk takes a path of any length, and tells a link on the way from one at the end
+        with directory_beneath(top, PurePosixPath(path).parent) as directory:
+            return os.open(os.path.basename(path), flags | os.O_NOFOLLOW, dir_fd=directory)
 
 
 class Listing(NamedTuple):

@@ -42,6 +42,7 @@ class Plan:
         self.changes: dict[str, Change] = {}  # all that were given
         self.settled: list[str] = []  # the paths that both sides now have alike
         self.repositories: list[Repository] = []
+        self._missing: set[str] = set()  # new directories, below which the host has nothing to look at
         self._staying: set[str] = (
             set()
         )  # host entries that have no step, in directories that the cell removed
@@ -75,7 +76,9 @@ class Plan:
         if not changed and change.names is None:
             self._staying.update([path] if change.kind is Kind.REMOVAL and self._tree.status(path) else ())
             return []
-        found = self._tree.status(path)
+        found = None if parent_of(path) in self._missing else self._tree.status(path)
+        if found is None and change.kind is Kind.DIRECTORY:
+            self._missing.add(path)
         is_directory = found is not None and stat.S_ISDIR(found.st_mode)
         if found and changed and is_directory and change.kind is Kind.DIRECTORY:
             changed = self._sets_mode(change, found)

@@ -7,7 +7,7 @@ commit and then run the repository's own. This prevents mistakes; a cell that re
 
 import re
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from outgate.runtime.files.tree import Tree
@@ -32,14 +32,28 @@ for path in {paths}; do
     exit 1
 done
 """
+_CHECK_UNSEEN = """for path in {paths}; do
+    git --literal-pathspecs diff --quiet --cached -- "$path" && continue
+    echo "outgate: $path is hidden or masked, so this commit would not have its real content;" \\
+        "leave it out, or use another mode than --workspace-mode live." >&2
+    exit 1
+done
+"""
 _PASS_ON = """hook=$(GIT_CONFIG_COUNT=0 git rev-parse --git-path hooks)/${0##*/}
 test ! -x "$hook" || exec "$hook" "$@"
 """
 
 
-def add_hooks(tree: Tree, work_trees: Collection[Path], fixed: Collection[Path]) -> dict[str, str]:
-    """Guard the paths in `fixed`, which git cannot replace. Returns the variables that enable the hooks."""
-    guarded: dict[Path, list[str]] = {}
+def add_hooks(
+    tree: Tree, work_trees: Collection[Path], fixed: Collection[Path], unseen: Mapping[Path, list[str]]
+) -> dict[str, str]:
+    """Guard the paths in `fixed`, which git cannot replace, and each work tree's hidden and masked ones.
+
+    Returns the variables that enable the hooks.
+    """
+    guarded: dict[Path, list[str]] = {
+        top: [] for top in unseen if top in work_trees and (git.directory_of(top) / "HEAD").exists()
+    }
     for path in sorted(fixed):
         top = next((each for each in path.parents if each in work_trees), None)
         if top and ".git" not in path.relative_to(top).parts and (git.directory_of(top) / "HEAD").exists():
@@ -47,7 +61,7 @@ def add_hooks(tree: Tree, work_trees: Collection[Path], fixed: Collection[Path])
     variables = {}
     for number, (top, paths) in enumerate(guarded.items()):
         directory, place = git.directory_of(top), _PLACE / str(number)
-        _write_hooks(tree, place, top, paths)
+        _write_hooks(tree, place, top, paths, unseen.get(top, []))
         tree.write(place / "config", f"[core]\n\thooksPath = {place}\n".encode())
         pattern = re.sub(r"[\\*?\[]", r"\\\g<0>", str(directory))
         variables[f"GIT_CONFIG_KEY_{number}"] = f"includeIf.gitdir:{pattern}.path"
@@ -55,7 +69,7 @@ def add_hooks(tree: Tree, work_trees: Collection[Path], fixed: Collection[Path])
     return {**variables, "GIT_CONFIG_COUNT": str(len(guarded))} if guarded else {}
 
 
-def _write_hooks(tree: Tree, place: Path, top: Path, paths: list[str]) -> None:
+def _write_hooks(tree: Tree, place: Path, top: Path, paths: list[str], unseen: list[str]) -> None:
     directory = git.directory_of(top)
     common = git.common_directory(directory)
     own = [common / "hooks", *(top / each for each in git.with_includes([common / "config"])[1])]
@@ -67,5 +81,7 @@ def _write_hooks(tree: Tree, place: Path, top: Path, paths: list[str]) -> None:
             if name in _COMPARED
             else ""
         )
+        if name == "prepare-commit-msg":
+            check += _CHECK_UNSEEN.format(paths=shlex.join(unseen))
         tree.write(place / name, f"#!/bin/sh\n{check}{_PASS_ON}".encode(errors="surrogateescape"))
         tree.at(place / name).chmod(0o755)

@@ -139,14 +139,14 @@ class Comparison:
             return agreed.host_print != ABSENT
         if change.kind is not Kind.FILE or change.mtime_ns <= self.started_ns:  # an older one was only moved
             return False
+        if not (change.existed or os.fsencode(change.path) in self._tracked_at_start):
+            return False
         above = parent_of(change.path)
         while (directory := self._tree.status(above)) is None:
             if not above:
                 return False
             above = parent_of(above)
-        if not self.host_changed_entries(above, directory):
-            return False
-        return change.existed or os.fsencode(change.path) in self._tracked_at_start
+        return self.host_changed_entries(above, directory)
 
     def host_changed_entries(self, path: str, directory: os.stat_result) -> bool:
         mtime = directory.st_mtime_ns

@@ -18,7 +18,7 @@ from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
-from outgate.runtime.files.safe_paths import FILE, directory_beneath, opened
+from outgate.runtime.files.safe_paths import FILE, directory_beneath, open_beneath, opened
 from outgate.runtime.files.tree_copy import TOP, Entry, copy_tree, entries
 from outgate.runtime.run_dir import remove_tree
 from outgate.runtime.workspace import overlay
@@ -26,6 +26,7 @@ from outgate.runtime.workspace.change import Change, Kind, version_of
 
 UPPER, SAVED = "upper", "saved"
 _MARKS, _MANIFEST = "marks.json", "manifest.json"
+_BUFFER_BYTES = 8192  # given, so that `open` does not ask whether the file is a terminal
 _TOP = os.O_RDONLY | os.O_DIRECTORY
 
 
@@ -157,16 +158,21 @@ class WorkspaceCopy:
     def _change(self, entry: Entry, *, existed: bool) -> Change:
         path, status, directory = entry
         target = os.readlink(path.name, dir_fd=directory) if stat.S_ISLNK(status.st_mode) else ""
-        return Change.of(str(path), status, open=partial(self._open, path), target=target, existed=existed)
+        return Change.of(
+            str(path), status, open=partial(self._open, str(path)), target=target, existed=existed
+        )
 
-    def _open(self, path: PurePosixPath) -> BinaryIO:
+    def _open(self, path: str) -> BinaryIO:
         # A running cell may have put a link or a FIFO in the file's place since it was listed.
-        with opened(self.upper, _TOP) as top, directory_beneath(top, path.parent) as directory:
-            descriptor = os.open(path.name, FILE, dir_fd=directory)
+        top = os.open(self.upper, _TOP)
+        try:
+            descriptor = open_beneath(top, path, FILE)
+        finally:
+            os.close(top)
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
             os.close(descriptor)
-            raise FileNotFoundError(errno.ENOENT, "It is no longer a regular file", str(path))
-        return open(descriptor, "rb")
+            raise FileNotFoundError(errno.ENOENT, "It is no longer a regular file", path)
+        return open(descriptor, "rb", buffering=_BUFFER_BYTES)
 
 
 def _marked(found: list[Change], marks: dict[str, Any]) -> list[Change]:

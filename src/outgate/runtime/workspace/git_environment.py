@@ -18,6 +18,7 @@ from outgate.runtime.workspace.outside_git import (
     SubdirectoryIndex,
     find_repository,
 )
+from outgate.runtime.workspace.unseen_files import UnseenEntries
 
 if TYPE_CHECKING:
     from outgate.runtime.workspace.mounted_copy import MountedCopy
@@ -75,15 +76,18 @@ class GitEnvironment:
         # The workspace is a mount of its own, and git would not look above it.
         return {**settings.variables, **({"GIT_DISCOVERY_ACROSS_FILESYSTEM": "1"} if self.top else {})}
 
-    def prepare(self, copy: "MountedCopy", undo: ExitStack) -> None:
+    def prepare(self, copy: "MountedCopy", unseen: UnseenEntries, undo: ExitStack) -> None:
         """Give the copy of a git directory above the workspace the cell's form of the index."""
         if not (self._repository and self.top and copy.host == self._repository.common):
             return
         index = SubdirectoryIndex(self._repository)
         (copy.directory / _REPOSITORY).write_text(json.dumps(list(map(str, self._repository))))
-        copy.middle.write(PurePosixPath(index.path), index.for_cell(index.read()))
+        content, has_unseen = index.for_cell(index.read()), index.path in unseen.indexes
+        copy.middle.write(
+            PurePosixPath(index.path), unseen.for_cell(index.path, content) if has_unseen else content
+        )
         # A sparse checkout would undo the user's own skip-worktree bits, and replace the user's own patterns.
-        if not index.has_skipped_entries():
+        if not (has_unseen or index.has_skipped_entries()):
             self._add_sparse_patterns(copy, PurePosixPath(index.path), self.top)
             self._sparse = self._repository.own
         undo.callback(self._report_outside, index, index.outside(), self.top)

@@ -17,6 +17,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -95,18 +96,34 @@ class History:
         """Whether some commit has no file at `path`."""
         return self._any(path, lambda entry: entry is None or stat.S_ISDIR(entry.mode))
 
+    def versions(self, path: Sequence[str], most_commits: int) -> Iterator[bytes]:
+        """Yield each content that the commits nearest to a ref have at `path`, whoever made them."""
+        names, blobs = [os.fsencode(name) for name in path], set()
+        for commit in islice(self._walk(self._tips), most_commits):
+            with suppress(LookupError):
+                if entry := self._entry(commit, names):
+                    blobs.add(entry.name)
+        for kind, body in filter(None, map(self._read, blobs)):
+            if kind == b"blob":
+                yield body
+
+    def _entry(self, commit: str, names: Sequence[bytes]) -> Entry | None:
+        """Return what a commit has at a path. Raises LookupError if a tree on the way cannot be read."""
+        if (root := self._commit(commit).tree) is None:
+            raise LookupError(commit)
+        entry: Entry | None = Entry(stat.S_IFDIR, root)
+        for name in names:
+            entry = self._child(entry.name, name) if entry and stat.S_ISDIR(entry.mode) else None
+        return entry
+
     def _any(
         self, path: Sequence[str], matches: Callable[[Entry | None], bool], *, accepted: bool = False
     ) -> bool:
         names = [os.fsencode(name) for name in path]
 
         def has(commit: str) -> bool:
-            if (root := self._commit(commit).tree) is None:
-                return False
-            entry: Entry | None = Entry(stat.S_IFDIR, root)
             try:
-                for name in names:
-                    entry = self._child(entry.name, name) if entry and stat.S_ISDIR(entry.mode) else None
+                entry = self._entry(commit, names)
             except LookupError:
                 return False
             return matches(entry)

@@ -11,6 +11,7 @@ import os
 import signal
 import stat
 import struct
+from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -30,6 +31,7 @@ _RESOLVE_NO_XDEV, _RESOLVE_NO_SYMLINKS, _RESOLVE_BENEATH = 0x01, 0x04, 0x08
 _NOREPLACE, _EXCHANGE = 1, 2
 _LONGEST_LOOKUP, _LONGEST_NAME = 4000, 255
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+_MOST_FLUSHED_SINGLY = 32
 _ASIDE = ".from-cell"
 
 
@@ -231,6 +233,19 @@ class HostTree:
                 self.unlink(path)
             raise
         return written
+
+    def flush(self, paths: Collection[str]) -> None:
+        """Write these files to the disk. For many, one flush of their file system is the cheaper way."""
+        flushed: set[int] = set()
+        for path in paths:
+            if (status := self.status(path)) is None or not stat.S_ISREG(status.st_mode):
+                continue
+            if len(paths) <= _MOST_FLUSHED_SINGLY and status.st_mode & stat.S_IRUSR:
+                with self._open_file(path) as file:
+                    os.fsync(file)
+            elif status.st_dev not in flushed:
+                flushed.add(status.st_dev)
+                call("syncfs", self.directory(parent_of(path)))
 
     def _give(self, directory: int, name: str, owner: tuple[int, int] | None) -> None:
         if owner is None and (owner := self._owner) and os.fstat(directory).st_mode & stat.S_ISGID:

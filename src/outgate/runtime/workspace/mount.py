@@ -9,7 +9,7 @@ import errno
 import os
 import re
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -71,12 +71,14 @@ def placeholder_patterns(workspace: Path, protection: Protection) -> bytes:
     return os.fsencode("".join(f"{pattern}\n" for pattern in patterns))
 
 
-def guard_commits(tree: Tree, shared: Collection[Protection], copied: Collection[Path]) -> dict[str, str]:
+def guard_commits(
+    tree: Tree, shared: Collection[Protection], copied: Collection[Path], unseen: Mapping[Path, list[str]]
+) -> dict[str, str]:
     """Add the hooks for the protected paths of which the cell has no copy, and return their variables."""
     fixed = {path for each in shared for path in (*each.frozen_tops(), *filter(Path.is_symlink, each.pinned))}
     work_trees = {path for each in shared for path in each.inventory.work_trees}
     return commit_guard.add_hooks(
-        tree, work_trees, [path for path in fixed if {path, *path.parents}.isdisjoint(copied)]
+        tree, work_trees, [path for path in fixed if {path, *path.parents}.isdisjoint(copied)], unseen
     )
 
 

@@ -15,6 +15,7 @@ from outgate.runtime.workspace.change import Change, Outcome
 from outgate.runtime.workspace.copy import WorkspaceCopy
 from outgate.runtime.workspace.host_tree import HostTree
 from outgate.runtime.workspace.kept import KeptRun
+from outgate.runtime.workspace.masks.committed import committed_masks
 from outgate.runtime.workspace.screens import screens_for
 from outgate.runtime.workspace.steps import ancestors, is_within
 
@@ -124,6 +125,10 @@ class Review:
                 return applier.apply(self._changes(copy), complete=True, only=only, named=only)
 
         return self._act(given, apply)
+
+    def warnings(self, outcomes: dict[Path, Outcome]) -> list[str]:
+        """Return what the user must be told after an apply."""
+        return list(committed_masks(self._copies, outcomes))
 
     def undo(self, given: Sequence[str]) -> dict[Path, Outcome]:
         if self.run.is_running and self.run.record.mode != WorkspaceMode.REVIEW:

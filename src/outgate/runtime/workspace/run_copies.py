@@ -2,7 +2,7 @@
 
 import sqlite3
 from contextlib import ExitStack
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from outgate.base.errors import OutgateError
@@ -14,18 +14,21 @@ from outgate.runtime.workspace import databases, screening
 from outgate.runtime.workspace.apply import Applier, remember_start
 from outgate.runtime.workspace.change import Outcome, Skipped
 from outgate.runtime.workspace.git_environment import GitEnvironment
+from outgate.runtime.workspace.git_index import read_index
 from outgate.runtime.workspace.kept import CopyRecord, KeptRun, Record
+from outgate.runtime.workspace.masks.committed import committed_masks
 from outgate.runtime.workspace.masks.directory import RunMasks
 from outgate.runtime.workspace.mounted_copy import MountedCopy, Places, names_within
 from outgate.runtime.workspace.rescue import Rescuer
 from outgate.runtime.workspace.retention import prune
 from outgate.runtime.workspace.screens import PROTECTION, screens_for
+from outgate.runtime.workspace.unseen_files import UnseenEntries, by_work_tree
 
 
 class Finished(NamedTuple):
     outcomes: dict[Path, Outcome]  # by the host's directory
     kept: bool  # a run that changed nothing is not kept
-    notices: list[str]  # about the changes of earlier runs
+    notices: list[str]  # about masks in commits, and the changes of earlier runs
 
 
 class RunCopies:
@@ -39,6 +42,7 @@ class RunCopies:
         self.appliers: dict[Path, Applier] = {}  # by the host's directory, from `start` on
         self._spec, self._run, self._state, self._undo = spec, run, state, undo
         self.masks = masks
+        self._unseen = by_work_tree((*files.hidden, *masks.paths), files.shared)
         self._rescuer: Rescuer | None = None
         self._is_wanted = False  # whether the kept run stays when this process ends
         self._unapplied = False
@@ -59,8 +63,11 @@ class RunCopies:
         copy = MountedCopy(host, places, user, names_within(host, self._spec.files.hidden, self._run.path))
         self.masks.of(host).fill(copy.middle, copy.directory)
         databases.separate(host, copy.middle, self.masks.of(host).databases)
+        unseen = UnseenEntries.find(host, self._unseen, copy.directory)
+        for path in unseen.indexes:
+            copy.middle.write(PurePosixPath(path), unseen.for_cell(path, read_index(host / path)))
         if git:
-            git.prepare(copy, self._undo)
+            git.prepare(copy, unseen, self._undo)
         remember_start(host, copy.store)
         copy.mount(limited=self._spec.resources.disk_bytes is not None)
         self.copies.append(copy)
@@ -127,7 +134,8 @@ class RunCopies:
         if kept:
             self.kept.settle(unapplied=self._unapplied or not all(it.complete for it in outcomes.values()))
         self._is_wanted = kept
-        return Finished(outcomes, kept, prune(self._state, self._spec.retention, self.kept.id))
+        notices = [*committed_masks(self.copies, outcomes)]
+        return Finished(outcomes, kept, notices + prune(self._state, self._spec.retention, self.kept.id))
 
     def _conclude(self, copy: MountedCopy) -> Outcome:
         """Return the net outcome of the run's applies. In a review, add what an apply would do."""

@@ -12,6 +12,7 @@ from outgate.runtime.workspace.kept_settings import KeptSettingsScreen
 from outgate.runtime.workspace.masks.screen import MaskScreen
 from outgate.runtime.workspace.outside_git import UnseenWorkTrees
 from outgate.runtime.workspace.screening import ProtectionScreen
+from outgate.runtime.workspace.unseen_files import UnseenEntries
 
 PROTECTION = "protection"  # the directory of a kept run that says what the host trusted at the start
 
@@ -32,6 +33,7 @@ def screens_for(run: KeptRun, copy: WorkspaceCopy, listings: Listings | None = N
         KeptSettingsScreen(copy.directory),
         UnseenWorkTrees(copy.host, shared),
         *filter(None, [subdirectory_index(copy.directory)]),
+        UnseenEntries.load(copy.host, copy.directory),
         # It is last, so it judges the bytes that are written.
         ProtectionScreen(run.path / PROTECTION, copy.host, listings),
     ]

@@ -144,7 +144,7 @@ class VersionStore:
             if found > FORMAT:
                 connection.close()
                 raise OutgateError(f"{self._file} was written by a newer Outgate; use that version.")
-            connection.execute("PRAGMA synchronous = OFF")  # like the files that it describes
+            connection.execute("PRAGMA synchronous = OFF")  # until `flush`
             if not found:
                 connection.executescript(f"PRAGMA journal_mode = WAL; {_SCHEMA}")
             self._connection = connection
@@ -190,9 +190,21 @@ class VersionStore:
     def set_intents(self, intents: Iterable[Intent]) -> None:
         """Replace the intents, and commit them with the results of the earlier ones."""
         self._database().execute("DELETE FROM intents")
-        for intent in intents:
-            self._set("intents", intent.path, (os.fsencode(intent.temporary), *intent[2:]))
+        self._database().executemany(
+            f"INSERT INTO intents VALUES (?{', ?' * (len(Intent._fields) - 1)})",
+            ((os.fsencode(each.path), os.fsencode(each.temporary), *each[2:]) for each in intents),
+        )
         self.commit()
+
+    def flush(self) -> None:
+        """Make what is committed survive a power loss, and keep later writes from damaging it."""
+        self.commit()
+        self._database().execute("PRAGMA synchronous = FULL")
+        # A checkpoint flushes both of SQLite's files. Closing a descriptor of ours would drop its locks.
+        self._database().execute("PRAGMA wal_checkpoint(FULL)")
+        self._database().execute("PRAGMA synchronous = NORMAL")
+        with opened(self._directory, os.O_RDONLY | os.O_DIRECTORY) as directory:
+            os.fsync(directory)
 
     def notes(self) -> dict[str, Note]:
         return {

@@ -2,16 +2,19 @@
 
 The intent to write is stored before the write, and the host's old entry is always at its path, at a temporary
 name beside it, or among the saved originals. So the next apply can finish what a crash interrupted.
+
+Before the host gives up an entry, the intent and the new content are flushed to the disk, and so are git's
+objects before its refs. Other new files are not, since a power loss then takes nothing that the host had.
 """
 
 import errno
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import batched
+from itertools import batched, groupby
 from pathlib import Path
 
 from outgate.runtime.files.safe_paths import opened
@@ -56,6 +59,8 @@ class Originals:
         with closing(HostTree(self._directory)) as saved:
             saved.unlink(name)
             saved.write(tree.entry(path, status), name)
+            saved.flush([name])
+            os.fsync(saved.directory(""))
         tree.unlink(path)
 
     def has(self, name: str) -> bool:
@@ -98,13 +103,18 @@ class Writer:
     def _write_all(self, steps: list[Step], written: Written) -> None:
         failed: dict[str, Step] = {}  # by unit, and by the path of a directory that was not made
         directories: list[Step] = []
-        for batch in batched(steps, _STEPS_PER_COMMIT):
+        objects: list[str] = []  # the new files in git directories that are not flushed yet
+        for batch in _batches(steps):
             intents = [self._intent(step) for step in batch]
             self._versions.set_intents(intents)
+            self._prepare(batch, intents, objects)
             for step, intent in zip(batch, intents, strict=True):
                 if cause := failed.get(f"unit {step.unit}") or failed.get(f"path {parent_of(step.path)}"):
                     step.hold(cause.state, cause.reason)
-                elif self._attempt(step, intent):
+                    self._drop_prepared(step, intent)
+                elif step.is_pending and self._attempt(step, intent):
+                    if step.unit is not None and step.change.kind is Kind.FILE and not step.found:
+                        objects.append(step.path)
                     status = None if step.removes else self._tree.status(step.path)
                     self._record(intent, status, step.written)
                     written(step, status)
@@ -118,6 +128,34 @@ class Writer:
         for step in sorted(directories, key=lambda step: step.path, reverse=True):
             with suppress(OSError):
                 self._tree.set_mode(step.path, step.change.mode, 0 if step.found else step.change.mtime_ns)
+
+    def _prepare(self, steps: Sequence[Step], intents: Sequence[Intent], objects: list[str]) -> None:
+        """Write and flush the files that replace others, all at once, and flush what they rely on."""
+        replacing = [
+            (step, intent)
+            for step, intent in zip(steps, intents, strict=True)
+            if (step.found and not step.finds_directory) or step.phase in _LOCKED_BY_GIT
+        ]
+        if not replacing:
+            return
+        for step, intent in replacing:
+            if step.change.kind is Kind.FILE:
+                with suppress(OSError):  # the step tries again, and reports the cause
+                    step.written = self._tree.write(step.change, intent.temporary, step.owner)
+        try:
+            self._tree.flush([*objects, *(intent.temporary for step, intent in replacing if step.written)])
+            if any(intent.saves and intent.mode for _, intent in replacing):
+                self._versions.flush()
+            objects.clear()
+        except OSError as error:
+            for step, intent in replacing:
+                step.hold(State.FAILED, explain(error))
+                self._drop_prepared(step, intent)
+
+    def _drop_prepared(self, step: Step, intent: Intent) -> None:
+        if step.written:
+            with suppress(OSError):
+                self._tree.unlink(intent.temporary)
 
     def _intent(self, step: Step) -> Intent:
         earlier, found = self._versions.original(step.path), step.found
@@ -174,9 +212,10 @@ class Writer:
         temporary = intent.temporary
         if found and stat.S_ISREG(found.st_mode) and tree.is_open_for_writing(path):
             step.hold(State.DEFERRED, OPEN)
+            self._drop_prepared(step, intent)
             return
         if change.kind in (Kind.FILE, Kind.LINK):
-            step.written = tree.write(change, temporary, step.owner)
+            step.written = step.written or tree.write(change, temporary, step.owner)
             if parent_of(temporary) == PRIVATE and step.owner is None:
                 tree.inherit_group(temporary, path)
             if self._comparison.is_index(path):
@@ -290,6 +329,12 @@ def _is_intended(intent: Intent, status: os.stat_result) -> bool:
     return kind == intent.kind and (
         kind is Kind.DIRECTORY or intent.new_mtime in ("0", str(status.st_mtime_ns))
     )
+
+
+def _batches(steps: Iterable[Step]) -> Iterator[tuple[Step, ...]]:
+    """Split the ordered steps. Git's refs start a batch, so that its objects can be flushed before them."""
+    for _, part in groupby(steps, key=lambda step: step.phase > Phase.ENTRIES):
+        yield from batched(part, _STEPS_PER_COMMIT)
 
 
 def _in_order(steps: Iterable[Step]) -> list[Step]:

@@ -32,6 +32,15 @@ _URL_CREDENTIALS = re.compile(rb"://[^\s/]*@|://[^\s?]*\?")
 _NAMED_FILES = 3
 _LONGEST_NAME = 100
 _PUBLISHES_DEFAULTS = re.compile(r"(?i)readme.*|(?:docker-)?compose.*\.ya?ml|makefile")
+_USUAL_NAMES = (
+    *(
+        f".env{stage}{local}"
+        for stage in ("", ".development", ".production", ".staging", ".test")
+        for local in ("", ".local")
+    ),
+    *(".dev.vars", ".npmrc", ".netrc", ".pypirc"),
+)
+_USUAL_BACKUPS = ("{}~", "{}.bak", "{}.tmp", "#{}#", "{}.swp", ".{}.swp")
 
 type Guard = Callable[[Mapping[str, str]], None]  # takes real values, with their names
 
@@ -83,6 +92,23 @@ class Masks:
         # A file with its real values restored waits there to be renamed, and an overlay would show it.
         with suppress(PermissionError):  # where no whiteout can be made, no overlay is mounted
             os.mknod(middle.path / PRIVATE, stat.S_IFCHR, 0)
+            for likely in self._likely_files():
+                if self._is_covered(self.host / likely) and not os.path.lexists(self.host / likely):
+                    with suppress(OSError):  # the name may be too long
+                        middle.remove(likely)
+
+    def _likely_files(self) -> set[PurePosixPath]:
+        """Return the paths at which the host may well save secrets. The cell gets them only with masks."""
+        masked = [PurePosixPath(path) for path in self.files if not self.is_gits(path)]
+        directories = {PurePosixPath(), *(path.parent for path in masked if path.name.startswith(".env"))}
+        return {
+            *(directory / name for directory in directories for name in _USUAL_NAMES),
+            *(path.with_name(form.format(path.name)) for path in masked for form in _USUAL_BACKUPS),
+        }
+
+    def is_gits(self, path: str) -> bool:
+        """Whether a credential file is one that git keeps in a git directory."""
+        return self._format(path) in formats.GIT_FORMATS and not PurePosixPath(path).name.startswith(".")
 
     def may_mask(self, path: str) -> bool:
         return self._format(path) is not None and self._is_covered(self.host / path)

@@ -15,7 +15,7 @@ from outgate.runtime.files import mounts
 from outgate.runtime.files.listings import Listings
 from outgate.runtime.workspace.databases import ENDINGS as DATABASE_ENDINGS
 from outgate.runtime.workspace.masks import formats
-from outgate.runtime.workspace.masks.formats import BEGINNINGS, ENDINGS, Format
+from outgate.runtime.workspace.masks.formats import ASIDE, BEGINNINGS, ENDINGS, Format
 
 # Packages ship keys as their tests' fixtures.
 _PACKAGES = frozenset(("node_modules", "site-packages", "dist-packages", "bower_components"))
@@ -32,6 +32,11 @@ def format_at(top: Path, path: str) -> Format | None:
     directory, _, name = f"{top}/{path}".rpartition("/")
     if not _PACKAGES.isdisjoint(path.split("/")):
         return None
+    found = (_format_in(directory, each) for each in (*formats.original_names(name), name))
+    return next(filter(None, found), None)
+
+
+def _format_in(directory: str, name: str) -> Format | None:
     in_git = "/.git/" in f"{directory}/"
     if name in ("config", "config.worktree", "FETCH_HEAD") and (
         in_git or os.path.lexists(f"{directory}/HEAD")
@@ -72,7 +77,7 @@ def credential_files(
             named += [
                 f"{directory}/{name}"
                 for name in entries.files
-                if takes_all or name.endswith(_ENDINGS) or name.startswith(BEGINNINGS)
+                if takes_all or name.endswith(_ENDINGS) or name.startswith(BEGINNINGS) or ASIDE in name
             ]
     for path in sorted(named):
         if databases is not None and path.endswith(DATABASE_ENDINGS):
@@ -83,7 +88,7 @@ def credential_files(
 
 def _has_candidate(joined: str) -> bool:
     """Whether any of a directory's names has one of the beginnings or endings."""
-    return bool(_BEGINS.search(f"/{joined}") or _ENDS.search(f"/{joined[::-1]}"))
+    return ASIDE in joined or bool(_BEGINS.search(f"/{joined}") or _ENDS.search(f"/{joined[::-1]}"))
 
 
 def _is_repository(directory: str) -> bool:

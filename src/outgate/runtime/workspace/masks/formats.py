@@ -232,9 +232,24 @@ _TEMPLATE = re.compile(
 # A quick test that every name above passes, so that the walk can leave most names after one or two calls.
 ENDINGS = tuple(
     """.env .json .pem .p8 .asc .key .ppk .p12 .pfx .jks .keystore .tfvars .properties .conf .ini .toml .yml
-    .yaml config credentials _netrc""".split()  # noqa: SIM905
+    .yaml config credentials _netrc ~ # .bak .backup .old .orig .save .copy .tmp""".split()  # noqa: SIM905
 )
 BEGINNINGS = (".", "id_")
+ASIDE = ".from-"  # is in the name of a version that a conflict has set aside
+
+# The names that people, editors and conflicts give to a copy of a file.
+_BACKUP = re.compile(
+    r"#(.+)#|(.+?)(?:~|\.~\d+~|\.(?:bak|backup|old|orig|save|copy|tmp|sw[op])|\.from-\w+-[0-9a-f]{8})",
+    re.DOTALL,
+)
+
+
+def original_names(name: str) -> list[str]:
+    """Return the names that a file may be a backup of. Vim puts a dot before the name of its swap file."""
+    if not (found := _BACKUP.fullmatch(name)):
+        return []
+    original = found[1] or found[2]
+    return [original, original.removeprefix(".")]
 
 
 def format_of(directory: str, name: str) -> Format | None:

@@ -27,6 +27,7 @@ class Shared(NamedTuple):
     copy: MountedCopy
     applier: Applier
     filters: Sequence[Filter] = ()
+    only_incoming: Callable[[str], bool] | None = None  # if it is given, nothing else goes either way
 
 
 class CopySync:
@@ -47,6 +48,7 @@ class CopySync:
         self._incoming = Incoming(sides, editor, shared.filters, read_only, say)
         self._say = say
         self._has_editor = True
+        self._only_incoming = shared.only_incoming
         undo.callback(self._save_displaced, last_time=True)
 
     @property
@@ -55,23 +57,31 @@ class CopySync:
 
     @property
     def is_scanning(self) -> bool:
-        return self._sides.host_watch.is_scanning or self._sides.cell_watch.is_scanning
+        sides = self._sides
+        return sides.host_watch.is_scanning or (not self._only_incoming and sides.cell_watch.is_scanning)
 
     @property
     def is_busy(self) -> bool:
         return self._sides.in_cell.is_soon_due or (self._has_editor and self._sides.on_host.is_soon_due)
 
     def step(self) -> None:
-        self._sides.look()
-        self._outgoing.send()
-        if self._has_editor:
+        if not self._only_incoming:
             self._sides.look()
+            self._outgoing.send()
+        if self._has_editor:
+            self._look()
             try:
                 self._incoming.bring()
             except EditorLost as error:
                 self._has_editor = False
                 self._say(f"outgate: the host's edits no longer reach the cell, since {error}")
         self._save_displaced()
+
+    def _look(self) -> None:
+        if self._only_incoming:
+            self._sides.look_at_host(self._only_incoming)
+        else:
+            self._sides.look()
 
     def _save_displaced(self, *, last_time: bool = False) -> None:
         for displaced in (self._outgoing.displaced, self._incoming.displaced):

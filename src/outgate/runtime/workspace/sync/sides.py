@@ -56,6 +56,13 @@ class Sides:
                     databases.hide_logs(self.copy.middle, database)
                     self.copy.forget_lookups()
 
+    def look_at_host(self, wanted: Callable[[str], bool]) -> None:
+        """Note which of some paths the host has changed."""
+        for tree in (self.host, self.view, self.upper):
+            tree.leave()
+        changed = {path: seen for path, seen in self.host_watch.take().items() if wanted(path)}
+        self.on_host.note(changed, time.monotonic())
+
     def git_role(self, path: str) -> Role | None:
         """Return what a path is to git, if it lies in a git directory."""
         directory = self.on_host.git_directory(path)
