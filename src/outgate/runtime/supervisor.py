@@ -178,7 +178,7 @@ class Supervisor:
             covers = LiveMasks(
                 masks, rootfs.root, run.path / "scratch/masks", User(rootfs.host_uid, rootfs.host_gid)
             )
-        if masks and (notice := masks.notice()):
+        for notice in filter(None, (masks.notice(), masks.warning()) if masks else ()):
             self._say(notice)
         confine = limits.confine
         if live.is_watching:

@@ -114,3 +114,20 @@ def test_a_review_of_masked_files_in_two_directories_tells_no_value(cell, runtim
     outgate("changes", "undo", run)
     assert (work / ".env").read_text() == (more / ".env").read_text() == ENV
     assert not any(path for each in originals for path in each.iterdir())
+
+
+@pytest.mark.needs("git")
+def test_a_masked_file_that_was_stashed_is_named(tmp_path):
+    def warning(*hidden):
+        masks = RunMasks(Files(workspace=tmp_path, hidden=hidden), {}, (), print)
+        masks.scan()
+        return masks.warning()
+
+    git(tmp_path, "init", "-q")
+    git(tmp_path, "commit", "-qm", "first", "--allow-empty")
+    write(tmp_path, {".env": ENV})
+    assert warning() is None
+    git(tmp_path, "stash", "-u")
+    git(tmp_path, "stash", "pop")
+    assert f"git has stored the real {tmp_path}/.env" in warning()
+    assert warning(tmp_path / ".git") is None

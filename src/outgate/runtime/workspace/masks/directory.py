@@ -20,7 +20,7 @@ from outgate.runtime.workspace.masks.finding import credential_files, format_at,
 from outgate.runtime.workspace.masks.formats import Format
 from outgate.runtime.workspace.masks.record import MaskRecord
 from outgate.runtime.workspace.masks.rewriting import LARGEST_FILE, CredentialFile
-from outgate.runtime.workspace.masks.tracked import Indexes
+from outgate.runtime.workspace.masks.tracked import Indexes, loose_object
 
 if TYPE_CHECKING:
     from outgate.runtime.workspace.overlay import MiddleLayer
@@ -53,6 +53,7 @@ class Masks:
         self.files: dict[str, CredentialFile] = {}
         self.databases: list[str] = []  # the paths on the walk that may be SQLite's
         self.record = MaskRecord()
+        self.in_git: list[str] = []  # the masked files whose real content the cell can read from git
         self._shown, self._hidden = files.shown, files.hidden
         self._placeholders = placeholders
         self._guard = guard
@@ -153,6 +154,10 @@ class Masks:
                 f"{printable(path)}; give their directory to --hide or --show."
             )
         self._keep(path, file)
+        if (stored := loose_object(self.host / path, content)) and not any(
+            map(stored.is_relative_to, self._hidden)
+        ):
+            self.in_git.append(path)
         return True
 
     def _parsed(self, path: str, content: bytes, format: Format, indexes: Indexes) -> CredentialFile | None:
@@ -262,6 +267,16 @@ class RunMasks:
         more = f" and {len(paths) - _NAMED_FILES} more" if len(paths) > _NAMED_FILES else ""
         listed = ", ".join(paths[:_NAMED_FILES])
         return f"outgate: masked the secrets in {listed}{more}; --show PATH unmasks a file" if paths else None
+
+    def warning(self) -> str | None:
+        """Return a line that names a masked file which git would show to the cell, if there is one."""
+        for masks in self.shared:
+            for path in masks.in_git:
+                return (
+                    f"outgate: git has stored the real {printable(str(masks.host / path))}, as a stash does, "
+                    "so the cell can read it; remove it from git, or --hide the git directory"
+                )
+        return None
 
     def _guard(self, names: Mapping[str, str]) -> None:
         with self._lock:

@@ -56,6 +56,19 @@ class Indexes:
         return self._contents[directory]
 
 
+def loose_object(path: Path, content: bytes) -> Path | None:
+    """Return the unpacked object in which git has this content of the file, as after `git stash -u`."""
+    top = next((each for each in path.parents if os.path.lexists(each / ".git")), None)
+    if top is None:
+        return None
+    objects, blob = (
+        git.common_directory(git.directory_of(top)) / "objects",
+        b"blob %d\0%s" % (len(content), content),
+    )
+    names = (hashlib.new(each, blob, usedforsecurity=False).hexdigest() for each in ("sha1", "sha256"))
+    return next(filter(os.path.lexists, (objects / name[:2] / name[2:] for name in names)), None)
+
+
 def _staged(directory: Path, path: str, limit: int) -> bytes | None:
     if (program := shutil.which("git", path=_SYSTEM_PATH)) is None:
         return None
