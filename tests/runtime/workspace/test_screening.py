@@ -82,7 +82,8 @@ class Run:
         changes = [self._change(path) for path in changed]
         verdicts = self.screen.screen(changes)
         self._apply(changes, verdicts)
-        reasons = {path: verdict.reason for path, verdict in verdicts.items() if verdict.reason}
+        named = {path: each for path, each in verdicts.items() if not getattr(each, "quiet", False)}
+        reasons = {path: verdict.reason for path, verdict in named.items() if verdict.reason}
         self.reasons |= reasons
         return set(reasons)
 
@@ -409,7 +410,7 @@ def test_remotes_can_be_added_renamed_and_tracked_beside_the_users(start, tmp_pa
 def test_no_hook_waits_for_huskys_set_up(start):
     run = start(REPOSITORY)
     hook = ".husky/_/reference-transaction"
-    assert run.step(f"put .husky/pre-commit; put {hook}; put node_modules/a/{hook}") == {hook, ".husky/_"}
+    assert run.step(f"put .husky/pre-commit; put {hook}; put node_modules/a/{hook}") == {".husky/_"}
     assert run.planted() == {".husky/pre-commit", f"node_modules/a/{hook}"}
     sh(run.host, "mkdir .husky/_")
     assert run.step(f"chmod +x {hook}") == {hook}
@@ -431,6 +432,39 @@ def test_an_overwritten_object_is_not_believed(start):
     stored.write_bytes(zlib.compress(b"commit %d\0%s" % (len(forged), forged)))
     assert sh(run.host, f"echo {name} | git cat-file --batch").endswith(forged.decode() + "\n")
     assert run.step("put .mcp.json") == {".mcp.json"}
+
+
+PLANTED = "planted=$(echo planted | git hash-object -w --stdin)"
+
+
+def test_a_loose_object_must_be_what_its_name_says(start):
+    run, path = start(REPOSITORY), f".git/objects/00/{'0' * 37}1"
+    stored = ".git/objects/$(echo $planted | sed 's,..,&/,')"
+    assert run.step(f"{PLANTED}; mkdir -p .git/objects/00; cp {stored} {path}") == {path}
+
+
+@pytest.mark.parametrize("first", ["pack", "idx", None])
+def test_a_forged_pack_cannot_change_what_the_host_checks_out(start, tmp_path, first):
+    run = start(BRANCHES)
+    script = f"{PLANTED}; echo $planted | git pack-objects -q ../a >&2; echo $planted"
+    planted, own = map(bytes.fromhex, sh(run.host, f"{script}; git rev-parse other:.mcp.json").split())
+    [index] = tmp_path.glob("a-*.idx")
+    fanout = b"".join(int(number >= own[0]).to_bytes(4) for number in range(256))
+    content = index.read_bytes()
+    index.unlink()
+    index.write_bytes(content[:8] + fanout + content[1032:].replace(planted, own))
+    if first:
+        assert not run.step(f"mv ../a-*.{first} .git/objects/pack")
+    assert run.step("mv ../a-* .git/objects/pack")
+    assert sh(run.host, "git checkout -q other; cat .mcp.json") == "two\n"
+
+
+@pytest.mark.parametrize("algorithm", ["sha1", "sha256"])
+def test_the_host_gets_genuine_packs_without_their_caches(start, algorithm):
+    run = start(f"export GIT_DEFAULT_HASH={algorithm}; {REPOSITORY}")
+    assert not run.step("put new; save; git gc -q; git multi-pack-index write")
+    assert not {"commit-graph", "multi-pack-index"} & {path.name for path in run.host.rglob("*")}
+    assert sh(run.host, "git fsck --no-dangling; git show HEAD:new") == "planted\n"
 
 
 def test_the_history_is_searched_to_a_bound(start, monkeypatch):

@@ -47,6 +47,12 @@ class _Commit(NamedTuple):
     parents: list[str]
 
 
+def system_git() -> str:
+    if not (program := shutil.which("git", path=_SYSTEM_PATH)):
+        raise FileNotFoundError("git")
+    return program
+
+
 def read_tips(common: Path) -> list[str]:
     """Return the objects that a repository's refs name, those of HEAD and the branches first."""
     texts = [git.read(common / "HEAD"), *map(git.read, common.glob("worktrees/*/HEAD"))]
@@ -213,8 +219,7 @@ class History:
         return (kind, body) if self._hash(kind, body) == name else None
 
     def _start(self) -> subprocess.Popen[bytes]:
-        if not (program := shutil.which("git", path=_SYSTEM_PATH)):
-            raise FileNotFoundError("git")
+        program = system_git()
         scratch = Path(self._closing.enter_context(tempfile.TemporaryDirectory(prefix="outgate-history-")))
         (scratch / "refs").mkdir()
         (scratch / "HEAD").write_text("ref: refs/heads/main\n")

@@ -29,7 +29,7 @@ from pathlib import Path, PurePosixPath
 from outgate.runtime.files import mounts
 from outgate.runtime.files.listings import Listings
 from outgate.runtime.files.safe_paths import FILE, walk
-from outgate.runtime.workspace import git, git_config, git_files, live_runs, own_code
+from outgate.runtime.workspace import git, git_config, git_files, git_objects, live_runs, own_code
 from outgate.runtime.workspace.change import Change, Kind, Rewrite, Verdict, Withhold
 from outgate.runtime.workspace.history import History, tips_in
 from outgate.runtime.workspace.names import fold, folded
@@ -48,6 +48,7 @@ REDIRECTS = Withhold("it would change where a protected path leads")
 ACTIVATES = Withhold("it would make the host trust files that the cell could write")
 IN_USE = Withhold("replacing it would make it writable to a run that shares the directory live")
 HUSKY_FILE = Withhold("git would run it once husky is set up; run husky's set-up on the host")
+FORGED = Withhold("its objects are not what their names say")
 UNCHECKED = Withhold("it could not be checked")
 
 _MARKS = frozenset(fold(name) for names in git_files.MARKS for name in names)
@@ -88,6 +89,7 @@ class _Batch:
         self._git_directories = cache(self._find_git_directories)
         self._is_dormant = cache(self._has_dormant_files)
         self._is_generated = cache(self._is_new_and_untracked)
+        self._is_genuine_pack = cache(self._check_pack)
         self._history = cache(lambda common: undo.enter_context(closing(self._open_history(common))))
         self._user_hooks = cache(lambda: git.with_includes(git.user_configs())[1])
         self._directories: set[str] = {""}
@@ -246,6 +248,8 @@ class _Batch:
             return Withhold("git expects a file there") if git_files.is_trusted(inner) and is_new else None
         if change.kind is not Kind.FILE:  # git appends to its logs through a link, wherever that leads
             return Withhold("git would read or write through it")
+        if inner[0] == "objects" and (verdict := self._judge_object(change, "/".join(inner))):
+            return verdict
         if git_files.is_ref(inner):
             common = git.common_directory(self._host / directory)
             tips = tips_in(os.fsdecode(_content(change, git_files.LARGEST_FILE)))
@@ -271,6 +275,26 @@ class _Batch:
             )
         problem = git_files.problem(inner, partial(_content, change, git_files.LARGEST_FILE))
         return Withhold(problem) if problem else None
+
+    def _judge_object(self, change: Change, inner: str) -> Withhold | None:
+        if git_objects.CACHES.fullmatch(inner):
+            return Withhold("git would believe it, and works without it", quiet=True)
+        if git_objects.LOOSE.fullmatch(inner):
+            return None if git_objects.is_genuine_object(change) else FORGED
+        if git_objects.PACKED.fullmatch(inner):
+            is_plain = change.path.endswith(inner)  # or another spelling could be its other half
+            return None if is_plain and self._is_genuine_pack(change.path.rpartition(".")[0]) else FORGED
+        return None
+
+    def _check_pack(self, stem: str) -> bool:
+        """Git uses neither a pack nor its index alone, so they are checked when the later one arrives."""
+        halves = []
+        for path in (f"{stem}.pack", f"{stem}.idx"):
+            half = self._on_host(path) or self._changes.get(path)  # the host's is never replaced
+            if half is None or half.kind is not Kind.FILE:
+                return True
+            halves.append(half)
+        return git_objects.is_genuine_pack(*halves)
 
     def _judge_packed_refs(self, change: Change, directory: str) -> Rewrite | None:
         """Leave out the replace refs that the host does not have, either packed or loose."""
