@@ -6,6 +6,7 @@ from outgate.runtime.spec import Files
 from outgate.runtime.workspace import screening
 from tests.runtime.workspace.applying import Sides, git, texts, write
 from tests.runtime.workspace.test_mount import on_host
+from tests.runtime.workspace.test_review import Command
 
 
 @pytest.mark.needs("git")
@@ -34,6 +35,19 @@ def test_two_runs_plant_no_file_and_redirect_no_push(cell, runtime, mode):
     assert not (work / ".claude/hook").exists()
     assert (work / ".vscode/tasks.json").read_text() == "own\n"
     assert "stranger" not in (work / ".git/config").read_text()
+
+
+@pytest.mark.needs("git")
+@pytest.mark.parametrize("runtime", ["namespace"], indirect=True)
+def test_a_version_that_is_applied_by_name_is_accepted(cell, runtime):
+    work = cell.directory({"file": "one\n"})
+    on_host(work, "git init -q -b main .; git add -A; git commit -qm one")
+    script = "git checkout -qb cell; echo cell >.envrc; git add -A; git commit -qm cell"
+    done = cell("sh", "-ec", script, flags=["--workspace-mode", "review", "--workspace", work])
+    Command(done.state_dir)("changes", "apply", done.result["run_id"], ".git", ".envrc")
+    on_host(work, "git checkout -q main; test ! -e .envrc")
+    cell("git", "checkout", "cell", flags=["--workspace", work])
+    assert (work / ".envrc").read_text() == "cell\n"
 
 
 @pytest.mark.needs("git")

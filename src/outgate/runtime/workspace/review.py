@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from outgate.base.errors import OutgateError
@@ -16,7 +16,8 @@ from outgate.runtime.workspace.copy import WorkspaceCopy
 from outgate.runtime.workspace.host_tree import HostTree
 from outgate.runtime.workspace.kept import KeptRun
 from outgate.runtime.workspace.masks.committed import committed_masks
-from outgate.runtime.workspace.screens import screens_for
+from outgate.runtime.workspace.run_start import RunStart
+from outgate.runtime.workspace.screens import PROTECTION, screens_for
 from outgate.runtime.workspace.steps import ancestors, is_within
 
 _MOST_NAMED = 5
@@ -122,7 +123,14 @@ class Review:
     def apply(self, given: Sequence[str]) -> dict[Path, Outcome]:
         def apply(applier: Applier, copy: WorkspaceCopy, only: Collection[str]) -> Outcome:
             with applier.locked():  # a list from before another apply would look like removals
-                return applier.apply(self._changes(copy), complete=True, only=only, named=only)
+                changes = self._changes(copy)
+                outcome = applier.apply(changes, complete=True, only=only, named=only)
+            if named := {each.path for each in outcome.applied}.intersection(only):
+                provenance = RunStart.load(self.run.path / PROTECTION).provenance
+                with closing(HostTree(copy.host)) as tree, suppress(OSError):
+                    for path in named:
+                        provenance.accept(copy.host, tree.entry(path, tree.status(path)))
+            return outcome
 
         return self._act(given, apply)
 
