@@ -96,8 +96,9 @@ def _shared(files: Files) -> Path | None:
     return files.workspace if files.copies is None else None
 
 
-def _check(spec: CellSpec, *, in_vm: bool) -> None:
-    files, home = spec.files, Path(os.path.realpath(os.path.expanduser("~")))
+def check_paths(files: Files) -> None:
+    """Refuse the paths that no cell may be given. Call this before anything reads what is in them."""
+    home = Path(os.path.realpath(os.path.expanduser("~")))
     for what, directory in (("workspace", files.workspace), ("root file system", files.root)):
         if directory and not directory.is_dir():
             raise CannotStart(f"The {what} {str(directory)!r} is not a directory; name one that exists.")
@@ -107,8 +108,6 @@ def _check(spec: CellSpec, *, in_vm: bool) -> None:
             f"{what} {str(path)!r} would hand the cell your whole home directory; "
             "name a project's directory instead."
         )
-    if files.shared and files.mode is WorkspaceMode.LIVE and spec.resources.disk_bytes is not None:
-        raise CannotStart("A disk limit cannot be enforced with --workspace-mode live; choose another mode.")
     for path in (*files.read_only, *files.shared):
         if path == path.parent or path.parts[1] in KERNEL_DIRECTORIES:
             raise CannotStart(f"A cell cannot be given {str(path)!r}, as it has its own; name another path.")
@@ -118,6 +117,13 @@ def _check(spec: CellSpec, *, in_vm: bool) -> None:
             raise CannotStart(
                 f"{str(path)!r} is within {str(hidden)!r}, which is hidden from cells; move it out."
             )
+
+
+def _check(spec: CellSpec, *, in_vm: bool) -> None:
+    files = spec.files
+    check_paths(files)
+    if files.shared and files.mode is WorkspaceMode.LIVE and spec.resources.disk_bytes is not None:
+        raise CannotStart("A disk limit cannot be enforced with --workspace-mode live; choose another mode.")
     read_write.check(files)
     if in_vm and files.mode is WorkspaceMode.LIVE and read_write.single_files(files):
         raise CannotStart(

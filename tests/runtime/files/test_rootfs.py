@@ -66,10 +66,13 @@ def test_hidden_paths_are_hidden_under_every_name(cell, runtime):
     script = """
         echo read=$(cat sub/token linked pointer vault/inner/key mounted/key open $TOOL)
         echo state=$(ls -A state)
-        echo moved=$(for each in sub state vault; do mv $each other && echo $each; done)
+        echo moved=$(for each in state vault; do mv $each other && echo $each; done)
+        mv sub other; echo after=$(cat sub/token other/token)
     """
     try:
-        assert facts(cell("sh", "-c", script, flags=flags)) == {"read": "public", "state": "", "moved": ""}
+        seen = facts(cell("sh", "-c", script, flags=flags))
+        assert seen == {"read": "public", "state": "", "moved": "", "after": ""}
+        assert (work / "sub/token").read_text() == "secret"
     finally:
         subprocess.run(["umount", work / "mounted"], check=True)
 

@@ -21,6 +21,7 @@ from outgate.runtime.network.gateway_link import GatewayOptions
 from outgate.runtime.network.namespace import DEFAULT_POOL, check_pool
 from outgate.runtime.network.policy import cell_policy
 from outgate.runtime.oci import parse_reference
+from outgate.runtime.rootfs import check_paths
 from outgate.runtime.spec import (
     DEFAULT_WORKSPACE_MODE,
     CellSpec,
@@ -140,6 +141,7 @@ def make_plan(flags: Flags) -> tuple[Plan, RunPolicy]:
         read_write=tuple(dict.fromkeys(_existing(path, "--rw") for path in flags.rw)),
         shown=tuple(_existing(path, "--show") for path in flags.show),
     )
+    check_paths(files)
     variables = secrets.from_files(files, policy) if secrets else {}
     if secrets:
         secrets.require_variables(policy, variables)
