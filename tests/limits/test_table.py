@@ -29,6 +29,7 @@ from tests.limits import (  # noqa: F401
     resolver,
     secrets,
     shown,
+    sync,
     waits,
 )
 from tests.limits.page import read_page

@@ -9,6 +9,7 @@ from contextlib import closing
 import pytest
 
 from outgate.runtime.backends import requirements
+from outgate.runtime.workspace.sync.incoming import LARGEST_FILTERED
 from tests.lab import seal, waiting
 from tests.lab.cells import ORDINARY
 from tests.runtime.agents.test_real_agents import NEWER_RUNSC
@@ -45,8 +46,8 @@ class Running:
     def result(self):
         line = self.process.stdout.readline()
         assert line, self.process.stderr.read()
-        status, output, errors = json.loads(line)
-        assert status == 0, errors
+        status, output, self.errors = json.loads(line)
+        assert status == 0, self.errors
         return output
 
     def __call__(self, script):
@@ -193,6 +194,7 @@ for n in range(int(sys.argv[5])):
         print(f"{side}{n}")
     except sqlite3.OperationalError as error:
         print(error, file=sys.stderr)
+        connection = connection and connection.close()  # under gVisor, it may have been opened read-only
     if connection and not lasting:
         connection = connection.close()
     time.sleep(random.uniform(0, pause))
@@ -244,7 +246,7 @@ def test_no_acknowledged_row_or_count_vanishes(cell, runtime):
         read = _rows if name in cases else lambda path: set(path.read_text().split())
         kept = set().union(*map(read, [work / name, *copies]))
         written = {row for each, row in acknowledged if each == name}
-        assert {row[:4] for row in written} == {"host", "cell"}, name
+        assert {row[:4] for row in written} == {"host", "cell"}, (name, run.errors)
         assert written <= kept, (name, done.stderr)
         assert all(path.name in done.stderr or path.name in json.dumps(done.result) for path in copies)
 
@@ -281,6 +283,17 @@ def test_a_file_stays_as_it_is_under_a_writer_and_follows_once_that_has_gone(cel
     assert is_clean(done), done.stderr
 
 
+def test_a_conflict_is_reported_if_the_host_removes_a_file_that_the_cell_replaces(cell):
+    work = cell.directory({"file": "0", "file.lock": "", "sign": "0"})
+    run = Running(cell, work)
+    with (work / "file.lock").open():  # the cell's version waits meanwhile
+        run("printf 1 >new; mv new file; printf 1 >sign")
+        wait_for(lambda: content(work / "sign") == "1")
+        (work / "file").unlink()
+    wait_for(lambda: content(work / "file") == "1")
+    assert "conflict" in run.finish().stderr
+
+
 @pytest.mark.skipif(not seal.is_real_root(), reason="needs root")
 def test_secrets_and_other_users_files_are_not_brought_in(cell):
     work = cell.directory({".env": "API_TOKEN=Hj5s8Dp1Wc3Ye7Ug0Ba2\n", "sign": "0"})
@@ -315,15 +328,10 @@ def test_the_cell_never_sees_the_hosts_log_beside_its_own_database(cell):
 def test_both_directions_with_the_cache_of_a_recent_runsc(cell, runtime):
     if not NEWER_RUNSC.exists():
         pytest.skip("needs the newer runsc that .ci/run unpacks")
-    work, runsc = cell.directory({"file": "first"}), requirements.path("runsc")
+    runsc = requirements.path("runsc")
     subprocess.run(["mount", "--no-mtab", "--bind", NEWER_RUNSC, runsc], check=True)
     try:
-        run = Running(cell, work)
-        run("cat file >copy; ls")
-        wait_for(lambda: content(work / "copy") == "first")
-        on_host(work, "printf 'second, longer' >file; mkdir new; printf ! >new/file")
-        run.comes_to("cat file */file", "second, longer!")
-        assert is_clean(done := run.finish()), done.stderr
+        test_the_hosts_changes_reach_the_cell_and_raise_events(cell, runtime)
     finally:
         subprocess.run(["umount", "--no-mtab", "--lazy", runsc], check=True)
 
@@ -336,3 +344,14 @@ def test_only_live_mode_warns_that_gvisor_shares_no_locks(cell, runtime):
         assert ("shares no file locks" in done.stderr) == warns
         variables.append({line.partition("=")[0] for line in done.stdout.splitlines()})
     assert variables[0] == variables[1]
+
+
+def test_an_edit_too_large_to_mask_is_not_brought_in(cell):
+    work = cell.directory({".env": "API_TOKEN=Hj5s8Dp1Wc3Ye7Ug0Ba2\n", "sign": "0"})
+    run = Running(cell, work)
+    before = run("cat .env")
+    on_host(work, f"echo API_TOKEN=Zq7w2Lr9 >../t; truncate -s {LARGEST_FILTERED + 1} ../t; mv ../t .env")
+    on_host(work, "printf 1 >t; mv t sign")
+    run.comes_to("cat sign", "1")
+    assert run("head -c 100 .env") == before
+    assert is_clean(run.finish())

@@ -26,9 +26,10 @@ from outgate.runtime.run_dir import remove_tree
 from outgate.runtime.spec import User
 from outgate.runtime.workspace import overlay
 from outgate.runtime.workspace.copy import UPPER, WorkspaceCopy
+from outgate.runtime.workspace.host_names import HostNames
 from outgate.runtime.workspace.host_tree import PRIVATE
 
-_MOST_HIDDEN_LOCKS = 100  # of one kind; a running cell's other refs are applied without their locks
+_MOST_HIDDEN_LOCKS = 100  # of one kind, for the host's own git; an apply hides each lock that it takes
 
 
 class Places(NamedTuple):
@@ -55,6 +56,7 @@ class MountedCopy(WorkspaceCopy):
         self.user = user  # owns the cell's files, as the supervisor counts
         self.view = places.mounts / "view"  # what the cell sees, without the covers of hidden paths
         self.middle = overlay.MiddleLayer(places.mounts / "middle", host, user)
+        self.host_names = HostNames(host, self.middle.path, user)
         self.hidden = hidden  # the host's paths, with their other names in this directory
         self.why_full: str | None = None  # the reason why it is no overlay
         self._places = places

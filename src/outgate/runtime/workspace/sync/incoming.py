@@ -25,7 +25,7 @@ from outgate.runtime.workspace.host_tree import TEMPORARY, joined, parent_of
 from outgate.runtime.workspace.steps import ancestors, database_of
 from outgate.runtime.workspace.sync.displaced import Displaced
 from outgate.runtime.workspace.sync.edits import Edit, Editor, Method, ViewEditor
-from outgate.runtime.workspace.sync.leases import lock_files
+from outgate.runtime.workspace.sync.leases import LOCKED_BY_GIT, lock_files
 from outgate.runtime.workspace.sync.sides import Sides
 from outgate.runtime.workspace.sync.tree_watch import Seen
 from outgate.runtime.workspace.versions import Agreed
@@ -34,7 +34,6 @@ LARGEST_FILTERED = 64 << 20  # a larger file that may need a mask is not brought
 
 _EDITS_AT_ONCE = 50
 _MOST_RELEASES, _LONGEST_REFRESH_PAUSE = 6, 60
-_LOCKED_BY_GIT = (Role.REF, Role.CHECKOUT)
 
 
 class Filter(NamedTuple):
@@ -96,14 +95,14 @@ class Incoming:
         except OSError:
             exists = True
         role, depth = self._sides.git_role(path), path.count("/")
-        if role in _LOCKED_BY_GIT:
+        if role in LOCKED_BY_GIT:
             return (2, depth) if exists else (3, -depth)
         return (0, depth) if exists else (1 if role is None else 3, -depth)
 
     def _without_busy_repositories(self, due: list[str], waiting: list[str]) -> list[str]:
         """Hold back a repository's refs and index while the cell's git is at work on any of them."""
         sides, busy = self._sides, set()
-        ordered = [path for path in due if sides.git_role(path) in _LOCKED_BY_GIT]
+        ordered = [path for path in due if sides.git_role(path) in LOCKED_BY_GIT]
         with renames.paused(sides.copy.upper):
             own = sides.changes_at(ordered)
         for path in ordered:
@@ -119,7 +118,7 @@ class Incoming:
             path
             for path in (due if busy else ())
             if sides.on_host.git_directory(path) in busy
-            and sides.git_role(path) in (*_LOCKED_BY_GIT, Role.LOG)
+            and sides.git_role(path) in (*LOCKED_BY_GIT, Role.LOG)
         }
         waiting += held
         return [path for path in due if path not in held]
@@ -160,6 +159,7 @@ class Incoming:
                     with suppress(OSError):
                         sides.view.unlink(edit.temporary)
         waiting += [edit.change.path for edit in edits if edit.change.path not in made]
+        self._refresh_directories(paths)  # the overlay lists an open directory from memory until it changes
 
     def _refresh_directories(self, paths: Sequence[str]) -> None:
         """An overlay can neither list nor remove a directory that it knew before the host removed it."""
@@ -207,7 +207,7 @@ class Incoming:
                 sides.on_host.note({database: Seen(0)}, time.monotonic())
             return None
         status, before = sides.host.status(path), sides.view.status(path)
-        if not self._is_news(path, status, before) or not self._may_read(path, status):
+        if not self._is_news(path, status, before, own) or not self._may_read(path, status):
             return None
         if self._is_the_cells(path, own):
             raise _Wait
@@ -225,7 +225,9 @@ class Incoming:
         cell_print = host_print if change is real else sides.applier.print_of(change)
         return _Delivery(self._described(change, before, own), settled(real), host_print, cell_print)
 
-    def _is_news(self, path: str, status: os.stat_result | None, before: os.stat_result | None) -> bool:
+    def _is_news(
+        self, path: str, status: os.stat_result | None, before: os.stat_result | None, own: Change | None
+    ) -> bool:
         sides = self._sides
         agreed, seen = sides.applier.agreed(path), sides.on_host.seen(path)
         if status is None and before is None:
@@ -235,7 +237,11 @@ class Incoming:
                 sides.applier.set_agreed(path, Agreed("", ABSENT, "", ABSENT, False))
             return has_parent and (agreed.host_print != ABSENT if agreed else Seen.NEW not in seen)
         if status is None:
-            return True
+            # After an apply has removed the host's entry, the cell may have made a new one.
+            is_echo = agreed.host_print == agreed.cell_print == ABSENT if agreed else Seen.NEW in seen
+            return not (own and is_echo)
+        if agreed is None and seen == Seen.DIRECTORY:  # its times also change when an apply writes in it
+            return not (own and stat.S_ISDIR(status.st_mode)) or sides.applier.host_changed(path)
         if agreed is None and not path.endswith("/index") and path != "index":
             return True  # the files of a directory that was moved here have old times
         return (Seen.NEW in seen and agreed is None) or sides.applier.host_changed(path)
@@ -270,7 +276,7 @@ class Incoming:
         above, is_own = parent_of(path), own is not None
         if (role := sides.git_role(path)) is not None:
             # git's own lock keeps the cell's git from the file meanwhile.
-            is_locked = role in _LOCKED_BY_GIT and change.kind is Kind.FILE
+            is_locked = role in LOCKED_BY_GIT and change.kind is Kind.FILE
             return Edit(change, before, is_own, f"{path}.lock" if is_locked else _temporary(above))
         method, locks = (
             Method.RENAME,
@@ -284,6 +290,9 @@ class Incoming:
             method = Method.IN_PLACE
             if sides.on_host.is_early(path):  # a reader may hold its lock, which gVisor does not show
                 locks += (path,)
+            # gVisor's helper cannot truncate a file while it keeps the cell's writers from opening it.
+            if before and before.st_size > change.size and not isinstance(self._editor, ViewEditor):
+                method = Method.RENAME
         if sides.copy.only is not None:  # a file that is shared by itself is a mount point
             method = Method.IN_PLACE
         return Edit(change, before, is_own, _temporary(above), method, locks)
@@ -324,7 +333,9 @@ class Incoming:
                     version = settled(now)
                 elif edit.locks and edit.change.kind is not Kind.REMOVAL:
                     continue  # the lock's holder may have built on the old content, so this is a conflict
-            in_copy = edit.change.kind is not Kind.REMOVAL and now is not None
+            # A file that the cell has removed at once may have left no whiteout.
+            is_file = edit.change.kind in (Kind.FILE, Kind.LINK)
+            in_copy = is_file or (edit.change.kind is Kind.DIRECTORY and now is not None)
             sides.applier.set_agreed(path, Agreed(host_version, host_print, version, cell_print, in_copy))
         for path in above - made:
             # An edit copies its directories up. Those must not return to a host that has removed them.

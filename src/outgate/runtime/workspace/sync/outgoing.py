@@ -1,20 +1,23 @@
 """Hands the cell's settled changes to the code that applies them to the host."""
 
 import os
+import stat
 import time
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 
 from outgate.base.text import printable
 from outgate.runtime.workspace import databases, renames
 from outgate.runtime.workspace.change import Change, Kind
+from outgate.runtime.workspace.content import UNKNOWN
 from outgate.runtime.workspace.host_tree import joined, parent_of
 from outgate.runtime.workspace.steps import ancestors, database_of
 from outgate.runtime.workspace.sync.displaced import Displaced
-from outgate.runtime.workspace.sync.leases import InUse, leased, lock_files, locked
+from outgate.runtime.workspace.sync.leases import LOCKED_BY_GIT, InUse, leased, lock_files, locked
 from outgate.runtime.workspace.sync.sides import Sides
+from outgate.runtime.workspace.versions import Agreed
 
 _MOST_NOTICES = 10
 
@@ -70,12 +73,41 @@ class Outgoing:
                     continue
                 self.displaced.hold(path)
             spared, is_gone = self._sparing_the_hosts(change), partial(self._is_gone, path)
-            changes.append(replace(spared, is_gone=is_gone, sees_lock=self._sees_lock(path)))
+            self._hide(change)
+            self._note_removal(change)
+            changes.append(replace(spared, is_gone=is_gone, sees_lock=self._sees_lock(path, found)))
         return changes, waiting
 
-    def _sees_lock(self, path: str) -> bool:
+    def _hide(self, change: Change) -> None:
+        """Keep a name that the host is about to get from outlasting the cell's removal of it."""
         copy = self._sides.copy
-        return copy.is_overlay and not os.path.lexists(copy.middle.path / f"{path}.lock")
+        if not copy.is_overlay or change.kind is Kind.REMOVAL:
+            return
+        with suppress(OSError):
+            if (status := self._sides.host.status(change.path)) is None:
+                copy.host_names.hide(change.path)
+            elif stat.S_ISDIR(status.st_mode) != (change.kind is Kind.DIRECTORY):
+                copy.host_names.occupy(change.path)  # the host's entry goes before the new one comes
+
+    def _note_removal(self, change: Change) -> None:
+        """Record that the host has removed a file that the cell replaced. The overlay has no trace of it."""
+        sides, path = self._sides, change.path
+        is_listed = os.path.basename(path) in sides.host_watch.names_in(parent_of(path))
+        if change.kind is Kind.FILE and (is_listed or sides.on_host.was_there(path)):
+            with suppress(OSError):
+                if sides.git_role(path) is None and not (
+                    sides.host.status(path) or sides.applier.agreed(path)
+                ):
+                    sides.applier.set_agreed(path, Agreed("", UNKNOWN, "", UNKNOWN, False))
+
+    def _sees_lock(self, path: str, found: dict[str, Change]) -> bool:
+        """Hide the lock that the apply takes, and return whether the cell's git would still see it."""
+        copy, above = self._sides.copy, found.get(parent_of(path))
+        if not copy.is_overlay or (above and above.names is not None):
+            return False
+        if self._sides.git_role(path) in LOCKED_BY_GIT and copy.host_names.hide(f"{path}.lock"):
+            return False
+        return not os.path.lexists(copy.middle.path / f"{path}.lock")
 
     def _is_gone(self, path: str) -> bool:
         return not os.path.lexists(self._sides.copy.upper / path)

@@ -45,6 +45,10 @@ class Pending:
         """Return how a path from the last `take` changed."""
         return self._taken[path].seen
 
+    def was_there(self, path: str) -> bool:
+        """Whether a path that waits had an entry before it changed."""
+        return path in self._paths and Seen.NEW not in self._paths[path].seen
+
     def is_early(self, path: str) -> bool:
         """Whether a path from the last `take` has been put back only a few times."""
         return self._taken[path].delay < LONGEST_WAIT / 2
