@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 
 from outgate.runtime.result import MOST_LISTED_CHANGES, UnappliedChange, WorkspaceChanges
 from outgate.runtime.spec import WorkspaceMode
-from outgate.runtime.workspace.change import Kind, Outcome
+from outgate.runtime.workspace.change import Kind, Outcome, shown_path
 
 
 def count_changes(mode: WorkspaceMode, actions: Iterable[tuple[str, str]]) -> WorkspaceChanges:
@@ -22,18 +23,18 @@ def report_outcomes(
     actions: list[tuple[str, str]] = []
     unapplied: list[UnappliedChange] = []
     for host, outcome in outcomes.items():
-        top = "" if host == workspace else f"{host}/"
-        actions += [(top + each.path, each.action) for each in outcome.applied if each.kind != Kind.DIRECTORY]
+        shown = partial(shown_path, host, workspace=workspace)
+        actions += [(shown(each.path), each.action) for each in outcome.applied if each.kind != Kind.DIRECTORY]
         unapplied += [
             *(
-                UnappliedChange(top + it.path, "failed", it.reason)
+                UnappliedChange(shown(it.path), "failed", it.reason)
                 for it in outcome.failed + outcome.deferred
             ),
             *(
-                UnappliedChange(top + it.path, "conflict", it.reason, it.kept_as or None)
+                UnappliedChange(shown(it.path), "conflict", it.reason, it.kept_as or None)
                 for it in outcome.conflicts
             ),
-            *(UnappliedChange(top + it.path, "withheld", it.reason) for it in outcome.withheld),
+            *(UnappliedChange(shown(it.path), "withheld", it.reason) for it in outcome.withheld),
         ]
     changes = count_changes(mode, actions)
     changes.unapplied = tuple(unapplied[:MOST_LISTED_CHANGES])

@@ -132,12 +132,16 @@ def test_a_subdirectory_of_a_repository(cell, runtime, top):
         seen="git rev-parse HEAD; git status --porcelain; git ls-files --stage :/",
         afterwards=f"cd ..\n{STATE}",
     )
-    assert "outside its workspace" not in done.stderr
+    assert "withheld" not in done.stderr
 
-    done = twins.in_cell("git merge -q --no-edit other >&2; ls -A ..; git status --porcelain", *FLAGS)
-    assert done.stdout == ".git\nsrc\n", done.stderr
-    assert "'.envrc', '.mcp.json', 'b' in the index" in done.stderr
-    assert not (twins.workspace.parent / ".envrc").exists()
+    done = twins.compare(
+        ["git merge --no-edit other", "git checkout third"],
+        *FLAGS,
+        seen="git rev-parse HEAD; git status --porcelain; git ls-files --stage :/",
+        afterwards=f"cd ..\n{STATE}",
+    )
+    assert done.statuses == ["0", "0"]
+    assert twins.in_cell("ls -A ..", *FLAGS).stdout == ".git\nsrc\n"
 
 
 def test_a_cell_prunes_no_work_tree_that_it_cannot_see(cell, runtime):

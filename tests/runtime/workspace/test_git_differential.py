@@ -10,7 +10,7 @@ import re
 import pytest
 
 from tests.lab.cells import Runtime
-from tests.runtime.workspace.twins import PROTECTED, REPOSITORY, Twins
+from tests.runtime.workspace.twins import PROTECTED, REPOSITORY, STATE, Twins
 
 SEEDS = range(*map(int, os.environ.get("TEST_GIT_SEEDS", "0:2").split(":")))
 FLAGS = [f"--workspace-mode={mode}" for mode in os.environ.get("TEST_GIT_MODE", "").split()]
@@ -104,4 +104,4 @@ def test_a_random_sequence_in_a_subdirectory(cell, seed):
     twins = Twins(cell, Runtime("namespace"), REPOSITORY, workspace="src")
     recorded = "git for-each-ref; git rev-parse HEAD; git ls-files --stage :/; git status --porcelain ."
     steps = list(sequence(seed, CHOICES | inside, commands))
-    twins.compare(steps, *FLAGS, seen=f"{recorded}; git status --porcelain", afterwards=recorded)
+    twins.compare(steps, *FLAGS, seen=f"{recorded}; git status --porcelain", afterwards=f"cd ..\n{STATE}")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from io import BytesIO
+from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
 
@@ -27,6 +28,11 @@ def kind_of(mode: int) -> Kind:
 def version_of(status: os.stat_result) -> str:
     """Return a text that differs after any change to the entry."""
     return f"{status.st_mode:o} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def shown_path(host: Path, path: str, workspace: Path | None) -> str:
+    """Return a path in the directory `host` as the user sees it. One outside the workspace is given in full."""
+    return path if host == workspace else os.path.normpath(f"{host}/{path}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,6 +149,16 @@ class Outcome:
     @property
     def complete(self) -> bool:
         return not (self.withheld or self.conflicts or self.deferred or self.failed)
+
+    def below(self, directory: str) -> "Outcome":
+        """Return the outcome with a directory before each path."""
+
+        def moved[T: (Applied, Skipped, Conflict)](entries: list[T]) -> list[T]:
+            return [each._replace(path=f"{directory}/{each.path}") for each in entries]
+
+        return Outcome(
+            moved(self.applied), moved(self.withheld), moved(self.conflicts), moved(self.deferred), moved(self.failed)
+        )
 
     def extend(self, other: "Outcome") -> None:
         self.applied += other.applied

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from outgate.audit.display import size_text
 from outgate.base.text import counted, printable
-from outgate.runtime.workspace import git_formats
+from outgate.runtime.workspace import git_formats, git_index
 from outgate.runtime.workspace.apply import Difference
 from outgate.runtime.workspace.change import Action, Change, Kind
 from outgate.runtime.workspace.content import PERMISSIONS
@@ -187,7 +187,7 @@ def _ref_text(content: bytes) -> str:
 
 def _index_lines(before: Change, after: Change) -> Iterator[str]:
     old, new = (
-        set(git_formats.index_entries(side.read(git_formats.LARGEST_INDEX) or b"") or ())
+        {(each.path, each.staged) for each in git_index.entries_in(side.read(git_index.LONGEST_INDEX))}
         for side in (before, after)
     )
     yield f"(the index differs in {counted(len({path for path, _ in old ^ new}), 'file')})"

@@ -6,7 +6,8 @@ Paths here are relative to the git directory, and their names are folded.
 import re
 from collections.abc import Callable, Collection, Sequence
 
-from outgate.runtime.workspace import git_config, git_formats
+from outgate.runtime.workspace import git_config
+from outgate.runtime.workspace.git_index import Index
 from outgate.runtime.workspace.names import fold
 
 CONFIGS = ("config", "config.worktree")
@@ -77,8 +78,8 @@ def _is_plain_index(index: bytes) -> bool:
     """Git checks a path as it enters the index, but not when it checks the index out."""
     if not index.startswith(b"DIRC"):
         return True  # git refuses it
-    entries = git_formats.index_entries(index)
-    return entries is not None and not any(_is_forbidden(path) for path, _ in entries)
+    parsed = Index.of(index)
+    return parsed is not None and not any(_is_forbidden(entry.path) for entry in parsed.entries)
 
 
 def _is_forbidden(path: bytes) -> bool:

@@ -14,6 +14,7 @@ LONGEST_INDEX = 128 << 20
 
 _HEADER, _EXTENSION = struct.Struct(">4sII"), struct.Struct(">4sI")
 _STAT_BYTES, _MODE_AT, _LONGEST_PATH = 40, 24, 4096
+_NAME_LENGTH, _STAGE_AT = 0xFFF, 12  # in the flags
 _EXTENDED = _SKIP_WORKTREE = 0x4000  # the first is in the flags, and the second in the extended flags
 _CACHES = (b"EOIE", b"IEOT", b"UNTR", b"FSMN")  # these hold offsets, or describe the other side's files
 
@@ -30,28 +31,68 @@ class IndexEntry(NamedTuple):
         return bool(self.extended_flags & _SKIP_WORKTREE)
 
     @property
+    def mode(self) -> int:
+        return int.from_bytes(self.fixed[_MODE_AT : _MODE_AT + 4])
+
+    @property
+    def object_id(self) -> str:
+        return self.fixed[_STAT_BYTES:].hex()
+
+    @property
+    def stage(self) -> int:
+        """Zero, or the side of a merge conflict."""
+        return self.flags >> _STAGE_AT & 3
+
+    @property
     def content(self) -> bytes:
         """The mode and the object's name."""
         return self.fixed[_MODE_AT : _MODE_AT + 4] + self.fixed[_STAT_BYTES:]
+
+    @property
+    def staged(self) -> bytes:
+        """All of the entry but the file's status, which `git status` refreshes."""
+        return self.path + b"\0" + self.content + struct.pack(">HH", self.flags, self.extended_flags)
 
 
 class Index(NamedTuple):
     algorithm: str
     entries: list[IndexEntry]
     extensions: bytes
+    link: bytes = b""  # in a split index, names the file that has most of the entries
+
+    @classmethod
+    def of(cls, data: bytes | None) -> "Index | None":
+        """Return an index of either hash algorithm, which may be split, or None if it is damaged."""
+        for algorithm in ("sha1", "sha256"):
+            with suppress(ValueError):
+                return cls._parse(data or b"", algorithm)
+        return None
 
     @classmethod
     def parse(cls, data: bytes, algorithm: str) -> "Index":
         """Raises ValueError for a damaged index, and for a split one, whose entries are elsewhere."""
+        if (index := cls._parse(data, algorithm)).link:
+            raise ValueError("it is split")
+        return index
+
+    @classmethod
+    def _parse(cls, data: bytes, algorithm: str) -> "Index":
         hash_bytes = hashlib.new(algorithm, usedforsecurity=False).digest_size
         try:
             signature, version, count = _HEADER.unpack_from(data)
             if signature != b"DIRC" or version not in (2, 3, 4):
                 raise ValueError("it is of an unknown version")
             entries, at = _entries(data, version, count, _STAT_BYTES + hash_bytes)
-            return cls(algorithm, entries, b"".join(_extensions(data[at:-hash_bytes])))
+            extensions = list(_extensions(data, at, len(data) - hash_bytes))
         except (struct.error, IndexError):
             raise ValueError("it is cut short") from None
+        kept = b"".join(each for each in extensions if not each.startswith(_CACHES))
+        return cls(algorithm, entries, kept, b"".join(each for each in extensions if each[:4] == b"link"))
+
+    @property
+    def digest(self) -> str:
+        """A hash of what is staged."""
+        return hashlib.sha256(b"".join([*(entry.staged for entry in self.entries), self.link])).hexdigest()
 
     def skipping(self, skipped: Callable[[IndexEntry], bool]) -> bytes:
         """Return the index as a file, with the skip-worktree bit on the chosen entries and on no others."""
@@ -77,11 +118,14 @@ def read_index(path: Path) -> bytes:
     return content
 
 
+def entries_in(data: bytes | None) -> list[IndexEntry]:
+    """Return the entries of an index file, or none if it is damaged."""
+    return index.entries if (index := Index.of(data)) else []
+
+
 def tracks(git_directory: Path, path: str) -> bool:
-    for algorithm in ("sha1", "sha256"):
-        with suppress(ValueError):
-            entries = Index.parse(read_index(git_directory / "index"), algorithm).entries
-            return path.encode() in (entry.path for entry in entries)
+    with suppress(ValueError):
+        return path.encode() in (entry.path for entry in entries_in(read_index(git_directory / "index")))
     return False
 
 
@@ -100,19 +144,19 @@ def _entries(data: bytes, version: int, count: int, fixed_bytes: int) -> tuple[l
             at, kept = at + 1, len(path) - dropped
         end = data.find(b"\0", at, at + _LONGEST_PATH)
         path = path[:kept] + data[at:end] if kept >= 0 and end >= 0 else b""
-        if not path or (path_bytes := path_bytes + len(path)) > LONGEST_INDEX:
+        # Git trusts the length in the flags, so with a wrong one it would read another path than this does.
+        is_whole = path and min(len(path), _NAME_LENGTH) == flags & _NAME_LENGTH
+        if not is_whole or (path_bytes := path_bytes + len(path)) > LONGEST_INDEX:
             raise ValueError("it has a malformed path")
         at = end + 1 if version == 4 else start + (end - start + 8) // 8 * 8
         entries.append(IndexEntry(path, data[start : start + fixed_bytes], flags, more))
     return entries, at
 
 
-def _extensions(data: bytes) -> Iterator[bytes]:
-    at = 0
-    while at < len(data):
-        name, size = _EXTENSION.unpack_from(data, at)
+def _extensions(data: bytes, at: int, end: int) -> Iterator[bytes]:
+    while at < end:
+        _, size = _EXTENSION.unpack_from(data, at)
         start, at = at, at + _EXTENSION.size + size
-        if name == b"link":
-            raise ValueError("it is split")
-        if name not in _CACHES:
-            yield data[start:at]
+        yield data[start:at]
+    if at != end:
+        raise ValueError("it has the wrong length")

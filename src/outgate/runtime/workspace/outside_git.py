@@ -2,12 +2,12 @@
 
 The cell gets a copy of that directory, and none of the work tree outside the workspace. In the cell's index,
 the files out there have the skip-worktree bit, so git takes them as unchanged. The host's index never gets
-that bit from the cell.
+that bit from the cell. `outside_files` makes the host's files follow their entries.
 """
 
+import hashlib
 import os
 import re
-import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -79,7 +79,7 @@ class SubdirectoryIndex:
 
     def __init__(self, repository: OutsideRepository) -> None:
         self.path = str((repository.own / "index").relative_to(repository.common))
-        self._top, self._since_ns = repository.top, time.time_ns()
+        self.repository = repository
         self._file = repository.own / "index"
         self._prefix = os.fsencode(repository.workspace.relative_to(repository.top)) + b"/"
         settings = git_config.settings(git.read(repository.common / "config"))
@@ -100,37 +100,29 @@ class SubdirectoryIndex:
         index = Index.parse(content, self._algorithm)
         return index.skipping(lambda entry: entry.skipped or self._is_outside(entry))
 
+    def for_host(self, content: bytes) -> bytes:
+        """Return the host's form of the cell's index. Raises ValueError."""
+        own = {entry.path for entry in self._on_host().entries if entry.skipped}
+        index = Index.parse(content, self._algorithm)
+        return index.skipping(lambda entry: entry.path in own if self._is_outside(entry) else entry.skipped)
+
     def screen(self, changes: Sequence[Change]) -> Mapping[str, Verdict]:
         change = next((each for each in changes if each.path == self.path and each.kind is Kind.FILE), None)
         if change is None:
             return {}
         try:
-            index = Index.parse(change.read(LONGEST_INDEX) or b"", self._algorithm)
-            own = {entry.path for entry in self._on_host().entries if entry.skipped}
+            return {self.path: Rewrite(self.for_host(change.read(LONGEST_INDEX) or b""))}
         except ValueError as error:
             return {self.path: Withhold(f"this index cannot be used, as {error}", final=True)}
-        content = index.skipping(
-            lambda entry: entry.path in own if self._is_outside(entry) else entry.skipped
-        )
-        return {self.path: Rewrite(content)}
 
-    def outside(self) -> dict[bytes, bytes]:
-        """Return what the host's index holds for each file outside the workspace that is checked out."""
-        entries = self._on_host().entries
-        return {each.path: each.content for each in entries if self._is_outside(each) and not each.skipped}
+    def outside(self, content: bytes) -> dict[str, IndexEntry]:
+        """Return the entries of a host's index for the files that are checked out outside the workspace."""
+        entries = Index.parse(content, self._algorithm).entries if content else []
+        return {os.fsdecode(each.path): each for each in entries if self._is_outside(each) and not each.skipped}
 
-    def left_behind(self, before: Mapping[bytes, bytes]) -> list[bytes]:
-        """Return the files outside the workspace whose entries have changed, though the files have not."""
-        now = self.outside()
-        changed = (path for path in now.keys() | before.keys() if now.get(path) != before.get(path))
-        return sorted(path for path in changed if self._is_stale(path, path in before, path in now))
-
-    def _is_stale(self, path: bytes, was_tracked: bool, is_tracked: bool) -> bool:
-        """Whether the host has left the file alone since this object was made."""
-        try:
-            return os.lstat(self._top / os.fsdecode(path)).st_ctime_ns < self._since_ns
-        except OSError:
-            return is_tracked and not was_tracked
+    def object_id(self, content: bytes) -> str:
+        blob = b"blob %d\0%s" % (len(content), content)
+        return hashlib.new(self._algorithm, blob, usedforsecurity=False).hexdigest()
 
     def read(self) -> bytes:
         return read_index(self._file)

@@ -1,0 +1,65 @@
+"""The host's files outside a subdirectory's workspace, after a checkout in the cell."""
+
+import pytest
+
+from tests.runtime.workspace.test_review import Command
+from tests.runtime.workspace.twins import REPOSITORY, STATE, Twins
+
+pytestmark = [pytest.mark.needs("git"), pytest.mark.parametrize("runtime", ["namespace"], indirect=True)]
+
+CHECKOUT = "git symbolic-ref HEAD; git rev-parse HEAD; git status --porcelain"
+RESHAPED = """
+git checkout -qb reshaped; git rm -qr docs a b; echo x > docs; mkdir -p a new/deep; echo y > a/y
+echo z > new/deep/z; chmod +x new/deep/z; ln -s docs b; git add -A; git commit -qm x; git checkout -q main
+"""
+
+
+def changes(done, action, *paths):
+    return Command(done.state_dir)("changes", action, done.result["run_id"], *paths)
+
+
+def test_files_links_and_directories_follow_and_are_undone(cell, runtime):
+    twins = Twins(cell, runtime, REPOSITORY + RESHAPED, workspace="src")
+    state = f"cd ..\n{STATE}"
+    before = twins.on_host(state, twins.workspace)
+    done = twins.compare(["git checkout reshaped"], seen=CHECKOUT, afterwards=state)
+    assert "(3 added, 1 modified, " in done.stderr
+    changes(done, "undo")
+    assert twins.on_host(state, twins.workspace) == before
+    changes(done, "apply")
+    assert twins.on_host(state, twins.workspace) == twins.on_host(state, twins.reference)
+    twins.compare(["git checkout main"], seen=CHECKOUT, afterwards=state)
+
+
+@pytest.mark.parametrize("name", ["b", ".envrc"], ids=["edited", "untracked"])
+def test_a_local_change_holds_back_the_checkout(cell, runtime, name):
+    twins = Twins(cell, runtime, f"{REPOSITORY}\necho mine > {name}", workspace="src")
+    before = twins.on_host(CHECKOUT, twins.workspace)
+    done = twins.in_cell("git checkout -q other && git commit -q --allow-empty -m x")
+    assert f"'{name}' outside the workspace, which has local changes" in done.stderr
+    assert twins.on_host(f"{CHECKOUT}; cat ../{name}", twins.workspace) == f"{before}mine\n"
+    twins.on_host(f"rm ../{name}; git restore :/", twins.workspace)
+    changes(done, "apply")
+    assert twins.on_host("git status --porcelain -b; git log -1 --format=%s", twins.workspace) == "## other\nx\n"
+
+
+def test_a_cell_writes_nothing_of_its_own_outside_until_the_user_says_so(cell, runtime):
+    twins = Twins(cell, runtime, REPOSITORY, workspace="src")
+    commit = "git -C .. update-index --add --cacheinfo 100644,$(echo x | git hash-object -w --stdin),{}"
+    commit += " && git commit -qm x"
+    before, top = twins.on_host(CHECKOUT, twins.workspace), twins.workspace.parent
+    done = twins.in_cell(commit.format("Makefile"))
+    assert "the history did not hold" in done.stderr
+    assert twins.on_host(CHECKOUT, twins.workspace) == before
+    assert not (top / "Makefile").exists()
+    changes(done, "apply", top / ".git/index")
+    assert twins.on_host("git status --porcelain; cat ../Makefile", twins.workspace) == "x\n"
+
+    done = twins.in_cell(commit.format(".envrc"))
+    assert "is protected" in changes(done, "apply", top / ".git/index")
+    assert not (top / ".envrc").exists()
+
+
+def test_a_reset_keeps_the_work_that_the_user_staged(cell, runtime):
+    twins = Twins(cell, runtime, f"{REPOSITORY}\necho mine | tee b > new; git add -A", workspace="src")
+    twins.compare(["git reset"], seen="", afterwards=f"cd ..\n{STATE}")
