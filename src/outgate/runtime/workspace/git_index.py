@@ -62,16 +62,19 @@ class Index(NamedTuple):
 
     @classmethod
     def of(cls, data: bytes | None) -> "Index | None":
-        """Return an index of either hash algorithm, which may be split, or None if it is damaged."""
-        for algorithm in ("sha1", "sha256"):
-            with suppress(ValueError):
-                return cls._parse(data or b"", algorithm)
+        """Return an index, which may be split, or None if it is damaged."""
+        with suppress(ValueError):
+            return cls.parse(data or b"", may_be_split=True)
         return None
 
     @classmethod
-    def parse(cls, data: bytes, algorithm: str) -> "Index":
+    def parse(cls, data: bytes, *, may_be_split: bool = False) -> "Index":
         """Raises ValueError for a damaged index, and for a split one, whose entries are elsewhere."""
-        if (index := cls._parse(data, algorithm)).link:
+        try:  # the file does not name its hash algorithm, but only the right one gives the right lengths
+            index = cls._parse(data, "sha1")
+        except ValueError:
+            index = cls._parse(data, "sha256")
+        if index.link and not may_be_split:
             raise ValueError("it is split")
         return index
 
@@ -118,6 +121,17 @@ def read_index(path: Path) -> bytes:
     return content
 
 
+def for_cell(hosts: bytes, is_unseen: Callable[[IndexEntry], bool]) -> bytes:
+    """Return the host's index with the skip-worktree bit on the files that the cell lacks. Raises ValueError."""
+    return Index.parse(hosts).skipping(lambda entry: entry.skipped or is_unseen(entry))
+
+
+def for_host(cells: bytes, hosts: bytes, is_unseen: Callable[[IndexEntry], bool]) -> bytes:
+    """Return the cell's index with the host's own skip-worktree bits on those files. Raises ValueError."""
+    own = {entry.path for entry in Index.parse(hosts).entries if entry.skipped} if hosts else set()
+    return Index.parse(cells).skipping(lambda entry: entry.path in own if is_unseen(entry) else entry.skipped)
+
+
 def entries_in(data: bytes | None) -> list[IndexEntry]:
     """Return the entries of an index file, or none if it is damaged."""
     return index.entries if (index := Index.of(data)) else []
@@ -147,7 +161,7 @@ def _entries(data: bytes, version: int, count: int, fixed_bytes: int) -> tuple[l
         # Git trusts the length in the flags, so with a wrong one it would read another path than this does.
         is_whole = path and min(len(path), _NAME_LENGTH) == flags & _NAME_LENGTH
         if not is_whole or (path_bytes := path_bytes + len(path)) > LONGEST_INDEX:
-            raise ValueError("it has a malformed path")
+            raise ValueError("it is split, or has a malformed path")
         at = end + 1 if version == 4 else start + (end - start + 8) // 8 * 8
         entries.append(IndexEntry(path, data[start : start + fixed_bytes], flags, more))
     return entries, at

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from outgate.runtime.workspace import git, git_config
+from outgate.runtime.workspace import git, git_config, git_index
 from outgate.runtime.workspace.change import Change, Kind, Rewrite, Verdict, Withhold
 from outgate.runtime.workspace.git_index import LONGEST_INDEX, Index, IndexEntry, read_index
 from outgate.runtime.workspace.git_settings import calling_users_home
@@ -97,14 +97,11 @@ class SubdirectoryIndex:
 
     def for_cell(self, content: bytes) -> bytes:
         """Return the cell's form of the host's index. Raises ValueError."""
-        index = Index.parse(content, self._algorithm)
-        return index.skipping(lambda entry: entry.skipped or self._is_outside(entry))
+        return git_index.for_cell(content, self._is_outside)
 
     def for_host(self, content: bytes) -> bytes:
         """Return the host's form of the cell's index. Raises ValueError."""
-        own = {entry.path for entry in self._on_host().entries if entry.skipped}
-        index = Index.parse(content, self._algorithm)
-        return index.skipping(lambda entry: entry.path in own if self._is_outside(entry) else entry.skipped)
+        return git_index.for_host(content, self.read(), self._is_outside)
 
     def screen(self, changes: Sequence[Change]) -> Mapping[str, Verdict]:
         change = next((each for each in changes if each.path == self.path and each.kind is Kind.FILE), None)
@@ -117,7 +114,7 @@ class SubdirectoryIndex:
 
     def outside(self, content: bytes) -> dict[str, IndexEntry]:
         """Return the entries of a host's index for the files that are checked out outside the workspace."""
-        entries = Index.parse(content, self._algorithm).entries if content else []
+        entries = Index.parse(content).entries if content else []
         return {os.fsdecode(each.path): each for each in entries if self._is_outside(each) and not each.skipped}
 
     def object_id(self, content: bytes) -> str:
@@ -129,7 +126,7 @@ class SubdirectoryIndex:
 
     def _on_host(self) -> Index:
         content = self.read()
-        return Index.parse(content, self._algorithm) if content else Index(self._algorithm, [], b"")
+        return Index.parse(content) if content else Index(self._algorithm, [], b"")
 
     def _is_outside(self, entry: IndexEntry) -> bool:
         return not entry.path.startswith(self._prefix)

@@ -4,14 +4,14 @@ Git is told to ignore the untracked ones. The tracked ones have the skip-worktre
 git takes them as unchanged. The host's index never gets that bit from the cell.
 """
 
-import hashlib
 import json
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from outgate.runtime.workspace import git
+from outgate.runtime.workspace import git, git_index
 from outgate.runtime.workspace.change import Change, Kind, Rewrite, Verdict, Withhold
 from outgate.runtime.workspace.git_index import LONGEST_INDEX, Index, IndexEntry, read_index
 from outgate.runtime.workspace.git_settings import escaped
@@ -54,7 +54,7 @@ class UnseenEntries:
                 # Parsing is slow, and most of these files are untracked. Version 4 abbreviates its paths.
                 if content[4:8] == b"\0\0\0\4" or any(os.fsencode(path) in content for path in paths):
                     prefixes = _prefixes(paths)
-                    if any(_is_below(entry, prefixes) for entry in _parsed(content).entries):
+                    if any(_is_below(entry, prefixes) for entry in Index.parse(content).entries):
                         indexes[name] = paths
         if indexes:
             (directory / _RECORD).write_text(json.dumps({"version": _VERSION, "indexes": indexes}))
@@ -69,23 +69,19 @@ class UnseenEntries:
 
     def for_cell(self, path: str, content: bytes) -> bytes:
         """Return the cell's form of the host's index at `path`. Raises ValueError."""
-        prefixes = _prefixes(self.indexes[path])
-        return _parsed(content).skipping(lambda entry: entry.skipped or _is_below(entry, prefixes))
+        return git_index.for_cell(content, partial(_is_below, prefixes=_prefixes(self.indexes[path])))
 
     def screen(self, changes: Sequence[Change]) -> Mapping[str, Verdict]:
         indexes = (each for each in changes if each.path in self.indexes and each.kind is Kind.FILE)
         return {each.path: self._for_host(each) for each in indexes}
 
     def _for_host(self, change: Change) -> Verdict:
-        prefixes = _prefixes(self.indexes[change.path])
+        is_unseen = partial(_is_below, prefixes=_prefixes(self.indexes[change.path]))
         try:
-            index, hosts = _parsed(change.read(LONGEST_INDEX) or b""), read_index(self._host / change.path)
-            own = {entry.path for entry in _parsed(hosts).entries if entry.skipped} if hosts else set()
+            hosts = read_index(self._host / change.path)
+            return Rewrite(git_index.for_host(change.read(LONGEST_INDEX) or b"", hosts, is_unseen))
         except ValueError as error:
             return Withhold(f"this index cannot be used, as {error}", final=True)
-        return Rewrite(
-            index.skipping(lambda entry: entry.path in own if _is_below(entry, prefixes) else entry.skipped)
-        )
 
 
 def _prefixes(paths: Iterable[str]) -> tuple[bytes, ...]:
@@ -94,11 +90,3 @@ def _prefixes(paths: Iterable[str]) -> tuple[bytes, ...]:
 
 def _is_below(entry: IndexEntry, prefixes: tuple[bytes, ...]) -> bool:
     return (entry.path + b"/").startswith(prefixes)
-
-
-def _parsed(content: bytes) -> Index:
-    is_sha256 = hashlib.sha256(content[:-32]).digest() == content[-32:] or content.endswith(bytes(32))
-    with suppress(ValueError):  # an index without a checksum ends in zeros under either algorithm
-        if is_sha256:
-            return Index.parse(content, "sha256")
-    return Index.parse(content, "sha1")
