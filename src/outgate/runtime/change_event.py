@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 
 from outgate.base.text import printable
-from outgate.runtime.workspace.change import Kind, Outcome
+from outgate.runtime.workspace.change import Kind, Outcome, shown_path
 
 LIST_BYTES = 2000  # of each list of paths, so that the journal cuts none
 _LONGEST_PATH = 300
@@ -22,13 +23,13 @@ def event_fields(
     """
     paths: dict[str, list[str]] = {name: [] for name in _LISTS}
     for host, outcome in outcomes.items():
-        top = "" if host == workspace else f"{host}/"
+        shown = partial(shown_path, host, workspace=workspace)
         for each in outcome.applied:
             if each.kind is not Kind.DIRECTORY:
-                paths[each.action].append(top + each.path)
-        paths["withheld"] += [top + each.path for each in outcome.withheld]
-        paths["conflicts"] += [top + each.path for each in outcome.conflicts]
-        paths["failed"] += [top + each.path for each in outcome.failed + outcome.deferred]
+                paths[each.action].append(shown(each.path))
+        paths["withheld"] += [shown(each.path) for each in outcome.withheld]
+        paths["conflicts"] += [shown(each.path) for each in outcome.conflicts]
+        paths["failed"] += [shown(each.path) for each in outcome.failed + outcome.deferred]
     return {
         "workspace": _shown(str(workspace)) if workspace and workspace.is_absolute() else None,
         "counts": {name: len(own) for name, own in paths.items() if own},

@@ -24,7 +24,9 @@ def report_outcomes(
     unapplied: list[UnappliedChange] = []
     for host, outcome in outcomes.items():
         shown = partial(shown_path, host, workspace=workspace)
-        actions += [(shown(each.path), each.action) for each in outcome.applied if each.kind != Kind.DIRECTORY]
+        actions += [
+            (shown(each.path), each.action) for each in outcome.applied if each.kind != Kind.DIRECTORY
+        ]
         unapplied += [
             *(
                 UnappliedChange(shown(it.path), "failed", it.reason)

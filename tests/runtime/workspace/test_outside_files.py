@@ -23,7 +23,7 @@ def test_files_links_and_directories_follow_and_are_undone(cell, runtime):
     state = f"cd ..\n{STATE}"
     before = twins.on_host(state, twins.workspace)
     done = twins.compare(["git checkout reshaped"], seen=CHECKOUT, afterwards=state)
-    assert "(3 added, 1 modified, " in done.stderr
+    assert "(2 added, 2 modified, 1 removed)" in done.stderr
     changes(done, "undo")
     assert twins.on_host(state, twins.workspace) == before
     changes(done, "apply")
@@ -36,11 +36,13 @@ def test_a_local_change_holds_back_the_checkout(cell, runtime, name):
     twins = Twins(cell, runtime, f"{REPOSITORY}\necho mine > {name}", workspace="src")
     before = twins.on_host(CHECKOUT, twins.workspace)
     done = twins.in_cell("git checkout -q other && git commit -q --allow-empty -m x")
-    assert f"'{name}' outside the workspace, which has local changes" in done.stderr
+    assert f"'{name}' outside the workspace has local changes" in done.stderr
     assert twins.on_host(f"{CHECKOUT}; cat ../{name}", twins.workspace) == f"{before}mine\n"
     twins.on_host(f"rm ../{name}; git restore :/", twins.workspace)
     changes(done, "apply")
-    assert twins.on_host("git status --porcelain -b; git log -1 --format=%s", twins.workspace) == "## other\nx\n"
+    assert (
+        twins.on_host("git status --porcelain -b; git log -1 --format=%s", twins.workspace) == "## other\nx\n"
+    )
 
 
 def test_a_cell_writes_nothing_of_its_own_outside_until_the_user_says_so(cell, runtime):
@@ -49,7 +51,7 @@ def test_a_cell_writes_nothing_of_its_own_outside_until_the_user_says_so(cell, r
     commit += " && git commit -qm x"
     before, top = twins.on_host(CHECKOUT, twins.workspace), twins.workspace.parent
     done = twins.in_cell(commit.format("Makefile"))
-    assert "the history did not hold" in done.stderr
+    assert "then name this index to `outgate changes apply`" in done.stderr
     assert twins.on_host(CHECKOUT, twins.workspace) == before
     assert not (top / "Makefile").exists()
     changes(done, "apply", top / ".git/index")

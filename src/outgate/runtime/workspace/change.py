@@ -31,7 +31,7 @@ def version_of(status: os.stat_result) -> str:
 
 
 def shown_path(host: Path, path: str, workspace: Path | None) -> str:
-    """Return a path in the directory `host` as the user sees it. One outside the workspace is given in full."""
+    """Return a path in `host` as the user sees it. One outside the workspace is given in full."""
     return path if host == workspace else os.path.normpath(f"{host}/{path}")
 
 
@@ -157,7 +157,11 @@ class Outcome:
             return [each._replace(path=f"{directory}/{each.path}") for each in entries]
 
         return Outcome(
-            moved(self.applied), moved(self.withheld), moved(self.conflicts), moved(self.deferred), moved(self.failed)
+            moved(self.applied),
+            moved(self.withheld),
+            moved(self.conflicts),
+            moved(self.deferred),
+            moved(self.failed),
         )
 
     def extend(self, other: "Outcome") -> None:

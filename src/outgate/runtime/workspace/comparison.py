@@ -14,7 +14,7 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from outgate.runtime.workspace import git_formats
+from outgate.runtime.workspace import git_index
 from outgate.runtime.workspace.change import Change, Kind, version_of
 from outgate.runtime.workspace.content import ABSENT, PERMISSIONS, UNKNOWN, fingerprint
 from outgate.runtime.workspace.host_tree import HostTree, joined, parent_of
@@ -28,7 +28,7 @@ def remember_start(host: Path, store: Path) -> None:
     """Copy the indexes of the host's repositories, to tell later whether one was more than refreshed."""
     with closing(HostTree(host)) as tree:
         for path in islice(_possible_indexes(tree), _MOST_SEARCHED):
-            if content := tree.read(path, git_formats.LARGEST_INDEX):
+            if content := tree.read(path, git_index.LONGEST_INDEX):
                 store.mkdir(0o700, parents=True, exist_ok=True)
                 _start_copy(store, path).write_bytes(content)
 
@@ -59,8 +59,7 @@ def _start_copy(store: Path, path: str) -> Path:
 
 
 def _index_print(content: bytes | None) -> str | None:
-    digest = git_formats.index_digest(content or b"")
-    return digest and f"index {digest}"
+    return f"index {index.digest}" if (index := git_index.Index.of(content)) else None
 
 
 def was_moved_or_restricted(directory: os.stat_result) -> bool:
@@ -81,7 +80,7 @@ class Comparison:
     def print_of(self, change: Change) -> str:
         """Return the fingerprint. That of git's index covers only what is staged."""
         if change.kind is Kind.FILE and self.is_index(change.path):
-            return _index_print(change.read(git_formats.LARGEST_INDEX)) or fingerprint(change)
+            return _index_print(change.read(git_index.LONGEST_INDEX)) or fingerprint(change)
         return fingerprint(change)
 
     def host_print(self, path: str, status: os.stat_result | None) -> str:
@@ -154,7 +153,7 @@ class Comparison:
 
     @cached_property
     def _tracked_at_start(self) -> set[bytes]:
-        return {path for path, _ in git_formats.index_entries(self._index_at_start(".git/index")) or ()}
+        return {entry.path for entry in git_index.entries_in(self._index_at_start(".git/index"))}
 
     def _index_at_start(self, path: str) -> bytes:
         try:

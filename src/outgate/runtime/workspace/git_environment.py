@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
@@ -24,7 +23,6 @@ if TYPE_CHECKING:
     from outgate.runtime.workspace.mounted_copy import MountedCopy
 
 _REPOSITORY = "repository.json"  # in the directory of an outside git directory's copy
-_MOST_NAMED = 5
 
 
 class GitEnvironment:
@@ -76,7 +74,7 @@ class GitEnvironment:
         # The workspace is a mount of its own, and git would not look above it.
         return {**settings.variables, **({"GIT_DISCOVERY_ACROSS_FILESYSTEM": "1"} if self.top else {})}
 
-    def prepare(self, copy: "MountedCopy", unseen: UnseenEntries, undo: ExitStack) -> None:
+    def prepare(self, copy: "MountedCopy", unseen: UnseenEntries) -> None:
         """Give the copy of a git directory above the workspace the cell's form of the index."""
         if not (self._repository and self.top and copy.host == self._repository.common):
             return
@@ -90,7 +88,6 @@ class GitEnvironment:
         if not (has_unseen or index.has_skipped_entries()):
             self._add_sparse_patterns(copy, PurePosixPath(index.path), self.top)
             self._sparse = self._repository.own
-        undo.callback(self._report_outside, index, index.outside(), self.top)
 
     def _add_sparse_patterns(self, copy: "MountedCopy", index: PurePosixPath, top: Path) -> None:
         """Keep the cell's git from checking out any file outside the workspace."""
@@ -101,18 +98,6 @@ class GitEnvironment:
         for path, model in ((patterns, index), (patterns.parent, index.parent)):
             take_attributes(str(copy.middle.path / path), None, (copy.host / model).stat(), copy.user)
         copy.middle.files.add(patterns)
-
-    def _report_outside(self, index: SubdirectoryIndex, before: dict[bytes, bytes], top: Path) -> None:
-        """Name the files outside the workspace that a checkout or a merge in the cell left behind."""
-        with suppress(ValueError):
-            if not (stale := index.left_behind(before)):
-                return
-            names = ", ".join(ascii(os.fsdecode(path)) for path in stale[:_MOST_NAMED])
-            more = f" and {len(stale) - _MOST_NAMED} more" if len(stale) > _MOST_NAMED else ""
-            self._say(
-                f"outgate: Git in the cell changed {names}{more} in the index, but a cell writes nothing "
-                f"outside its workspace; read `git diff -R` in {str(top)!r}, then `git restore` them."
-            )
 
 
 def subdirectory_index(copy_directory: Path) -> SubdirectoryIndex | None:

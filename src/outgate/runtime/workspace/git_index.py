@@ -122,7 +122,7 @@ def read_index(path: Path) -> bytes:
 
 
 def for_cell(hosts: bytes, is_unseen: Callable[[IndexEntry], bool]) -> bytes:
-    """Return the host's index with the skip-worktree bit on the files that the cell lacks. Raises ValueError."""
+    """Return the host's index with the skip-worktree bit on the unseen files. Raises ValueError."""
     return Index.parse(hosts).skipping(lambda entry: entry.skipped or is_unseen(entry))
 
 

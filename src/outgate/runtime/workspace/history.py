@@ -98,6 +98,11 @@ class History:
         wanted = {Entry(mode, name) for name in names if self._tips and self._read(name)}
         return bool(wanted) and self._any(path, wanted.__contains__, accepted=accepted)
 
+    def blob(self, name: str) -> bytes | None:
+        """Return the content of an object, which need not be one that the history holds."""
+        kind, body = self._read(name) or (b"", b"")
+        return body if kind == b"blob" else None
+
     def lacks(self, path: Sequence[str]) -> bool:
         """Whether some commit has no file at `path`."""
         return self._any(path, lambda entry: entry is None or stat.S_ISDIR(entry.mode))

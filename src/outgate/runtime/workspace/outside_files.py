@@ -34,14 +34,14 @@ _LARGEST_FILE = 16 << 20
 _SUBMODULE = 0o160000
 _LFS_POINTER = b"version https://git-lfs."
 _HELD_WITH_INDEX = (Role.CHECKOUT, Role.REF, Role.LOG)
-_IN_THE_WAY = "has local changes or is in the way; commit, stash or move it, and run `outgate changes apply`"
+_IN_THE_WAY = "has local changes; stash or move it, and run `outgate changes apply`"
+_UNREADABLE = "is in LFS, over 16 MiB or not yet applied; apply again, or run that git command on the host"
+_NOT_HELD = "would get a new version; read the commits, then name this index to `outgate changes apply`"
 
 
 class _CannotFollow(Exception):
     def __init__(self, path: str, reason: str) -> None:
-        super().__init__(
-            f"it and the cell's refs would change '{printable(path)}' outside the workspace, which {reason}"
-        )
+        super().__init__(f"'{printable(path)}' outside the workspace {reason}")
 
 
 class _Histories(NamedTuple):
@@ -105,16 +105,14 @@ class OutsideFiles:
             change, is_held = Change(path, Kind.REMOVAL), not trusted or trusted.lacks(parts)
         else:
             blob = histories.now.blob(new.object_id)
+            if blob is None and trusted:  # a new object may be in the same batch as the index
+                raise _CannotFollow(path, _NOT_HELD)
             if blob is None or blob.startswith(_LFS_POINTER):
-                raise _CannotFollow(path, "is over 16 MiB or in LFS; run that git command on the host")
+                raise _CannotFollow(path, _UNREADABLE)
             change = _checked_out(path, blob, new.mode)
             is_held = not trusted or trusted.holds(parts, blob, new.mode, accepted=False)
         if not is_held:
-            raise _CannotFollow(
-                path,
-                "would get a version that the history did not hold; read the commits, "
-                "then name this path to `outgate changes apply`",
-            )
+            raise _CannotFollow(path, _NOT_HELD)
         return change
 
     def _is_checked_out(self, entry: IndexEntry, host: Change, content: bytes | None) -> bool:
@@ -168,7 +166,7 @@ class SubdirectoryApplier(Applier):
             if following and self._is_applying and not self._followed.exists():
                 self._followed.write_bytes(before)
         except (_CannotFollow, ValueError, OSError) as cause:
-            verdict = Withhold(str(cause), final=True)
+            verdict = Withhold(f"HEAD and the refs stay too, as {cause}", final=True)
             return dict.fromkeys(held, verdict._replace(quiet=True)) | {self._index.path: verdict}
         return {}
 
@@ -243,7 +241,7 @@ def _with_directories(tree: HostTree, changes: dict[str, Change]) -> list[Change
     written = [path for path, change in changes.items() if change.kind is not Kind.REMOVAL]
     needed = {above for path in written for above in ancestors(path)}
     gone = changes.keys() - written
-    for path in sorted({above for path in gone for above in ancestors(path)} - needed, reverse=True):
+    for path in sorted({above for each in gone for above in ancestors(each)} - needed, reverse=True):
         if gone.issuperset(_below(tree, path)):
             gone.add(path)
             changes.setdefault(path, Change(path, Kind.REMOVAL))

@@ -115,7 +115,9 @@ class SubdirectoryIndex:
     def outside(self, content: bytes) -> dict[str, IndexEntry]:
         """Return the entries of a host's index for the files that are checked out outside the workspace."""
         entries = Index.parse(content).entries if content else []
-        return {os.fsdecode(each.path): each for each in entries if self._is_outside(each) and not each.skipped}
+        return {
+            os.fsdecode(each.path): each for each in entries if self._is_outside(each) and not each.skipped
+        }
 
     def object_id(self, content: bytes) -> str:
         blob = b"blob %d\0%s" % (len(content), content)

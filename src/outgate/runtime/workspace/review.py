@@ -11,13 +11,13 @@ from outgate.base.text import printable
 from outgate.runtime.spec import WorkspaceMode
 from outgate.runtime.workspace import diff, renames
 from outgate.runtime.workspace.apply import Applier
-from outgate.runtime.workspace.change import Change, Outcome
+from outgate.runtime.workspace.change import Change, Outcome, shown_path
 from outgate.runtime.workspace.copy import WorkspaceCopy
 from outgate.runtime.workspace.host_tree import HostTree
 from outgate.runtime.workspace.kept import KeptRun
 from outgate.runtime.workspace.masks.committed import committed_masks
 from outgate.runtime.workspace.run_start import RunStart
-from outgate.runtime.workspace.screens import PROTECTION, screens_for
+from outgate.runtime.workspace.screens import PROTECTION, open_applier
 from outgate.runtime.workspace.steps import ancestors, is_within
 
 _MOST_NAMED = 5
@@ -40,14 +40,7 @@ class Review:
         self._appliers: dict[Path, Applier] = {}
         for copy in self._copies:
             try:
-                applier = Applier(
-                    copy.host,
-                    copy.store,
-                    copy.started_ns,
-                    screens_for(run, copy),
-                    run.id,
-                    cross_mounts=not copy.is_overlay,
-                )
+                applier = open_applier(run, copy)
             except OSError as error:
                 raise OutgateError(
                     f"The directory {printable(str(copy.host))} cannot be opened ({error.strerror}); "
@@ -57,8 +50,7 @@ class Review:
         self.workspace = self._copies[0].host if self._copies else None
 
     def shown(self, host: Path, path: str) -> str:
-        """Return a path as the user sees it. One outside the workspace is given in full."""
-        return path if host == self.workspace else f"{host}/{path}"
+        return shown_path(host, path, self.workspace)
 
     def _changes(self, copy: WorkspaceCopy) -> list[Change]:
         if not self.run.is_running:

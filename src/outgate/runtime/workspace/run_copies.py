@@ -13,7 +13,7 @@ from outgate.runtime.spec import CellSpec, User, WorkspaceMode
 from outgate.runtime.workspace import databases, screening
 from outgate.runtime.workspace.apply import Applier, remember_start
 from outgate.runtime.workspace.change import Outcome, Skipped
-from outgate.runtime.workspace.git_environment import GitEnvironment
+from outgate.runtime.workspace.git_environment import GitEnvironment, subdirectory_index
 from outgate.runtime.workspace.git_index import read_index
 from outgate.runtime.workspace.kept import CopyRecord, KeptRun, Record
 from outgate.runtime.workspace.masks.committed import committed_masks
@@ -21,7 +21,7 @@ from outgate.runtime.workspace.masks.directory import RunMasks
 from outgate.runtime.workspace.mounted_copy import MountedCopy, Places, names_within
 from outgate.runtime.workspace.rescue import Rescuer
 from outgate.runtime.workspace.retention import prune
-from outgate.runtime.workspace.screens import PROTECTION, screens_for
+from outgate.runtime.workspace.screens import PROTECTION, open_applier
 from outgate.runtime.workspace.unseen_files import UnseenEntries, by_work_tree
 
 
@@ -67,7 +67,11 @@ class RunCopies:
         for path in unseen.indexes:
             copy.middle.write(PurePosixPath(path), unseen.for_cell(path, read_index(host / path)))
         if git:
-            git.prepare(copy, unseen, self._undo)
+            git.prepare(copy, unseen)
+        if index := subdirectory_index(copy.directory):
+            screening.prepare(
+                copy.directory / PROTECTION, [index.repository.top], self._spec.files, self._run.path
+            )
         remember_start(host, copy.store)
         copy.mount(limited=self._spec.resources.disk_bytes is not None)
         self.copies.append(copy)
@@ -107,14 +111,7 @@ class RunCopies:
             ],
         )
         for copy in self.copies:
-            applier = Applier(
-                copy.host,
-                copy.store,
-                copy.started_ns,
-                screens_for(self.kept, copy, self.masks.listings),
-                self.kept.id,
-                cross_mounts=not copy.is_overlay,
-            )
+            applier = open_applier(self.kept, copy, self.masks.listings)
             self.appliers[copy.host] = self._undo.enter_context(applier)
         self._is_wanted = True
 

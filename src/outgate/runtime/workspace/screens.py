@@ -1,20 +1,32 @@
-"""Lists the screens that a copy's changes pass, for the run itself and for `outgate changes` alike."""
+"""Builds a copy's applier with its screens, for the run itself and for `outgate changes` alike."""
 
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from outgate.runtime.files.listings import Listings
+from outgate.runtime.workspace.apply import Applier
 from outgate.runtime.workspace.change import Change, Screen, Verdict, Withhold
 from outgate.runtime.workspace.copy import WorkspaceCopy
 from outgate.runtime.workspace.git_environment import subdirectory_index
 from outgate.runtime.workspace.kept import KeptRun
 from outgate.runtime.workspace.kept_settings import KeptSettingsScreen
 from outgate.runtime.workspace.masks.screen import MaskScreen
+from outgate.runtime.workspace.outside_files import OutsideFiles, SubdirectoryApplier
 from outgate.runtime.workspace.outside_git import UnseenWorkTrees
+from outgate.runtime.workspace.run_start import RunStart
 from outgate.runtime.workspace.screening import ProtectionScreen
 from outgate.runtime.workspace.unseen_files import UnseenEntries
 
 PROTECTION = "protection"  # the directory of a kept run that says what the host trusted at the start
+
+
+def open_applier(run: KeptRun, copy: WorkspaceCopy, listings: Listings | None = None) -> Applier:
+    screens = screens_for(run, copy, listings)
+    if index := subdirectory_index(copy.directory):
+        top, start = index.repository.top, copy.directory / PROTECTION
+        of_top = [*_unshared(run, top), ProtectionScreen(start, top)]
+        return SubdirectoryApplier(copy, screens, run.id, OutsideFiles(index, RunStart.load(start), of_top))
+    return Applier(copy.host, copy.store, copy.started_ns, screens, run.id, cross_mounts=not copy.is_overlay)
 
 
 def screens_for(run: KeptRun, copy: WorkspaceCopy, listings: Listings | None = None) -> list[Screen]:
@@ -22,13 +34,11 @@ def screens_for(run: KeptRun, copy: WorkspaceCopy, listings: Listings | None = N
 
     The `listings` of an earlier walk only save time.
     """
-    files = run.record.files
     shared = [Path(each.host) for each in run.record.copies if each.only is None]
     if copy.host not in shared:  # it holds only files that were named to `--rw`, and checked at the start
         return []
     return [
-        UnsharedPaths(copy.host, files.hidden, "it is hidden from the cell"),
-        UnsharedPaths(copy.host, files.read_only, "it is read-only to the cell"),
+        *_unshared(run, copy.host),
         MaskScreen(copy.host, copy.directory),
         KeptSettingsScreen(copy.directory),
         UnseenWorkTrees(copy.host, shared),
@@ -36,6 +46,14 @@ def screens_for(run: KeptRun, copy: WorkspaceCopy, listings: Listings | None = N
         UnseenEntries.load(copy.host, copy.directory),
         # It is last, so it judges the bytes that are written.
         ProtectionScreen(run.path / PROTECTION, copy.host, listings),
+    ]
+
+
+def _unshared(run: KeptRun, host: Path) -> list[Screen]:
+    files = run.record.files
+    return [
+        UnsharedPaths(host, files.hidden, "it is hidden from the cell"),
+        UnsharedPaths(host, files.read_only, "it is read-only to the cell"),
     ]
 
 
