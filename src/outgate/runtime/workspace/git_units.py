@@ -36,7 +36,8 @@ class Role(Enum):
 
 
 _ROLES = {
-    Role.TEMPORARY: r".*\.lock|gc\.pid|packed-refs\.new|objects/(.*/)?(tmp_|\.tmp-|incoming-).*",
+    Role.TEMPORARY: r".*\.lock|gc\.pid|packed-refs\.new|index\.stash\.\d+"
+    r"|objects/(.*/)?(tmp_|\.tmp-|incoming-).*",
     Role.CACHE: r"objects/(info/(packs|commit-graph.*)|pack/multi-pack-index.*)|info/refs|gc\.log"
     r"|FETCH_HEAD|ORIG_HEAD|\w+_EDITMSG|rr-cache/.*",
     Role.OTHER: r"objects/info/.*",

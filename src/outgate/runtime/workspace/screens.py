@@ -37,12 +37,13 @@ def screens_for(run: KeptRun, copy: WorkspaceCopy, listings: Listings | None = N
     shared = [Path(each.host) for each in run.record.copies if each.only is None]
     if copy.host not in shared:  # it holds only files that were named to `--rw`, and checked at the start
         return []
+    index = subdirectory_index(copy.directory)
     return [
         *_unshared(run, copy.host),
         MaskScreen(copy.host, copy.directory),
         KeptSettingsScreen(copy.directory),
-        UnseenWorkTrees(copy.host, shared),
-        *filter(None, [subdirectory_index(copy.directory)]),
+        UnseenWorkTrees(copy.host, [*shared, index.repository.top / ".git"] if index else shared),
+        *filter(None, [index]),
         UnseenEntries.load(copy.host, copy.directory),
         # It is last, so it judges the bytes that are written.
         ProtectionScreen(run.path / PROTECTION, copy.host, listings),
