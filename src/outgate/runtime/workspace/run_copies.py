@@ -72,6 +72,8 @@ class RunCopies:
             screening.prepare(
                 copy.directory / PROTECTION, [index.repository.top], self._spec.files, self._run.path
             )
+        if self._spec.files.mode is WorkspaceMode.SYNC:
+            copy.host_names.make_twins(copy.hidden)
         remember_start(host, copy.store)
         copy.mount(limited=self._spec.resources.disk_bytes is not None)
         self.copies.append(copy)
