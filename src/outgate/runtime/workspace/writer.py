@@ -84,6 +84,7 @@ class Writer:
         untouched = [
             path for path in {"", *(parent_of(step.path) for step in ordered)} if self._is_untouched(path)
         ]
+        untouched += [s.path for s in ordered if s.change.kind is Kind.DIRECTORY and not s.finds_directory]
         try:
             self._write_all(ordered, written)
         finally:
