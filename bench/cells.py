@@ -1,6 +1,7 @@
 """`outgate run -- true` from start to exit, beside each runtime alone. gVisor needs root."""
 
 import contextlib
+import itertools
 import json
 import subprocess
 import time
@@ -12,10 +13,10 @@ from bench.programs.outgate import Outgate
 from tests.lab import addresses
 from tests.lab.gateway import Gateway
 
-_RUNSC = Requirement("runsc", "install Debian's runsc")
+RUNSC = Requirement("runsc", "install Debian's runsc")
 _BWRAP = Requirement("bwrap", "install Debian's bubblewrap")
 _BARE = {
-    _RUNSC: "--root=runsc --network=none --ignore-cgroups do true",
+    RUNSC: "--root=runsc --network=none --ignore-cgroups do true",
     _BWRAP: "--unshare-all --ro-bind / / --proc /proc --dev /dev true",
 }
 # This is runsc with its own network stack on a ready link, as any cell needs. Only runsc itself is timed.
@@ -58,11 +59,11 @@ def _networked(stage, settings):
         "linux": {"namespaces": [{"type": "network", "path": "/proc/self/ns/net"}]},
     }
     (home / "config.json").write_text(json.dumps(bundle))
-    yield warm(["unshare", "--net", "--mount", "bash", "-c", _NETWORKED, _RUNSC.path], home)
+    yield warm(["unshare", "--net", "--mount", "bash", "-c", _NETWORKED, RUNSC.path], home)
 
 
 def warm(argv, home):
-    """Warm up, and yield a turn. If the command prints two timestamps, they are used as its timing."""
+    """Warm up, and yield a turn. If the command prints timestamps, their intervals are its timings."""
 
     def turn():
         began = time.perf_counter()
@@ -71,8 +72,8 @@ def warm(argv, home):
         )
         if done.returncode:
             raise Failed(f"it exited with {done.returncode} and printed:\n{done.stderr}")
-        began, ended = map(float, done.stdout.split() or (began, time.perf_counter()))
-        return Sample((1000 * (ended - began),))
+        times = map(float, done.stdout.split() or (began, time.perf_counter()))
+        return Sample(tuple(1000 * (end - start) for start, end in itertools.pairwise(times)))
 
     turn()
     return turn
@@ -84,7 +85,7 @@ RUNS = tuple(
     for how in ("attached", "own gateway")
 )
 BARE = (
-    Entrant("bare runsc", _networked, _RUNSC),
-    Entrant("bare runsc, no network", partial(_bare, _RUNSC), _RUNSC),
+    Entrant("bare runsc", _networked, RUNSC),
+    Entrant("bare runsc, no network", partial(_bare, RUNSC), RUNSC),
     Entrant("bare bwrap", partial(_bare, _BWRAP), _BWRAP),
 )

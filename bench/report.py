@@ -101,5 +101,5 @@ def _pairs(mapping):
 
 def _version(need):
     printed = subprocess.run([need.path, need.version_flag], capture_output=True, text=True, check=False)
-    found = re.search(r"\d+(\.\d+)+", printed.stdout + printed.stderr)
+    found = re.search(r"\d+([.~]\d+)+", printed.stdout + printed.stderr)
     return found[0] if found else "unknown"

@@ -1,9 +1,13 @@
-"""`grep -r` over a workspace in a cell, beside the same on the host. gVisor needs root."""
+"""`grep -r` over a workspace in a new cell, twice, beside the same on the host. gVisor needs root.
+
+A third timing makes as many system calls as `grep` does, but touches no file. No setting for files can make
+a read faster than that.
+"""
 
 import contextlib
 import functools
 
-from bench.cells import warm
+from bench.cells import RUNSC, warm
 from bench.model import Entrant
 from bench.programs.outgate import Outgate
 from tests.lab import addresses
@@ -11,7 +15,13 @@ from tests.lab import addresses
 FILES = 10_000
 
 _FILES_IN_A_DIRECTORY = 20
-_GREP = 'began=$EPOCHREALTIME; grep -r absent "$0"; [ $? = 1 ] && echo "$began $EPOCHREALTIME"'
+_CALLS = 55_000  # as `strace -c` counts them for GNU grep 3.8
+_SCRIPT = f"""
+echo $EPOCHREALTIME
+for read in first repeated; do grep -r absent "$0"; [ $? = 1 ] || exit 1; echo $EPOCHREALTIME; done
+dd if=/dev/zero of=/dev/null bs=1 count={_CALLS // 2} status=none && echo $EPOCHREALTIME
+"""
+_BARE = "--root=runsc --network=none --ignore-cgroups --overlay2=none do --force-overlay=false"
 
 
 @functools.cache
@@ -26,16 +36,21 @@ def _tree(stage):
 
 
 @contextlib.contextmanager
-def _reading(runtime, stage, settings):
-    tree, run = _tree(stage), []
-    if runtime:
+def _reading(prefix, stage, settings):
+    tree = _tree(stage)
+    yield warm([*prefix(tree), "bash", "-c", _SCRIPT, tree], stage.new_directory())
+
+
+def _cell(runtime, mode):
+    def prefix(tree):
         flags = ["--runtime", runtime, "--upstream-dns", addresses.DNS, "--workspace", tree]
-        run = [Outgate.need.path, "run", *flags, "--"]
-    yield warm([*run, "bash", "-c", _GREP, tree], stage.new_directory())
+        return [Outgate.need.path, "run", *flags, "--workspace-mode", mode, "--"]
+
+    return Entrant(f"{runtime}, {mode}", functools.partial(_reading, prefix), Outgate.need)
 
 
-CELLS = tuple(
-    Entrant(runtime, functools.partial(_reading, runtime), Outgate.need)
-    for runtime in ("gvisor", "namespace")
+CELLS = (_cell("gvisor", "sync"), _cell("gvisor", "copy"), _cell("namespace", "sync"))
+PEERS = (
+    Entrant("the host", functools.partial(_reading, lambda _: ())),
+    Entrant("bare runsc", functools.partial(_reading, lambda _: (RUNSC.path, *_BARE.split())), RUNSC),
 )
-HOST = (Entrant("the host", functools.partial(_reading, None), Outgate.need),)

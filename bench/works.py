@@ -93,10 +93,10 @@ WORKS = {
     ),
     "tree-reading": Work(
         f"reading a tree of {tree_reading.FILES:,} files",
-        ("elapsed ms",),
+        ("first read, ms", "repeated read, ms", "as many trivial system calls, ms"),
         tree_reading.CELLS,
-        tree_reading.HOST,
-        target=Target(6, "the host"),
+        tree_reading.PEERS,
+        target=Target(6, "the host", measures=2),
     ),
     "startup": Work(
         "start-up",
