@@ -18,7 +18,7 @@ _FLAGS = (
     "--overlay2=none",  # an overlay would keep writes from the host, and from the limit on disk
     "--host-uds=none",
     "--host-fifo=none",
-    "--file-access-mounts=shared",
+    "--file-access-mounts=shared",  # a cached size would cut short a file that the host makes longer
     "--oci-seccomp",
     "--ignore-cgroups",  # runsc is already in the cell's cgroups
 )
