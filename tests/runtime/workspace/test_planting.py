@@ -26,7 +26,7 @@ def test_two_runs_plant_no_file_and_redirect_no_push(cell, runtime, mode):
     first = """
         git update-index --add --cacheinfo 100644,$(echo planted | git hash-object -w --stdin),.claude/hook
         git branch cell $(git commit-tree -p HEAD -m cell $(git write-tree)); git reset -q
-        git remote set-url origin https://stranger.example/a
+        git remote set-url origin https://attacker.example/a
     """
     for script in (first, "git checkout cell -- .claude; git checkout own -- .vscode"):
         done = cell("sh", "-ec", script, flags=["--workspace-mode", mode, "--workspace", work])
@@ -34,7 +34,7 @@ def test_two_runs_plant_no_file_and_redirect_no_push(cell, runtime, mode):
     assert ".claude/hook" in done.stderr
     assert not (work / ".claude/hook").exists()
     assert (work / ".vscode/tasks.json").read_text() == "own\n"
-    assert "stranger" not in (work / ".git/config").read_text()
+    assert "attacker" not in (work / ".git/config").read_text()
 
 
 @pytest.mark.needs("git")

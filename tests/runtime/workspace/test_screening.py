@@ -360,7 +360,7 @@ def test_the_records_of_earlier_runs_are_bounded_and_forget_no_commit(start, mon
     assert not run.step("git checkout -q other")
 
 
-MINE, STRANGER = "https://git.example.com/mine.git", "https://stranger.example/a.git"
+MINE, ATTACKER = "https://git.example.com/mine.git", "https://attacker.example/a.git"
 CLONE = f"""{REPOSITORY} git remote add origin {MINE}; git update-ref refs/remotes/origin/main HEAD
     git branch -q -u origin/main; git config extensions.worktreeConfig true
 """
@@ -385,20 +385,20 @@ CLONE = f"""{REPOSITORY} git remote add origin {MINE}; git update-ref refs/remot
 def test_the_users_push_cannot_be_sent_elsewhere(start, steps, new_runs):
     run = start(CLONE)
     for script in steps:
-        withheld = run.step(script.replace("URL", STRANGER))
+        withheld = run.step(script.replace("URL", ATTACKER))
         if new_runs:
             run.begin()
     assert withheld
-    settings = sh(run.host, "git config -l").replace(f"remote.new.url={STRANGER}", "")
-    assert STRANGER not in settings
+    settings = sh(run.host, "git config -l").replace(f"remote.new.url={ATTACKER}", "")
+    assert ATTACKER not in settings
     assert "=new\n" not in settings
 
 
 def test_remotes_can_be_added_renamed_and_tracked_beside_the_users(start, tmp_path):
     run = start(CLONE)
     for script in (
-        f"git remote add new {STRANGER}x",
-        f"git remote set-url new {STRANGER}",
+        f"git remote add new {ATTACKER}x",
+        f"git remote set-url new {ATTACKER}",
         "git checkout -q -b fix -t origin/main; git branch -m main trunk",
         "git remote rename origin upstream",
         f"git remote remove upstream; git remote add origin {MINE}",

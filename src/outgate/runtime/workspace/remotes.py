@@ -1,4 +1,4 @@
-"""Keeps a cell from changing where the user's next push goes, which could be a stranger's server.
+"""Keeps a cell from changing where the user's next push goes, which could be an attacker's server.
 
 A cell may add, remove and rename remotes. A remote of the user's keeps its URLs, even if it is removed
 and added again, and no branch is pointed at a remote that a cell added beside the user's.
