@@ -157,7 +157,7 @@ class WorkspaceCopy:
 
     def _change(self, entry: Entry, *, existed: bool) -> Change:
         path, status, directory = entry
-        target = os.readlink(path.name, dir_fd=directory) if stat.S_ISLNK(status.st_mode) else ""
+        target = _target(path.name, directory) if stat.S_ISLNK(status.st_mode) else ""
         return Change.of(
             str(path), status, open=partial(self._open, str(path)), target=target, existed=existed
         )
@@ -173,6 +173,15 @@ class WorkspaceCopy:
             os.close(descriptor)
             raise FileNotFoundError(errno.ENOENT, "It is no longer a regular file", path)
         return open(descriptor, "rb", buffering=_BUFFER_BYTES)
+
+
+def _target(link: str, directory: int) -> str:
+    try:
+        return os.readlink(link, dir_fd=directory)
+    except OSError as error:
+        if error.errno == errno.EINVAL:  # a running cell has just put something else there
+            raise FileNotFoundError(errno.ENOENT, "It is no longer a link", link) from None
+        raise
 
 
 def _marked(found: list[Change], marks: dict[str, Any]) -> list[Change]:

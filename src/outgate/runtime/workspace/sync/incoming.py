@@ -126,11 +126,18 @@ class Incoming:
     def _bring(self, paths: Sequence[str], waiting: list[str]) -> None:
         sides, deliveries = self._sides, []
         self._refresh_directories(paths)
-        with renames.paused(sides.copy.upper):
-            own = sides.changes_at(paths)
+        # The view is read first. So a write of the cell's is either in `own`, or makes the edit fail.
+        in_view = {}
         for path in paths:
             try:
-                if delivery := self._prepare(path, own.get(path)):
+                in_view[path] = sides.view.status(path)
+            except OSError:
+                waiting.append(path)
+        with renames.paused(sides.copy.upper):
+            own = sides.changes_at(paths)
+        for path, before in in_view.items():
+            try:
+                if delivery := self._prepare(path, before, own.get(path)):
                     deliveries.append(delivery)
             except (_Wait, OSError):
                 waiting.append(path)
@@ -200,13 +207,13 @@ class Incoming:
             return not applier.agree_if_identical(own)
         return False
 
-    def _prepare(self, path: str, own: Change | None) -> _Delivery | None:
+    def _prepare(self, path: str, before: os.stat_result | None, own: Change | None) -> _Delivery | None:
         sides = self._sides
         if (database := database_of(path)) != path and databases.is_database(sides.host, database):
             if not sides.host.status(path):  # the last connection has closed, so its database can follow
                 sides.on_host.note({database: Seen(0)}, time.monotonic())
             return None
-        status, before = sides.host.status(path), sides.view.status(path)
+        status = sides.host.status(path)
         if not self._is_news(path, status, before, own) or not self._may_read(path, status):
             return None
         if self._is_the_cells(path, own):
@@ -216,7 +223,9 @@ class Incoming:
             return None
         if before and stat.S_ISDIR(before.st_mode) and real.kind in (Kind.FILE, Kind.LINK):
             self._edit([self._described(Change(path, Kind.REMOVAL), before, own)])
-            before = sides.view.status(path)
+            if sides.view.status(path):
+                raise _Wait
+            before = None
         if real.kind is Kind.FILE:
             real = replace(real, open=self._snapshots.on_first_use(real))
         host_print = sides.applier.print_of(real)
@@ -238,8 +247,9 @@ class Incoming:
             return has_parent and (agreed.host_print != ABSENT if agreed else Seen.NEW not in seen)
         if status is None:
             # After an apply has removed the host's entry, the cell may have made a new one.
-            is_echo = agreed.host_print == agreed.cell_print == ABSENT if agreed else Seen.NEW in seen
-            return not (own and is_echo)
+            if agreed:
+                return not agreed.host_print == agreed.cell_print == ABSENT
+            return not (own and Seen.NEW in seen)
         if agreed is None and seen == Seen.DIRECTORY:  # its times also change when an apply writes in it
             return not (own and stat.S_ISDIR(status.st_mode)) or sides.applier.host_changed(path)
         if agreed is None and not path.endswith("/index") and path != "index":

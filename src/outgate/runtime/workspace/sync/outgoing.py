@@ -72,22 +72,27 @@ class Outgoing:
                     waiting.append(path)
                     continue
                 self.displaced.hold(path)
-            spared, is_gone = self._sparing_the_hosts(change), partial(self._is_gone, path)
-            self._hide(change)
             self._note_removal(change)
+            spared = self._sparing_the_hosts(change)
+            is_gone = partial(self._is_gone, path) if self._could_return(change, found) else bool
             changes.append(replace(spared, is_gone=is_gone, sees_lock=self._sees_lock(path, found)))
         return changes, waiting
 
-    def _hide(self, change: Change) -> None:
-        """Keep a name that the host is about to get from outlasting the cell's removal of it."""
+    def _could_return(self, change: Change, found: dict[str, Change]) -> bool:
+        """Hide a name that the host is about to get, and return whether the cell could still see it there."""
         copy = self._sides.copy
-        if not copy.is_overlay or change.kind is Kind.REMOVAL:
-            return
+        if change.kind is Kind.REMOVAL or not self._shows_the_hosts(parent_of(change.path), found):
+            return False
         with suppress(OSError):
             if (status := self._sides.host.status(change.path)) is None:
-                copy.host_names.hide(change.path)
-            elif stat.S_ISDIR(status.st_mode) != (change.kind is Kind.DIRECTORY):
+                return not copy.host_names.hide(change.path)
+            if stat.S_ISDIR(status.st_mode) != (change.kind is Kind.DIRECTORY):
                 copy.host_names.occupy(change.path)  # the host's entry goes before the new one comes
+        return False
+
+    def _shows_the_hosts(self, directory: str, found: dict[str, Change]) -> bool:
+        """Whether the cell sees the host's entries in a directory. It does not in one that it has made."""
+        return self._sides.copy.is_overlay and not (directory in found and found[directory].names is not None)
 
     def _note_removal(self, change: Change) -> None:
         """Record that the host has removed a file that the cell replaced. The overlay has no trace of it."""
@@ -102,8 +107,8 @@ class Outgoing:
 
     def _sees_lock(self, path: str, found: dict[str, Change]) -> bool:
         """Hide the lock that the apply takes, and return whether the cell's git would still see it."""
-        copy, above = self._sides.copy, found.get(parent_of(path))
-        if not copy.is_overlay or (above and above.names is not None):
+        copy = self._sides.copy
+        if not self._shows_the_hosts(parent_of(path), found):
             return False
         if self._sides.git_role(path) in LOCKED_BY_GIT and copy.host_names.hide(f"{path}.lock"):
             return False
