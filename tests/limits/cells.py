@@ -14,7 +14,15 @@ from outgate.runtime import change_event, oci, result
 from outgate.runtime.spec import MAX_CPU_MILLIS, MAX_PROCESSES, Copies, Files, Resources, Retention
 from outgate.runtime.vm import sizes
 from outgate.runtime.vm.guest import wire
-from outgate.runtime.workspace import diff, git_index, git_settings, kept_settings, outputs, retention
+from outgate.runtime.workspace import (
+    diff,
+    git_index,
+    git_settings,
+    history,
+    kept_settings,
+    outputs,
+    retention,
+)
 from tests.limits.rows import Refused, elsewhere, kept, tried
 
 
@@ -54,6 +62,11 @@ elsewhere(
     "git's index, for a subdirectory's cell",
     git_index.LONGEST_INDEX,
     test="runtime/workspace/test_outside_git.py::test_a_damaged_or_long_index_is_refused",
+)
+elsewhere(
+    "a file outside a subdirectory that follows a checkout",
+    history.LARGEST_OBJECT,
+    test="runtime/workspace/test_outside_files.py::test_a_large_file_holds_back_the_checkout",
 )
 elsewhere(
     "Claude Code's local settings in a kept home",

@@ -2,6 +2,7 @@
 
 import pytest
 
+from outgate.runtime.workspace.history import LARGEST_OBJECT
 from tests.runtime.workspace.test_review import Command
 from tests.runtime.workspace.twins import REPOSITORY, STATE, Twins
 
@@ -60,6 +61,15 @@ def test_a_cell_writes_nothing_of_its_own_outside_until_the_user_says_so(cell, r
     done = twins.in_cell(commit.format(".envrc"))
     assert "is protected" in changes(done, "apply", top / ".git/index")
     assert not (top / ".envrc").exists()
+
+
+def test_a_large_file_holds_back_the_checkout(cell, runtime):
+    branch = "git checkout -qb {0} main; truncate -s {1} {0}; git add -A; git commit -qm x\n"
+    branches = branch.format("fits", LARGEST_OBJECT) + branch.format("large", LARGEST_OBJECT + 1)
+    twins = Twins(cell, runtime, f"{REPOSITORY}{branches}git checkout -q main", workspace="src")
+    twins.in_cell("git checkout -q fits")
+    assert "withheld" in twins.in_cell("git checkout -q large").stderr
+    assert twins.on_host("git status --porcelain -b", twins.workspace) == "## fits\n"
 
 
 def test_a_reset_keeps_the_work_that_the_user_staged(cell, runtime):

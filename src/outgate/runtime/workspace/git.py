@@ -13,6 +13,11 @@ from outgate.runtime.workspace import git_config, git_formats
 LONGEST_FILE = 1 << 20
 
 
+def hash_algorithm(common: Path) -> str:
+    settings = git_config.settings(read(common / "config"))
+    return "sha256" if (("extensions", None), "objectformat", "sha256") in settings else "sha1"
+
+
 def is_git_directory(names: Collection[str]) -> bool:
     """Whether git would take a directory with these entries for a repository, whatever its name."""
     return "HEAD" in names and ("commondir" in names or ("objects" in names and "refs" in names))

@@ -1,5 +1,6 @@
 """Parses git's refs. The bytes may be a cell's, so git itself is never run on them."""
 
+import hashlib
 import re
 
 LARGEST_PACKED_REFS = 256 << 20
@@ -13,6 +14,11 @@ def object_id(ref: bytes) -> str | None:
     """Return the object that a loose ref names, or None if it is symbolic or malformed."""
     text = ref.decode("ascii", "replace").strip()
     return text if _OBJECT_ID.fullmatch(text) else None
+
+
+def hash_object(algorithm: str, content: bytes, kind: bytes = b"blob") -> str:
+    """Return the name under which git stores the content."""
+    return hashlib.new(algorithm, b"%s %d\0%s" % (kind, len(content), content)).hexdigest()
 
 
 def symbolic_target(ref: bytes) -> str | None:

@@ -6,7 +6,6 @@ alternates. So git only fetches objects here, from a scratch repository with no 
 checked against its hash before it is used.
 """
 
-import hashlib
 import os
 import re
 import shutil
@@ -22,11 +21,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from outgate.runtime.files.safe_paths import walk
-from outgate.runtime.workspace import git
+from outgate.runtime.workspace import git, git_formats
 from outgate.runtime.workspace.provenance import RunRefs
 
 MOST_COMMITS = 20_000
-_LARGEST_OBJECT = 16 << 20
+LARGEST_OBJECT = 16 << 20
 _TIMEOUT_SECONDS = 60
 # PATH is not used, since it often has a directory of the workspace, where a cell could plant a `git`.
 _SYSTEM_PATH = "/usr/bin:/bin:/usr/local/bin:/run/current-system/sw/bin"
@@ -58,12 +57,26 @@ def read_tips(common: Path) -> list[str]:
     texts = [git.read(common / "HEAD"), *map(git.read, common.glob("worktrees/*/HEAD"))]
     for listing in walk(common / "refs"):
         texts += (git.read(name, listing.descriptor) for name in listing.entries)
-    texts.append(git.read(common / "packed-refs", limit=_LARGEST_OBJECT))
+    texts.append(git.read(common / "packed-refs", limit=LARGEST_OBJECT))
     return tips_in("\n".join(texts))
 
 
 def tips_in(refs: str) -> list[str]:
     return list(dict.fromkeys(_TIP.findall(refs.replace("\0", "\n"))))
+
+
+def borrow_objects(scratch: Path, common: Path, algorithm: str) -> dict[str, str]:
+    """Make an empty repository, and return an environment in which git reads only the objects of `common`."""
+    (scratch / "refs").mkdir()
+    (scratch / "HEAD").write_text("ref: refs/heads/main\n")
+    (scratch / "config").write_text(
+        f"[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = {algorithm}\n"
+    )
+    return {
+        "GIT_DIR": str(scratch),
+        "GIT_OBJECT_DIRECTORY": str(common / "objects"),
+        "GIT_CONFIG_NOSYSTEM": "1",
+    }
 
 
 class History:
@@ -197,7 +210,7 @@ class History:
         return self._children[tree, name]
 
     def _hash(self, kind: bytes, body: bytes) -> str:
-        return hashlib.new(self._algorithm, b"%s %d\0%s" % (kind, len(body), body)).hexdigest()
+        return git_formats.hash_object(self._algorithm, body, kind)
 
     def _read(self, name: str) -> tuple[bytes, bytes] | None:
         """Return an object's type and content, or None if it is missing or is not what its name says."""
@@ -210,7 +223,7 @@ class History:
             if not (answer := process.stdout.readline()):
                 self._has_failed = True
             _, kind, size = answer.split()
-            if int(size) > _LARGEST_OBJECT:
+            if int(size) > LARGEST_OBJECT:
                 process.kill()
                 self._git = None
                 return None
@@ -226,23 +239,13 @@ class History:
     def _start(self) -> subprocess.Popen[bytes]:
         program = system_git()
         scratch = Path(self._closing.enter_context(tempfile.TemporaryDirectory(prefix="outgate-history-")))
-        (scratch / "refs").mkdir()
-        (scratch / "HEAD").write_text("ref: refs/heads/main\n")
-        (scratch / "config").write_text(
-            f"[core]\nrepositoryformatversion = 1\n[extensions]\nobjectformat = {self._algorithm}\n"
-        )
-        env = {
-            "GIT_DIR": scratch,
-            "GIT_OBJECT_DIRECTORY": self._common / "objects",
-            "GIT_CONFIG_NOSYSTEM": "1",
-        }
         process = subprocess.Popen(
             [program, "cat-file", "--batch"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             cwd=scratch,
-            env={name: str(value) for name, value in env.items()},
+            env=borrow_objects(scratch, self._common, self._algorithm),
             start_new_session=True,
         )
         self._closing.enter_context(process)

@@ -22,7 +22,7 @@ from outgate.runtime.workspace.copy import WorkspaceCopy
 from outgate.runtime.workspace.git_formats import is_plain_path
 from outgate.runtime.workspace.git_index import LONGEST_INDEX, IndexEntry, read_index
 from outgate.runtime.workspace.git_units import Role, role_of
-from outgate.runtime.workspace.history import History, read_tips
+from outgate.runtime.workspace.history import LARGEST_OBJECT, History, read_tips
 from outgate.runtime.workspace.host_tree import HostTree, joined
 from outgate.runtime.workspace.names import folded
 from outgate.runtime.workspace.outside_git import SubdirectoryIndex
@@ -30,7 +30,6 @@ from outgate.runtime.workspace.protection import Inventory
 from outgate.runtime.workspace.run_start import RunStart
 from outgate.runtime.workspace.steps import ancestors
 
-_LARGEST_FILE = 16 << 20
 _SUBMODULE = 0o160000
 _LFS_POINTER = b"version https://git-lfs."
 _HELD_WITH_INDEX = (Role.CHECKOUT, Role.REF, Role.LOG)
@@ -227,7 +226,7 @@ def _contents(entries: Mapping[str, IndexEntry]) -> set[tuple[str, tuple[bytes, 
 def _content(host: Change) -> bytes | None:
     if host.kind is Kind.LINK:
         return os.fsencode(host.target)
-    return host.read(_LARGEST_FILE) if host.kind is Kind.FILE else None
+    return host.read(LARGEST_OBJECT) if host.kind is Kind.FILE else None
 
 
 def _checked_out(path: str, blob: bytes, mode: int) -> Change:

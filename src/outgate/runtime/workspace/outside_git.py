@@ -5,14 +5,13 @@ the files out there have the skip-worktree bit, so git takes them as unchanged. 
 that bit from the cell. `outside_files` makes the host's files follow their entries.
 """
 
-import hashlib
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from outgate.runtime.workspace import git, git_config, git_index
+from outgate.runtime.workspace import git, git_formats, git_index
 from outgate.runtime.workspace.change import Change, Kind, Rewrite, Verdict, Withhold
 from outgate.runtime.workspace.git_index import LONGEST_INDEX, Index, IndexEntry, read_index
 from outgate.runtime.workspace.git_settings import calling_users_home
@@ -82,9 +81,7 @@ class SubdirectoryIndex:
         self.repository = repository
         self._file = repository.own / "index"
         self._prefix = os.fsencode(repository.workspace.relative_to(repository.top)) + b"/"
-        settings = git_config.settings(git.read(repository.common / "config"))
-        is_sha256 = (("extensions", None), "objectformat", "sha256") in settings
-        self._algorithm = "sha256" if is_sha256 else "sha1"
+        self._algorithm = git.hash_algorithm(repository.common)
 
     def tracks_workspace(self) -> bool:
         try:
@@ -120,8 +117,7 @@ class SubdirectoryIndex:
         }
 
     def object_id(self, content: bytes) -> str:
-        blob = b"blob %d\0%s" % (len(content), content)
-        return hashlib.new(self._algorithm, blob, usedforsecurity=False).hexdigest()
+        return git_formats.hash_object(self._algorithm, content)
 
     def read(self) -> bytes:
         return read_index(self._file)

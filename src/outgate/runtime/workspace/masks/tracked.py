@@ -5,21 +5,19 @@ masks can neither compute the real file's hash nor store its values. Git is run 
 changes, in an empty repository that borrows the index and objects, so no config of the workspace is read.
 """
 
-import hashlib
 import os
-import shutil
 import subprocess
 import tempfile
 import time
 from pathlib import Path
 
-from outgate.runtime.workspace import git
+from outgate.runtime.workspace import git, git_formats
+from outgate.runtime.workspace.history import borrow_objects, system_git
 from outgate.runtime.workspace.masks.finding import read
 
 _LARGEST_INDEX = 1 << 29
 _GIT_SECONDS = 5
 _LOCK_TURNS, _TURN_SECONDS = 100, 0.02
-_SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/run/current-system/sw/bin"  # PATH may lead into the workspace
 
 
 class Indexes:
@@ -36,10 +34,8 @@ class Indexes:
         if top is None or ".git" in path.relative_to(top).parts:
             return None
         directory = Path(os.path.realpath(git.pointed_at(top / ".git", "gitdir: ") or top / ".git"))
-        index, blob = self._index(directory), b"blob %d\0%s" % (len(content), content)
-        if any(
-            hashlib.new(name, blob, usedforsecurity=False).digest() in index for name in ("sha1", "sha256")
-        ):
+        index = self._index(directory)
+        if any(bytes.fromhex(name) in index for name in _object_names(content)):
             return content
         # Version 4 of the index stores only the end of a name, where that differs from the name before.
         if os.fsencode(path.name) + b"\0" not in index and index[4:8] != b"\0\0\0\4":
@@ -61,35 +57,23 @@ def loose_object(path: Path, content: bytes) -> Path | None:
     top = next((each for each in path.parents if os.path.lexists(each / ".git")), None)
     if top is None:
         return None
-    objects, blob = (
-        git.common_directory(git.directory_of(top)) / "objects",
-        b"blob %d\0%s" % (len(content), content),
-    )
-    names = (hashlib.new(each, blob, usedforsecurity=False).hexdigest() for each in ("sha1", "sha256"))
-    return next(filter(os.path.lexists, (objects / name[:2] / name[2:] for name in names)), None)
+    objects = git.common_directory(git.directory_of(top)) / "objects"
+    paths = (objects / name[:2] / name[2:] for name in _object_names(content))
+    return next(filter(os.path.lexists, paths), None)
+
+
+def _object_names(content: bytes) -> list[str]:
+    return [git_formats.hash_object(algorithm, content) for algorithm in ("sha1", "sha256")]
 
 
 def _staged(directory: Path, path: str, limit: int) -> bytes | None:
-    if (program := shutil.which("git", path=_SYSTEM_PATH)) is None:
-        return None
     common = git.pointed_at(directory / "commondir") or directory
     with tempfile.TemporaryDirectory() as name:
-        empty = Path(name)
-        (empty / "refs").mkdir()
-        (empty / "HEAD").write_text("ref: refs/heads/main\n")
-        if "objectformat = sha256" in git.read(common / "config").lower():
-            (empty / "config").write_text(
-                "[core]\nrepositoryformatversion=1\n[extensions]\nobjectformat=sha256\n"
-            )
-        env = {
-            "GIT_DIR": name,
-            "GIT_INDEX_FILE": str(directory / "index"),
-            "GIT_OBJECT_DIRECTORY": str(common / "objects"),
-            "GIT_CONFIG_NOSYSTEM": "1",
-        }
+        env = borrow_objects(Path(name), common, git.hash_algorithm(common))
+        env["GIT_INDEX_FILE"] = str(directory / "index")
 
         def ask(what: str) -> bytes:
-            command = [program, "cat-file", what, f":0:{path}"]
+            command = [system_git(), "cat-file", what, f":0:{path}"]
             return subprocess.check_output(
                 command,
                 stdin=subprocess.DEVNULL,
