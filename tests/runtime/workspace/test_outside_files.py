@@ -48,17 +48,18 @@ def test_a_local_change_holds_back_the_checkout(cell, runtime, name):
 
 def test_a_cell_writes_nothing_of_its_own_outside_until_the_user_says_so(cell, runtime):
     twins = Twins(cell, runtime, REPOSITORY, workspace="src")
-    commit = "git -C .. update-index --add --cacheinfo 100644,$(echo x | git hash-object -w --stdin),{}"
-    commit += " && git commit -qm x"
+    commit = "git -C .. update-index --add --cacheinfo 100644,$({}),{} && git commit -qm x"
     before, top = twins.on_host(CHECKOUT, twins.workspace), twins.workspace.parent
-    done = twins.in_cell(commit.format("Makefile"))
-    assert "then name this index to `outgate changes apply`" in done.stderr
-    assert twins.on_host(CHECKOUT, twins.workspace) == before
-    assert not (top / "Makefile").exists()
+    known, new = "git rev-parse HEAD:a", "echo x | git hash-object -w --stdin"
+    for blob in (known, new):
+        done = twins.in_cell(commit.format(blob, "Makefile"))
+        assert "then name this index to `outgate changes apply`" in done.stderr
+        assert twins.on_host(CHECKOUT, twins.workspace) == before
+        assert not (top / "Makefile").exists()
     changes(done, "apply", top / ".git/index")
     assert twins.on_host("git status --porcelain; cat ../Makefile", twins.workspace) == "x\n"
 
-    done = twins.in_cell(commit.format(".envrc"))
+    done = twins.in_cell(commit.format(new, ".envrc"))
     assert "is protected" in changes(done, "apply", top / ".git/index")
     assert not (top / ".envrc").exists()
 
