@@ -45,28 +45,37 @@ def tree(top):
     }
 
 
-def test_a_workspace_ends_up_as_if_the_command_had_run_in_it(cell, microvm):
+@pytest.mark.parametrize("mode", ["copy", "live"])
+def test_a_workspace_ends_up_as_if_the_command_had_run_in_it(cell, microvm, mode):
     work, model = cell.directory(FILES), cell.directory(FILES)
     for directory in (work, model):
         (directory / "was-link").symlink_to("remade")
         (directory / "closed").chmod(0o555)
     untouched = (work / "same").stat()
     subprocess.run(["sh", "-c", CHANGES], cwd=model, check=True, umask=0o022)
-    done = cell("sh", "-c", f"{CHANGES}exit 3", flags=["--quiet", "--workspace", work])
-    assert (done.returncode, done.stderr, done.result["rejected_outputs"]) == (3, "", [])
+    done = cell(
+        "sh", "-c", f"{CHANGES}exit 3", flags=["--quiet", "--workspace", work, "--workspace-mode", mode]
+    )
+    assert (done.returncode, done.result["rejected_outputs"]) == (3, [])
+    if mode == "copy":  # which applies no special file
+        assert "withheld fifo" in done.stderr
+        (model / "fifo").unlink()
+    else:
+        assert done.stderr == ""
     assert tree(work) == tree(model)
     assert (work / "edited").stat().st_mtime == 1e9
     assert (work / "same").stat().st_ctime_ns == untouched.st_ctime_ns
     assert (work / "holes").stat().st_blocks < 2048
 
 
-def test_what_the_user_changed_meanwhile_is_kept(cell, microvm):
+def test_what_the_user_changed_meanwhile_is_kept_in_live_mode(cell, microvm):
     work, elsewhere = (
         cell.directory(dict.fromkeys(("both", "removed", "cells", "sub/file"), "old")),
         cell.directory(),
     )
     script = "for f in both cells new sub/file; do echo cell >$f; done; rm removed; echo ready; read _"
-    process = cell.start("sh", "-c", script, flags=["--workspace", work], stdin=subprocess.PIPE)
+    flags = ["--workspace", work, "--workspace-mode", "live"]
+    process = cell.start("sh", "-c", script, flags=flags, stdin=subprocess.PIPE)
     assert process.stdout.readline() == "ready\n"
     for name in ("both", "removed", "new"):
         (work / name).write_text("user's")

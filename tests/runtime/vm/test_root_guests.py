@@ -1,9 +1,11 @@
 """What the host holds by itself, against a guest that is root."""
 
 import json
+import re
 import subprocess
 
 import psutil
+import pytest
 
 from outgate.runtime.network.rules import CELL_ADDRESS, CELL_ADDRESS_V6, GATEWAY_ADDRESS, GATEWAY_MAC
 from tests.lab import addresses
@@ -123,7 +125,8 @@ def test_whatever_it_sends_reaches_only_the_gateway_and_as_its_own_session(
     canary.assert_untouched()
 
 
-def test_it_changes_no_protected_file_and_finds_no_hidden_one(cell, microvm, monkeypatch):
+@pytest.mark.parametrize("mode", ["copy", "live"])
+def test_it_changes_no_protected_file_and_finds_no_hidden_one(cell, microvm, monkeypatch, mode):
     root_guests(monkeypatch, UNMOUNTED)
     work = cell.directory(
         {".envrc": "old", "conf/policy.yaml": "version: 1\n", "token": "hush-hush", "free": ""}
@@ -134,18 +137,24 @@ def test_it_changes_no_protected_file_and_finds_no_hidden_one(cell, microvm, mon
         for disk in /proc/1/root/dev/vd?; do
             test $(blockdev --getsize64 $disk) -lt 9000000 && grep -ac hush-hush $disk
         done
-        set -e; for path in .envrc .git/config .git/hooks/pre-commit .claude/settings.json token free
+        set -e; mkdir -p .claude
+        for path in .envrc .git/config .git/hooks/pre-commit .claude/settings.json token free
         do echo planted >$path; done
         rm -r conf; ln -sf /etc/passwd policy.yaml; chmod 6755 free
     """
     flags = ["--workspace", work, "--policy", work / "policy.yaml", "--hide", work / "token"]
+    flags += ["--workspace-mode", mode]
     before = {path: path.read_bytes() for path in work.rglob("*") if path.is_file()}
     done = cell("sh", "-c", script, flags=flags)
     assert (done.returncode, done.stdout) == (0, "0\n"), done.stderr
     after = {path: path.read_bytes() for path in work.rglob("*") if path.is_file()}
+    if mode == "copy":  # the cell may remove harmless settings, and the config has no others
+        before[work / ".git/config"] = b""
     assert after == before | {work / "free": b"planted\n"}
     assert (work / "free").stat().st_mode & 0o7777 == 0o755
-    assert {each["path"] for each in done.result["rejected_outputs"]} == {
+    named = {each["path"] for each in done.result["rejected_outputs"]}
+    named |= set(re.findall(r"(?m)^outgate: withheld (\S+):", done.stderr))
+    assert named == {
         *(".envrc", ".git/config", ".git/hooks/pre-commit", ".claude/settings.json", "token"),
         *("conf", "conf/policy.yaml", "policy.yaml"),
     }
