@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from outgate.base.text import printable
 from outgate.runtime.workspace import databases, renames
-from outgate.runtime.workspace.change import Change, Kind
+from outgate.runtime.workspace.change import Change, Kind, version_of
 from outgate.runtime.workspace.comparison import settled
 from outgate.runtime.workspace.content import ABSENT, UNKNOWN, Snapshots
 from outgate.runtime.workspace.git_units import Role
@@ -247,9 +247,11 @@ class Incoming:
             return has_parent and (agreed.host_print != ABSENT if agreed else Seen.NEW not in seen)
         if status is None:
             # After an apply has removed the host's entry, the cell may have made a new one.
-            if agreed:
-                return not agreed.host_print == agreed.cell_print == ABSENT
-            return not (own and Seen.NEW in seen)
+            if not (agreed.host_print == agreed.cell_print == ABSENT if agreed else Seen.NEW in seen):
+                return True
+            # What was in the view all the while, and is not the cell's, is a file that the host had briefly.
+            now = sides.view.status(path)
+            return bool(not own and before and now and version_of(now) == version_of(before))
         if agreed is None and seen == Seen.DIRECTORY:  # its times also change when an apply writes in it
             return not (own and stat.S_ISDIR(status.st_mode)) or sides.applier.host_changed(path)
         if agreed is None and not path.endswith("/index") and path != "index":
