@@ -168,7 +168,8 @@ def _restore_mode(view: HostTree, edit: Edit) -> None:
 
 def _script(host: Path, edit: Edit, source: str) -> str:
     change, before = edit.change, edit.before
-    latest_ns = max(before.st_mtime_ns if before else 0, change.mtime_ns, time.time_ns() - _CLOCK_ERROR_NS)
+    hosts_ns = 0 if edit.is_own else change.mtime_ns  # the sandbox may see the host's own file
+    latest_ns = max(before.st_mtime_ns if before else 0, hosts_ns, edit.listed_ns - _CLOCK_ERROR_NS)
     until = datetime.fromtimestamp(min(latest_ns / 1e9 + 0.001, 2**35), UTC)
     variables = {
         "p": str(host / change.path),

@@ -27,7 +27,7 @@ from outgate.runtime.spec import User
 from outgate.runtime.workspace import overlay
 from outgate.runtime.workspace.copy import UPPER, WorkspaceCopy
 from outgate.runtime.workspace.host_names import HostNames
-from outgate.runtime.workspace.host_tree import PRIVATE
+from outgate.runtime.workspace.host_tree import PRIVATE, TEMPORARY
 
 _MOST_HIDDEN_LOCKS = 100  # of one kind, for the host's own git; an apply hides each lock that it takes
 
@@ -83,6 +83,12 @@ class MountedCopy(WorkspaceCopy):
         """Make the view show the host's present entries, except for those that are in use."""
         if self.is_overlay:
             overlay.forget_lookups(self.view)
+
+    def forget_listing(self, path: str) -> None:
+        """Change a directory of the view, which the overlay otherwise lists from memory while it is open."""
+        with mounts.opened(self.view / path, DIRECTORY) as directory:
+            os.mknod(name := f"{TEMPORARY}{os.urandom(8).hex()}", dir_fd=directory)
+            os.unlink(name, dir_fd=directory)
 
     def is_stale(self, path: str) -> bool:
         """Whether the view still has a directory that the host has removed or replaced."""

@@ -32,6 +32,7 @@ class Edit(NamedTuple):
     temporary: str  # an unused name next to the path
     method: Method = Method.RENAME
     locks: tuple[str, ...] = ()  # files that no process may have open meanwhile
+    listed_ns: int = 0  # a time before the cell's changes were listed; any later write may be unknown
 
 
 class Editor(Protocol):

@@ -127,7 +127,7 @@ class Incoming:
         sides, deliveries = self._sides, []
         self._refresh_directories(paths)
         # The view is read first. So a write of the cell's is either in `own`, or makes the edit fail.
-        in_view = {}
+        in_view, listed_ns = {}, time.time_ns()
         for path in paths:
             try:
                 in_view[path] = sides.view.status(path)
@@ -143,7 +143,7 @@ class Incoming:
                 waiting.append(path)
         if not deliveries:
             return
-        edits = [each.edit for each in deliveries]
+        edits = [each.edit._replace(listed_ns=listed_ns) for each in deliveries]
         made: set[str] = set()
         try:
             made = self._edit(edits)
@@ -173,6 +173,11 @@ class Incoming:
         sides = self._sides
         seen = sides.on_host.seen
         directories = [path for path in paths if Seen.DIRECTORY in seen(path) and path not in self._stale]
+        for path in directories:
+            with suppress(OSError):
+                is_replaced = seen(path) & (Seen.REPLACED | Seen.NEW) == Seen.REPLACED
+                if is_replaced and sides.host.status(path) and not sides.applier.agreed(path):
+                    sides.copy.forget_listing(path)
         stale = list(filter(sides.copy.is_stale, directories))
         for attempt in range(_MOST_RELEASES):  # a directory is let go only after its entries
             if not stale:
