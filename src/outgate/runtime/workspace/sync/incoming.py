@@ -173,11 +173,15 @@ class Incoming:
         sides = self._sides
         seen = sides.on_host.seen
         directories = [path for path in paths if Seen.DIRECTORY in seen(path) and path not in self._stale]
-        for path in directories:
+        for path in sorted(directories):
             with suppress(OSError):
                 is_replaced = seen(path) & (Seen.REPLACED | Seen.NEW) == Seen.REPLACED
-                if is_replaced and sides.host.status(path) and not sides.applier.agreed(path):
+                if is_replaced and not sides.applier.agreed(path) and not sides.upper.status(path):
                     sides.copy.forget_listing(path)
+                    # That copies directories up, which must not return to a host that has removed them.
+                    for each, own in sides.copy.changes_at([path, *ancestors(path)]).items():
+                        if not sides.host.status(each) and not sides.applier.agreed(each):
+                            sides.applier.agree(each, own)
         stale = list(filter(sides.copy.is_stale, directories))
         for attempt in range(_MOST_RELEASES):  # a directory is let go only after its entries
             if not stale:
