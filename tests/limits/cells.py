@@ -14,15 +14,10 @@ from outgate.runtime import change_event, oci, result
 from outgate.runtime.spec import MAX_CPU_MILLIS, MAX_PROCESSES, Copies, Files, Resources, Retention
 from outgate.runtime.vm import sizes
 from outgate.runtime.vm.guest import wire
-from outgate.runtime.workspace import (
-    diff,
-    git_index,
-    git_settings,
-    history,
-    kept_settings,
-    outputs,
-    retention,
-)
+from outgate.runtime.workspace import diff, kept_settings
+from outgate.runtime.workspace.contract import outputs
+from outgate.runtime.workspace.copies import retention
+from outgate.runtime.workspace.git import history, index, settings
 from tests.limits.rows import Refused, elsewhere, kept, tried
 
 
@@ -37,7 +32,7 @@ def collect(tmp_path, fill):
         raise Refused(rejected[0].why)
 
 
-_KEPT = "runtime/workspace/test_retention.py::test_applied_runs_go_first_and_without_a_word"
+_KEPT = "runtime/workspace/copies/test_retention.py::test_applied_runs_go_first_and_without_a_word"
 elsewhere("age of a run's kept changes", Retention().max_age, test=_KEPT)
 elsewhere("size of all kept changes", Retention().max_size, test=_KEPT)
 _DIFF = "runtime/workspace/test_diff.py::test_a_large_file_is_summarised"
@@ -55,13 +50,13 @@ elsewhere(
     test="runtime/test_change_report.py::test_a_flood_of_withheld_paths_is_counted_and_not_listed",
 )
 
-_GIT_BOUNDS = "runtime/workspace/test_git_settings.py::test_the_bounds"
-elsewhere("files of your git config", git_settings.MOST_FILES, test=_GIT_BOUNDS)
-elsewhere("each of those, and your ignore and attributes files", git_settings.LONGEST_FILE, test=_GIT_BOUNDS)
+_GIT_BOUNDS = "runtime/workspace/git/test_settings.py::test_the_bounds"
+elsewhere("files of your git config", settings.MOST_FILES, test=_GIT_BOUNDS)
+elsewhere("each of those, and your ignore and attributes files", settings.LONGEST_FILE, test=_GIT_BOUNDS)
 elsewhere(
     "git's index, for a subdirectory's cell",
-    git_index.LONGEST_INDEX,
-    test="runtime/workspace/test_outside_git.py::test_a_damaged_or_long_index_is_refused",
+    index.LONGEST_INDEX,
+    test="runtime/workspace/git/test_outside_git.py::test_a_damaged_or_long_index_is_refused",
 )
 elsewhere(
     "a file outside a subdirectory that follows a checkout",

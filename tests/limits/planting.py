@@ -1,9 +1,11 @@
 """What is checked before a cell's changes reach protected paths."""
 
-from outgate.runtime.workspace import git, git_files, history, private_copies, provenance, screening
+from outgate.runtime.workspace.git import files, history, provenance, repositories
+from outgate.runtime.workspace.live import private_copies
+from outgate.runtime.workspace.protection import screening
 from tests.limits.rows import elsewhere
 
-TESTS = "runtime/workspace/test_screening.py::"
+TESTS = "runtime/workspace/protection/test_screening.py::"
 
 elsewhere(
     "commits searched for a protected file's version",
@@ -15,16 +17,18 @@ elsewhere("runs whose commits are recorded apart, for one repository", provenanc
 elsewhere("commits that one run's refs name", provenance.MOST_TIPS, test=RECORDS)
 elsewhere("components of a changed path", screening.DEEPEST, test=f"{TESTS}test_a_path_may_be_only_so_deep")
 elsewhere(
-    "a git config that a cell changed", git.LONGEST_FILE, test=f"{TESTS}test_a_file_may_be_only_so_large"
+    "a git config that a cell changed",
+    repositories.LONGEST_FILE,
+    test=f"{TESTS}test_a_file_may_be_only_so_large",
 )
 elsewhere(
     "an index or protected file that a cell changed",
-    git_files.LARGEST_FILE,
+    files.LARGEST_FILE,
     test=f"{TESTS}test_a_file_may_be_only_so_large",
 )
 elsewhere(
     "a protected directory that `live` copies",
     private_copies.MOST_ENTRIES,
     private_copies.MOST_BYTES,
-    test="runtime/workspace/test_live.py::test_a_large_protected_directory_stays_read_only",
+    test="runtime/workspace/live/test_live.py::test_a_large_protected_directory_stays_read_only",
 )

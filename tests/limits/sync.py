@@ -1,10 +1,11 @@
 """What keeps a cell's copy and the host's directory apart, and in step."""
 
-from outgate.runtime.workspace import databases, host_names
+from outgate.runtime.workspace.apply import databases
+from outgate.runtime.workspace.copies import host_names
 from outgate.runtime.workspace.sync import incoming
 from tests.limits.rows import elsewhere
 
-LAYER = "runtime/workspace/test_middle_layer.py::"
+LAYER = "runtime/workspace/copies/test_middle_layer.py::"
 DATABASES = f"{LAYER}test_databases_get_snapshots_and_hidden_logs_within_bounds"
 NAMES = f"{LAYER}test_twins_and_hidden_names_are_bounded"
 
@@ -13,7 +14,7 @@ elsewhere("snapshots of databases at a cell's start", databases.SNAPSHOT_BYTES, 
 elsewhere(
     "a host's edit that may need a mask",
     incoming.LARGEST_FILTERED,
-    test="runtime/workspace/test_sync.py::test_an_edit_too_large_to_mask_is_not_brought_in",
+    test="runtime/workspace/sync/test_sync.py::test_an_edit_too_large_to_mask_is_not_brought_in",
 )
 elsewhere("directories in which `sync` hides applied names", host_names.MOST_DIRECTORIES, test=NAMES)
 elsewhere("names that `sync` hides there", host_names.MOST_NAMES, test=NAMES)

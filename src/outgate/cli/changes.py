@@ -21,7 +21,7 @@ from outgate.cli.output import print_lines, print_notice, utc_time
 
 if TYPE_CHECKING:
     from outgate.runtime.workspace.change import Outcome
-    from outgate.runtime.workspace.kept import KeptRun
+    from outgate.runtime.workspace.copies.kept import KeptRun
     from outgate.runtime.workspace.review import Review
 
 changes = typer.Typer(
@@ -120,7 +120,7 @@ def list_runs(
 ) -> None:
     """List the runs whose changes are kept, oldest first."""
     from outgate.audit.display import size_text
-    from outgate.runtime.workspace.kept import KeptRun
+    from outgate.runtime.workspace.copies.kept import KeptRun
 
     state = _locate(state_dir, config)[0]
     rows = [_row(run) for run in KeptRun.all(state)]

@@ -16,7 +16,7 @@ from typing import Any, Literal, Self
 
 from outgate.base.cell_protocol import Denial
 from outgate.base.errors import OutgateError
-from outgate.runtime.workspace.outputs import MISSING
+from outgate.runtime.workspace.contract.outputs import MISSING
 
 VERSION = 1
 MOST_LISTED_CHANGES = 1000

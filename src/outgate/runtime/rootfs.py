@@ -21,11 +21,12 @@ from outgate.runtime.namespaces import is_host_root
 from outgate.runtime.network.namespace import GATEWAY_ADDRESS
 from outgate.runtime.run_dir import RunDirectory
 from outgate.runtime.spec import CannotStart, CellSpec, Files, User, WorkspaceMode
-from outgate.runtime.workspace import mount, read_write
-from outgate.runtime.workspace.live_changes import LiveChanges
+from outgate.runtime.workspace import read_write
+from outgate.runtime.workspace.live import mount
+from outgate.runtime.workspace.live.live_changes import LiveChanges
 
 if TYPE_CHECKING:
-    from outgate.runtime.workspace.git_environment import GitEnvironment
+    from outgate.runtime.workspace.git.environment import GitEnvironment
     from outgate.runtime.workspace.masks.directory import RunMasks
     from outgate.runtime.workspace.run_copies import RunCopies
 
@@ -148,7 +149,7 @@ def _build(
     direct = [] if copies else sorted(filter(Path.is_dir, files.shared))
     private = None
     if direct and host_tools:  # a microVM has a copy of everything
-        from outgate.runtime.workspace.private_copies import PrivateCopies
+        from outgate.runtime.workspace.live.private_copies import PrivateCopies
 
         private = PrivateCopies(spec, run)
         undo.callback(private.finish)
@@ -192,7 +193,7 @@ def _build(
         ignored += keep_settings(files.home, copies.copies[0], tops, undo)
     unseen: dict[Path, list[str]] = {}
     if files.shared:
-        from outgate.runtime.workspace.unseen_files import by_work_tree, ignore_patterns
+        from outgate.runtime.workspace.git.unseen_files import by_work_tree, ignore_patterns
 
         unseen = by_work_tree((*files.hidden, *(masks.paths if masks else ())), files.shared)
         ignored = ignore_patterns(unseen) + ignored
@@ -212,7 +213,7 @@ def _build(
                 run.on_sweep("file", str(path))
                 mount.bind_writable(path, tree.mount_point(path, path), user)
     if files.copies:
-        from outgate.runtime.workspace.inputs import stage
+        from outgate.runtime.workspace.contract.inputs import stage
 
         masked = {each.host / path: content for each in masks or () for path, content in each.contents()}
         stage(files, user, scratch, place, masked)

@@ -25,11 +25,11 @@ from outgate.runtime.spec import CannotStart
 # Maps a note's kind to "module:function". The function takes the note's data, and raises OSError to be
 # retried.
 REMOVERS: dict[str, str] = {
-    "placeholder": "outgate.runtime.workspace.stubs:remove",
-    "workspace": "outgate.runtime.workspace.cleanup:tidy",
+    "placeholder": "outgate.runtime.workspace.protection.stubs:remove",
+    "workspace": "outgate.runtime.workspace.live.cleanup:tidy",
     "file": "outgate.runtime.workspace.read_write:clear_set_id",
     "cgroup": "outgate.runtime.cgroups:remove_cgroup",
-    "outputs": "outgate.runtime.workspace.outputs:remove_scratch",
+    "outputs": "outgate.runtime.workspace.contract.outputs:remove_scratch",
 }
 
 _NOTES = "notes.jsonl"

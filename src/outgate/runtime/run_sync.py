@@ -13,13 +13,13 @@ from outgate.runtime.backend import FileHelper
 from outgate.runtime.backends import relays
 from outgate.runtime.backends.sandbox_editor import SandboxEditor
 from outgate.runtime.spec import Files, WorkspaceMode
-from outgate.runtime.workspace.git_environment import subdirectory_index
-from outgate.runtime.workspace.mounted_copy import MountedCopy
+from outgate.runtime.workspace.copies.mounted_copy import MountedCopy
+from outgate.runtime.workspace.git.environment import subdirectory_index
+from outgate.runtime.workspace.git.unseen_files import UnseenEntries
 from outgate.runtime.workspace.run_copies import RunCopies
 from outgate.runtime.workspace.sync.edits import Editor, ViewEditor
 from outgate.runtime.workspace.sync.incoming import Filter
 from outgate.runtime.workspace.sync.loop import Shared, SyncLoop
-from outgate.runtime.workspace.unseen_files import UnseenEntries
 
 
 class RunSync:

@@ -35,9 +35,9 @@ from outgate.runtime.vm.backend import MicroVm
 from outgate.runtime.vm.image.directory import default_image
 from outgate.runtime.watch import Signals, watch
 from outgate.runtime.workspace.change import Action, Applied, Kind, Outcome
-from outgate.runtime.workspace.inputs import collect, disk_full
-from outgate.runtime.workspace.live_changes import LiveChanges
-from outgate.runtime.workspace.outputs import TOO_LARGE
+from outgate.runtime.workspace.contract.inputs import collect, disk_full
+from outgate.runtime.workspace.contract.outputs import TOO_LARGE
+from outgate.runtime.workspace.live.live_changes import LiveChanges
 
 if TYPE_CHECKING:
     from outgate.runtime.network.port_forward import Publisher
@@ -128,7 +128,7 @@ class Supervisor:
         network = undo.enter_context(namespace.CellNetwork.build(plan.pool, tap=is_vm))
         git = None
         if spec.files.workspace and not spec.files.copies and spec.files.workspace.is_dir():
-            from outgate.runtime.workspace.git_environment import GitEnvironment
+            from outgate.runtime.workspace.git.environment import GitEnvironment
 
             git = GitEnvironment(spec.files.workspace, spec.files, self._say)
             spec = spec._replace(files=git.files)

@@ -21,7 +21,7 @@ from outgate.audit.sinks.feed import Feed
 from outgate.audit.sinks.settings import SinkFilter, SinkSettings, SinkType
 from outgate.audit.sinks.states import sink_states
 from outgate.base.state_dir import StateDir
-from outgate.runtime.workspace.kept import KeptRun, Record
+from outgate.runtime.workspace.copies.kept import KeptRun, Record
 from tests.audit.journals import DENY, NOON, segments, ticking, whole_events
 from tests.audit.sinks.collector import Collector, keys
 from tests.lab.gateway import OUTGATE

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.runtime.workspace.test_sync import Running
+from tests.runtime.workspace.sync.test_sync import Running
 
 pytestmark = pytest.mark.parametrize("runtime", ["gvisor"], indirect=True)
 

@@ -7,7 +7,7 @@ import pytest
 from outgate.runtime.files import listings as module
 from outgate.runtime.files.listings import Listings
 from outgate.runtime.files.mount_table import read_mounts
-from outgate.runtime.workspace.protection import Inventory
+from outgate.runtime.workspace.protection.survey import Inventory
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from outgate.runtime.change_event import event_fields
 from outgate.runtime.workspace import diff
 from outgate.runtime.workspace.change import Action, Applied, Conflict, Kind, Outcome, Skipped
 from outgate.runtime.workspace.host_tree import HostTree
-from tests.runtime.workspace.applying import Sides, git, write
+from tests.runtime.workspace.apply.applying import Sides, git, write
 
 
 def shown(sides):

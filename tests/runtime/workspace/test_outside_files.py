@@ -2,7 +2,7 @@
 
 import pytest
 
-from outgate.runtime.workspace.history import LARGEST_OBJECT
+from outgate.runtime.workspace.git.history import LARGEST_OBJECT
 from tests.runtime.workspace.test_review import Command
 from tests.runtime.workspace.twins import REPOSITORY, STATE, Twins
 

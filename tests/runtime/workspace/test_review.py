@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.lab.gateway import OUTGATE
-from tests.runtime.workspace.applying import git, texts, write
+from tests.runtime.workspace.apply.applying import git, texts, write
 
 FILES = {"docs/a": "a\n", "docs/b": "b\n", "src/main": "old\n", "both": "old\n"}
 

@@ -9,7 +9,7 @@ import pytest
 
 from outgate.base.state_dir import StateDir
 from outgate.runtime.workspace.change import Kind
-from outgate.runtime.workspace.kept import KeptRun
+from outgate.runtime.workspace.copies.kept import KeptRun
 from tests.lab import seal
 from tests.lab.cells import ORDINARY
 from tests.lab.gateway import OUTGATE

@@ -22,7 +22,7 @@ from outgate.runtime.backends import seccomp
 from outgate.runtime.backends.reaper import close_all_but
 from outgate.runtime.backends.seccomp import number_of
 from outgate.runtime.files import mounts
-from outgate.runtime.workspace.renames import Replaced, make_movable, paused
+from outgate.runtime.workspace.copies.renames import Replaced, make_movable, paused
 
 _CALLS = ("rename", "renameat", "renameat2")
 _RECEIVE, _SEND, _ADD_DESCRIPTOR, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40182103, 0x40082104

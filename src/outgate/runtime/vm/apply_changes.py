@@ -24,9 +24,9 @@ from outgate.runtime.vm.guest import wire
 from outgate.runtime.vm.guest.wire import ProtocolError
 from outgate.runtime.vm.layout import Layout
 from outgate.runtime.vm.packing import Stamp
+from outgate.runtime.workspace.apply.steps import CHANGED
 from outgate.runtime.workspace.content import PERMISSIONS
 from outgate.runtime.workspace.host_tree import TEMPORARY, aside_of, explain
-from outgate.runtime.workspace.steps import CHANGED
 
 NOT_COPIED = "it could not be read on the host, so the cell had an empty file"
 PROTECTED = "it would change a protected path"

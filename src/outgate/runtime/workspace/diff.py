@@ -13,14 +13,14 @@ from typing import NamedTuple
 
 from outgate.audit.display import size_text
 from outgate.base.text import counted, printable
-from outgate.runtime.workspace import git_formats, git_index
-from outgate.runtime.workspace.apply import Difference
+from outgate.runtime.workspace.apply.applier import Difference
+from outgate.runtime.workspace.apply.git_units import GitDirectories, Role, role_of, split_work_tree
+from outgate.runtime.workspace.apply.versions import State
 from outgate.runtime.workspace.change import Action, Change, Kind
 from outgate.runtime.workspace.content import PERMISSIONS
-from outgate.runtime.workspace.git_units import GitDirectories, Role, role_of, split_work_tree
+from outgate.runtime.workspace.git import formats, index
 from outgate.runtime.workspace.host_tree import HostTree, explain, joined, parent_of
 from outgate.runtime.workspace.masks.finding import format_at
-from outgate.runtime.workspace.versions import State
 
 LARGEST_TEXT = 1 << 20
 MOST_LINES = 20_000  # of a file on both sides, since matching lines can take quadratic time
@@ -167,12 +167,12 @@ def _git_lines(name: str, before: Change, after: Change, commits: _Commits) -> I
     if own == "index":
         yield from _index_lines(before, after)
     elif own == "packed-refs":
-        old, new = (git_formats.packed_refs(side.read(LARGEST_TEXT * 16) or b"") for side in (before, after))
+        old, new = (formats.packed_refs(side.read(LARGEST_TEXT * 16) or b"") for side in (before, after))
         for ref in sorted(ref for ref in old | new if old.get(ref) != new.get(ref)):
             yield f"{ref}: {old.get(ref, 'none')[:_SHORT_ID]} -> {new.get(ref, 'none')[:_SHORT_ID]}"
     elif own.startswith("refs/") or own.endswith("HEAD"):
-        contents = [side.read(git_formats.LARGEST_REF) or b"" for side in (before, after)]
-        known, tip = map(git_formats.object_id, contents)
+        contents = [side.read(formats.LARGEST_REF) or b"" for side in (before, after)]
+        known, tip = map(formats.object_id, contents)
         yield " -> ".join(map(_ref_text, contents))
         if tip:
             yield from commits.new_since(tip, known)
@@ -181,13 +181,13 @@ def _git_lines(name: str, before: Change, after: Change, commits: _Commits) -> I
 
 
 def _ref_text(content: bytes) -> str:
-    name = git_formats.object_id(content)
+    name = formats.object_id(content)
     return name[:_SHORT_ID] if name else content.decode(errors="backslashreplace").strip()[:200] or "none"
 
 
 def _index_lines(before: Change, after: Change) -> Iterator[str]:
     old, new = (
-        {(each.path, each.staged) for each in git_index.entries_in(side.read(git_index.LONGEST_INDEX))}
+        {(each.path, each.staged) for each in index.entries_in(side.read(index.LONGEST_INDEX))}
         for side in (before, after)
     )
     yield f"(the index differs in {counted(len({path for path, _ in old ^ new}), 'file')})"

@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Any
 from outgate.runtime.files.safe_paths import DIRECTORY, FILE, directory_beneath, opened
 from outgate.runtime.spec import User
 from outgate.runtime.workspace.change import Change, Kind, Verdict, Withhold
-from outgate.runtime.workspace.git_index import tracks
+from outgate.runtime.workspace.git.index import tracks
 
 if TYPE_CHECKING:
-    from outgate.runtime.workspace.mounted_copy import MountedCopy
+    from outgate.runtime.workspace.copies.mounted_copy import MountedCopy
 
 SETTINGS = PurePosixPath(".claude/settings.local.json")
 LONGEST_SETTINGS = 1 << 20

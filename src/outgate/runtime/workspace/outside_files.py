@@ -16,19 +16,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from outgate.base.text import printable
-from outgate.runtime.workspace.apply import Applier
+from outgate.runtime.workspace.apply.applier import Applier
+from outgate.runtime.workspace.apply.git_units import Role, role_of
+from outgate.runtime.workspace.apply.steps import ancestors
 from outgate.runtime.workspace.change import Change, Kind, Outcome, Screen, Skipped, Verdict, Withhold
-from outgate.runtime.workspace.copy import WorkspaceCopy
-from outgate.runtime.workspace.git_formats import is_plain_path
-from outgate.runtime.workspace.git_index import LONGEST_INDEX, IndexEntry, read_index
-from outgate.runtime.workspace.git_units import Role, role_of
-from outgate.runtime.workspace.history import LARGEST_OBJECT, History, read_tips
+from outgate.runtime.workspace.copies.copy import WorkspaceCopy
+from outgate.runtime.workspace.git.formats import is_plain_path
+from outgate.runtime.workspace.git.history import LARGEST_OBJECT, History, read_tips
+from outgate.runtime.workspace.git.index import LONGEST_INDEX, IndexEntry, read_index
+from outgate.runtime.workspace.git.outside_git import SubdirectoryIndex
 from outgate.runtime.workspace.host_tree import HostTree, joined
 from outgate.runtime.workspace.names import folded
-from outgate.runtime.workspace.outside_git import SubdirectoryIndex
-from outgate.runtime.workspace.protection import Inventory
-from outgate.runtime.workspace.run_start import RunStart
-from outgate.runtime.workspace.steps import ancestors
+from outgate.runtime.workspace.protection.run_start import RunStart
+from outgate.runtime.workspace.protection.survey import Inventory
 
 _SUBMODULE = 0o160000
 _LFS_POINTER = b"version https://git-lfs."

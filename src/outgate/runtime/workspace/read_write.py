@@ -12,8 +12,9 @@ from pathlib import Path
 
 from outgate.runtime.files import mounts
 from outgate.runtime.spec import CannotStart, Files
-from outgate.runtime.workspace import git, own_code
-from outgate.runtime.workspace.protection import SETTINGS
+from outgate.runtime.workspace.git import repositories
+from outgate.runtime.workspace.protection import own_code
+from outgate.runtime.workspace.protection.survey import SETTINGS
 
 _SET_ID = stat.S_ISUID | stat.S_ISGID
 
@@ -45,7 +46,7 @@ def _why_refused(path: Path, files: Files) -> str | None:
     for fixed in files.read_only:
         if fixed == path or (fixed in path.parents and any(each in fixed.parents for each in outer)):
             return f"--ro {str(fixed)!r} holds it; keep one of the two flags"
-    if path.is_dir() and git.is_git_directory(os.listdir(path)):
+    if path.is_dir() and repositories.is_git_directory(os.listdir(path)):
         return None  # its hooks and config are protected as any repository's are
     # An agent's work trees are in its settings directory, but hold no settings.
     work_tree = next((each for each in (path, *path.parents) if os.path.lexists(each / ".git")), None)
@@ -73,16 +74,16 @@ def _trusted(path: Path, files: Files) -> Iterator[Path]:
         yield from (
             each for each in map(directory.joinpath, SETTINGS) if os.path.islink(each) or os.path.isfile(each)
         )
-    user_configs, user_hooks = git.with_includes(git.user_configs())
+    user_configs, user_hooks = repositories.with_includes(repositories.user_configs())
     yield from user_configs
     yield from filter(Path.is_absolute, user_hooks)
     for directory in path.parents:
         if os.path.lexists(own := directory / ".git"):
-            own = git.pointed_at(own, "gitdir: ") or own
+            own = repositories.pointed_at(own, "gitdir: ") or own
         elif not os.path.lexists((own := directory) / "HEAD"):
             continue
-        common = git.pointed_at(own / "commondir") or own
-        configs, hooks = git.with_includes([common / "config", own / "config.worktree"])
+        common = repositories.pointed_at(own / "commondir") or own
+        configs, hooks = repositories.with_includes([common / "config", own / "config.worktree"])
         yield from (*configs, common / "hooks")
         for each in (*hooks, *user_hooks):  # Husky's hooks, in `_`, run the scripts next to that directory
             yield directory / (each.parent if each.name == "_" else each)

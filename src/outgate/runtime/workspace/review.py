@@ -9,16 +9,17 @@ from outgate.base.errors import OutgateError
 from outgate.base.state_dir import StateDir
 from outgate.base.text import printable
 from outgate.runtime.spec import WorkspaceMode
-from outgate.runtime.workspace import diff, renames
-from outgate.runtime.workspace.apply import Applier
+from outgate.runtime.workspace import diff
+from outgate.runtime.workspace.apply.applier import Applier
+from outgate.runtime.workspace.apply.steps import ancestors, is_within
 from outgate.runtime.workspace.change import Change, Outcome, shown_path
-from outgate.runtime.workspace.copy import WorkspaceCopy
+from outgate.runtime.workspace.copies import renames
+from outgate.runtime.workspace.copies.copy import WorkspaceCopy
+from outgate.runtime.workspace.copies.kept import KeptRun
 from outgate.runtime.workspace.host_tree import HostTree
-from outgate.runtime.workspace.kept import KeptRun
 from outgate.runtime.workspace.masks.committed import committed_masks
-from outgate.runtime.workspace.run_start import RunStart
+from outgate.runtime.workspace.protection.run_start import RunStart
 from outgate.runtime.workspace.screens import PROTECTION, open_applier
-from outgate.runtime.workspace.steps import ancestors, is_within
 
 _MOST_NAMED = 5
 

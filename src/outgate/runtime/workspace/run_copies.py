@@ -10,19 +10,20 @@ from outgate.base.state_dir import StateDir
 from outgate.runtime.files import mounts
 from outgate.runtime.run_dir import RunDirectory
 from outgate.runtime.spec import CellSpec, User, WorkspaceMode
-from outgate.runtime.workspace import databases, screening
-from outgate.runtime.workspace.apply import Applier, remember_start
+from outgate.runtime.workspace.apply import databases
+from outgate.runtime.workspace.apply.applier import Applier, remember_start
 from outgate.runtime.workspace.change import Outcome, Skipped
-from outgate.runtime.workspace.git_environment import GitEnvironment, subdirectory_index
-from outgate.runtime.workspace.git_index import read_index
-from outgate.runtime.workspace.kept import CopyRecord, KeptRun, Record
+from outgate.runtime.workspace.copies.kept import CopyRecord, KeptRun, Record
+from outgate.runtime.workspace.copies.mounted_copy import MountedCopy, Places, names_within
+from outgate.runtime.workspace.copies.rescue import Rescuer
+from outgate.runtime.workspace.copies.retention import prune
+from outgate.runtime.workspace.git.environment import GitEnvironment, subdirectory_index
+from outgate.runtime.workspace.git.index import read_index
+from outgate.runtime.workspace.git.unseen_files import UnseenEntries, by_work_tree
 from outgate.runtime.workspace.masks.committed import committed_masks
 from outgate.runtime.workspace.masks.directory import RunMasks
-from outgate.runtime.workspace.mounted_copy import MountedCopy, Places, names_within
-from outgate.runtime.workspace.rescue import Rescuer
-from outgate.runtime.workspace.retention import prune
+from outgate.runtime.workspace.protection import screening
 from outgate.runtime.workspace.screens import PROTECTION, open_applier
-from outgate.runtime.workspace.unseen_files import UnseenEntries, by_work_tree
 
 
 class Finished(NamedTuple):

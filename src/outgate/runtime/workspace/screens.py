@@ -4,18 +4,18 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from outgate.runtime.files.listings import Listings
-from outgate.runtime.workspace.apply import Applier
+from outgate.runtime.workspace.apply.applier import Applier
 from outgate.runtime.workspace.change import Change, Screen, Verdict, Withhold
-from outgate.runtime.workspace.copy import WorkspaceCopy
-from outgate.runtime.workspace.git_environment import subdirectory_index
-from outgate.runtime.workspace.kept import KeptRun
+from outgate.runtime.workspace.copies.copy import WorkspaceCopy
+from outgate.runtime.workspace.copies.kept import KeptRun
+from outgate.runtime.workspace.git.environment import subdirectory_index
+from outgate.runtime.workspace.git.outside_git import UnseenWorkTrees
+from outgate.runtime.workspace.git.unseen_files import UnseenEntries
 from outgate.runtime.workspace.kept_settings import KeptSettingsScreen
 from outgate.runtime.workspace.masks.screen import MaskScreen
 from outgate.runtime.workspace.outside_files import OutsideFiles, SubdirectoryApplier
-from outgate.runtime.workspace.outside_git import UnseenWorkTrees
-from outgate.runtime.workspace.run_start import RunStart
-from outgate.runtime.workspace.screening import ProtectionScreen
-from outgate.runtime.workspace.unseen_files import UnseenEntries
+from outgate.runtime.workspace.protection.run_start import RunStart
+from outgate.runtime.workspace.protection.screening import ProtectionScreen
 
 PROTECTION = "protection"  # the directory of a kept run that says what the host trusted at the start
 

@@ -8,15 +8,15 @@ from contextlib import closing
 from pathlib import Path
 
 from outgate.base.text import printable
-from outgate.runtime.workspace import git
 from outgate.runtime.workspace.change import Outcome
-from outgate.runtime.workspace.copy import WorkspaceCopy
-from outgate.runtime.workspace.history import History, read_tips
+from outgate.runtime.workspace.copies.copy import WorkspaceCopy
+from outgate.runtime.workspace.git import repositories
+from outgate.runtime.workspace.git.history import History, read_tips
+from outgate.runtime.workspace.git.unseen_files import by_work_tree
 from outgate.runtime.workspace.masks.finding import read
 from outgate.runtime.workspace.masks.record import MaskRecord
 from outgate.runtime.workspace.masks.rewriting import LARGEST_FILE, holds_stand_in
 from outgate.runtime.workspace.masks.tracked import Indexes
-from outgate.runtime.workspace.unseen_files import by_work_tree
 
 MOST_COMMITS = 200  # those nearest to a ref are searched
 
@@ -28,7 +28,7 @@ def committed_masks(copies: Sequence[WorkspaceCopy], outcomes: Mapping[Path, Out
     masked = [copy.host / path for copy in copies for path in MaskRecord.load(copy.directory).files]
     indexes = Indexes()
     for top, paths in by_work_tree(masked, [copy.host for copy in copies]).items():
-        common = git.common_directory(git.directory_of(top))
+        common = repositories.common_directory(repositories.directory_of(top))
         with closing(History(common, read_tips(common), ())) as history:
             for path in paths:
                 real = read(top / path, LARGEST_FILE) or b""

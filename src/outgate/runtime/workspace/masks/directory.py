@@ -23,7 +23,7 @@ from outgate.runtime.workspace.masks.rewriting import LARGEST_FILE, CredentialFi
 from outgate.runtime.workspace.masks.tracked import Indexes, loose_object
 
 if TYPE_CHECKING:
-    from outgate.runtime.workspace.overlay import MiddleLayer
+    from outgate.runtime.workspace.copies.overlay import MiddleLayer
 
 MOST_FILES = 1000  # masked in one shared directory
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from outgate.runtime.files import mounts
 from outgate.runtime.files.listings import Listings
-from outgate.runtime.workspace.databases import ENDINGS as DATABASE_ENDINGS
+from outgate.runtime.workspace.apply.databases import ENDINGS as DATABASE_ENDINGS
 from outgate.runtime.workspace.masks import formats
 from outgate.runtime.workspace.masks.formats import ASIDE, BEGINNINGS, ENDINGS, Format
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from outgate.runtime.workspace.kept import KeptRun
+from outgate.runtime.workspace.copies.kept import KeptRun
 from outgate.runtime.workspace.masks.finding import read
 from outgate.runtime.workspace.masks.record import MaskRecord
 from outgate.runtime.workspace.masks.rewriting import LARGEST_FILE, CredentialFile

@@ -11,8 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from outgate.runtime.workspace import git, git_formats
-from outgate.runtime.workspace.history import borrow_objects, system_git
+from outgate.runtime.workspace.git import formats, repositories
+from outgate.runtime.workspace.git.history import borrow_objects, system_git
 from outgate.runtime.workspace.masks.finding import read
 
 _LARGEST_INDEX = 1 << 29
@@ -33,7 +33,7 @@ class Indexes:
         top = next((each for each in path.parents if os.path.lexists(each / ".git")), None)
         if top is None or ".git" in path.relative_to(top).parts:
             return None
-        directory = Path(os.path.realpath(git.pointed_at(top / ".git", "gitdir: ") or top / ".git"))
+        directory = Path(os.path.realpath(repositories.pointed_at(top / ".git", "gitdir: ") or top / ".git"))
         index = self._index(directory)
         if any(bytes.fromhex(name) in index for name in _object_names(content)):
             return content
@@ -57,19 +57,19 @@ def loose_object(path: Path, content: bytes) -> Path | None:
     top = next((each for each in path.parents if os.path.lexists(each / ".git")), None)
     if top is None:
         return None
-    objects = git.common_directory(git.directory_of(top)) / "objects"
+    objects = repositories.common_directory(repositories.directory_of(top)) / "objects"
     paths = (objects / name[:2] / name[2:] for name in _object_names(content))
     return next(filter(os.path.lexists, paths), None)
 
 
 def _object_names(content: bytes) -> list[str]:
-    return [git_formats.hash_object(algorithm, content) for algorithm in ("sha1", "sha256")]
+    return [formats.hash_object(algorithm, content) for algorithm in ("sha1", "sha256")]
 
 
 def _staged(directory: Path, path: str, limit: int) -> bytes | None:
-    common = git.pointed_at(directory / "commondir") or directory
+    common = repositories.pointed_at(directory / "commondir") or directory
     with tempfile.TemporaryDirectory() as name:
-        env = borrow_objects(Path(name), common, git.hash_algorithm(common))
+        env = borrow_objects(Path(name), common, repositories.hash_algorithm(common))
         env["GIT_INDEX_FILE"] = str(directory / "index")
 
         def ask(what: str) -> bytes:

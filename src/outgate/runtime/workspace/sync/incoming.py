@@ -16,19 +16,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from outgate.base.text import printable
-from outgate.runtime.workspace import databases, renames
+from outgate.runtime.workspace.apply import databases
+from outgate.runtime.workspace.apply.comparison import settled
+from outgate.runtime.workspace.apply.git_units import Role
+from outgate.runtime.workspace.apply.steps import ancestors, database_of
+from outgate.runtime.workspace.apply.versions import Agreed
 from outgate.runtime.workspace.change import Change, Kind, version_of
-from outgate.runtime.workspace.comparison import settled
 from outgate.runtime.workspace.content import ABSENT, UNKNOWN, Snapshots
-from outgate.runtime.workspace.git_units import Role
+from outgate.runtime.workspace.copies import renames
 from outgate.runtime.workspace.host_tree import TEMPORARY, joined, parent_of
-from outgate.runtime.workspace.steps import ancestors, database_of
 from outgate.runtime.workspace.sync.displaced import Displaced
 from outgate.runtime.workspace.sync.edits import Edit, Editor, Method, ViewEditor
 from outgate.runtime.workspace.sync.leases import LOCKED_BY_GIT, lock_files
 from outgate.runtime.workspace.sync.sides import Sides
 from outgate.runtime.workspace.sync.tree_watch import Seen
-from outgate.runtime.workspace.versions import Agreed
 
 LARGEST_FILTERED = 64 << 20  # a larger file that may need a mask is not brought in
 

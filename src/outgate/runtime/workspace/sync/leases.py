@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from outgate.runtime.files.safe_paths import FILE, opened
-from outgate.runtime.workspace.git_units import Role
+from outgate.runtime.workspace.apply.git_units import Role
 from outgate.runtime.workspace.host_tree import HostTree, joined
 
 LOCKED_BY_GIT = (Role.REF, Role.CHECKOUT)

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from outgate.base.text import printable
-from outgate.runtime.workspace.apply import Applier
-from outgate.runtime.workspace.mounted_copy import MountedCopy
+from outgate.runtime.workspace.apply.applier import Applier
+from outgate.runtime.workspace.copies.mounted_copy import MountedCopy
 from outgate.runtime.workspace.sync.edits import Editor, EditorLost
 from outgate.runtime.workspace.sync.incoming import Filter, Incoming
 from outgate.runtime.workspace.sync.outgoing import Outgoing

@@ -9,15 +9,16 @@ from dataclasses import replace
 from functools import partial
 
 from outgate.base.text import printable
-from outgate.runtime.workspace import databases, renames
+from outgate.runtime.workspace.apply import databases
+from outgate.runtime.workspace.apply.steps import ancestors, database_of
+from outgate.runtime.workspace.apply.versions import Agreed
 from outgate.runtime.workspace.change import Change, Kind
 from outgate.runtime.workspace.content import UNKNOWN
+from outgate.runtime.workspace.copies import renames
 from outgate.runtime.workspace.host_tree import joined, parent_of
-from outgate.runtime.workspace.steps import ancestors, database_of
 from outgate.runtime.workspace.sync.displaced import Displaced
 from outgate.runtime.workspace.sync.leases import LOCKED_BY_GIT, InUse, leased, lock_files, locked
 from outgate.runtime.workspace.sync.sides import Sides
-from outgate.runtime.workspace.versions import Agreed
 
 _MOST_NOTICES = 10
 

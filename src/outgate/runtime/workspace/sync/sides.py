@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, closing
 
-from outgate.runtime.workspace import databases
-from outgate.runtime.workspace.apply import Applier
+from outgate.runtime.workspace.apply import databases
+from outgate.runtime.workspace.apply.applier import Applier
+from outgate.runtime.workspace.apply.git_units import Role, role_of
+from outgate.runtime.workspace.apply.steps import database_of
 from outgate.runtime.workspace.change import Change, Kind
-from outgate.runtime.workspace.git_units import Role, role_of
+from outgate.runtime.workspace.copies.mounted_copy import MountedCopy
 from outgate.runtime.workspace.host_tree import TEMPORARY, HostTree
-from outgate.runtime.workspace.mounted_copy import MountedCopy
-from outgate.runtime.workspace.steps import database_of
 from outgate.runtime.workspace.sync.pending import Pending
 from outgate.runtime.workspace.sync.tree_watch import TreeWatch
 

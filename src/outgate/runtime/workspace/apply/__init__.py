@@ -1,0 +1,1 @@
+"""Writes a cell's changes to a host directory, with conflicts and undo."""

@@ -1,0 +1,1 @@
+"""Git's files and settings, read without trusting them, and what git needs in a cell."""

@@ -1,0 +1,1 @@
+"""`--workspace-mode live`: the host's directory itself, protected by mounts."""

@@ -1,0 +1,133 @@
+"""Hidden and masked files in git and in `outgate changes`, and those that appear during a run."""
+
+import json
+import os
+import stat
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from outgate.runtime.spec import Files
+from outgate.runtime.workspace.masks.directory import RunMasks
+from outgate.runtime.workspace.masks.finding import format_at
+from tests.lab.waiting import wait_for
+from tests.runtime.workspace.apply.applying import git, write
+from tests.runtime.workspace.test_review import Command
+
+VALUE, LATER = "q7Zp2Lx9Vb4Nw8Rt1Ky6", "b6Tk1Dv8Pf3Sh5Cn2Mz7"
+ENV = f"PORT=3000\nAPI_KEY={VALUE}\n"
+TOKEN = "ghp_" + "a1B2c3D4e5F6g7H8i9J0k1L2m3N4o5P6q7R8"
+
+
+def repository(cell):
+    work = cell.directory({"a": "a\n", "plan": "plan\n", "private/x": "x\n", ".npmrc": "fund=false\n"})
+    git(work, "init", "-qb", "main")
+    git(work, "add", ".")
+    git(work, "commit", "-qm", "first")
+    write(work, {".env": ENV, "my notes": "n\n", ".npmrc": f"fund=false\n_authToken={LATER}\n"})
+    hidden = [word for name in ("plan", "private", "my notes") for word in ("--hide", work / name)]
+    return work, ["--workspace", work, *hidden]
+
+
+@pytest.mark.needs("git")
+@pytest.mark.parametrize("mode", ["sync", "copy"])
+def test_a_commit_of_everything_leaves_out_what_is_hidden_or_masked(cell, mode):
+    work, flags = repository(cell)
+    script = "echo b > a; git stash -qu; git stash pop -q; git add -A; git commit -qam cell; git status -s"
+    done = cell("sh", "-ec", script, flags=[*flags, "--workspace-mode", mode])
+    assert (done.returncode, done.stdout) == (0, ""), done.stderr
+    assert git(work, "show", "--format=%s", "--name-only").split() == ["cell", "a"]
+    assert {line[0] for line in git(work, "ls-files", "-t").splitlines()} == {"H"}
+    assert (work / ".env").read_text() == ENV and "masks in place" not in done.stderr
+
+
+@pytest.mark.needs("git")
+def test_such_a_commit_is_refused_in_a_directory_that_is_shared_live(cell):
+    work, flags = repository(cell)
+    script = "echo b > a; git commit -qam wrong || git commit -qm right a"
+    done = cell("sh", "-ec", script, flags=[*flags, "--workspace-mode", "live"])
+    assert "is hidden or masked" in done.stderr
+    assert git(work, "show", "--format=%s", "--name-only").split() == ["right", "a"]
+
+
+@pytest.mark.needs("git")
+@pytest.mark.parametrize("mode", ["copy", "review"])
+def test_masks_that_are_committed_by_force_are_named(cell, mode):
+    work, flags = repository(cell)
+    script = "git switch -qc agent; git add -f .env; git commit -qm masks; git rm -q --cached .env"
+    done = cell("sh", "-ec", script, flags=[*flags, "--workspace-mode", mode])
+    said = done.stderr
+    if mode == "review":
+        said = Command(done.state_dir)("changes", "apply", done.result["run_id"])
+    assert f"git now has {work}/.env with masks in place of its secrets" in said
+
+
+@pytest.mark.parametrize("name", [".npmrc~", "#.env#", "a.env.bak", "id_rsa.old", ".secrets.yml.swp"])
+def test_a_backup_of_a_credential_file_is_one_too(tmp_path, name):
+    names = [name, "credentials.json.from-host-0123abcd"]
+    write(tmp_path, dict.fromkeys([*names, "main.c~", ".env.example.bak"], ""))
+    assert {name for name in os.listdir(tmp_path) if format_at(tmp_path, name)} == set(names)
+    write(tmp_path, dict.fromkeys(names, f'"password": "{VALUE}"\n'))
+    masks = RunMasks(Files(workspace=tmp_path), {}, (), print)
+    masks.scan()
+    assert {path.name for path in masks.paths} == set(names)
+
+
+@pytest.mark.parametrize("mode", ["copy", "review"])
+@pytest.mark.parametrize("runtime", ["gvisor", "namespace-user"], indirect=True)
+def test_a_credential_file_that_the_host_makes_during_a_run_is_masked(cell, runtime, mode):
+    work = cell.directory({".env": ENV, "app/main": "m"})
+    script = """echo started; read _; cat .env.local .env~ 2>/dev/null; echo seen; read _
+        cat .env.local app/prod.env"""
+    flags = ["--workspace", work, "--workspace-mode", mode, "--timeout", "60s"]
+    process = cell.start("sh", "-c", script, flags=flags, stdin=subprocess.PIPE)
+    assert process.stdout.readline() == "started\n"
+    write(work, dict.fromkeys((".env.local", ".env~", "app/prod.env"), f"A_KEY={LATER}\n"))
+    print(file=process.stdin, flush=True)
+    assert LATER not in "".join(iter(process.stdout.readline, "seen\n"))
+    for name in (".env.local", "app/prod.env"):
+        wait_for(lambda name=name: any(Path(process.state_dir).glob(f"changes/*/0/upper/{name}")), name)
+    done = cell.finish(process, "\n")
+    assert done.stdout.count("A_KEY=outgate-masked-") == 2, done.stderr
+    assert "changed 0 files" in done.stderr and (work / "app/prod.env").read_text() == f"A_KEY={LATER}\n"
+
+
+@pytest.mark.parametrize("runtime", ["gvisor", "namespace-user"], indirect=True)
+def test_a_review_of_masked_files_in_two_directories_tells_no_value(cell, runtime):
+    work, more = cell.directory({".env": ENV}), cell.directory({".env": ENV})
+    script = f"""echo A=1 | tee -a .env >> {more}/.env; cat .env; touch {TOKEN} {VALUE[:9]}""{VALUE[9:]}"""
+    done = cell("sh", "-ec", script, flags=["--workspace", work, "--rw", more, "--workspace-mode", "review"])
+    assert VALUE not in done.stdout and "masked" in done.stdout
+    outgate = Command(done.state_dir, cell.as_ordinary_user() if runtime.as_user else None)
+    run = done.result["run_id"]
+    assert f"API_KEY={VALUE}" not in (diff := outgate("changes", "diff", run)) and diff.count("+A=1") == 2
+    outgate("changes", "apply", run)
+    assert (work / ".env").read_text() == (more / ".env").read_text() == f"{ENV}A=1\n"
+    applied = outgate.events()[-1]
+    assert len(applied["added"]) == 2 and all("[redacted:" in path for path in applied["added"])
+    assert not any(text in json.dumps(outgate.events()) for text in (VALUE, TOKEN))
+    kept = Path(done.state_dir, "changes")
+    originals = list(kept.glob("*/*/applied/originals"))
+    assert len(originals) == 2
+    assert {stat.S_IMODE(each.stat().st_mode) for each in (kept, kept / run, *originals)} == {0o700}
+    outgate("changes", "undo", run)
+    assert (work / ".env").read_text() == (more / ".env").read_text() == ENV
+    assert not any(path for each in originals for path in each.iterdir())
+
+
+@pytest.mark.needs("git")
+def test_a_masked_file_that_was_stashed_is_named(tmp_path):
+    def warning(*hidden):
+        masks = RunMasks(Files(workspace=tmp_path, hidden=hidden), {}, (), print)
+        masks.scan()
+        return masks.warning()
+
+    git(tmp_path, "init", "-q")
+    git(tmp_path, "commit", "-qm", "first", "--allow-empty")
+    write(tmp_path, {".env": ENV})
+    assert warning() is None
+    git(tmp_path, "stash", "-u")
+    git(tmp_path, "stash", "pop")
+    assert f"git has stored the real {tmp_path}/.env" in warning()
+    assert warning(tmp_path / ".git") is None
