@@ -20,7 +20,7 @@ jobs:
           OUTGATE_SOURCE: ${{ vars.OUTGATE_SOURCE }} # what pip installs: git+URL@COMMIT, or a wheel's URL
         run: |
           sudo apt-get update
-          sudo apt-get install -y bubblewrap catatonit iproute2 nftables python3-venv runsc
+          sudo apt-get install -y bubblewrap busybox-static catatonit iproute2 nftables python3-venv runsc
           sudo python3 -m venv /opt/outgate
           sudo /opt/outgate/bin/pip install "$OUTGATE_SOURCE"
 
