@@ -178,3 +178,22 @@ def test_mitmproxys_store_and_config_and_a_key_log_have_no_effect(gateway, ca, t
             assert ask(sock, request(host=host)).status == status
     gate.stop()
     assert set(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize("filler", [b"a", b" "])
+def test_a_long_request_line_without_a_version_is_refused_in_linear_time(filler):
+    """Backtracking over a line of this length would take hours, and a linear search takes milliseconds."""
+    script = (
+        "from outgate.proxy.http.parsing import _REQUEST_LINE as line;"
+        f"assert not line.fullmatch(b'GET http://' + {filler!r} * 4_000_000)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=30)
+    with pytest.raises(BadMessage, match="first line"):
+        parsing(b"GET http://" + filler * (MAX_HEAD - 100) + b"\r\n\r\n").request()
+
+
+def test_an_absolute_target_ends_at_a_space():
+    sent, _ = parsing(b"GET http://a.test HTTP/1.1\r\n\r\n").request()
+    assert (sent.authority, sent.path) == (b"a.test", b"/")
+    with pytest.raises(BadMessage, match="space"):
+        parsing(b"GET http://a.test b/ HTTP/1.1\r\n\r\n").request()

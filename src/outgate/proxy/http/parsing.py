@@ -32,7 +32,8 @@ from outgate.proxy.http.messages import (
 CHUNKED = None
 UNTIL_CLOSE = -1
 
-_REQUEST_LINE = re.compile(rb"([^ ]+) (?:([A-Za-z]+)://([^/?#]*))?(.*) (HTTP/1\.[01])", re.DOTALL)
+# The authority is possessive, or backtracking over one long line would stall the gateway for seconds (ReDoS).
+_REQUEST_LINE = re.compile(rb"([^ ]+) (?:([A-Za-z]+)://([^/?# ]*+))?(.*) (HTTP/1\.[01])", re.DOTALL)
 _STATUS_LINE = re.compile(rb"(HTTP/1\.[01]) ([1-9]\d\d)( [^\x00\r]*)?")
 _is_length = re.compile(rb"0|[1-9][0-9]{0,99}").fullmatch
 _FRAME_HEADER = 9
