@@ -3,8 +3,10 @@
 import gzip
 import json
 import random
+import zlib
 
 import pytest
+from mitmproxy.net import encoding
 from websockets.sync.client import connect
 
 from outgate.base.capacity import Caps
@@ -273,6 +275,47 @@ def test_the_cap_counts_decoded_bytes(client, origin):
         )
 
     assert (post(CAP), post(CAP + 1), len(origin.requests)) == ((200, None), FAILED, 1)
+
+
+def zstd_with_a_large_window(data):
+    options = {encoding.zstd.CompressionParameter.window_log: 25}
+    compressor = encoding.zstd.ZstdCompressor(options=options)
+    return compressor.compress(data) + compressor.flush()
+
+
+@pytest.mark.parametrize(
+    ("coding", "compress"),
+    [
+        ("gzip", zlib.compress),
+        ("DeflateRaw", lambda data: zlib.compress(data, wbits=-15)),
+        ("deflate", lambda data: b"\x08\0\0\xff\xff" + zlib.compress(data, wbits=-15)),
+        ("br", encoding.encode_brotli),
+        ("zstd", zstd_with_a_large_window),
+        ("zstd", lambda data: encoding.encode_zstd(b"") * 1000 + encoding.encode_zstd(data[:1])),
+    ],
+)
+def test_a_bomb_in_any_form_that_mitmproxy_decodes_reaches_no_hook(gate, origin, coding, compress):
+    def post(body):
+        headers = {"content-encoding": coding} | do(request="flow.response = http.Response.make(201)")
+        return outcome(client.post("https://origin.test/", content=body, headers=headers))
+
+    assert encoding.decode(bomb := compress(bytes(CAP + 1)), coding)
+    with client_of(gate) as client:
+        assert (post(encoding.encode(bytes(CAP // 2), coding)), post(bomb)) == ((201, None), FAILED)
+
+
+def test_a_peer_cannot_remove_an_addons_header_by_naming_it_in_connection(gate, raw_origin):
+    reply = b"HTTP/1.1 200 OK\r\nConnection: X-Down, X-Hop\r\nX-Hop: 1\r\nContent-Length: 0\r\n\r\n"
+    port = raw_origin(answering(reply, asked := [])).port
+    lines = (
+        *("Connection: keep-alive, X-Up, X-Hop", "X-Up: 1", "X-Hop: 1"),
+        "X-Do-Request: flow.request.headers['X-Up'] = '1'",
+        "X-Do-Response: flow.response.headers['X-Down'] = '1'",
+    )
+    with tunnel(gate, "raw.test", port) as sock:
+        got = ask(sock, request("GET", "/", *lines, host=f"raw.test:{port}"))
+    assert (asked[0].headers.get("x-up"), asked[0].headers.get("x-hop")) == ("1", None)
+    assert (got.headers.get("x-down"), got.headers.get("x-hop")) == ("1", None)
 
 
 def test_stream_true_is_honoured_and_the_later_hook_can_still_refuse(client, origin):

@@ -7,6 +7,7 @@ A body is asked for only if a `request` or `response` hook, or a `stream` functi
 
 import codecs
 import time
+import zlib
 from collections.abc import Iterable
 
 from mitmproxy import connection, http
@@ -28,6 +29,9 @@ from outgate.proxy.http.decoding import decoder_for
 from outgate.proxy.http.messages import BadMessage, Field, HttpRequest, HttpResponse
 
 _BODILESS = (204, 304)
+_ZLIB_CODINGS = ("gzip", "deflate", "deflateraw")
+_ZLIB_FORMATS = (zlib.MAX_WBITS | 32, -zlib.MAX_WBITS)  # with a gzip or zlib header, and with none
+_EMPTY_PIECE = 1024  # bytes that an empty frame counts as, since millions of them would stall every hook
 
 
 class Flow:
@@ -167,23 +171,33 @@ def _new_flow(request: HttpRequest, info: FlowInfo) -> http.HTTPFlow:
 
 
 def _expands_past(cap: int, data: bytes, coding: str) -> bool:
-    """Find a decompression bomb, since `message.content` would decode all of it at once."""
-    try:
-        decoder = decoder_for([coding.encode(errors="replace")])
-    except BadMessage:
+    """Find a decompression bomb, since `message.content` would decode all of it at once.
+
+    mitmproxy decodes more than the gateway's decoders accept, so their refusal does not make a body harmless.
+    """
+    if (coding := coding.lower()) in _ZLIB_CODINGS:
+        return any(_inflates_past(cap, data, wbits) for wbits in _ZLIB_FORMATS)
+    if coding not in ("br", "zstd"):
         try:
             return bool(data and codecs.lookup(coding))  # mitmproxy also tries Python's codecs, such as bz2
         except (LookupError, ValueError):
             return False
-    if decoder is None:
-        return False
+    decoder = decoder_for([coding.encode()])
+    assert decoder is not None
     decoder.feed(data)
     try:
         while cap >= 0 and (piece := decoder.read()) is not None:
-            cap -= len(piece)
-    except BadMessage:  # mitmproxy stops there too
-        return False
+            cap -= len(piece) or _EMPTY_PIECE
+    except BadMessage:
+        return coding == "zstd"  # the cause may be a window that only mitmproxy accepts
     return cap < 0
+
+
+def _inflates_past(cap: int, data: bytes, wbits: int) -> bool:
+    try:
+        return len(zlib.decompressobj(wbits).decompress(data, cap + 1)) > cap
+    except zlib.error:  # mitmproxy stops there too
+        return False
 
 
 def _bytes(value: bytes) -> bytes:

@@ -28,6 +28,7 @@ from outgate.proxy.http.messages import (
     HttpMessage,
     HttpRequest,
     HttpResponse,
+    apply_connection_header,
     check_fields,
     check_request_line,
     end_to_end,
@@ -65,6 +66,8 @@ class FlowHooks:
         self._flow = self._process.new_flow()
         # The session's proxy token is a credential too.
         request.headers = tuple(f for f in request.headers if plain_name(f[0]) != b"proxy-authorization")
+        # Otherwise a client could remove a header that an addon sets, by naming it in `Connection`.
+        request.headers = apply_connection_header(request.headers)
         host, port, session = ctx.destination.host, ctx.destination.port, ctx.session
         info = FlowInfo(ctx.source, host.text, port, session.id, dict(session.labels))
         passed = await self._call(Head(self._flow, request, request.has_body, info))
@@ -92,6 +95,7 @@ class FlowHooks:
         assert self._process is not None and ctx.response_body is not None and ctx.admitted is not None
         if self._process.hooks.isdisjoint(_RESPONSE_HOOKS):
             return
+        response.headers = apply_connection_header(response.headers)
         has_body = not ctx.response_body.empty and response.status != 101
         passed = await self._call(Head(self._flow, response, has_body))
         if isinstance(passed, NeedsBody):

@@ -165,6 +165,15 @@ def end_to_end(fields: tuple[Field, ...]) -> tuple[Field, ...]:
     )
 
 
+def apply_connection_header(fields: tuple[Field, ...]) -> tuple[Field, ...]:
+    """Drop the headers that `Connection` names, and their names in it, so that it drops no later header."""
+    named = {token for name, value in fields if name.lower() == b"connection" for token in tokens(value)}
+    if not (dropped := named - _HOP_BY_HOP - _NEVER_DROPPED - {b"close"}):
+        return fields
+    kept = tuple(f for f in fields if plain_name(f[0]) not in dropped and f[0].lower() != b"connection")
+    return (*kept, (b"Connection", b", ".join(sorted(named - dropped)))) if named - dropped else kept
+
+
 def passable_trailers(fields: Iterable[Field]) -> tuple[Field, ...]:
     """Return the trailers that may go on: none that routes, frames or authenticates a message."""
     return tuple(
