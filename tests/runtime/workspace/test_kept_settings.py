@@ -2,11 +2,13 @@
 
 import json
 import os
+from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 
 from outgate.runtime.spec import User
-from outgate.runtime.workspace.kept_settings import LONGEST_SETTINGS, SETTINGS, KeptSettings
+from outgate.runtime.workspace.kept_settings import LONGEST_SETTINGS, SETTINGS, KeptSettings, keep_settings
 
 
 def run(tmp_path, name, hosts, cells=None, project="/project"):
@@ -51,3 +53,25 @@ def test_no_link_that_a_cell_left_is_followed(tmp_path):
     settings.save()
     assert (outside / SETTINGS.name).read_text() == '{"secret": 1}'
     assert run(tmp_path, "2", {}) == {"a": 1}
+
+
+def test_settings_that_grow_past_the_bound_when_indented_are_not_stored(tmp_path):
+    value = [0] * 50_000
+    for _ in range(100):
+        value = [value]
+    run(tmp_path, "1", {}, {"a": value})
+    assert not list((tmp_path / "home").rglob("*.json"))
+
+
+@pytest.mark.parametrize("hidden", ["other", SETTINGS, SETTINGS.parent], ids=str)
+def test_hidden_settings_never_reach_the_home(tmp_path, hidden):
+    host, home = tmp_path / "host", tmp_path / "home"
+    for directory in (host / SETTINGS.parent, home):
+        directory.mkdir(parents=True)
+    (host / SETTINGS).write_text('{"note": "private"}')
+    user = User(os.geteuid(), os.getegid())
+    copy = SimpleNamespace(host=host, view=host, directory=tmp_path, user=user, hidden={host / hidden})
+    with ExitStack() as undo:
+        keep_settings(home, copy, {}, undo)
+        (host / SETTINGS).write_text('{"note": "private", "more": 1}')
+    assert any("private" in each.read_text() for each in home.rglob("*.json")) == (hidden == "other")

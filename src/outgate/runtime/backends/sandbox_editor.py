@@ -144,7 +144,7 @@ class SandboxEditor:
         draft.rename(request)
         deadline = time.monotonic() + timeout
         try:
-            while not (answer := self._answer.read_bytes()).endswith(b"end %d\n" % self._number):
+            while not (answer := self._read_answer()).endswith(b"end %d\n" % self._number):
                 if self._stopped.wait(0.005):
                     return answer
                 if time.monotonic() > deadline:
@@ -153,6 +153,11 @@ class SandboxEditor:
             request.unlink()
         return answer
 
+    def _read_answer(self) -> bytes:
+        # The tmpfs limits blocks and not lengths, so a cell can make this a sparse file of any size.
+        with self._answer.open("rb") as file:
+            return file.read(_ANSWER_BYTES)
+
 
 def _restore_mode(view: HostTree, edit: Edit) -> None:
     """Undo the mode that kept writers away, since the cell ended in the middle of an edit."""
@@ -160,10 +165,12 @@ def _restore_mode(view: HostTree, edit: Edit) -> None:
         return
     mode = edit.before.st_mode & PERMISSIONS
     with suppress(OSError):
-        now = view.status(edit.change.path)
-        if now and S_ISREG(now.st_mode) and now.st_mode & PERMISSIONS in {0, mode & ~0o222} - {mode}:
-            directory, name = view.to_write(edit.change.path)
-            os.chmod(name, mode, dir_fd=directory)
+        above, _, name = edit.change.path.rpartition("/")
+        # A process that is left in the cell could swap the name for a link to a file of the host.
+        with opened(name, os.O_PATH | os.O_NOFOLLOW, view.directory(above)) as file:
+            now = os.fstat(file)
+            if S_ISREG(now.st_mode) and now.st_mode & PERMISSIONS in {0, mode & ~0o222} - {mode}:
+                os.chmod(f"/proc/self/fd/{file}", mode)
 
 
 def _script(host: Path, edit: Edit, source: str) -> str:

@@ -10,6 +10,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from io import StringIO
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 SETTINGS = PurePosixPath(".claude/settings.local.json")
 LONGEST_SETTINGS = 1 << 20
 
+_LONGEST_STORED = 8 * LONGEST_SETTINGS  # two versions, indented
 _IN_HOME = PurePosixPath(".local/state/outgate/projects")
 _MARKER = "kept-settings"  # in the directory of a copy whose settings are kept
 _VERSION = 1
@@ -41,7 +43,7 @@ class KeptSettings:
         self._given: Any = self._hosts
 
     def restore(self) -> None:
-        stored = _load(self._home, self._stored, 8 * LONGEST_SETTINGS)  # two versions, indented
+        stored = _load(self._home, self._stored, _LONGEST_STORED)
         with suppress(*_UNREADABLE):
             if stored and stored.get("version") == _VERSION:
                 self._given = _merged(stored.get("host"), stored.get("cell"), self._hosts)
@@ -61,6 +63,9 @@ def keep_settings(home: Path, copy: "MountedCopy", tops: Mapping[Path, Path], un
 
     `tops` maps the top of a work tree above the workspace to the directory that the cell sees there.
     """
+    # The view shows hidden files, and the next cell can read what is stored in the home.
+    if any(map((copy.host / SETTINGS).is_relative_to, copy.hidden)):
+        return b""
     # A tracked file is the repository's, and a checkout must be able to change it.
     if os.path.lexists(copy.host / SETTINGS) and tracks(copy.host / ".git", str(SETTINGS)):
         return b""
@@ -121,7 +126,7 @@ def _load(top: Path, path: PurePosixPath, limit: int = LONGEST_SETTINGS) -> dict
 
 
 def _store(top: Path, path: PurePosixPath, value: object, owner: User) -> None:
-    content, partial = json.dumps(value, indent=2) + "\n", f".outgate-{os.urandom(8).hex()}"
+    content, partial = _indented(value), f".outgate-{os.urandom(8).hex()}"
     with _made(top, path.parent, owner) as directory:
         with open(
             os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=directory), "w"
@@ -129,6 +134,16 @@ def _store(top: Path, path: PurePosixPath, value: object, owner: User) -> None:
             os.fchown(file.fileno(), *owner)
             file.write(content)
         os.rename(partial, path.name, src_dir_fd=directory, dst_dir_fd=directory)
+
+
+def _indented(value: object) -> str:
+    """Raises ValueError past the bound. A cell's deeply nested value grows a thousandfold when indented."""
+    text = StringIO()
+    for piece in json.JSONEncoder(indent=2).iterencode(value):
+        text.write(piece)
+        if text.tell() >= _LONGEST_STORED:
+            raise ValueError("The settings are too large to keep.")
+    return text.getvalue() + "\n"
 
 
 @contextmanager

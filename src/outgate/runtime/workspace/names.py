@@ -5,7 +5,7 @@ import unicodedata
 from pathlib import PurePath
 
 _IGNORED = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")  # by HFS+
-_SHORT_NAME = re.compile(r"(git|claude|codex|envrc|vscode|mcp)~\d+(?:\.jso)?")  # on FAT and NTFS
+_SHORT_NAME = re.compile(r"(git|claude|codex|envrc|vscode|mcp|lfscon)~\d+(?:\.jso)?")  # on FAT and NTFS
 
 
 def fold(name: str) -> str:
@@ -13,7 +13,7 @@ def fold(name: str) -> str:
         name = _IGNORED.sub("", unicodedata.normalize("NFKC", name))
     name = name.casefold().rstrip(". ") or name
     if "~" in name and (short := _SHORT_NAME.fullmatch(name)):
-        return ".mcp.json" if short[1] == "mcp" else f".{short[1]}"
+        return {"mcp": ".mcp.json", "lfscon": ".lfsconfig"}.get(short[1], f".{short[1]}")
     return name
 
 

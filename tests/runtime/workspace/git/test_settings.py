@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from outgate.runtime.spec import CannotStart
+from outgate.runtime.workspace.git import repositories
 from outgate.runtime.workspace.git import settings as git_settings
 from outgate.runtime.workspace.git.settings import read_settings
 
@@ -159,3 +160,26 @@ def test_the_bounds(home):
     (home / "99").write_text("#")
     with pytest.raises(CannotStart, match="over 100 files"):
         read_settings([])
+
+
+@pytest.mark.parametrize(
+    "alias",
+    ["clone -c http.extraHeader=hush", "send-email --smtp-pass=hush", "push -o ci.variable=TOKEN=hush"],
+)
+def test_an_alias_that_names_a_credential_is_not_carried(home, alias):
+    (home / ".gitconfig").write_text(f"[alias]\na = {alias}\nb = switch -c\nc = log --author=me")
+    assert "hush" not in (text := carried(home))
+    assert "switch -c" in text
+    assert "--author=me" in text
+
+
+def test_under_sudo_what_the_callers_config_names_is_trusted(home, monkeypatch):
+    (home / ".gitconfig").write_text("[include]\npath = ~/work/shared\n[core]\nhooksPath = ~/work/hooks")
+    monkeypatch.setenv("HOME", str(home / "root"))
+    assert home / "work/shared" not in repositories.with_includes(repositories.user_configs())[0]
+    monkeypatch.setenv("SUDO_USER", "caller")
+    monkeypatch.setattr(os, "geteuid", lambda: 0)
+    monkeypatch.setattr(pwd, "getpwnam", {"caller": SimpleNamespace(pw_dir=str(home))}.__getitem__)
+    configs, hooks = repositories.with_includes(repositories.user_configs())
+    assert home / "work/shared" in configs
+    assert home / "work/hooks" in hooks

@@ -147,7 +147,8 @@ def test_what_the_host_trusts_is_withheld_and_the_rest_is_applied(start):
         conf/policy.yaml real/settings.json tools/hooks/pre-commit linked/tools/hooks/pre-commit state/key
         new/.envrc .git/objects/info/alternates .git/remotes/origin .git/rebase-merge/strategy
         .git/rebase-apply/apply-opt .git/Hooks/post-merge .VSCode/settings.json CLAUDE~1/settings.json
-        .m\u200ccp.json Conf/Policy.yaml .git/tools/hooks/pre-receive
+        .m\u200ccp.json Conf/Policy.yaml .git/tools/hooks/pre-receive .lfsconfig deep/repo/.lfsconfig
+        LFSCON~1
     """.split()  # noqa: SIM905
     plain = {"file", "src/hooks/use.js", "src/config", "tools/other", "node_modules/a/.vscode/settings.json"}
     assert run.step("\n".join(f"put {path}" for path in (*trusted, *plain))) >= set(trusted)

@@ -4,6 +4,7 @@ Git itself is never run for this, because a cell may have written the files.
 """
 
 import os
+import pwd
 import stat
 from collections.abc import Collection
 from pathlib import Path
@@ -42,11 +43,34 @@ def pointed_at(file: Path, prefix: str = "") -> Path | None:
     return file.parent / text.removeprefix(prefix) if text and text.startswith(prefix) else None
 
 
+def calling_users_home() -> Path:
+    """Return the home of the user who ran sudo, or else of this user."""
+    if os.geteuid() == 0 and (name := os.environ.get("SUDO_USER")):
+        try:
+            return Path(pwd.getpwnam(name).pw_dir)
+        except KeyError:
+            pass
+    return Path(os.path.expanduser("~"))
+
+
+def _homes() -> list[Path]:
+    """Return this user's home, and under sudo the caller's too, whose git also works in the workspace."""
+    return list(dict.fromkeys([Path(os.path.expanduser("~")), calling_users_home()]))
+
+
+def _expansions(path: str) -> list[Path]:
+    if path.startswith("~/"):
+        return [Path(f"{home}{path[1:]}") for home in _homes()]
+    return [Path(os.path.expanduser(path))]
+
+
 def user_configs() -> list[Path]:
-    home = Path(os.path.expanduser("~"))
     named = filter(None, map(os.environ.get, ("GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM")))
-    xdg = Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config")
-    return [Path("/etc/gitconfig"), home / ".gitconfig", xdg / "git/config", *map(Path.cwd().joinpath, named)]
+    configs = [Path("/etc/gitconfig")]
+    for home in _homes():
+        xdg = Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config")
+        configs += home / ".gitconfig", xdg / "git/config"
+    return [*configs, *map(Path.cwd().joinpath, named)]
 
 
 def with_includes(configs: Collection[Path]) -> tuple[list[Path], list[Path]]:
@@ -67,9 +91,9 @@ def named_paths(config: str) -> tuple[list[Path], list[Path]]:
     includes, hooks = [], []
     for (section, _), key, value in git_config.settings(config.replace("\0", "\n")):
         if value and section in ("include", "includeif") and key == "path":
-            includes.append(Path(os.path.expanduser(value)))
+            includes += _expansions(value)
         elif value and (section, key) == ("core", "hookspath"):
-            hooks.append(Path(os.path.expanduser(value)))
+            hooks += _expansions(value)
     return includes, hooks
 
 

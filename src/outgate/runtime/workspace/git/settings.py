@@ -6,7 +6,6 @@ which leaves `git config --global` free for the cell.
 """
 
 import os
-import pwd
 import re
 import shlex
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -16,7 +15,7 @@ from typing import NamedTuple
 from outgate.runtime.spec import CannotStart
 from outgate.runtime.workspace.git import config as git_config
 from outgate.runtime.workspace.git import repositories
-from outgate.runtime.workspace.git.repositories import LONGEST_FILE
+from outgate.runtime.workspace.git.repositories import LONGEST_FILE, calling_users_home
 
 SYSTEM_CONFIG = "/etc/gitconfig"
 MOST_FILES = 100
@@ -70,6 +69,10 @@ _FILTER_COMMANDS = ("clean", "smudge", "process")
 _PLAIN_ARGUMENT = re.compile(r"%[A-Za-z]|--|--?[a-z]|--[a-z][a-z-]*|clean|smudge|filter-process|merge|diff")
 _PLAIN_PROGRAM = re.compile(r"[\w./+-]+( -m [\w.]+)?")
 _PLAIN_ALIAS = re.compile(r"[a-z](?!.*(://|\w@\w))", re.DOTALL)  # no shell command, `-c` setting or address
+# As in `clone -c http.extraHeader=...` or `send-email --smtp-pass=...`.
+_NAMES_CREDENTIAL = re.compile(
+    r"passw|-pass\b|token|secret|api.?key|authorization|extraheader", re.IGNORECASE
+)
 _CREDENTIAL_IN_URL = re.compile(r"://[^/]*@")
 
 type Setting = tuple[str, str | None]  # a key as git lists it, and its value if it has one
@@ -128,16 +131,6 @@ def escaped(path: str) -> str:
     return re.sub(r"[*?\[\\]", r"\\\g<0>", path).replace("\n", "?")
 
 
-def calling_users_home() -> Path:
-    """Return the home of the user who ran sudo, or else of this user."""
-    if os.geteuid() == 0 and (name := os.environ.get("SUDO_USER")):
-        try:
-            return Path(pwd.getpwnam(name).pw_dir)
-        except KeyError:
-            pass
-    return Path(os.path.expanduser("~"))
-
-
 class _Carrier:
     """Filters settings, and collects the files that they name."""
 
@@ -170,7 +163,7 @@ class _Carrier:
                 yield key, _command(value, f"filter.{name}")
             elif section == "merge" and subsection and name == "driver":
                 yield key, _command(value, "merge.driver")
-            elif scope == "alias" and _PLAIN_ALIAS.match(value):
+            elif scope == "alias" and _PLAIN_ALIAS.match(value) and not _NAMES_CREDENTIAL.search(value):
                 yield key, value
 
     def note_filters(self, config: Path) -> None:

@@ -18,7 +18,9 @@ from outgate.runtime.workspace.git import repositories
 from outgate.runtime.workspace.protection import own_code, stubs
 
 SETTINGS_FILES = frozenset((".mcp.json", ".envrc"))
-SETTINGS = SETTINGS_FILES | {".claude", ".codex", ".vscode"}
+_RESERVED = SETTINGS_FILES | {".claude", ".codex", ".vscode"}  # at the top, even while they do not exist
+# `.lfsconfig` says where git-lfs pushes to. It is not reserved, as git-lfs would try to read a placeholder.
+SETTINGS = _RESERVED | {".lfsconfig"}
 CONFIG_COPIES = "outgate-config"  # in a git directory shared live, where the cell's copies of its configs are
 # Packages ship such settings by accident, and a pinned package could never be removed.
 _PACKAGE_DIRECTORIES = frozenset(("node_modules", "site-packages"))
@@ -57,7 +59,7 @@ class Inventory:
         """Add what is known without a walk. A repository above the workspace can keep its hooks within it."""
         self.work_trees.update(each for each in workspace.parents if os.path.exists(each / ".git"))
         self.work_trees.add(workspace)
-        self.settings.update(workspace / name for name in SETTINGS)
+        self.settings.update(workspace / name for name in _RESERVED)
         if repositories.is_git_directory(_names(workspace)):
             self.git_directories.add(workspace)
 
