@@ -180,6 +180,18 @@ def test_a_mount_in_the_workspace_leads_to_a_full_copy(cell, more, as_user):
 
 
 @needs_root
+def test_a_full_copy_leaves_out_what_is_private_to_another_user(cell):
+    workspace = cell.directory({"public": "a", "private": "b", "closed/public": "c", "volume/x": ""})
+    for name, mode in (("public", 0o644), ("private", 0o600), ("closed", 0o700)):
+        os.chown(workspace / name, 4242, 4242)
+        (workspace / name).chmod(mode)
+    with mounted(workspace / "volume", "--bind", cell.directory()):
+        done = cell("sh", "-c", "cat public private closed/public", flags=flags(workspace, "copy"))
+    assert ("in full" in done.stderr, done.stdout) == (True, "a")
+    assert [(workspace / name).read_text() for name in ("private", "closed/public")] == ["b", "c"]
+
+
+@needs_root
 def test_file_systems_that_hold_no_upper_directory_or_map_no_owners(cell):
     lower, upper, work, top = (cell.directory() for _ in range(4))
     layers = f"lowerdir={lower},upperdir={upper},workdir={work}"

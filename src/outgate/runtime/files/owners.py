@@ -32,6 +32,12 @@ def is_public(path: Path) -> bool:
     )
 
 
+def is_readable_by(uid: int, status: os.stat_result) -> bool:
+    """Whether an entry is that user's, or open to all. Root must copy no other user's private file in."""
+    needed = stat.S_IROTH | (stat.S_IXOTH if stat.S_ISDIR(status.st_mode) else 0)
+    return status.st_uid == uid or status.st_mode & needed == needed
+
+
 def bind_as(user: User, source: Path, target: Path, *, writable: bool, recursive: bool = True) -> bool:
     """Mount `source` with its owner mapped to `user`. Return False if its file system cannot do that."""
     owner = source.stat()

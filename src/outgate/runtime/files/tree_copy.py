@@ -21,6 +21,7 @@ def entries(
     start: PurePosixPath = TOP,
     skip: Callable[[PurePosixPath], bool] = lambda _: False,
     unreadable: Callable[[PurePosixPath], None] = lambda _: None,
+    keep: Callable[[os.stat_result], bool] = lambda _: True,
 ) -> Iterator[Entry]:
     """Yield everything below `start`, each directory before its content. What vanishes is left out."""
     waiting = [start]
@@ -36,6 +37,8 @@ def entries(
                     try:
                         status = os.lstat(name, dir_fd=directory)
                     except FileNotFoundError:
+                        continue
+                    if not keep(status):
                         continue
                     if stat.S_ISDIR(status.st_mode):
                         waiting.append(path)

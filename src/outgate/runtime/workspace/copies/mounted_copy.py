@@ -172,9 +172,15 @@ class MountedCopy(WorkspaceCopy):
         def is_left_out(path: PurePosixPath) -> bool:
             return path in left_out or (self.only is not None and str(path) not in self.only)
 
+        # Root reads everything, so it makes the check that the kernel makes for an ordinary user.
+        owner = self.host.stat().st_uid if is_host_root() and self.only is None else None
+
+        def is_readable(status: os.stat_result) -> bool:
+            return owner is None or owners.is_readable_by(owner, status)
+
         with opened(self.host, DIRECTORY) as host, opened(self.middle.path, DIRECTORY) as middle:
             replacements = (entry for entry in entries(middle) if entry[0] in self.middle.files)
-            yield from chain(entries(host, skip=is_left_out), replacements)
+            yield from chain(entries(host, skip=is_left_out, keep=is_readable), replacements)
 
     def _enlarge_scratch(self) -> None:
         """Add the size of the full copy to the scratch space, so the limit applies to what the cell adds."""

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from outgate.base.text import printable
+from outgate.runtime.files import owners
 from outgate.runtime.workspace.apply import databases
 from outgate.runtime.workspace.apply.comparison import settled
 from outgate.runtime.workspace.apply.git_units import Role
@@ -269,13 +270,9 @@ class Incoming:
         return (Seen.NEW in seen and agreed is None) or sides.applier.host_changed(path)
 
     def _may_read(self, path: str, status: os.stat_result | None) -> bool:
-        """Whether the cell's user could read it. Root must not copy another user's private file in."""
-        for each in (status, *map(self._sides.host.status, ancestors(path))):
-            if each and each.st_uid != self._owner:
-                needed = stat.S_IROTH | (stat.S_IXOTH if stat.S_ISDIR(each.st_mode) else 0)
-                if each.st_mode & needed != needed:
-                    return False
-        return True
+        """Whether the cell's user could reach and read it."""
+        on_the_way = (status, *map(self._sides.host.status, ancestors(path)))
+        return all(owners.is_readable_by(self._owner, each) for each in on_the_way if each)
 
     def _filtered(self, change: Change) -> Change | None:
         filters = [
