@@ -73,7 +73,7 @@ def test_a_stock_mitmproxy_ends_with_its_gateway(lab, tmp_path):
         assert status(gate, None) == 200
         trigger.touch()
         gate.process.wait(2 * DEADLINE)
-        gate.wait_for_stderr("SessionRegistry.run failed")
+        gate.wait_for_stderr("failed, so all traffic is refused")  # either of two loops may call it first
 
 
 def test_a_worker_whose_loop_dies_is_replaced(lab, tmp_path):

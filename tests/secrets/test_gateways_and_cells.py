@@ -37,6 +37,8 @@ def project(cell):
 def test_the_flag_attaches_a_variable_that_the_cell_cannot_find(cell, origin, project, runtime):
     os.link(project / "keys/token", project / "twin")
     flags = ["--secret", "API_KEY=origin.test,header=x-api-key", "--config", project / "config.yaml"]
+    if runtime.is_vm:  # in a copy, its guest can move the directory, and the run then fails on the host
+        flags += ["--workspace-mode", "live"]
     script = f"{' '.join(CURL)} && ! mv keys moved && ! echo x > keys/token && {{ {SEARCH}; }}"
     done = cell("sh", "-c", script, flags=[*flags, "--workspace", project], env={"API_KEY": VALUE})
     assert done.returncode == 0, done.stderr
