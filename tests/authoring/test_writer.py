@@ -3,7 +3,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from outgate.authoring.writer import Draft, Entry
-from outgate.base.yaml import parse_yaml
+from outgate.base.yaml_parser import parse_yaml
 from outgate.policy.loader import parse_policy
 
 

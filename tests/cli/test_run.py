@@ -7,7 +7,18 @@ import pytest
 
 from tests.lab.gateway import OUTGATE
 
-HEAVY = {"asyncio", "mitmproxy", "cryptography", "pydantic", "aiohttp", "httpx", "psutil", "dns", "rich"}
+HEAVY = {
+    "asyncio",
+    "mitmproxy",
+    "cryptography",
+    "pydantic",
+    "aiohttp",
+    "httpx",
+    "psutil",
+    "dns",
+    "rich",
+    "yaml",
+}
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import os
 
-from outgate.base import capacity, units, yaml
+from outgate.base import capacity, units, yaml, yaml_parser
 from outgate.config import approvals, findings, store, values
 from outgate.config.loader import load_config
 from outgate.policy import hosts, limits, loader, normalization, presets, rule_parser
@@ -73,15 +73,15 @@ def _(count, monkeypatch):
     policy(f"include: [{{preset: pypi, hosts: [{', '.join(f'h{n}.test' for n in range(count))}]}}]")
 
 
-@tried("nesting of YAML values", yaml.MAX_DEPTH, says="more than {} deep")
+@tried("nesting of YAML values", yaml_parser.MAX_DEPTH, says="more than {} deep")
 def _(depth):
-    yaml.parse_yaml("[" * depth + "]" * depth, "file")
+    yaml_parser.parse_yaml("[" * depth + "]" * depth, "file")
 
 
-@tried("values that aliases expand to", yaml.MAX_ALIASED_VALUES, says="more than {:,} values")
+@tried("values that aliases expand to", yaml_parser.MAX_ALIASED_VALUES, says="more than {:,} values")
 def _(count):
     aliases = ["*thousand"] * (count // 1000) + ["*one"] * (count % 1000)
-    yaml.parse_yaml(f"[&one x, &thousand [{'x,' * 999}], {', '.join(aliases)}]", "file")
+    yaml_parser.parse_yaml(f"[&one x, &thousand [{'x,' * 999}], {', '.join(aliases)}]", "file")
 
 
 @tried("a policy's name", 100, says="{} characters")

@@ -1,22 +1,24 @@
-"""Reads a user's YAML file into nodes that know their file and line.
+"""The text of a user's YAML file, and its nodes, which know their file and line.
 
 - A scalar stays text until its reader says what it should be, so `no`, `010` and `1:30` are never guessed at.
-- Keys ignore letter case. An unknown or duplicate key is an error, as are tags and a second document.
-- Size, nesting and the expansion of aliases are bounded.
+- Keys ignore letter case. An unknown or duplicate key is an error.
+- A file's size is bounded.
 - A parser error is reported as the mistake that most likely caused it.
 """
 
 import codecs
 import difflib
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-
-import yaml
+from typing import TYPE_CHECKING
 
 from outgate.base.errors import OutgateError
+
+if TYPE_CHECKING:
+    import yaml
 
 MAX_BYTES = 32 * 2**20
 
@@ -176,109 +178,3 @@ def suggest(word: str, known: Iterable[str]) -> str:
     words = [str(entry) for entry in known]
     close = difflib.get_close_matches(word[:100], words, n=1, cutoff=0.7)
     return f"use {close[0]} if that is what you meant" if close else f"use one of {', '.join(words)}"
-
-
-MAX_DEPTH = 32
-MAX_ALIASED_VALUES = 1_000_000
-
-_Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_NULLS = frozenset({"", "~", "null", "Null", "NULL"})
-_CURLY_QUOTES = tuple("\u2018\u2019\u201a\u201c\u201d\u201e\u00ab\u00bb")
-_CHARACTERS_PER_VALUE = 64  # a long scalar weighs as several, so that aliases cannot multiply it for free
-
-
-def parse_yaml(content: str | bytes, file: str) -> Node:
-    """Parse the one document in `content`. `file` is its name in errors."""
-    text = decode(content, file)
-    parser = _Parser(text)
-    try:
-        return _Builder(file, iter(parser.get_event, None)).document()
-    except yaml.MarkedYAMLError as error:
-        raise explain(error, text, file) from None
-    except UnicodeDecodeError:  # libyaml lets a tag escape half a surrogate pair
-        raise OutgateError(f"{file} has a YAML tag (!) with an invalid % escape; remove the tag.") from None
-    finally:
-        parser.dispose()
-
-
-class _Builder:
-    """Makes nodes from the parser's events. PyYAML's own composer knows no bound on depth or aliases."""
-
-    def __init__(self, file: str, events: Iterator[yaml.Event]) -> None:
-        self._file = file
-        self._events = events
-        self._anchors: dict[str, tuple[Node, int]] = {}
-        self._weight = 0
-        self._aliased = 0
-
-    def document(self) -> Node:
-        root = Node(self._file, 1, None)
-        for event in self._events:
-            if isinstance(event, yaml.NodeEvent):
-                node = self._node(event, 0)
-                if node.value is None:
-                    continue
-                if root.value is not None:
-                    raise node.error("a second document starts here; remove the --- line above it")
-                root = node
-        return root
-
-    def _node(self, event: yaml.Event, depth: int) -> Node:
-        assert isinstance(event, yaml.NodeEvent) and event.start_mark is not None
-        node = Node(self._file, event.start_mark.line + 1, None)
-        if isinstance(event, yaml.AliasEvent):
-            return self._alias(node, str(event.anchor))
-        tag = getattr(event, "tag", None)
-        if tag is not None and tag != "tag:yaml.org,2002:str":
-            raise node.error(f"YAML reads {shown(tag)} as a tag, which has no meaning here; remove it")
-        weight_before = self._weight
-        self._weight += 1
-        if isinstance(event, yaml.ScalarEvent):
-            text = event.value
-            node.quoted = bool(event.style or tag)
-            if not node.quoted and text.startswith(_CURLY_QUOTES):
-                raise node.error(f'{shown(text)} starts with a curly quote; use straight quotes (")')
-            node.value = text if node.quoted or text not in _NULLS else None
-            self._weight += len(text) // _CHARACTERS_PER_VALUE
-        elif depth >= MAX_DEPTH:
-            raise node.error(f"values are nested more than {MAX_DEPTH} deep; look for unclosed brackets")
-        elif isinstance(event, yaml.SequenceStartEvent):
-            node.value = self._list(depth + 1)
-        else:
-            node.value = self._mapping(depth + 1)
-        if event.anchor is not None:
-            self._anchors[event.anchor] = node, self._weight - weight_before
-        return node
-
-    def _alias(self, node: Node, anchor: str) -> Node:
-        if anchor not in self._anchors:
-            raise node.error(f'YAML reads {shown("*" + anchor)} as an unknown alias; add quotes: "*{anchor}"')
-        original, weight = self._anchors[anchor]
-        self._weight += weight
-        self._aliased += weight
-        if self._aliased > MAX_ALIASED_VALUES:  # stops the "billion laughs"
-            raise node.error(f"aliases expand to more than {MAX_ALIASED_VALUES:,} values; use fewer")
-        node.value, node.quoted = original.value, original.quoted
-        return node
-
-    def _list(self, depth: int) -> list[Node]:
-        entries = []
-        while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
-            entries.append(self._node(event, depth))
-        return entries
-
-    def _mapping(self, depth: int) -> dict[str, Node]:
-        entries: dict[str, Node] = {}
-        while not isinstance(event := next(self._events), yaml.MappingEndEvent):
-            key = self._node(event, depth)
-            name = (spelled := key.text("a key")).lower()
-            if name in entries:
-                raise key.error(f"{shown(name)} is already set on line {entries[name].line}; join the two")
-            entries[name] = self._node(next(self._events), depth)
-            entries[name].line, entries[name].key = key.line, spelled
-        if "<<" in entries:
-            for base in entries.pop("<<").items():
-                if not isinstance(base.value, dict):
-                    raise base.error("<< merges only keys and values; point it at an anchor that has them")
-                entries = base.value | entries
-        return entries

@@ -16,7 +16,8 @@ from outgate.base.capacity import MOST_WORKERS, Caps
 from outgate.base.errors import OutgateError
 from outgate.base.net import Endpoint
 from outgate.base.units import parse_duration
-from outgate.base.yaml import Node, parse_yaml, read_file, shown
+from outgate.base.yaml import Node, read_file, shown
+from outgate.base.yaml_parser import parse_yaml
 from outgate.config import values
 from outgate.config.caps import read_caps
 from outgate.config.findings import read_findings

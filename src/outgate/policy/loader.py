@@ -9,7 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from outgate.base.errors import OutgateError
-from outgate.base.yaml import MAX_BYTES, Node, parse_yaml, read_file, shown
+from outgate.base.yaml import MAX_BYTES, Node, read_file, shown
+from outgate.base.yaml_parser import parse_yaml
 from outgate.policy.compiled import Policy
 from outgate.policy.conflicts import check_overlaps
 from outgate.policy.leaks import DEFAULT_LEAKS

@@ -15,7 +15,8 @@ from enum import StrEnum
 from pathlib import Path, PurePosixPath
 
 from outgate.base.units import MAX_AMOUNT, MAX_SECONDS, parse_count
-from outgate.base.yaml import Node, parse_yaml, read_file, shown
+from outgate.base.yaml import Node, read_file, shown
+from outgate.base.yaml_parser import parse_yaml
 from outgate.policy.patterns import parse_host_pattern
 from outgate.runtime.oci import parse_reference
 from outgate.runtime.spec import MAX_CPU_MILLIS, MAX_PROCESSES, Copies, Resources, User

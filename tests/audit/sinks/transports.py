@@ -4,7 +4,7 @@ import contextlib
 import json
 
 from outgate.audit.sinks.transport import open_transport
-from outgate.base.yaml import parse_yaml
+from outgate.base.yaml_parser import parse_yaml
 from outgate.config.sinks import read_sinks
 
 HOSTILE = '/a\r\n99 <0>1 - forged - - - - x\x1b[2J|b=c\\"\u202e\u00e9'

@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 from outgate.authoring.importers.formats import import_file
 from outgate.base.errors import OutgateError
-from outgate.base.yaml import parse_yaml
+from outgate.base.yaml_parser import parse_yaml
 from outgate.config import values
 from outgate.config.loader import load_config
 from outgate.policy.loader import parse_policy

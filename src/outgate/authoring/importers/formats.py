@@ -13,7 +13,8 @@ from outgate.authoring.importers.squid import read_squid
 from outgate.authoring.importers.steps import Effect, Imported, Note, Step
 from outgate.authoring.writer import Draft, Entry, Value
 from outgate.base.errors import OutgateError
-from outgate.base.yaml import Node, decode, parse_yaml, read_file
+from outgate.base.yaml import Node, decode, read_file
+from outgate.base.yaml_parser import parse_yaml
 from outgate.policy.address_guard import METADATA_NAMES, Guard
 from outgate.policy.hosts import Host
 from outgate.policy.loader import parse_policy

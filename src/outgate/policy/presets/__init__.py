@@ -10,7 +10,8 @@ from functools import cache
 from pathlib import Path
 
 from outgate.base.errors import OutgateError
-from outgate.base.yaml import Node, parse_yaml, shown, suggest
+from outgate.base.yaml import Node, shown, suggest
+from outgate.base.yaml_parser import parse_yaml
 from outgate.policy.model import Handling
 from outgate.policy.presets.locations import RegistryLocation, parse_location
 from outgate.policy.probes import PolicyTest

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from outgate.base.errors import OutgateError
-from outgate.base.yaml import Node, decode, parse_yaml, read_file, shown, suggest
+from outgate.base.yaml import Node, decode, read_file, shown, suggest
+from outgate.base.yaml_parser import parse_yaml
 from outgate.policy.model import Handling
 from outgate.policy.rule_parser import read_rule
 from outgate.policy.rules import Rule
